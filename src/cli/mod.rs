@@ -1,0 +1,5 @@
+//! Arguments and plain output.
+
+pub fn main() -> std::process::ExitCode {
+    todo!()
+}

@@ -1,0 +1,175 @@
+//! A run's settings, resolved: every default filled in and every path absolute.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Config {
+    pub model: Model,
+    /// `None` only where a Rust program brings its own model and data.
+    pub data: Option<Data>,
+    pub train: Train,
+    pub optimizer: Optimizer,
+    pub parallel: Parallel,
+    pub profile: Profile,
+    pub checkpoint: Option<Checkpoint>,
+    /// Where each value came from, by `table.key`: `train.toml:12`, `--set` or `default`.
+    pub origins: BTreeMap<String, String>,
+    /// Things to tell the user once, such as DeepSpeed keys that were passed over.
+    pub notes: Vec<String>,
+}
+
+impl Config {
+    /// A usage error that names the file, line and key. `problem` ends with the remedy.
+    pub fn error(&self, key: &str, problem: impl std::fmt::Display) -> Failure {
+        match self.origins.get(key) {
+            Some(origin) => Failure::usage(format!("{origin}: {key}: {problem}")),
+            None => Failure::usage(format!("{key}: {problem}")),
+        }
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.parallel.data * self.parallel.pipeline
+    }
+
+    /// Per replica and step.
+    pub fn micro_batches(&self) -> u32 {
+        self.train.global_batch / (self.train.micro_batch * self.parallel.data)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Model {
+    /// A hub id, or an absolute path.
+    pub source: Option<String>,
+    pub init: Init,
+    pub freeze: Vec<String>,
+    pub recompute: bool,
+    pub config: serde_json::Map<String, serde_json::Value>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Init {
+    Pretrained,
+    Random,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Data {
+    pub path: PathBuf,
+    /// `model`, `bytes`, or the path of a tokenizer.json.
+    pub tokenizer: String,
+    pub seq_len: u32,
+    pub shuffle: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Train {
+    pub steps: u64,
+    pub global_batch: u32,
+    pub micro_batch: u32,
+    pub clip: f64,
+    pub seed: u64,
+    pub device: DeviceChoice,
+    pub precision: Precision,
+    /// Per rank; `None` divides the host's cores among its ranks.
+    pub threads: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Fp32,
+    Bf16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Optimizer {
+    #[serde(rename = "type")]
+    pub kind: OptimizerKind,
+    pub lr: f64,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub momentum: f64,
+    pub weight_decay: f64,
+    pub no_decay: Vec<String>,
+    pub schedule: LrSchedule,
+    pub warmup_steps: u64,
+}
+
+impl Optimizer {
+    /// The rate of the update that follows `updates` earlier ones, in a run of `steps` steps.
+    pub fn lr_at(&self, _updates: u64, _steps: u64) -> f64 {
+        todo!()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OptimizerKind {
+    AdamW,
+    /// Weight decay enters the gradient.
+    Adam,
+    Sgd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LrSchedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Parallel {
+    pub data: u32,
+    pub pipeline: u32,
+    pub zero: u8,
+    pub schedule: PipelineSchedule,
+    pub reshard: Reshard,
+    /// The first layer of each stage after the first; empty balances the stages by cost.
+    pub split: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum PipelineSchedule {
+    #[serde(rename = "1f1b")]
+    OneFOneB,
+    #[serde(rename = "gpipe")]
+    GPipe,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reshard {
+    Layer,
+    Step,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    /// Each is `KIND:PATTERN`, with a known kind.
+    pub hooks: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    pub dir: PathBuf,
+    /// 0 saves only on request and at the end.
+    pub every: u64,
+    pub keep: u32,
+}

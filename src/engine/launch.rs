@@ -1,0 +1,50 @@
+//! What a supervisor hands to each rank process.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::inputs::Inputs;
+use crate::config::Config;
+
+/// A process that finds this variable set is a rank; it names a file that holds a `Launch`.
+pub const LAUNCH_VARIABLE: &str = "DSTOP_LAUNCH";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// Where the rank sends its events and reads its orders.
+    pub socket: PathBuf,
+    pub rank: u32,
+    /// Its place among the ranks of its host.
+    pub local_rank: u32,
+    pub local_ranks: u32,
+    pub rendezvous: Rendezvous,
+    pub job: Job,
+    pub prepared: Prepared,
+}
+
+/// What the user asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub config: Config,
+    /// An absolute path.
+    pub export: Option<PathBuf>,
+    pub resume: bool,
+    /// Nobody is there to look, so endless non-finite steps end the run instead of pausing it.
+    pub headless: bool,
+}
+
+/// What `prepare` found; the supervisor passes it on unread.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prepared {
+    pub(super) inputs: Option<Inputs>,
+    pub(super) checkpoint: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Rendezvous {
+    /// One host: a file that does not exist yet, in the private folder. All traffic is on loopback.
+    File(PathBuf),
+    /// Several hosts: a c10d store that is already listening.
+    Tcp { host: String, port: u16 },
+}

@@ -1,0 +1,1 @@
+//! Files that other tools and later runs read.

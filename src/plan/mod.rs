@@ -1,0 +1,1 @@
+//! Pure planning: the rank grid, stages, shards and schedules.

@@ -1,0 +1,203 @@
+//! Everything known about a run at one moment: what `w` writes and what the screen draws.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+use crate::protocol::{
+    Bytes, Device, Finding, Gpu, HookInfo, Memory, ModuleInfo, Moment, Numerics, Op, Passes, Phase,
+    Progress, Real, RunInfo, Source, Span, State, Step, Traffic,
+};
+
+pub const SCHEMA: &str = "dstop.snapshot/1";
+
+/// A profile of a training run. Counts are in base units, and `null` means not measured.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Snapshot {
+    /// `dstop.snapshot/1`.
+    pub schema: String,
+    /// The Unix time of the last event.
+    pub at_ns: u64,
+    pub source: Option<Source>,
+    /// Its `config` and `origins` stand at the top level.
+    pub run: RunInfo,
+    pub config: Option<serde_json::Value>,
+    pub origins: BTreeMap<String, String>,
+    pub versions: BTreeMap<String, String>,
+    pub hardware: Hardware,
+    /// The hook kinds that the source can attach.
+    pub kinds: Vec<String>,
+    /// The commands that the source takes.
+    pub verbs: Vec<String>,
+    pub state: State,
+    pub unsharded: bool,
+    pub progress: Option<Progress>,
+    pub failure: Option<Failure>,
+    /// Steps that every rank has completed.
+    pub step: u64,
+    pub resumed_from: Option<u64>,
+    /// The last 1,000.
+    pub steps: Vec<Step>,
+    /// The whole run, thinned.
+    pub history: Vec<Bucket>,
+    pub rates: Rates,
+    /// Time per step, as a mean over ranks and recent samples.
+    pub phases: BTreeMap<Phase, Mean>,
+    /// Parents before children.
+    pub modules: Vec<ModuleRow>,
+    pub hooks: Vec<HookRow>,
+    pub ranks: Vec<RankRow>,
+    pub findings: Vec<Finding>,
+    /// The last 500 lines.
+    pub log: Vec<LogLine>,
+    /// Samples that ranks dropped rather than wait.
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Hardware {
+    /// The distinct device names.
+    pub devices: Vec<String>,
+    /// FLOP/s of all ranks together.
+    pub peak_flops: Option<u64>,
+    /// Recent NVML readings, oldest first, each with one entry per GPU.
+    pub gpus: Vec<Vec<Gpu>>,
+}
+
+/// Means over recent steps.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Rates {
+    pub step_ns: Option<Mean>,
+    pub tokens_per_s: Option<f64>,
+    pub samples_per_s: Option<f64>,
+    /// Forward and backward, without recomputation. Needs a `flops` hook on the root.
+    pub flops_per_s: Option<f64>,
+    /// `flops_per_s` over the hardware's peak.
+    pub utilisation: Option<f64>,
+    /// The share of the step that user hooks take.
+    pub hook_share: Option<f64>,
+    /// The share of the step that stages spend idle.
+    pub bubble: Option<f64>,
+    /// (p − 1) / (m + p − 1) for p stages and m micro-batches.
+    pub ideal_bubble: Option<f64>,
+}
+
+/// Nanoseconds over several steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Mean {
+    pub mean: u64,
+    /// The standard deviation from step to step.
+    pub spread: u64,
+    pub count: u32,
+}
+
+/// Consecutive steps, reduced so that a spike stays visible.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Bucket {
+    pub first_step: u64,
+    pub steps: u64,
+    pub skipped: u64,
+    pub loss: Option<Range>,
+    pub grad_norm: Option<Range>,
+    pub lr: Option<Range>,
+    pub tokens_per_s: Option<Range>,
+    pub time_ns: Option<Range>,
+}
+
+/// Of finite values.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Range {
+    pub min: Real,
+    pub mean: Real,
+    pub max: Real,
+    pub count: u64,
+}
+
+/// Figures are inclusive, per step, and summed over micro-batches and ranks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ModuleRow {
+    #[serde(flatten)]
+    pub info: ModuleInfo,
+    pub calls: Option<u64>,
+    /// Of the latest sampled step.
+    pub flops: Option<Passes>,
+    /// The mean of recent samples.
+    pub time_ns: Option<Passes>,
+    /// The totals behind `time_ns`, oldest first.
+    pub recent_time_ns: Vec<u64>,
+    pub memory: Option<Memory>,
+    pub numerics: Option<Box<Numerics>>,
+    pub traffic: Option<Traffic>,
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    /// The module's own operations, without those of children that have a hook.
+    pub ops: Vec<Op>,
+    /// Empty with one rank; with many, the 16 slowest.
+    pub ranks: Vec<ModuleOnRank>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ModuleOnRank {
+    pub rank: u32,
+    pub flops: Option<Passes>,
+    pub time_ns: Option<Passes>,
+}
+
+/// One hook, over all the ranks that hold it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HookRow {
+    /// The same hook has the same id whenever it is attached.
+    pub id: u64,
+    #[serde(flatten)]
+    pub info: HookInfo,
+    pub calls: Option<u64>,
+    /// Since it was attached.
+    pub cost_ns: Option<u64>,
+    /// Its share of the step.
+    #[serde(default)]
+    pub share: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RankRow {
+    pub rank: u32,
+    pub pid: u32,
+    pub host: String,
+    pub stage: u32,
+    pub replica: u32,
+    pub device: Option<Device>,
+    pub plan_hash: Option<String>,
+    pub bytes: Bytes,
+    pub peak_at: Option<Moment>,
+    /// Time per step, as a mean over recent samples.
+    pub phases: BTreeMap<Phase, u64>,
+    pub timeline: Option<Lane>,
+}
+
+/// One step on one rank; where the samples allow it, the same step on every rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Lane {
+    pub step: u64,
+    /// Unix time, by the supervisor's clock.
+    pub start_ns: u64,
+    pub time_ns: u64,
+    pub spans: Vec<Span>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct LogLine {
+    pub at_ns: u64,
+    pub rank: Option<u32>,
+    pub text: String,
+}

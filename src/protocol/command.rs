@@ -1,0 +1,95 @@
+//! What the supervisor asks of ranks, and their answers.
+
+use serde::{Deserialize, Serialize};
+
+use crate::failure::Failure;
+
+/// Every rank gets every order, in the same sequence, and answers each with one `Event::Reply`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub id: u64,
+    pub command: Command,
+}
+
+/// Applied between steps. Before it replies, a rank sends whatever the command changed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "verb", rename_all = "snake_case")]
+pub enum Command {
+    Attach {
+        kind: String,
+        pattern: String,
+    },
+    /// The kind `all` stands for every user hook.
+    Detach {
+        kind: String,
+        pattern: String,
+    },
+    Pause,
+    /// Takes one step and pauses; answered when that step has been reported.
+    Step,
+    Resume,
+    Unshard,
+    Reshard,
+    Generate(Generate),
+    Freeze {
+        pattern: String,
+    },
+    Unfreeze {
+        pattern: String,
+    },
+    Checkpoint,
+    /// Answered after that many steps, each of which is sent as an `Event::Trace`.
+    Trace {
+        steps: u32,
+    },
+    Stop,
+}
+
+impl Command {
+    /// The name that `Hello::verbs` lists it under.
+    pub fn verb(&self) -> &'static str {
+        match self {
+            Self::Attach { .. } => "attach",
+            Self::Detach { .. } => "detach",
+            Self::Pause => "pause",
+            Self::Step => "step",
+            Self::Resume => "resume",
+            Self::Unshard => "unshard",
+            Self::Reshard => "reshard",
+            Self::Generate(_) => "generate",
+            Self::Freeze { .. } => "freeze",
+            Self::Unfreeze { .. } => "unfreeze",
+            Self::Checkpoint => "checkpoint",
+            Self::Trace { .. } => "trace",
+            Self::Stop => "stop",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Generate {
+    pub prompt: String,
+    pub tokens: u32,
+    /// 0 is greedy.
+    pub temperature: f64,
+    /// Leaves ZeRO-3's hooks on: slow, but works where the whole model would not fit.
+    pub sharded: bool,
+}
+
+/// The run's answer is the lowest rank's failure if there is one, else rank 0's answer.
+pub type Outcome = Result<Answer, Failure>;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    /// One line for people; for `generate`, the new text.
+    pub text: String,
+    /// The new tokens of `generate`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<Vec<i64>>,
+}
+
+impl Answer {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { text: text.into(), tokens: None }
+    }
+}

@@ -1,0 +1,227 @@
+//! What happens in a run, as its sources and its supervisor tell it.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Finding, Gpu, ModuleDetail, Outcome, Sample, Step, TraceSpan};
+use crate::failure::Failure;
+
+/// An event as the supervisor saw it: the reducer's only input, and one line of a recording.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Unix time.
+    pub at_ns: u64,
+    /// `None` for the supervisor's own events.
+    pub rank: Option<u32>,
+    pub event: Event,
+}
+
+/// On the wire: `{"hello": {…}}`, `{"log": "…"}`, `"done"`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// A source's first line.
+    Hello(Hello),
+    /// From the supervisor at the start; a source that learns more fills in the fields it knows.
+    Run(RunInfo),
+    Device(Device),
+    /// Replaces the rank's module tree: parents before children, siblings in the model's order.
+    Modules(Vec<ModuleInfo>),
+    /// Replaces the rank's inventory; hooks of one module are in firing order.
+    Hooks(Vec<HookInfo>),
+    Status(Status),
+    /// A download or a load under way; over once `done` reaches `total` or a step is reported.
+    Progress(Progress),
+    Report(Box<Report>),
+    /// Shapes and operations, sent now and then. Replaces the rank's earlier details.
+    Details(Vec<ModuleDetail>),
+    Trace(Vec<TraceSpan>),
+    /// A heartbeat, five times a second from a thread of its own. Not recorded.
+    Activity(Activity),
+    /// Replaces the finding of the same kind, module and rank.
+    Finding(Finding),
+    /// Withdraws every finding of this kind that the sender raised.
+    Cleared {
+        kind: String,
+    },
+    Gpus(Vec<Gpu>),
+    Log(String),
+    Reply {
+        id: u64,
+        outcome: Outcome,
+    },
+    /// The rank cannot go on. From the supervisor: the run has ended with this error.
+    Failed(Failure),
+    /// The rank has finished its work. From the supervisor: the run has ended well.
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u32,
+    pub source: Source,
+    pub rank: u32,
+    /// The number of ranks in the job.
+    pub world: u32,
+    pub stage: u32,
+    pub replica: u32,
+    pub pid: u32,
+    pub host: String,
+    /// The source's Unix time as it wrote this line, to align the clocks of several hosts.
+    pub clock_ns: u64,
+    /// The hook kinds that it can attach.
+    pub kinds: Vec<String>,
+    /// The commands that it takes.
+    pub verbs: Vec<String>,
+    /// For example `libtorch`, or `python`, `torch` and `deepspeed`.
+    pub versions: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Engine,
+    Python,
+}
+
+/// What is being trained and how. `null` is unknown.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RunInfo {
+    pub name: Option<String>,
+    /// The run's folder.
+    pub dir: Option<String>,
+    pub model: Option<String>,
+    pub precision: Option<String>,
+    pub total_steps: Option<u64>,
+    pub stages: Option<u32>,
+    pub replicas: Option<u32>,
+    /// Per replica and step.
+    pub micro_batches: Option<u32>,
+    /// For example `ZeRO-3`, `DDP` or `FSDP2`.
+    pub sharding: Option<String>,
+    /// The resolved config, shaped like train.toml.
+    pub config: Option<serde_json::Value>,
+    /// Where each value of the config came from, by `table.key`.
+    pub origins: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Device {
+    /// `cpu` or `cuda:N`. Ranks of one host that name the same GPU share its peak.
+    pub id: String,
+    pub name: String,
+    pub threads: Option<u32>,
+    /// FLOP/s. On a CPU, that of this rank's threads.
+    pub peak_flops: Option<u64>,
+    pub peak_origin: Option<PeakOrigin>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PeakOrigin {
+    Datasheet,
+    Measured,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ModuleInfo {
+    /// The root is `""`.
+    pub path: String,
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Whole, however sharded, with a tied weight once.
+    pub params: u64,
+    pub trainable: u64,
+    /// The same instance also sits under another path.
+    pub shared: bool,
+    /// One of its own parameters also belongs to another module.
+    pub tied: bool,
+    /// A `torch.compile` region, which is not looked into.
+    pub compiled: bool,
+    /// The pipeline stages that run it.
+    pub stages: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct HookInfo {
+    /// `flops`, `time`, `memory`, `numerics`; `gather`, `release`, `reduce`; `send`, `receive`;
+    /// for foreign hooks the place where they fire, such as `forward_pre`.
+    pub kind: String,
+    pub module: String,
+    pub owner: Owner,
+    /// Foreign hooks only: the function's qualified name.
+    #[serde(default)]
+    pub function: Option<String>,
+    /// Foreign hooks only: `file:line`.
+    #[serde(default)]
+    pub source: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    User,
+    Zero,
+    Pipeline,
+    Foreign,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub state: State,
+    /// ZeRO-3 is on, but `unshard` has taken its hooks off.
+    pub unsharded: bool,
+    pub resumed_from: Option<u64>,
+    /// The shard plan's hash, on which all ranks agree.
+    pub plan_hash: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    #[default]
+    Loading,
+    Training,
+    Paused,
+    Generating,
+    Saving,
+    Finished,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Progress {
+    pub label: String,
+    /// Bytes.
+    pub done: u64,
+    pub total: Option<u64>,
+}
+
+/// At most ten a second, and at once after a command and at the end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    /// Every step since the last report.
+    pub steps: Vec<Step>,
+    /// The full figures of the last of them. The engine's ranks all sample the same steps.
+    pub sample: Option<Sample>,
+    /// Samples dropped so far because the queue was full.
+    pub dropped: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    /// The step under way, from 1.
+    pub step: u64,
+    pub module: Option<String>,
+    /// The operation in which it waits for other ranks, such as `gather`.
+    pub waiting: Option<String>,
+}

@@ -1,0 +1,294 @@
+//! The measurements that events carry and snapshots repeat. Absent means not measured.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Real;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Step {
+    /// From 1.
+    pub step: u64,
+    pub loss: Option<Real>,
+    /// Before clipping.
+    pub grad_norm: Option<Real>,
+    pub lr: Option<Real>,
+    pub skipped: bool,
+    pub time_ns: u64,
+    /// Over all ranks.
+    pub samples: Option<u64>,
+    /// Over all ranks.
+    pub tokens: Option<u64>,
+}
+
+/// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub step: u64,
+    /// Unix time, by the source's clock.
+    pub start_ns: u64,
+    pub time_ns: u64,
+    /// Sums to `time_ns`.
+    pub phases: BTreeMap<Phase, u64>,
+    /// In order, and not overlapping.
+    pub spans: Vec<Span>,
+    /// Every module that has a user hook or traffic on this rank, called or not.
+    pub modules: Vec<ModuleSample>,
+    /// One for each hook of the inventory; `None` where calls cannot be seen.
+    pub hooks: Vec<Option<HookCost>>,
+    pub bytes: Bytes,
+    pub peak_at: Option<Moment>,
+}
+
+/// Inclusive figures, summed over the step's micro-batches.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModuleSample {
+    pub module: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calls: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flops: Option<Passes>,
+    /// Computation only: time blocked on other ranks is in `traffic`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_ns: Option<Passes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Memory>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub numerics: Option<Box<Numerics>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<Traffic>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Passes {
+    pub forward: u64,
+    pub backward: u64,
+    pub recompute: u64,
+}
+
+impl Passes {
+    pub fn total(&self) -> u64 {
+        self.forward.saturating_add(self.backward).saturating_add(self.recompute)
+    }
+
+    pub fn of(&mut self, pass: Pass) -> &mut u64 {
+        match pass {
+            Pass::Forward => &mut self.forward,
+            Pass::Backward => &mut self.backward,
+            Pass::Recompute => &mut self.recompute,
+        }
+    }
+}
+
+impl std::ops::AddAssign for Passes {
+    fn add_assign(&mut self, other: Self) {
+        self.forward = self.forward.saturating_add(other.forward);
+        self.backward = self.backward.saturating_add(other.backward);
+        self.recompute = self.recompute.saturating_add(other.recompute);
+    }
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Pass {
+    Forward,
+    Backward,
+    Recompute,
+}
+
+/// Of one micro-batch, so stages add up and replicas do not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Memory {
+    /// Bytes that the module made and that are still held when the backward pass begins.
+    pub activations: u64,
+    /// The most that the allocator rose above its level at the module's entry.
+    pub peak: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Traffic {
+    /// Bytes that this rank sent and received for the module.
+    pub bytes: u64,
+    pub blocked_ns: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Numerics {
+    pub output: Option<Distribution>,
+    /// The gradient with respect to the output.
+    pub gradient: Option<Distribution>,
+    /// L2 norms over the module's parameters. A rank gives those of its own share, so that the
+    /// whole is the root of the sum of squares over ranks.
+    pub grad_norm: Option<Real>,
+    pub weight_norm: Option<Real>,
+    /// Divided by `weight_norm`, this is the update-to-weight ratio.
+    pub update_norm: Option<Real>,
+}
+
+/// Mean, spread and largest magnitude are those of the finite values.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Distribution {
+    pub count: u64,
+    pub mean: Real,
+    pub std: Real,
+    pub max_abs: Real,
+    pub zeros: u64,
+    pub non_finite: u64,
+    /// Counts of an evenly spaced sample of the finite non-zero magnitudes. Bin `i` starts at
+    /// `2^(2i - 24)`; the first and last of the 16 bins take everything beyond them.
+    pub histogram: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HookCost {
+    /// Since it was attached.
+    pub calls: u64,
+    /// Since it was attached.
+    pub cost_ns: u64,
+    /// In the sampled step.
+    pub step_cost_ns: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Bytes {
+    /// Really held between steps, like `grads` and `optimizer`.
+    pub params: Option<u64>,
+    pub grads: Option<u64>,
+    /// Moments, and master weights under bf16.
+    pub optimizer: Option<u64>,
+    /// The most that micro-batches in flight held for backward at once.
+    pub activations: Option<u64>,
+    /// The allocator's peak in the step.
+    pub peak: Option<u64>,
+}
+
+/// A place in a step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Moment {
+    pub phase: Phase,
+    pub micro_batch: Option<u32>,
+    pub module: Option<String>,
+}
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    Data,
+    Forward,
+    Backward,
+    Recompute,
+    Optimizer,
+    /// Gathering weights from other replicas.
+    Gather,
+    /// Reducing gradients, and agreeing on the norm.
+    Reduce,
+    /// Waiting for another pipeline stage.
+    Idle,
+    Other,
+}
+
+impl Phase {
+    pub const ALL: [Self; 9] = [
+        Self::Data,
+        Self::Forward,
+        Self::Backward,
+        Self::Recompute,
+        Self::Optimizer,
+        Self::Gather,
+        Self::Reduce,
+        Self::Idle,
+        Self::Other,
+    ];
+
+    pub fn name(self) -> &'static str {
+        [
+            "data",
+            "forward",
+            "backward",
+            "recompute",
+            "optimizer",
+            "gather",
+            "reduce",
+            "idle",
+            "other",
+        ][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Span {
+    pub phase: Phase,
+    /// From 0.
+    pub micro_batch: Option<u32>,
+    /// From the start of the step.
+    pub start_ns: u64,
+    pub time_ns: u64,
+}
+
+/// Spans of one rank nest: a step holds phases, which hold modules, which hold modules.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TraceSpan {
+    /// A module's path, or a label such as `step 12` or `forward 3`.
+    pub name: String,
+    /// `None` for the step itself.
+    pub phase: Option<Phase>,
+    /// Unix time, by the source's clock.
+    pub start_ns: u64,
+    pub time_ns: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModuleDetail {
+    pub module: u32,
+    /// For example `f32[2, 128, 768]`.
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    /// Those of one step that ran in the module itself, or in children that have no hook.
+    pub ops: Vec<Op>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Op {
+    pub name: String,
+    pub pass: Pass,
+    pub calls: u64,
+    /// `null` marks a heavy operation that has no formula, and so is missing from every total.
+    pub flops: Option<u64>,
+    pub time_ns: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    /// For example `non_finite`, `stall`, `no_gradient` or `duplicate_hook`.
+    pub kind: String,
+    pub module: Option<String>,
+    pub rank: Option<u32>,
+    /// What was seen, with its figures.
+    pub message: String,
+    /// What to change.
+    pub remedy: Option<String>,
+}
+
+/// One reading from NVML.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Gpu {
+    pub index: u32,
+    pub name: String,
+    pub utilisation_percent: Option<u32>,
+    pub memory_used: Option<u64>,
+    pub memory_total: Option<u64>,
+    pub power_mw: Option<u32>,
+    pub temperature_c: Option<u32>,
+}

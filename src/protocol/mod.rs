@@ -1,0 +1,16 @@
+//! What sources (engine ranks, the Python agent) and the supervisor say to each other: one JSON
+//! value a line. A recording stores these events, so they may gain optional fields but never
+//! change the meaning of one.
+
+mod command;
+mod event;
+mod figures;
+mod real;
+
+pub use command::*;
+pub use event::*;
+pub use figures::*;
+pub use real::Real;
+
+/// The version of the wire and of recordings.
+pub const VERSION: u32 = 1;

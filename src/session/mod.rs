@@ -1,0 +1,3 @@
+//! Launching, supervising, attaching to, recording and replaying runs.
+
+pub mod feed;
