@@ -13,6 +13,7 @@ mod plan;
 mod profile;
 mod protocol;
 mod session;
+mod text;
 mod ui;
 mod units;
 

@@ -1,0 +1,41 @@
+//! Other people's text, made safe to print: module names, log lines, messages, samples.
+
+use std::borrow::Cow;
+
+/// Spells out whatever a terminal would obey or would reorder the line by: `\x1b`, `\n`, `\u{202e}`.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_command) {
+        return text.into();
+    }
+    let mut safe = String::with_capacity(text.len() + 8);
+    for character in text.chars() {
+        match character {
+            '\t' => safe.push_str("    "),
+            '\n' => safe.push_str("\\n"),
+            '\r' => safe.push_str("\\r"),
+            _ if character.is_control() => safe.push_str(&format!("\\x{:02x}", character as u32)),
+            _ if is_command(character) => safe.extend(character.escape_unicode()),
+            _ => safe.push(character),
+        }
+    }
+    safe.into()
+}
+
+fn is_command(character: char) -> bool {
+    let line_break_or_direction = matches!(
+        character,
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+    );
+    character.is_control() || line_break_or_direction
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commands_become_text_and_the_rest_stays() {
+        assert_eq!(printable("\x1b[2Ja\nb\u{9b}\u{202e}"), r"\x1b[2Ja\nb\x9b\u{202e}");
+        assert_eq!(printable("注意 é 🙂"), "注意 é 🙂");
+    }
+}
