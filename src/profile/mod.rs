@@ -1,20 +1,244 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
+mod hooks;
+mod keyframe;
+mod modules;
+mod numerics;
+mod rank;
+mod series;
 mod snapshot;
+mod stats;
+mod summary;
+mod tree;
+mod window;
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+pub use keyframe::Keyframe;
 pub use snapshot::*;
 
-use crate::protocol::Record;
+use crate::failure::Failure;
+use crate::protocol::{
+    Event, Finding, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
+};
+use rank::Rank;
+use series::{Series, push_bounded};
+use tree::Tree;
 
-#[derive(Default)]
-pub struct Profile {}
+const MAX_RANKS: usize = 65_536;
+const LOG_LINES: usize = 500;
+const LOG_LINE_BYTES: usize = 2000;
+const GPU_READINGS: usize = 120;
+const FINDINGS: usize = 256;
+const FINDINGS_OF_A_KIND: usize = 32;
+
+#[derive(Clone, Default)]
+pub struct Profile {
+    at_ns: u64,
+    run: RunInfo,
+    /// The supervisor's word, which stands until a rank speaks, and again once the run is over.
+    state: State,
+    failure: Option<Failure>,
+    progress: Option<Progress>,
+    ranks: BTreeMap<u32, Rank>,
+    /// The ranks that have yet to get past `step`.
+    behind: BTreeSet<u32>,
+    step: u64,
+    /// Steps up to this one ran with other hooks, trainable parameters or sharding.
+    changed_at: u64,
+    series: Series,
+    /// With the rank that raised each.
+    raised: Vec<(Option<u32>, Finding)>,
+    log: VecDeque<LogLine>,
+    gpus: VecDeque<Vec<Gpu>>,
+    /// The tree last sent, which the next rank to send an equal one shares.
+    newest_tree: Arc<Tree>,
+}
 
 impl Profile {
-    pub fn apply(&mut self, _record: &Record) {
-        todo!()
+    /// Whether the event changes a profile. The others need not be recorded.
+    pub fn heeds(event: &Event) -> bool {
+        !matches!(event, Event::Activity(_) | Event::Trace(_) | Event::Reply { .. })
     }
 
-    pub fn snapshot(&self) -> Snapshot {
-        todo!()
+    pub fn apply(&mut self, record: &Record) {
+        if !Self::heeds(&record.event) {
+            return;
+        }
+        self.at_ns = record.at_ns;
+        match (&record.event, record.rank) {
+            (Event::Hello(hello), sender) => self.greet(sender.unwrap_or(hello.rank), hello),
+            (Event::Run(info), _) => fill_in(&mut self.run, info.clone()),
+            (Event::Progress(progress), _) => {
+                let over = progress.total.is_some_and(|total| progress.done >= total);
+                self.progress = (!over).then(|| progress.clone());
+            }
+            (Event::Finding(finding), sender) => self.raise(sender, finding),
+            (Event::Cleared { kind }, sender) => {
+                self.raised.retain(|(by, finding)| *by != sender || finding.kind != *kind);
+            }
+            (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), GPU_READINGS),
+            (Event::Log(text), rank) => {
+                let text = text[..text.floor_char_boundary(LOG_LINE_BYTES)].to_owned();
+                push_bounded(&mut self.log, LogLine { at_ns: record.at_ns, rank, text }, LOG_LINES);
+            }
+            (event, Some(rank)) => self.apply_to_rank(rank, event),
+            (Event::Status(status), None) => self.state = status.state,
+            (Event::Done, None) => (self.state, self.progress) = (State::Finished, None),
+            (Event::Failed(failure), None) => {
+                (self.state, self.progress) = (State::Failed, None);
+                self.failure = Some(failure.clone());
+            }
+            _ => {}
+        }
     }
+
+    /// The last step that every rank has reported.
+    pub fn step(&self) -> u64 {
+        self.step
+    }
+
+    pub fn state(&self) -> State {
+        match (self.state, self.status()) {
+            (State::Finished | State::Failed, _) | (_, None) => self.state,
+            (_, Some(status)) => status.state,
+        }
+    }
+
+    pub fn run(&self) -> &RunInfo {
+        &self.run
+    }
+
+    /// The last 1,000 completed steps, oldest first.
+    pub fn steps(&self) -> &VecDeque<Step> {
+        &self.series.steps
+    }
+
+    /// The median time of the last few steps.
+    pub fn usual_step_ns(&self) -> Option<u64> {
+        let times = self.steps().iter().rev().take(31).map(|step| step.time_ns as f64);
+        stats::median(times).map(|median| median as u64)
+    }
+
+    pub fn hook_rows(&self) -> Vec<HookRow> {
+        hooks::rows(&self.ranks)
+    }
+
+    /// Those that sources raised, then those that the rules draw from the figures.
+    pub fn findings(&self) -> Vec<Finding> {
+        self.raised.iter().map(|(_, finding)| finding.clone()).collect()
+    }
+
+    pub fn hello(&self, rank: u32) -> Option<&Hello> {
+        self.ranks.get(&rank).map(|rank| &rank.hello)
+    }
+
+    fn first_rank(&self) -> Option<&Rank> {
+        self.ranks.values().next()
+    }
+
+    fn status(&self) -> Option<&Status> {
+        self.first_rank().map(|rank| &rank.status)
+    }
+
+    /// A Python job may have ranks on hosts that nobody watches, so only the engine's are awaited.
+    fn all_ranks_present(&self) -> bool {
+        self.first_rank().is_some_and(|Rank { hello, .. }| {
+            hello.source == Source::Python || self.ranks.len() >= hello.world as usize
+        })
+    }
+
+    fn greet(&mut self, id: u32, hello: &Hello) {
+        let lag_ns = (self.at_ns as i64).wrapping_sub(hello.clock_ns as i64);
+        if let Some(rank) = self.ranks.get_mut(&id) {
+            (rank.hello, rank.lag_ns) = (hello.clone(), lag_ns);
+        } else if self.ranks.len() < MAX_RANKS {
+            self.ranks.insert(id, Rank::new(hello.clone(), lag_ns));
+            self.behind.insert(id);
+        }
+    }
+
+    fn apply_to_rank(&mut self, id: u32, event: &Event) {
+        let Some(rank) = self.ranks.get_mut(&id) else { return };
+        let before = rank.step;
+        let mut restarted = false;
+        match event {
+            Event::Device(device) => rank.device = Some(device.clone()),
+            Event::Modules(modules) => {
+                restarted = rank.set_tree(Tree::shared(&mut self.newest_tree, modules));
+            }
+            Event::Hooks(hooks) => restarted = rank.set_hooks(hooks),
+            Event::Status(status) => restarted = rank.set_status(status),
+            Event::Details(details) => rank.set_details(details.clone()),
+            Event::Report(report) => {
+                restarted = rank.report(report, self.step);
+                if !report.steps.is_empty() {
+                    self.progress = None;
+                }
+            }
+            Event::Done | Event::Failed(_) => rank.ended = true,
+            _ => {}
+        }
+        if restarted {
+            self.changed_at = self.changed_at.max(before);
+        }
+        if !rank.holds_back(self.step) {
+            self.behind.remove(&id);
+        }
+        if self.behind.is_empty() && self.all_ranks_present() {
+            self.complete_steps();
+        }
+    }
+
+    /// Visits every rank, but only once all of them have reported something new.
+    fn complete_steps(&mut self) {
+        let awaited = self.ranks.values().filter(|rank| rank.is_awaited());
+        let Some(reached) = awaited.map(|rank| rank.step).min() else { return };
+        self.step = self.step.max(reached);
+        let mut completed = BTreeMap::new();
+        for rank in self.ranks.values_mut() {
+            while let Some(step) = rank.ahead.pop_front_if(|step| step.step <= reached) {
+                let merged = completed.entry(step.step).or_insert_with(|| step.clone());
+                series::fill_in(merged, &step);
+            }
+        }
+        completed.into_values().for_each(|step| self.series.push(step));
+        self.find_ranks_behind();
+    }
+
+    fn find_ranks_behind(&mut self) {
+        let behind = self.ranks.iter().filter(|(_, rank)| rank.holds_back(self.step));
+        self.behind = behind.map(|(&id, _)| id).collect();
+    }
+
+    /// Past the limits the earliest stay, since later faults tend to follow from them.
+    fn raise(&mut self, sender: Option<u32>, finding: &Finding) {
+        let of_kind = self.raised.iter().filter(|(_, old)| old.kind == finding.kind).count();
+        let same = self.raised.iter().position(|(_, old)| {
+            (&old.kind, &old.module, old.rank) == (&finding.kind, &finding.module, finding.rank)
+        });
+        if let Some(index) = same {
+            self.raised[index] = (sender, finding.clone());
+        } else if of_kind < FINDINGS_OF_A_KIND && self.raised.len() < FINDINGS {
+            self.raised.push((sender, finding.clone()));
+        }
+    }
+}
+
+fn fill_in(run: &mut RunInfo, new: RunInfo) {
+    let old = std::mem::take(run);
+    *run = RunInfo {
+        name: new.name.or(old.name),
+        dir: new.dir.or(old.dir),
+        model: new.model.or(old.model),
+        precision: new.precision.or(old.precision),
+        total_steps: new.total_steps.or(old.total_steps),
+        stages: new.stages.or(old.stages),
+        replicas: new.replicas.or(old.replicas),
+        micro_batches: new.micro_batches.or(old.micro_batches),
+        sharding: new.sharding.or(old.sharding),
+        config: new.config.or(old.config),
+        origins: new.origins.or(old.origins),
+    };
 }

@@ -1,0 +1,178 @@
+//! The module table: the figures of all ranks, added up by path.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::rank::Rank;
+use super::tree::Union;
+use super::window::add_aligned;
+use super::{ModuleOnRank, ModuleRow, numerics, stats};
+use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes};
+
+const RANKS_SHOWN: usize = 16;
+
+/// Without `complete`, some ranks are still unknown and no sum would be whole.
+pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
+    let mut union = Union::default();
+    let mut places = HashMap::new();
+    let mut peers = HashMap::new();
+    for rank in ranks.values() {
+        let tree = Arc::as_ptr(&rank.tree);
+        places.entry(tree).or_insert_with(|| union.add(&rank.tree));
+        peers.entry((tree, rank.hello.stage)).or_insert((rank, 0)).1 += 1;
+    }
+    let mut sums: Vec<Sum> = union.modules.iter().map(|_| Sum::default()).collect();
+    for ((tree, _), (rank, count)) in peers {
+        for (module, &place) in rank.tree.modules.iter().zip(&places[&tree]) {
+            sums[place].runners += if rank.runs(module) { count } else { 0 };
+        }
+    }
+    let mut by_stage: Vec<_> = ranks.iter().filter(|_| complete).collect();
+    by_stage.sort_by_key(|(_, rank)| rank.hello.stage);
+    for (&id, rank) in by_stage {
+        let places = &places[&Arc::as_ptr(&rank.tree)];
+        let mut timed = 0..;
+        for sample in rank.latest.iter().flat_map(|sample| &sample.modules) {
+            let column = sample.time_ns.and_then(|_| timed.next());
+            let sum = &mut sums[places[sample.module as usize]];
+            sum.add_traffic(sample);
+            if rank.runs(&rank.tree.modules[sample.module as usize]) {
+                sum.add_sample(id, rank, sample, column);
+            }
+        }
+        for detail in &rank.details {
+            sums[places[detail.module as usize]].add_detail(rank, detail);
+        }
+    }
+    let keys = union.sort_keys();
+    let finish = |(sum, info): (Sum, _)| sum.finish(info, ranks.len() > 1);
+    let rows = sums.into_iter().zip(union.modules).map(finish);
+    match keys {
+        Some(keys) => {
+            keys.into_iter().zip(rows).collect::<BTreeMap<_, _>>().into_values().collect()
+        }
+        None => rows.collect(),
+    }
+}
+
+#[derive(Default)]
+struct Sum {
+    row: ModuleRow,
+    /// The ranks that run the module, and how many of them have reported each group.
+    runners: usize,
+    calls: usize,
+    flops: usize,
+    times: usize,
+    memories: usize,
+    numerics: usize,
+    /// The stage of the last rank added, and the most that one of its replicas holds.
+    stage: Option<u32>,
+    stage_memory: Option<Memory>,
+}
+
+impl Sum {
+    /// `column` is the module's place among those that the rank's window times.
+    fn add_sample(&mut self, id: u32, rank: &Rank, sample: &ModuleSample, column: Option<usize>) {
+        let new_stage = self.stage.replace(rank.hello.stage) != Some(rank.hello.stage);
+        if new_stage {
+            self.close_stage();
+        }
+        let row = &mut self.row;
+        self.calls += usize::from(sample.calls.is_some());
+        row.calls = stats::add(row.calls, sample.calls);
+        if let Some(flops) = sample.flops {
+            self.flops += 1;
+            *row.flops.get_or_insert_default() += flops;
+        }
+        let time_ns = column.map(|column| {
+            let mean = rank.window.mean_time(column);
+            self.times += 1;
+            *row.time_ns.get_or_insert_default() += mean;
+            let totals = rank.window.ticks.iter().map(|tick| tick.times[column].total());
+            add_aligned(&mut row.recent_time_ns, totals);
+            mean
+        });
+        if let Some(memory) = sample.memory {
+            self.memories += 1;
+            let most = self.stage_memory.get_or_insert_default();
+            most.activations = most.activations.max(memory.activations);
+            most.peak = most.peak.max(memory.peak);
+        }
+        if let Some(term) = &sample.numerics {
+            self.numerics += 1;
+            numerics::add(row.numerics.get_or_insert_default(), term, new_stage);
+        }
+        if sample.flops.is_some() || time_ns.is_some() {
+            row.ranks.push(ModuleOnRank { rank: id, flops: sample.flops, time_ns });
+        }
+    }
+
+    fn add_traffic(&mut self, sample: &ModuleSample) {
+        if let Some(traffic) = sample.traffic {
+            let sum = self.row.traffic.get_or_insert_default();
+            sum.bytes = sum.bytes.saturating_add(traffic.bytes);
+            sum.blocked_ns = sum.blocked_ns.saturating_add(traffic.blocked_ns);
+        }
+    }
+
+    /// Inputs are the first stage's and outputs the last one's.
+    fn add_detail(&mut self, rank: &Rank, detail: &ModuleDetail) {
+        let row = &mut self.row;
+        if row.inputs.is_empty() {
+            row.inputs.clone_from(&detail.inputs);
+        }
+        if !detail.outputs.is_empty() {
+            row.outputs.clone_from(&detail.outputs);
+        }
+        if !rank.has_user_hook(detail.module) {
+            return;
+        }
+        for (index, op) in detail.ops.iter().enumerate() {
+            // Replicas list the same operations in the same order, so look there first.
+            let same = (index..row.ops.len())
+                .chain(0..index.min(row.ops.len()))
+                .find(|&place| row.ops[place].pass == op.pass && row.ops[place].name == op.name);
+            let Some(sum) = same.map(|place| &mut row.ops[place]) else {
+                row.ops.push(op.clone());
+                continue;
+            };
+            sum.calls = sum.calls.saturating_add(op.calls);
+            sum.flops = sum.flops.zip(op.flops).map(|(a, b)| a.saturating_add(b));
+            sum.time_ns = sum.time_ns.zip(op.time_ns).map(|(a, b)| a.saturating_add(b));
+        }
+    }
+
+    fn close_stage(&mut self) {
+        if let Some(memory) = self.stage_memory.take() {
+            let sum = self.row.memory.get_or_insert_default();
+            sum.activations = sum.activations.saturating_add(memory.activations);
+            sum.peak = stats::add(sum.peak, memory.peak);
+        }
+    }
+
+    /// Drops every group that some rank has yet to report.
+    fn finish(mut self, info: ModuleInfo, several_ranks: bool) -> ModuleRow {
+        self.close_stage();
+        let mut row = ModuleRow { info, ..self.row };
+        row.calls.take_if(|_| self.calls < self.runners);
+        row.flops.take_if(|_| self.flops < self.runners);
+        row.time_ns.take_if(|_| self.times < self.runners);
+        row.memory.take_if(|_| self.memories < self.runners);
+        row.numerics.take_if(|_| self.numerics < self.runners);
+        if row.time_ns.is_none() {
+            row.recent_time_ns.clear();
+        }
+        if !several_ranks || (row.flops.is_none() && row.time_ns.is_none()) {
+            row.ranks.clear();
+        }
+        if row.ranks.len() > RANKS_SHOWN {
+            row.ranks.select_nth_unstable_by_key(RANKS_SHOWN, |rank| {
+                (Reverse(rank.time_ns.as_ref().map(Passes::total)), rank.rank)
+            });
+            row.ranks.truncate(RANKS_SHOWN);
+        }
+        row.ranks.sort_by_key(|rank| rank.rank);
+        row
+    }
+}
