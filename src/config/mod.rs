@@ -1,12 +1,22 @@
 //! train.toml: its types, loading, validation and diagnostics.
 
+mod keys;
+mod resolve;
+mod schedule;
+mod settings;
+pub mod text;
 mod types;
+pub mod value;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub use keys::nearest;
+use settings::Settings;
 pub use types::*;
 
 use crate::failure::Failure;
+
+pub const DEMO_TEXT: &str = include_str!("../../assets/demo.txt");
 
 /// Who supplies the model and the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,15 +28,65 @@ pub enum Workload {
 }
 
 /// Reads a config and applies `--set table.key=value` overrides. No file means all defaults.
-pub fn load(
-    _file: Option<&Path>,
-    _sets: &[String],
-    _workload: Workload,
-) -> Result<Config, Failure> {
-    todo!()
+pub fn load(file: Option<&Path>, sets: &[String], workload: Workload) -> Result<Config, Failure> {
+    let here = current_dir()?;
+    let settings = match file {
+        Some(file) if !file.exists() => {
+            let remedy = "check the path, or write a config with `dstop init`";
+            return Err(Failure::usage(format!("{}: no such file; {remedy}", file.display())));
+        }
+        Some(file) => {
+            let text = text::read(file, text::CONFIG_BYTES)?;
+            let base = here.join(file.parent().unwrap_or(file));
+            Settings::parse(&text, &file.display().to_string(), &base)?
+        }
+        None => Settings::parse("", "the config", &here)?,
+    };
+    finish(settings, sets, workload)
 }
 
 /// The built-in config of `dstop demo`, whose text is unpacked into the user's cache.
-pub fn demo(_sets: &[String]) -> Result<Config, Failure> {
-    todo!()
+pub fn demo(sets: &[String]) -> Result<Config, Failure> {
+    let folder = cache_dir().join("demo");
+    let file = folder.join("demo.txt");
+    if std::fs::read(&file).ok().as_deref() != Some(DEMO_TEXT.as_bytes()) {
+        let unpack = || -> std::io::Result<()> {
+            std::fs::create_dir_all(&folder)?;
+            let draft = tempfile::NamedTempFile::new_in(&folder)?;
+            std::fs::write(&draft, DEMO_TEXT)?;
+            Ok(draft.persist(&file).map(drop)?)
+        };
+        unpack().map_err(|error| cache_failure(&folder, error))?;
+    }
+    let settings = Settings::parse(include_str!("../../assets/demo.toml"), "demo.toml", &folder)?;
+    finish(settings, sets, Workload::Configured)
+}
+
+fn finish(mut settings: Settings, sets: &[String], workload: Workload) -> Result<Config, Failure> {
+    let here = current_dir()?;
+    for assignment in sets {
+        settings.set(assignment, &here)?;
+    }
+    resolve::resolve(settings, workload)
+}
+
+fn current_dir() -> Result<PathBuf, Failure> {
+    std::env::current_dir().map_err(|error| {
+        Failure::usage(format!("the current folder cannot be read: {error}; change to another"))
+    })
+}
+
+/// Where dstop keeps what it can make again.
+pub fn cache_dir() -> PathBuf {
+    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+    let usual = || std::env::home_dir().unwrap_or_default().join(".cache");
+    let root = chosen.filter(|path| path.is_absolute()).unwrap_or_else(usual);
+    std::path::absolute(&root).unwrap_or(root).join("dstop")
+}
+
+pub fn cache_failure(folder: &Path, error: std::io::Error) -> Failure {
+    Failure::run(format!(
+        "cannot write to {}: {error}; make room, or set XDG_CACHE_HOME to another folder",
+        folder.display()
+    ))
 }

@@ -66,6 +66,10 @@ pub struct Data {
     pub tokenizer: String,
     pub seq_len: u32,
     pub shuffle: bool,
+    /// Where JSON Lines and Parquet keep the text.
+    pub field: String,
+    /// The token type of .bin files, or `auto`.
+    pub dtype: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,13 +112,18 @@ pub struct Optimizer {
     pub no_decay: Vec<String>,
     pub schedule: LrSchedule,
     pub warmup_steps: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deepspeed_curve: Option<DeepSpeedCurve>,
 }
 
-impl Optimizer {
-    /// The rate of the update that follows `updates` earlier ones, in a run of `steps` steps.
-    pub fn lr_at(&self, _updates: u64, _steps: u64) -> f64 {
-        todo!()
-    }
+/// How a DeepSpeed scheduler departs from the plain schedule of the same shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeepSpeedCurve {
+    pub log_warmup: bool,
+    pub start_lr: f64,
+    pub end_lr: f64,
+    /// Where the decay ends.
+    pub steps: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -164,6 +173,20 @@ pub enum Reshard {
 pub struct Profile {
     /// Each is `KIND:PATTERN`, with a known kind.
     pub hooks: Vec<String>,
+    /// What DeepSpeed's `flops_profiler` section asks for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub table: Option<ModuleTable>,
+}
+
+/// The module table, printed once during a run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModuleTable {
+    /// The step that it describes, from 1.
+    pub step: u64,
+    /// Levels below the root; `None` is all of them.
+    pub depth: Option<u32>,
+    /// `None` prints it with the run's other output.
+    pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

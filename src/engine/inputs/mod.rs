@@ -1,14 +1,19 @@
 //! The files that a run reads: the model's, from a folder or the hub, and the corpus.
 
+mod corpus;
+mod model;
 mod spec;
 
-use std::path::PathBuf;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use corpus::{Codec, Corpus, Samples};
 use serde::{Deserialize, Serialize};
 pub use spec::*;
 
-use crate::config::Config;
+use self::model::Source;
+use crate::config::{Config, Init};
 use crate::failure::Failure;
 use crate::protocol::Progress;
 
@@ -34,43 +39,37 @@ pub struct ModelFiles {
     pub companions: Vec<PathBuf>,
 }
 
+/// The architecture alone: nothing but config.json is fetched.
+pub fn describe(config: &Config) -> Result<ModelFiles, Failure> {
+    Source::new(config, Arc::new(drop))?.describe()
+}
+
 /// Downloads what is missing and checks it. Tokenising may go on in the background afterwards.
-pub fn prepare(_config: &Config, _on_progress: OnProgress) -> Result<Inputs, Failure> {
-    todo!()
+pub fn prepare(config: &Config, on_progress: OnProgress) -> Result<Inputs, Failure> {
+    let source = Source::new(config, on_progress.clone())?;
+    let mut model = source.describe()?;
+    // The corpus comes first, so that a slip in its path does not wait for a long download.
+    let corpus = Corpus::prepare(config, &source, &model.spec, &on_progress)?;
+    if config.model.init == Init::Pretrained {
+        model.weights = source.weights()?;
+    }
+    model.companions = match corpus.own_tokenizer(config) {
+        Some(path) if path.ends_with("tokenizer.json") => vec![path.into()],
+        Some(_) => Vec::new(),
+        None => source.companions(),
+    };
+    Ok(Inputs { model, corpus })
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Corpus {}
-
-impl Corpus {
-    pub fn open(&self) -> Result<Samples, Failure> {
-        todo!()
-    }
-
-    /// Loads the tokenizer, which ranks need only to generate.
-    pub fn codec(&self) -> Result<Codec, Failure> {
-        todo!()
-    }
+/// A fault in one of the user's files. `problem` ends with the remedy.
+fn bad_file(path: &Path, problem: impl Display) -> Failure {
+    Failure::usage(format!("{}: {problem}", path.display()))
 }
 
-pub struct Samples {}
-
-impl Samples {
-    /// Appends the `seq_len + 1` tokens of the run's `position`th sample (from 0), after
-    /// shuffling and wrapping round. The same position always gives the same tokens.
-    pub fn read(&mut self, _position: u64, _tokens: &mut Vec<i64>) -> Result<(), Failure> {
-        todo!()
-    }
+fn bad_line(path: &Path, line: u64, problem: impl Display) -> Failure {
+    Failure::usage(format!("{}:{line}: {problem}", path.display()))
 }
 
-pub struct Codec {}
-
-impl Codec {
-    pub fn encode(&self, _text: &str) -> Result<Vec<i64>, Failure> {
-        todo!()
-    }
-
-    pub fn decode(&self, _tokens: &[i64]) -> String {
-        todo!()
-    }
+fn unreadable(path: &Path, error: impl Display) -> Failure {
+    bad_file(path, format!("cannot be read: {error}; check that it is whole and yours to read"))
 }

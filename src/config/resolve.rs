@@ -1,0 +1,135 @@
+//! From the values that were given to a whole config: defaults, and the rules between keys.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use super::keys::{Fallback, KEYS};
+use super::settings::{DEFAULT, Settings, parse_value};
+use super::{Config, OptimizerKind, Workload, text, value};
+use crate::failure::Failure;
+
+pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Failure> {
+    let with_checkpoints = settings.tables.contains("checkpoint");
+    let wanted = |table| match table {
+        "checkpoint" => with_checkpoints,
+        "data" => workload == Workload::Configured,
+        _ => true,
+    };
+    match workload {
+        Workload::Configured => settle_workload(&mut settings)?,
+        Workload::Custom => refuse_workload(&mut settings)?,
+    }
+    for key in KEYS.iter().filter(|key| wanted(key.parts().0)) {
+        if let Fallback::Is(text) = key.fallback {
+            settings.fall_back(key.name, parse_value(text))?;
+        }
+    }
+    settle_batch(&mut settings)?;
+    let piped = settings.get::<u32>("parallel.pipeline") > Some(1);
+    settings.fall_back("parallel.reshard", if piped { "step" } else { "layer" })?;
+
+    let mut tree = json!({ "model": { "config": {} } });
+    for (name, value) in &settings.values {
+        if let Some((table, key)) = name.split_once('.') {
+            tree[table][key] = value.clone();
+        }
+    }
+    tree["origins"] = json!(settings.origins);
+    tree["notes"] = json!(settings.notes);
+    let mut config = serde_json::from_value(tree)
+        .map_err(|error| Failure::usage(format!("{}: {error}", settings.file)))?;
+    check(&mut config)?;
+    Ok(config)
+}
+
+fn settle_workload(settings: &mut Settings) -> Result<(), Failure> {
+    let sourced = settings.values.contains_key("model.source");
+    if !sourced && !settings.values.contains_key("model.config") {
+        let remedy = "under [model], write source = \"distilbert/distilgpt2\" or a folder";
+        return Err(settings.error("model.source", format!("is missing; {remedy}")));
+    }
+    if !settings.values.contains_key("data.path") {
+        let problem = "is missing; under [data], write path = \"corpus.txt\"";
+        return Err(settings.error("data.path", problem));
+    }
+    for (name, with_source, without) in
+        [("model.init", "pretrained", "random"), ("data.tokenizer", "model", "bytes")]
+    {
+        settings.fall_back(name, if sourced { with_source } else { without })?;
+        if !sourced && settings.values[name] == with_source {
+            let problem =
+                format!("{with_source:?} needs model.source; set it, or write {without:?}");
+            return Err(settings.error(name, problem));
+        }
+    }
+    let positions = local_positions(settings).unwrap_or(u64::MAX);
+    settings.fall_back("data.seq_len", positions.min(128))
+}
+
+/// The model's positions, if they can be known without the network.
+fn local_positions(settings: &Settings) -> Option<u64> {
+    let of = |config: Map<String, Value>| {
+        let given = config.get("max_position_embeddings").or(config.get("n_positions"))?;
+        value::count(given, 1, u64::MAX).ok()
+    };
+    settings.get("model.config").and_then(of).or_else(|| {
+        let folder = settings.get::<String>("model.source").filter(|it| it.starts_with('/'))?;
+        let json = text::read(&Path::new(&folder).join("config.json"), text::CONFIG_BYTES).ok()?;
+        of(serde_json::from_str(&json).ok()?)
+    })
+}
+
+fn refuse_workload(settings: &mut Settings) -> Result<(), Failure> {
+    let names_workload = |name: &str| {
+        name.starts_with("data.") || ["model.source", "model.init", "model.config"].contains(&name)
+    };
+    match settings.values.keys().find(|name| names_workload(name)) {
+        Some(name) => {
+            Err(settings.error(name, "this program brings its own model and data; remove the key"))
+        }
+        None => settings.fall_back("model.init", "random"),
+    }
+}
+
+fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
+    let replicas: u64 = settings.get("parallel.data").unwrap_or(1);
+    let global: Option<u64> = settings.get("train.global_batch");
+    let pairs_fit = global.is_none_or(|global| global.is_multiple_of(2 * replicas));
+    let micro = settings.get("train.micro_batch").unwrap_or(if pairs_fit { 2 } else { 1 });
+    let unit = micro * replicas;
+    let global = global.unwrap_or(16u64.next_multiple_of(unit));
+    if !global.is_multiple_of(unit) {
+        let (below, above) = (global / unit * unit, global.next_multiple_of(unit));
+        let choices = if below == 0 { above.to_string() } else { format!("{below} or {above}") };
+        let problem = format!(
+            "{global} is not a multiple of micro_batch × replicas ({micro} × {replicas} = {unit}); \
+             use {choices}"
+        );
+        return Err(settings.error("train.global_batch", problem));
+    }
+    settings.fall_back("train.micro_batch", micro)?;
+    settings.fall_back("train.global_batch", global)
+}
+
+fn check(config: &mut Config) -> Result<(), Failure> {
+    let (stages, cuts) = (config.parallel.pipeline, config.parallel.split.len());
+    if cuts != 0 && cuts + 1 != stages as usize {
+        let problem = format!(
+            "makes {} stages, but parallel.pipeline is {stages}; name one layer for each stage \
+             after the first",
+            cuts + 1
+        );
+        return Err(config.error("parallel.split", problem));
+    }
+    let idle: &[_] = match config.optimizer.kind {
+        OptimizerKind::Sgd => &["optimizer.betas", "optimizer.eps"],
+        _ => &["optimizer.momentum"],
+    };
+    for name in idle {
+        if let Some(origin) = config.origins.get(*name).filter(|origin| *origin != DEFAULT) {
+            config.notes.push(format!("{origin}: {name} has no effect on this type of optimizer"));
+        }
+    }
+    Ok(())
+}

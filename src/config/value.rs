@@ -1,0 +1,151 @@
+//! Values as people type them, brought to one spelling. An error ends with its remedy.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::keys::{self, HOOK_KINDS, Kind};
+
+/// A value as a message quotes it.
+pub fn quoted(value: &Value) -> String {
+    let text = value.to_string();
+    if text.chars().count() > 60 { text.chars().take(59).chain(['…']).collect() } else { text }
+}
+
+pub fn flag(value: &Value) -> Result<bool, String> {
+    let spelt = value.as_str().and_then(|text| text.trim().to_lowercase().parse().ok());
+    value.as_bool().or(spelt).ok_or_else(|| format!("{} is not true or false", quoted(value)))
+}
+
+/// Any finite number, bare or in quotes.
+pub fn number(value: &Value) -> Result<f64, String> {
+    let spelt = value.as_str().and_then(|text| text.trim().replace('_', "").parse().ok());
+    let number = value.as_f64().or(spelt).filter(|number| number.is_finite());
+    number.ok_or_else(|| format!("{} is not a number; write one like 0.5 or 3e-4", quoted(value)))
+}
+
+pub fn count(value: &Value, least: u64, most: u64) -> Result<u64, String> {
+    // In quotes, "1.000" is a thousand to many people and 1 to a parser.
+    let grouped = value.as_str().is_some_and(|text| text.trim().ends_with(".000"));
+    let exact = value.as_u64().or_else(|| value.as_str()?.trim().parse().ok());
+    let whole = exact.or_else(|| {
+        let number = number(value).ok()?;
+        (!grouped && number.fract() == 0.0 && (0.0..9e15).contains(&number))
+            .then_some(number as u64)
+    });
+    whole.filter(|whole| (least..=most).contains(whole)).ok_or_else(|| {
+        format!("{} will not do; write a whole number from {least} to {most}", quoted(value))
+    })
+}
+
+pub fn non_negative(value: &Value) -> Result<f64, String> {
+    let number = number(value)?;
+    if number < 0.0 { Err(format!("{number} is negative; write 0 or more")) } else { Ok(number) }
+}
+
+pub fn fraction(value: &Value) -> Result<f64, String> {
+    match number(value)? {
+        number @ 0.0..1.0 => Ok(number),
+        number => Err(format!("{number} is out of range; write at least 0 and less than 1")),
+    }
+}
+
+pub fn text(value: &Value) -> Result<&str, String> {
+    match value.as_str() {
+        Some(text) if text.trim().is_empty() => Err("is empty; fill it in or remove it".into()),
+        Some(text) => Ok(text),
+        None => Err(format!("{} is not text; write it in quotes", quoted(value))),
+    }
+}
+
+pub fn choice(value: &Value, choices: &[&'static str]) -> Result<&'static str, String> {
+    let word = value.as_str().unwrap_or_default().trim().to_lowercase();
+    let word = match word.as_str() {
+        "bfloat16" => "bf16",
+        "float32" => "fp32",
+        "gpu" => "cuda",
+        word => word,
+    };
+    choices.iter().copied().find(|choice| *choice == word).ok_or_else(|| {
+        format!("{} is not supported; choose from {}", quoted(value), choices.join(", "))
+    })
+}
+
+/// An absolute path, with `~` expanded.
+pub fn path(text: &str, base: &Path) -> PathBuf {
+    let in_home = Path::new(text).strip_prefix("~").ok().zip(std::env::home_dir());
+    let path = in_home.map_or_else(|| base.join(text), |(rest, home)| home.join(rest));
+    path.components().collect()
+}
+
+/// Checks `value` and gives its one spelling. Paths are relative to `base`.
+pub fn normalise(kind: Kind, value: &Value, base: &Path) -> Result<Value, String> {
+    let absolute = |text| match path(text, base).to_str() {
+        Some(path) => Ok(json!(path)),
+        None => Err("lies in a folder whose name is not UTF-8; rename that folder".to_owned()),
+    };
+    Ok(match kind {
+        Kind::Flag => json!(flag(value)?),
+        Kind::Count(least, most) => json!(count(value, least, most)?),
+        Kind::Number => json!(non_negative(value)?),
+        Kind::Fraction => json!(fraction(value)?),
+        Kind::Betas => match &items(value)[..] {
+            [first, second] => json!([fraction(first)?, fraction(second)?]),
+            _ => return Err(format!("{} is not a pair; write [0.9, 0.999]", quoted(value))),
+        },
+        Kind::Choice(choices) => json!(choice(value, choices)?),
+        Kind::Text => json!(text(value)?),
+        Kind::Path => absolute(text(value)?)?,
+        Kind::Source => {
+            let source = text(value)?;
+            let id = source.trim().trim_start_matches("https://huggingface.co/");
+            if is_hub_id(id) && !base.join(source).exists() { json!(id) } else { absolute(source)? }
+        }
+        Kind::Tokenizer => match choice(value, &["model", "bytes"]) {
+            Ok(word) => json!(word),
+            Err(_) => absolute(text(value)?)?,
+        },
+        Kind::List => {
+            let trimmed = |item| Ok(json!(text(item)?.trim()));
+            items(value).iter().map(trimmed).collect::<Result<_, String>>()?
+        }
+        Kind::Hooks => items(value).iter().map(hook).collect::<Result<_, _>>()?,
+        Kind::Table if value.is_object() => value.clone(),
+        Kind::Table => {
+            return Err(format!("{} is not a table; write keys under it", quoted(value)));
+        }
+    })
+}
+
+/// A list; or, as a shell leaves one after taking the quotes, `[a, b]` or `a,b`.
+fn items(value: &Value) -> Vec<Value> {
+    match value {
+        Value::Array(items) => items.clone(),
+        Value::String(text) => {
+            let parts = text.trim().trim_matches(['[', ']']).split(',').map(str::trim);
+            parts.filter(|part| !part.is_empty()).map(Value::from).collect()
+        }
+        other => vec![other.clone()],
+    }
+}
+
+fn hook(value: &Value) -> Result<Value, String> {
+    let entry = text(value)?;
+    let (kind, pattern) = entry.split_once(':').unwrap_or((entry, ""));
+    let known = choice(&json!(kind), &HOOK_KINDS).map_err(|problem| {
+        keys::nearest(kind, HOOK_KINDS)
+            .map_or(problem, |near| format!("{kind:?} is no kind of hook; did you mean {near:?}?"))
+    })?;
+    if !entry.contains(':') {
+        return Err(format!("{entry:?} has no pattern; for every module write \"{known}:**\""));
+    }
+    Ok(json!(format!("{known}:{}", pattern.trim())))
+}
+
+fn is_hub_id(text: &str) -> bool {
+    let name = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    text.split('/').count() <= 2 && text.split('/').all(name)
+}
