@@ -1,5 +1,193 @@
-//! Arguments and plain output.
+//! Arguments and plain output. A command is a file here, a variant below and an arm in `dispatch`.
 
-pub fn main() -> std::process::ExitCode {
-    todo!()
+mod attach;
+mod ctl;
+mod flags;
+mod ls;
+mod manual;
+mod table;
+mod train;
+
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser, ValueHint};
+
+use self::train::Settings;
+use crate::config::Workload;
+use crate::failure::Failure;
+use crate::session::registry::Registry;
+use crate::session::{has_terminal, plain, viewer};
+
+/// These are about the built-in models, which a program with a model of its own does not train.
+const BUILT_IN_ONLY: [&str; 4] = ["demo", "init", "plan", "doctor"];
+
+const SHORT_HELP: &str = "\
+dstop: top for model training
+
+  dstop demo                     train a built-in model and watch it
+  dstop train.toml               train your own (`dstop init` writes a config)
+  dstop run -- python train.py   watch an unmodified PyTorch job
+  dstop ls, dstop attach NAME    find a live run and open its screen
+
+`dstop --help` lists everything.
+";
+
+/// top for model training: a live module tree with exact FLOPs, time, memory and every hook
+#[derive(Parser)]
+#[command(name = "dstop", version, args_conflicts_with_subcommands = true)]
+#[command(
+    after_help = "Exit codes: 0 success, 1 the run or request failed, 2 bad usage, config or pattern."
+)]
+struct Cli {
+    /// Train by this config and show the live screen
+    #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: train::Flags,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Train a built-in model on built-in text: 2 stages × 2 replicas, ZeRO-3, no download
+    Demo(train::Flags),
+
+    /// List this user's live runs
+    Ls,
+
+    /// Open a live run's screen
+    Attach(attach::Args),
+
+    /// Control a live run from a script
+    Ctl(ctl::Args),
+
+    /// Print a script that completes dstop's arguments in a shell
+    Completions { shell: clap_complete::Shell },
+
+    /// Print the manual page, as in `dstop man | man -l -`
+    Man,
+}
+
+fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
+    match command {
+        Command::Demo(flags) => train::run(Settings::Demo, &flags),
+        Command::Ls => ls::run(),
+        Command::Attach(args) => attach::run(args),
+        Command::Ctl(args) => ctl::run(args),
+        Command::Completions { shell } => manual::completions(shell, definition(workload)),
+        Command::Man => manual::man(definition(workload)),
+    }
+}
+
+pub fn main() -> ExitCode {
+    main_for(Workload::Configured)
+}
+
+/// The same command line for a program that brings its own model and data.
+#[cfg(feature = "engine")]
+pub fn main_custom() -> ExitCode {
+    main_for(Workload::Custom)
+}
+
+fn main_for(workload: Workload) -> ExitCode {
+    #[cfg(feature = "engine")]
+    if let Some(outcome) = crate::session::ranks::run_if_rank() {
+        return outcome.unwrap_or_else(report);
+    }
+    run(workload).map_or_else(report, |()| ExitCode::SUCCESS)
+}
+
+/// A failure with no message only sets the exit code.
+fn report(failure: Failure) -> ExitCode {
+    if !failure.message.is_empty() {
+        plain::say(&format!("error: {failure}"));
+    }
+    ExitCode::from(failure.code)
+}
+
+fn definition(workload: Workload) -> clap::Command {
+    let built_in = |command: &clap::Command| BUILT_IN_ONLY.contains(&command.get_name());
+    Cli::command().mut_subcommands(|command| {
+        let hidden = command.is_hide_set() || (workload == Workload::Custom && built_in(&command));
+        command.hide(hidden)
+    })
+}
+
+fn run(workload: Workload) -> Result<(), Failure> {
+    let matches = definition(workload).get_matches();
+    if let Some(name) = matches.subcommand_name().filter(|name| BUILT_IN_ONLY.contains(name))
+        && workload == Workload::Custom
+    {
+        return Err(Failure::usage(format!(
+            "this program trains a model of its own; for the built-in ones, use `dstop {name}`"
+        )));
+    }
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match (cli.command, cli.config.as_deref()) {
+        (Some(command), _) => dispatch(command, workload),
+        (None, None) if workload == Workload::Configured => bare(&cli.flags),
+        (None, file) => {
+            file.map_or(Ok(()), refuse_mistaken_command)?;
+            train::run(Settings::File(file, workload), &cli.flags)
+        }
+    }
+}
+
+fn bare(flags: &train::Flags) -> Result<(), Failure> {
+    if *flags != train::Flags::default() {
+        return Err(Failure::usage("name a config to train by, as in `dstop train.toml`"));
+    }
+    match Registry::open().and_then(|registry| registry.names()).unwrap_or_default().as_slice() {
+        [only] if has_terminal() => viewer::attach(only),
+        [] => print(SHORT_HELP),
+        names => print(&format!("{SHORT_HELP}Live runs: {}\n", names.join(", "))),
+    }
+}
+
+/// Any first word that is no command is taken for a config, so a slip needs its own message.
+fn refuse_mistaken_command(file: &Path) -> Result<(), Failure> {
+    let word = file.to_string_lossy();
+    if file.exists() || word.contains(['.', '/']) {
+        return Ok(());
+    }
+    let command = Cli::command();
+    let names = command.get_subcommands().map(clap::Command::get_name);
+    let remedy = match names.min_by_key(|name| strsim::damerau_levenshtein(&word, name)) {
+        Some(name) if name == word => {
+            return Err(Failure::usage(format!("flags go after the command: `dstop {name} …`")));
+        }
+        Some(name) if strsim::damerau_levenshtein(&word, name) <= 2 => {
+            format!("did you mean `{name}`?")
+        }
+        _ => "`dstop --help` lists the commands".into(),
+    };
+    Err(Failure::usage(format!("`{word}` is neither a command nor a config file; {remedy}")))
+}
+
+/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
+fn print(text: &str) -> Result<(), Failure> {
+    let mut output = io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::run(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cfg(feature = "engine")]
+fn program_name() -> String {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    program.file_stem().unwrap_or_default().to_string_lossy().into()
+}
+
+#[cfg(not(feature = "engine"))]
+fn no_engine() -> Failure {
+    Failure::usage(
+        "this build of dstop has no training engine; install it without --no-default-features, \
+         or watch a Python job with `dstop run -- python train.py`",
+    )
 }

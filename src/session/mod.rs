@@ -1,3 +1,51 @@
 //! Launching, supervising, attaching to, recording and replaying runs.
 
+pub mod client;
+mod detach;
 pub mod feed;
+mod home;
+mod journal;
+pub mod launcher;
+mod live;
+pub mod plain;
+#[cfg(feature = "engine")]
+pub mod ranks;
+pub mod registry;
+mod supervisor;
+pub mod viewer;
+pub mod wire;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use self::launcher::{Ending, Kind, Launcher};
+use crate::failure::Failure;
+
+/// How many steps a trace covers unless told otherwise.
+pub const TRACE_STEPS: u32 = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct RunOptions {
+    pub name: Option<String>,
+    pub headless: bool,
+    /// An absolute path.
+    pub snapshot: Option<PathBuf>,
+}
+
+/// Sees a run through, in the foreground or behind a screen. `make` is called only in the
+/// process that supervises, so a config is read once.
+pub fn start<L: Launcher>(
+    options: &RunOptions,
+    kind: Kind,
+    make: impl FnOnce() -> Result<L, Failure>,
+) -> Ending {
+    let screen = detach::screen();
+    if screen.is_none() && !options.headless && has_terminal() {
+        return detach::start_and_view(kind);
+    }
+    supervisor::supervise(options, kind, &mut make()?, screen)
+}
+
+pub fn has_terminal() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}

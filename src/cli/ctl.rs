@@ -1,0 +1,164 @@
+//! `dstop ctl`: everything a key can do, from a script.
+
+use std::path::PathBuf;
+
+use clap::ValueHint;
+use serde_json::json;
+
+use super::flags::output_file;
+use super::{print, table};
+use crate::failure::Failure;
+use crate::profile::HookRow;
+use crate::protocol::{Answer, Command, Generate, Owner};
+use crate::session::TRACE_STEPS;
+use crate::session::client::Client;
+use crate::session::wire::Ask;
+use crate::text::printable;
+use crate::{export, units};
+
+#[derive(clap::Args)]
+#[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
+#[command(disable_help_subcommand = true)]
+pub struct Args {
+    /// The run, as `dstop ls` lists it
+    name: String,
+    #[command(subcommand)]
+    verb: Verb,
+    /// Print the answer as JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// List every hook
+    Hooks,
+    /// Attach a hook to the modules that match
+    Attach {
+        /// flops, time, memory or numerics
+        kind: String,
+        /// Module paths: `*` stays within a segment, `**` spans any number
+        pattern: String,
+    },
+    /// Detach user hooks from the modules that match
+    Detach {
+        /// A kind, or `all`
+        kind: String,
+        /// Module paths: `*` stays within a segment, `**` spans any number
+        pattern: String,
+    },
+    /// Write a snapshot
+    Snapshot {
+        #[arg(value_hint = ValueHint::FilePath)]
+        file: PathBuf,
+    },
+    /// Write the next few steps as a trace that Perfetto opens
+    Trace {
+        #[arg(value_hint = ValueHint::FilePath)]
+        file: PathBuf,
+        /// How many steps
+        #[arg(long, value_name = "N", default_value_t = TRACE_STEPS)]
+        #[arg(value_parser = clap::value_parser!(u32).range(1..=100))]
+        steps: u32,
+    },
+    /// Pause after this step
+    Pause,
+    /// Take one step, then pause
+    Step,
+    /// Go on training
+    Resume,
+    /// Gather the weights and take ZeRO-3's hooks off
+    Unshard,
+    /// Shard the weights and put ZeRO-3's hooks back
+    Reshard,
+    /// Sample from the model as it is now
+    Generate {
+        prompt: String,
+        /// How many new tokens at most
+        #[arg(long, value_name = "N", default_value_t = 32)]
+        #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+        tokens: u32,
+        /// 0 always takes the likeliest token
+        #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = temperature)]
+        temperature: f64,
+        /// Leave ZeRO-3's hooks on: slow, but needs no room for the whole model
+        #[arg(long)]
+        sharded: bool,
+    },
+    /// Stop training the parameters that match
+    Freeze { pattern: String },
+    /// Train the parameters that match
+    Unfreeze { pattern: String },
+    /// Save a checkpoint now
+    Checkpoint,
+    /// Finish the step, save if checkpoints are on, and end the run
+    Stop,
+}
+
+pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
+    let connect = || Client::connect(&name);
+    let command = match verb {
+        Verb::Hooks if json => return print(&format!("{:#}\n", json!(connect()?.hooks()?))),
+        Verb::Hooks => return print(&hook_table(connect()?.hooks()?)),
+        Verb::Snapshot { file } => {
+            export::write_snapshot(&output_file(&file)?, &*connect()?.snapshot()?)?;
+            return print_answer(&Answer::new(format!("wrote {}", file.display())), json);
+        }
+        Verb::Trace { file, steps } => {
+            let ask = Ask::Trace { ticket: 0, file: output_file(&file)?, steps };
+            return print_answer(&connect()?.request(&ask)?, json);
+        }
+        Verb::Attach { kind, pattern } => Command::Attach { kind, pattern },
+        Verb::Detach { kind, pattern } => Command::Detach { kind, pattern },
+        Verb::Pause => Command::Pause,
+        Verb::Step => Command::Step,
+        Verb::Resume => Command::Resume,
+        Verb::Unshard => Command::Unshard,
+        Verb::Reshard => Command::Reshard,
+        Verb::Generate { prompt, tokens, temperature, sharded } => {
+            Command::Generate(Generate { prompt, tokens, temperature, sharded })
+        }
+        Verb::Freeze { pattern } => Command::Freeze { pattern },
+        Verb::Unfreeze { pattern } => Command::Unfreeze { pattern },
+        Verb::Checkpoint => Command::Checkpoint,
+        Verb::Stop => Command::Stop,
+    };
+    print_answer(&connect()?.request(&Ask::Command { ticket: 0, command })?, json)
+}
+
+fn temperature(text: &str) -> Result<f64, &'static str> {
+    let value = text.parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0);
+    value.ok_or("expected a number, 0 or more")
+}
+
+fn print_answer(answer: &Answer, json: bool) -> Result<(), Failure> {
+    if json {
+        return print(&format!("{}\n", json!(answer)));
+    }
+    print(&answer.text.lines().map(|line| format!("{}\n", printable(line))).collect::<String>())
+}
+
+fn hook_table(hooks: Vec<HookRow>) -> String {
+    let unknown = || "–".to_owned();
+    let row = |hook: HookRow| {
+        let owner = match hook.info.owner {
+            Owner::User => "user",
+            Owner::Zero => "zero",
+            Owner::Pipeline => "pipeline",
+            Owner::Foreign => "foreign",
+        };
+        let origin: Vec<_> = [hook.info.function, hook.info.source].into_iter().flatten().collect();
+        [
+            hook.info.kind,
+            if hook.info.module.is_empty() { "(root)".into() } else { hook.info.module },
+            owner.into(),
+            hook.calls.map_or_else(unknown, |calls| calls.to_string()),
+            hook.cost_ns.map_or_else(unknown, units::duration),
+            origin.join(" at "),
+        ]
+    };
+    let origin =
+        if hooks.iter().any(|hook| hook.info.function.is_some()) { "FUNCTION" } else { "" };
+    let headings = ["KIND", "MODULE", "OWNER", ">CALLS", ">COST", origin];
+    table::render(headings, hooks.into_iter().map(row).collect())
+}

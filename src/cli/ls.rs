@@ -1,0 +1,34 @@
+//! `dstop ls`: this user's live runs on this host.
+
+use super::{print, table};
+use crate::failure::Failure;
+use crate::session::client::Client;
+use crate::session::plain::{say, step_of};
+use crate::session::registry::Registry;
+
+pub fn run() -> Result<(), Failure> {
+    let rows: Vec<_> = Registry::open()?.names()?.into_iter().filter_map(row).collect();
+    if rows.is_empty() {
+        say("no live runs");
+        return Ok(());
+    }
+    print(&table::render(["NAME", "STATE", ">STEP", ">RANKS", ">PID", "MODEL", "FOLDER"], rows))
+}
+
+/// `None` for a run that has just ended.
+fn row(name: String) -> Option<[String; 7]> {
+    let Ok(run) = Client::connect(&name).ok()?.summary() else {
+        let mut row: [String; 7] = Default::default();
+        (row[0], row[1]) = (name, "not answering".into());
+        return Some(row);
+    };
+    Some([
+        name,
+        format!("{:?}", run.state).to_lowercase(),
+        step_of(run.step, run.total_steps),
+        run.ranks.to_string(),
+        run.pid.to_string(),
+        run.model.unwrap_or_else(|| "–".into()),
+        run.dir.unwrap_or_default(),
+    ])
+}

@@ -1,0 +1,81 @@
+//! `dstop train.toml`, `dstop demo` and `dstop rank`.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueHint;
+
+use super::flags::RunFlags;
+use crate::config::Workload;
+use crate::failure::Failure;
+
+#[derive(clap::Args, Debug, Default, PartialEq)]
+pub struct Flags {
+    #[command(flatten)]
+    run: RunFlags,
+    /// Train until this step, whatever the config says
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Override one setting; may be repeated
+    #[arg(long, value_name = "TABLE.KEY=VALUE")]
+    set: Vec<String>,
+    /// Write the final weights as a folder that `transformers` loads
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    export: Option<PathBuf>,
+    /// Continue from the latest checkpoint
+    #[arg(long)]
+    resume: bool,
+}
+
+/// Where the settings come from.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "engine"), allow(dead_code))]
+pub enum Settings<'a> {
+    File(Option<&'a Path>, Workload),
+    Demo,
+}
+
+#[cfg(not(feature = "engine"))]
+pub fn run(_settings: Settings, _flags: &Flags) -> Result<(), Failure> {
+    Err(super::no_engine())
+}
+
+#[cfg(feature = "engine")]
+pub fn run(settings: Settings, flags: &Flags) -> Result<(), Failure> {
+    use crate::session::launcher::Kind;
+    use crate::session::ranks::Ranks;
+
+    crate::session::start(&flags.run.options()?, Kind::Ranks, || {
+        Ok(Ranks::new(flags.job(settings)?, &settings.default_name()))
+    })
+}
+
+#[cfg(feature = "engine")]
+impl Flags {
+    fn job(&self, settings: Settings) -> Result<crate::engine::Job, Failure> {
+        let steps = self.steps.map(|steps| format!("train.steps={steps}"));
+        let sets: Vec<_> = self.set.iter().cloned().chain(steps).collect();
+        let mut config = match settings {
+            Settings::File(file, workload) => crate::config::load(file, &sets, workload)?,
+            Settings::Demo => crate::config::demo(&sets)?,
+        };
+        if self.steps.is_some() {
+            config.origins.insert("train.steps".into(), "--steps".into());
+        }
+        let export = self.export.as_deref().map(std::path::absolute).transpose();
+        let export = export.map_err(|error| Failure::usage(format!("--export: {error}")))?;
+        Ok(crate::engine::Job { config, export, resume: self.resume, headless: true })
+    }
+}
+
+#[cfg(feature = "engine")]
+impl Settings<'_> {
+    fn default_name(self) -> String {
+        match self {
+            Self::Demo => "demo".into(),
+            Self::File(Some(file), _) => {
+                file.file_stem().unwrap_or_default().to_string_lossy().into()
+            }
+            Self::File(None, _) => super::program_name(),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! How a supervisor starts, stops and outlives whatever sends it events.
+
+use std::io::{BufReader, Read};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+
+use crossbeam_channel::{Sender, TrySendError};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::supervisor::Inbound;
+use crate::failure::Failure;
+use crate::protocol::{Event, RunInfo};
+
+/// Output without line ends, such as a binary dump, is cut into lines of this many bytes.
+const LONGEST_LOG_LINE: usize = 4096;
+
+/// How a run ended. The failure's code becomes the exit code.
+pub type Ending = Result<(), Failure>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// dstop's own ranks: all of them connect, and the screen opens once they have loaded.
+    Ranks,
+    /// Somebody else's command: it keeps standard output, and may never connect.
+    Job,
+}
+
+/// Why the run is to end early.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The `stop` verb.
+    Verb,
+    /// The supervisor got one of the launcher's `signals`.
+    Signal(i32),
+    /// A second Ctrl-C on the screen.
+    Abort,
+}
+
+/// Every method runs on the supervisor's one thread, so none may block for long.
+pub trait Launcher {
+    /// What is known of the run beforehand. Its `name` is the default for `--name`.
+    fn info(&self) -> RunInfo;
+
+    fn start(&mut self, site: Site) -> Result<(), Failure>;
+
+    /// The signals that reach `stop` instead of ending the supervisor.
+    fn signals(&self) -> &'static [i32] {
+        &[SIGINT, SIGTERM]
+    }
+
+    /// Returns false to have the sources told to stop instead.
+    fn stop(&mut self, why: Stop) -> bool;
+
+    /// Sees each event of a source before the profile does.
+    fn observe(&mut self, _rank: u32, _event: &Event) {}
+
+    /// Everything that this source sent has been observed.
+    fn disconnected(&mut self, _rank: u32) {}
+
+    /// Called five times a second, when a child process ends, and after `Link::wake`.
+    fn poll(&mut self) -> Option<Ending>;
+}
+
+/// Where a run lives.
+#[derive(Clone)]
+pub struct Site {
+    /// Sources connect here and open with a hello.
+    pub socket: PathBuf,
+    /// A folder that only this user can enter, removed when the run ends.
+    pub private: PathBuf,
+    /// `dstop-runs/NAME`, as an absolute path.
+    pub dir: PathBuf,
+    /// Otherwise the supervisor has no terminal, and children must not inherit its streams.
+    pub headless: bool,
+    pub link: Link,
+}
+
+/// Reaches the supervisor from any thread.
+#[derive(Clone)]
+pub struct Link {
+    inbox: Sender<Inbound>,
+    supervisor: thread::ThreadId,
+    /// Each reading thread holds a count of the inner pointer.
+    readers: Arc<Arc<()>>,
+}
+
+impl Link {
+    pub(super) fn new(inbox: Sender<Inbound>) -> Self {
+        Self { inbox, supervisor: thread::current().id(), readers: Arc::default() }
+    }
+
+    /// Adds an event to the run; `None` makes it the supervisor's own.
+    pub fn event(&self, rank: Option<u32>, event: Event) {
+        self.send(Inbound::Event { rank, event });
+    }
+
+    pub fn wake(&self) {
+        // A full inbox keeps the supervisor awake anyway.
+        let _ = self.inbox.try_send(Inbound::Wake);
+    }
+
+    /// Turns a stream into log lines. The run's end waits briefly for the stream's.
+    pub fn capture(&self, rank: Option<u32>, stream: impl Read + Send + 'static) {
+        let (link, reading) = (self.clone(), self.reading());
+        thread::spawn(move || {
+            for_each_line(stream, |line| link.event(rank, Event::Log(line)));
+            drop(reading);
+            link.wake();
+        });
+    }
+
+    /// False once the supervisor has stopped listening.
+    pub(super) fn send(&self, message: Inbound) -> bool {
+        match self.inbox.try_send(message) {
+            Err(TrySendError::Full(message)) if thread::current().id() == self.supervisor => {
+                // The supervisor cannot wait for itself.
+                let inbox = self.inbox.clone();
+                thread::spawn(move || inbox.send(message).is_ok());
+                true
+            }
+            Err(TrySendError::Full(message)) => self.inbox.send(message).is_ok(),
+            sent => sent.is_ok(),
+        }
+    }
+
+    /// Held by a thread for as long as it may have events to deliver.
+    pub(super) fn reading(&self) -> Arc<()> {
+        Arc::clone(&*self.readers)
+    }
+
+    pub(super) fn is_reading(&self) -> bool {
+        Arc::strong_count(&*self.readers) > 1
+    }
+}
+
+/// A carriage return ends a line too, so that a progress bar does not grow into one long line.
+pub(super) fn for_each_line(stream: impl Read, mut deliver: impl FnMut(String)) {
+    let mut line = Vec::new();
+    let mut flush = |line: &mut Vec<u8>| {
+        if !line.is_empty() {
+            deliver(String::from_utf8_lossy(line).into_owned());
+            line.clear();
+        }
+    };
+    for byte in BufReader::new(stream).bytes().map_while(Result::ok) {
+        let starts_character = byte & 0xc0 != 0x80;
+        let full = line.len() >= LONGEST_LOG_LINE + if starts_character { 0 } else { 4 };
+        if matches!(byte, b'\n' | b'\r') {
+            flush(&mut line);
+            continue;
+        } else if full {
+            flush(&mut line);
+        }
+        line.push(byte);
+    }
+    flush(&mut line);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn output_becomes_bounded_lines_of_whole_characters() {
+        let text = format!("one\r\n10%\r20%\n{}", "注".repeat(5000));
+        let mut lines = Vec::new();
+        for_each_line(text.as_bytes(), |line| lines.push(line));
+        assert_eq!(lines[..3], ["one", "10%", "20%"]);
+        assert_eq!(lines[3..].concat(), "注".repeat(5000));
+        assert!(lines.iter().all(|line| line.len() <= LONGEST_LOG_LINE + 4));
+    }
+}

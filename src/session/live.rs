@@ -1,0 +1,124 @@
+//! Turns a supervisor's socket into a feed for the screen.
+
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
+
+use super::feed::{Feed, Origin, Request, Update};
+use super::launcher::Ending;
+use super::wire::{self, ANSWER_LIMIT, Ask, Reader, Tell};
+use super::{TRACE_STEPS, plain};
+
+/// What is known of a run after its screen has closed.
+pub struct Watch {
+    /// Gets one value: `None` if the supervisor vanished without a word.
+    pub ended: Receiver<Option<Ending>>,
+    pub asks: Sender<Ask>,
+    /// The run's name, and the line to print if it ends well.
+    words: Arc<Mutex<(String, String)>>,
+    stream: Arc<UnixStream>,
+}
+
+impl Watch {
+    pub fn name(&self) -> String {
+        self.words.lock().map(|words| words.0.clone()).unwrap_or_default()
+    }
+
+    pub fn closing_line(&self) -> String {
+        self.words.lock().map(|words| words.1.clone()).unwrap_or_default()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+pub fn open(stream: UnixStream) -> (Feed, Watch) {
+    let stream = Arc::new(stream);
+    // A screen that stops taking updates stops the asking too.
+    let (update_sender, updates) = bounded(2);
+    let (requests, request_queue) = unbounded();
+    let (asks, ask_queue) = unbounded();
+    let (pauses, pause_queue) = unbounded();
+    let (end, ended) = bounded(1);
+    let words = Arc::<Mutex<_>>::default();
+    let watch = Watch { ended, asks, words: words.clone(), stream: stream.clone() };
+
+    let writer = stream.clone();
+    thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
+    thread::spawn(move || {
+        let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
+        let ending = loop {
+            match reader.read() {
+                Ok(Some(Tell::Snapshot(snapshot))) => {
+                    if let Ok(mut words) = words.lock() {
+                        let name = snapshot.run.name.clone().unwrap_or_default();
+                        *words = (name, plain::closing_line(&snapshot));
+                    }
+                    let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
+                    if update_sender.send(update).is_ok() {
+                        let _ = pauses.send(pause_after(reader.last_size()));
+                    }
+                }
+                Ok(Some(Tell::Reply { ticket, outcome })) => {
+                    let _ = update_sender.send(Update::Reply { ticket, outcome });
+                }
+                Ok(Some(Tell::Ended(ending))) => break Some(ending),
+                Ok(Some(_)) => {}
+                Ok(None) | Err(_) => break None,
+            }
+        };
+        let _ = end.send(ending);
+        let _ = update_sender.send(Update::Closed);
+    });
+    (Feed { origin: Origin::Live, updates, requests }, watch)
+}
+
+/// Three snapshots a second; fewer of a huge model, so that watching costs about the same.
+fn pause_after(bytes: usize) -> Duration {
+    Duration::from_micros(bytes as u64 / 2)
+        .clamp(Duration::from_millis(333), Duration::from_secs(5))
+}
+
+fn send_asks(
+    stream: &UnixStream,
+    mut requests: Receiver<Request>,
+    asks: &Receiver<Ask>,
+    pauses: &Receiver<Duration>,
+) {
+    let mut next_watch = at(Instant::now());
+    loop {
+        let ask = select! {
+            recv(next_watch) -> _ => Ask::Watch,
+            recv(pauses) -> pause => {
+                let Ok(pause) = pause else { return };
+                next_watch = at(Instant::now() + pause);
+                continue;
+            }
+            recv(asks) -> ask => match ask {
+                Ok(ask) => ask,
+                Err(_) => return,
+            },
+            recv(requests) -> request => match request {
+                Ok(Request::Command { ticket, command }) => Ask::Command { ticket, command },
+                Ok(Request::Trace { ticket, file }) => {
+                    let file = std::path::absolute(&file).unwrap_or(file);
+                    Ask::Trace { ticket, file, steps: TRACE_STEPS }
+                }
+                Ok(Request::Seek(_)) => continue,
+                Err(_) => {
+                    requests = never();
+                    continue;
+                }
+            },
+        };
+        if wire::write(stream, &ask).is_err() {
+            return;
+        }
+    }
+}

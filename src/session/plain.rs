@@ -1,0 +1,73 @@
+//! A run in plain lines, for logs and for the moments before and after the screen.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::profile::Snapshot;
+use crate::protocol::{Finding, Progress, RunInfo};
+use crate::text::printable;
+use crate::units;
+
+/// Prints to standard error, which may have gone away with the terminal.
+pub fn say(text: &str) {
+    let _ = text.lines().try_for_each(|line| writeln!(io::stderr(), "{}", printable(line)));
+}
+
+/// `step 412/2000  loss 3.2140  612 ms/step  142 tok/s  70.1 GFLOP/s  eta 14m 05s`.
+pub fn step_line(snapshot: &Snapshot) -> String {
+    let total = snapshot.run.total_steps;
+    let (last, rates) = (snapshot.steps.last(), &snapshot.rates);
+    let step_ns = rates.step_ns.map(|time| time.mean);
+    let left = total.map(|total| total.saturating_sub(snapshot.step)).filter(|left| *left > 0);
+    let parts = [
+        Some(format!("step {}", step_of(snapshot.step, total))),
+        last.and_then(|step| step.loss).map(|loss| format!("loss {:.4}", loss.0)),
+        last.filter(|step| step.skipped).map(|_| "skipped".into()),
+        step_ns.map(|time| format!("{}/step", units::duration(time))),
+        rates.tokens_per_s.map(|rate| format!("{} tok/s", units::count(rate as u64))),
+        rates.flops_per_s.map(|rate| format!("{}/s", units::flop(rate))),
+        left.zip(step_ns)
+            .map(|(left, time)| format!("eta {}", units::duration(left.saturating_mul(time)))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
+}
+
+/// `412/2000`, or `412`.
+pub fn step_of(step: u64, total: Option<u64>) -> String {
+    total.map_or_else(|| step.to_string(), |total| format!("{step}/{total}"))
+}
+
+pub fn progress_line(progress: &Progress) -> String {
+    let (label, done) = (&progress.label, units::bytes(progress.done));
+    match progress.total.filter(|total| *total > 0) {
+        Some(total) => {
+            let percent = (progress.done as f64 / total as f64 * 100.0).floor();
+            format!("{label}  {done} of {} ({percent}%)", units::bytes(total))
+        }
+        None if progress.done > 0 => format!("{label}  {done}"),
+        None => label.clone(),
+    }
+}
+
+pub fn finding_line(finding: &Finding) -> String {
+    let remedy = finding.remedy.as_ref().map_or(String::new(), |remedy| format!(" → {remedy}"));
+    format!("finding ({}): {}{remedy}", finding.kind, finding.message)
+}
+
+pub fn opening_line(run: &RunInfo) -> String {
+    format!("run {}: files in {}", run.name.as_deref().unwrap_or_default(), folder(run))
+}
+
+/// For a run that has ended well.
+pub fn closing_line(snapshot: &Snapshot) -> String {
+    let early = snapshot.run.total_steps.is_some_and(|total| snapshot.step < total);
+    let how = if early { "stopped" } else { "finished" };
+    format!("{how} at step {}; files in {}", snapshot.step, folder(&snapshot.run))
+}
+
+/// Relative to the current folder, if it lies in it.
+fn folder(run: &RunInfo) -> String {
+    let dir = Path::new(run.dir.as_deref().unwrap_or_default());
+    let relative = std::env::current_dir().ok().and_then(|here| dir.strip_prefix(here).ok());
+    relative.unwrap_or(dir).display().to_string()
+}

@@ -1,0 +1,109 @@
+//! A rank's process, from its parent's side and from its own.
+
+use std::io::{self, PipeReader};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+
+use super::fates::Exit;
+use crate::engine::{self, LAUNCH_VARIABLE, Launch};
+use crate::failure::Failure;
+use crate::session::detach::this_program;
+
+/// A file beside the socket: the parent has had a signal too, and is ending the run in good order.
+const STOPPING: &str = "stopping";
+
+/// Killed and reaped when dropped.
+pub struct RankProcess {
+    pub rank: u32,
+    child: Child,
+    oom_kills: u64,
+}
+
+impl RankProcess {
+    /// Returns the rank's output too. The rank dies with the thread that calls this.
+    pub fn spawn(launch: &Launch) -> Result<(Self, PipeReader), Failure> {
+        let rank = launch.rank;
+        let spawn = || {
+            let file = launch.socket.with_file_name(format!("rank-{rank}.json"));
+            fs::write(&file, serde_json::to_vec(launch)?)?;
+            let (output, writer) = io::pipe()?;
+            let child = this_program()
+                .env(LAUNCH_VARIABLE, file)
+                .stdin(Stdio::null())
+                .stdout(writer.try_clone()?)
+                .stderr(writer)
+                .spawn()?;
+            Ok((Self { rank, child, oom_kills: oom_kills() }, output))
+        };
+        spawn()
+            .map_err(|error: io::Error| Failure::run(format!("cannot start rank {rank}: {error}")))
+    }
+
+    pub fn exit(&mut self) -> Option<Exit> {
+        let status = self.child.try_wait().ok()??;
+        Some(match status.signal() {
+            Some(SIGKILL) if oom_kills() > self.oom_kills => Exit::OutOfMemory,
+            Some(signal) => Exit::Signal(signal),
+            None => Exit::Code(status.code().unwrap_or(1)),
+        })
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+    }
+}
+
+impl Drop for RankProcess {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// How many processes the kernel has killed for want of memory, under any limit.
+fn oom_kills() -> u64 {
+    let counters = fs::read_to_string("/proc/vmstat").unwrap_or_default();
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok()).unwrap_or(0)
+}
+
+/// Tells the ranks beside this socket to sit out the signal that they may get too.
+pub fn announce_stop(socket: &Path) {
+    let _ = fs::write(socket.with_file_name(STOPPING), "");
+}
+
+/// If this process was started as a rank, lives that life and returns its exit code.
+pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
+    let file = PathBuf::from(env::var_os(LAUNCH_VARIABLE)?);
+    // Had the parent died before this call, the socket would be closed, which ends a rank too.
+    let _ = set_parent_process_death_signal(Some(Signal::KILL));
+    defer_to_parent(file.with_file_name(STOPPING));
+    let read = || -> anyhow::Result<Launch> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
+    Some(read().map(engine::run_rank).map_err(|error| {
+        Failure::run(format!(
+            "cannot read {}: {error}; {LAUNCH_VARIABLE} is dstop's own, so unset it",
+            file.display()
+        ))
+    }))
+}
+
+/// Terminals and schedulers signal every process of a job at once, and then the step must be
+/// finished. A signal for this rank alone has its usual effect.
+fn defer_to_parent(stopping: PathBuf) {
+    let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) else { return };
+    thread::spawn(move || {
+        for signal in signals.forever() {
+            thread::sleep(Duration::from_millis(1500));
+            if !stopping.exists() {
+                let _ = emulate_default_handler(signal);
+            }
+        }
+    });
+}

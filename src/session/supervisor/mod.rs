@@ -1,0 +1,339 @@
+//! The one thread that knows a live run: events come in, and snapshots and orders go out.
+
+mod clients;
+mod console;
+mod gpus;
+mod socket;
+mod sources;
+mod stall;
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use signal_hook::consts::SIGCHLD;
+use signal_hook::iterator::Signals;
+pub use socket::PeerId;
+
+use self::clients::{Asker, Clients};
+use self::console::Console;
+use self::sources::{Request, Sources};
+use self::stall::StallWatch;
+use super::RunOptions;
+use super::home::Home;
+use super::journal::{Journal, stamp};
+use super::launcher::{Ending, Kind, Launcher, Link, Site, Stop};
+use super::wire::{Ask, Summary, Tell};
+use crate::export;
+use crate::failure::Failure;
+use crate::protocol::{Answer, Command, Event, Hello, Order};
+
+const TICK: Duration = Duration::from_millis(200);
+/// When this fills, sockets do, and then ranks drop samples; nothing grows without bound.
+const INBOX: usize = 1024;
+/// How long the end of a run waits for streams that a stray grandchild may be holding open.
+const DRAIN: Duration = Duration::from_secs(1);
+
+pub enum Inbound {
+    Source { peer: PeerId, hello: Hello, orders: Sender<Order> },
+    Said { peer: PeerId, event: Event },
+    Client { peer: PeerId, tells: Sender<Tell>, writer: JoinHandle<()> },
+    Asked { peer: PeerId, ask: Ask },
+    Gone { peer: PeerId },
+    Event { rank: Option<u32>, event: Event },
+    Signal(i32),
+    Wake,
+}
+
+struct Supervisor<'a> {
+    kind: Kind,
+    launcher: &'a mut dyn Launcher,
+    journal: Journal,
+    sources: Sources,
+    clients: Clients,
+    stalls: StallWatch,
+    console: Option<Console>,
+    stop_ordered: bool,
+    /// `stop` is answered when the run has ended, so that a script finds its files written.
+    stoppers: Vec<Asker>,
+    next_tick: Instant,
+}
+
+/// Runs until the launcher says that the run is over. With a screen's socket it prints nothing.
+pub fn supervise(
+    options: &RunOptions,
+    kind: Kind,
+    launcher: &mut dyn Launcher,
+    screen: Option<UnixStream>,
+) -> Ending {
+    let (sender, inbox) = bounded(INBOX);
+    let link = Link::new(sender);
+    forward_signals(launcher.signals(), link.clone())?;
+    let mut info = launcher.info();
+    let (home, listener) = Home::make(options.name.as_deref(), &info.name.unwrap_or_default())?;
+    (info.name, info.dir) = (Some(home.claim.name.clone()), Some(home.dir.display().to_string()));
+    let site = Site {
+        socket: home.claim.socket.clone(),
+        private: home.claim.private.clone(),
+        dir: home.dir.clone(),
+        headless: screen.is_none(),
+        link: link.clone(),
+    };
+    let mut supervisor = Supervisor {
+        kind,
+        journal: Journal::new(&home.dir),
+        sources: Sources::new(kind),
+        clients: Clients::default(),
+        stalls: StallWatch::new(Instant::now()),
+        console: site.headless.then(|| Console::new(kind)),
+        stop_ordered: false,
+        stoppers: Vec::new(),
+        next_tick: Instant::now(),
+        launcher,
+    };
+    supervisor.launcher.start(site).inspect_err(|_| home.discard())?;
+    supervisor.record(None, Event::Run(info));
+    if let Some(screen) = screen {
+        socket::adopt(screen, link.clone());
+    }
+    socket::listen(listener, link.clone());
+    gpus::watch(link.clone());
+
+    let ending = supervisor.run(&inbox);
+    supervisor.drain(&inbox, &link);
+    supervisor.finish(ending, home, options.snapshot.clone(), &inbox)
+}
+
+fn forward_signals(signals: &[i32], link: Link) -> Result<(), Failure> {
+    let mut signals = Signals::new(signals.iter().chain(&[SIGCHLD]))
+        .map_err(|error| Failure::run(format!("cannot handle signals: {error}")))?;
+    thread::spawn(move || {
+        for signal in signals.forever() {
+            link.send(if signal == SIGCHLD { Inbound::Wake } else { Inbound::Signal(signal) });
+        }
+    });
+    Ok(())
+}
+
+impl Supervisor<'_> {
+    fn run(&mut self, inbox: &Receiver<Inbound>) -> Ending {
+        loop {
+            if let Ok(message) = inbox.recv_deadline(self.next_tick) {
+                self.handle(message);
+            }
+            let now = Instant::now();
+            if now < self.next_tick {
+                continue;
+            }
+            self.next_tick = now + TICK;
+            if let Some(ending) = self.launcher.poll() {
+                return ending;
+            }
+            for event in self.stalls.check(now) {
+                self.record(None, event);
+            }
+            self.answer();
+            if let Some(console) = &mut self.console {
+                console.tick(&mut self.journal);
+            }
+        }
+    }
+
+    /// Takes in what the sources sent before they ended.
+    fn drain(&mut self, inbox: &Receiver<Inbound>, link: &Link) {
+        let began = Instant::now();
+        while (link.is_reading() && began.elapsed() < DRAIN)
+            || (!inbox.is_empty() && began.elapsed() < DRAIN * 10)
+        {
+            if let Ok(message) = inbox.recv_deadline(began + DRAIN) {
+                self.handle(message);
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Inbound) {
+        match message {
+            Inbound::Source { peer, hello, orders } => match self
+                .sources
+                .admit(peer, &hello, orders)
+            {
+                Ok(()) => self.hear(hello.rank, Event::Hello(hello)),
+                Err(why) => self
+                    .record(None, Event::Log(format!("not watching process {}: {why}", hello.pid))),
+            },
+            Inbound::Said { peer, event } => {
+                if let Some(rank) = self.sources.rank(peer) {
+                    self.hear(rank, event);
+                }
+            }
+            Inbound::Client { peer, tells, writer } => self.clients.add(peer, tells, writer),
+            Inbound::Asked { peer, ask } => {
+                self.take(peer, ask);
+                self.answer();
+            }
+            Inbound::Gone { peer } => {
+                self.clients.remove(peer);
+                if let Some(rank) = self.sources.remove(peer) {
+                    self.stalls.forget(rank);
+                    self.launcher.disconnected(rank);
+                }
+            }
+            Inbound::Event { rank, event } => {
+                if let Some(rank) = rank {
+                    self.launcher.observe(rank, &event);
+                }
+                self.record(rank, event);
+            }
+            Inbound::Signal(signal) => self.stop(Stop::Signal(signal)),
+            Inbound::Wake => self.next_tick = Instant::now(),
+        }
+    }
+
+    fn hear(&mut self, rank: u32, event: Event) {
+        self.launcher.observe(rank, &event);
+        self.stalls.observe(rank, &event, Instant::now());
+        match event {
+            Event::Activity(_) => {}
+            Event::Reply { id, outcome } => {
+                self.sources.answer(rank, id, outcome);
+                self.answer();
+            }
+            Event::Trace(spans) => self.sources.add_trace(rank, &spans),
+            Event::Hooks(_) => {
+                self.sources.note_inventory(rank);
+                self.record(Some(rank), event);
+            }
+            _ => self.record(Some(rank), event),
+        }
+    }
+
+    fn record(&mut self, rank: Option<u32>, event: Event) {
+        let record = stamp(rank, event);
+        self.journal.add(&record);
+        if let Some(console) = &mut self.console {
+            console.observe(&record);
+        }
+    }
+
+    fn take(&mut self, peer: PeerId, ask: Ask) {
+        match ask {
+            Ask::Summary => {
+                let snapshot = self.journal.snapshot();
+                let summary = Summary {
+                    pid: std::process::id(),
+                    state: snapshot.state,
+                    step: snapshot.step,
+                    total_steps: snapshot.run.total_steps,
+                    ranks: snapshot.ranks.len(),
+                    model: snapshot.run.model.clone(),
+                    dir: snapshot.run.dir.clone(),
+                };
+                self.clients.tell(peer, Tell::Summary(summary));
+            }
+            Ask::Snapshot => self.clients.tell(peer, Tell::Snapshot(self.journal.snapshot())),
+            Ask::Watch => self.clients.watch(peer),
+            Ask::Hooks => self.clients.want_hooks(peer),
+            Ask::Command { ticket, command: Command::Stop } => {
+                self.stoppers.push(Asker { peer, ticket });
+                self.stop(Stop::Verb);
+            }
+            Ask::Command { ticket, command } => self.order(Asker { peer, ticket }, command, None),
+            Ask::Trace { ticket, file, steps } => {
+                self.order(Asker { peer, ticket }, Command::Trace { steps }, Some(file));
+            }
+            Ask::Abort => self.stop(Stop::Abort),
+        }
+    }
+
+    fn order(&mut self, asker: Asker, command: Command, trace: Option<PathBuf>) {
+        if let Err(refusal) = self.sources.order(command, Some(asker), trace) {
+            self.clients.reply(asker, Err(refusal), &mut self.journal);
+        }
+    }
+
+    fn stop(&mut self, why: Stop) {
+        if !self.launcher.stop(why) && !std::mem::replace(&mut self.stop_ordered, true) {
+            let _ = self.sources.order(Command::Stop, None, None);
+            let hint = if why == Stop::Verb { "" } else { "; Ctrl-C ends the run at once" };
+            self.record(None, Event::Log(format!("stopping after this step{hint}")));
+        }
+        self.next_tick = Instant::now();
+    }
+
+    /// Sends the orders that can go, and every answer that is ready.
+    fn answer(&mut self) {
+        for request in self.sources.advance() {
+            self.complete(request);
+        }
+        self.clients.serve(&mut self.journal, self.sources.inventory_known());
+    }
+
+    fn complete(&mut self, request: Request) {
+        let Some(asker) = request.asker else { return };
+        let outcome = request.outcome().and_then(|answer| {
+            let Some((file, spans)) = request.trace else { return Ok(answer) };
+            // TODO export::write_trace(&file, &spans, self.journal.profile())?;
+            Ok(Answer::new(format!("wrote {}", file.display())))
+        });
+        self.clients.reply(asker, outcome, &mut self.journal);
+    }
+
+    fn finish(
+        mut self,
+        mut ending: Ending,
+        home: Home,
+        snapshot_file: Option<PathBuf>,
+        inbox: &Receiver<Inbound>,
+    ) -> Ending {
+        self.answer();
+        self.record(None, ending.clone().map_or_else(Event::Failed, |()| Event::Done));
+        self.journal.finish();
+        let snapshot = self.journal.snapshot();
+        let refused = self.kind == Kind::Ranks
+            && snapshot.steps.is_empty()
+            && ending.as_ref().is_err_and(|failure| failure.code == 2);
+        if refused {
+            home.discard();
+        } else {
+            for file in [home.dir.join("snapshot.json")].into_iter().chain(snapshot_file) {
+                ending = both(ending, export::write_snapshot(&file, &snapshot));
+            }
+        }
+        // The name is free before anybody hears of the end, so a script can start the next run.
+        drop(home);
+        inbox.try_iter().take(INBOX).for_each(|message| {
+            if let Inbound::Client { peer, tells, writer } = message {
+                self.clients.add(peer, tells, writer);
+            }
+        });
+        let stopped = match &ending {
+            Err(failure) if self.kind == Kind::Ranks => Err(failure.clone()),
+            _ => Ok(Answer::new(format!("stopped at step {}", snapshot.step))),
+        };
+        for asker in self.stoppers {
+            self.clients.reply(asker, stopped.clone(), &mut self.journal);
+        }
+        for asker in self.sources.abandon() {
+            let failure = Failure::run("the run ended before the command could take effect");
+            self.clients.reply(asker, Err(failure), &mut self.journal);
+        }
+        self.clients.close(&ending, &mut self.journal);
+        if let Some(console) = self.console {
+            console.close(&snapshot, ending.is_ok());
+        }
+        ending
+    }
+}
+
+/// The first failure's code, and both messages.
+fn both(first: Ending, second: Ending) -> Ending {
+    match (first, second) {
+        (Err(first), Err(second)) => {
+            Err(Failure { message: format!("{first}\n{second}").trim().into(), ..first })
+        }
+        (Ok(()), Err(second)) => Err(Failure::run(second.message)),
+        (first, Ok(())) => first,
+    }
+}

@@ -1,0 +1,144 @@
+//! The process in the terminal: it shows a run that lives elsewhere, and reports how that ended.
+
+use std::io::{self, Write};
+use std::os::unix::net::UnixStream;
+use std::panic::{self, AssertUnwindSafe};
+use std::thread;
+
+use crossbeam_channel::{Receiver, bounded, never, select, unbounded};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::client::Client;
+use super::feed::{Feed, Update};
+use super::launcher::Ending;
+use super::live::{self, Watch};
+use super::plain::{self, say};
+use super::wire::Ask;
+use crate::failure::Failure;
+use crate::profile::Snapshot;
+use crate::protocol::{Command, State};
+use crate::text::printable;
+use crate::ui::{self, Exit};
+
+/// No screen's ticket: the answer to this `stop` is the run's end.
+const STOP: Ask = Ask::Command { ticket: u64::MAX, command: Command::Stop };
+
+pub fn attach(name: &str) -> Ending {
+    view(Client::connect(name)?.stream, false).unwrap_or_else(|| {
+        Err(Failure::run(format!("the supervisor of `{name}` is gone: it was probably killed")))
+    })
+}
+
+/// `None` if the supervisor vanished. A run that is still loading may yet be refused, so with
+/// `after_loading` the terminal stays plain until then, and a refusal reads like any other error.
+pub(super) fn view(stream: UnixStream, after_loading: bool) -> Option<Ending> {
+    let (feed, watch) = live::open(stream);
+    let signals = signals();
+    let exit = match first_snapshot(&feed, &watch, &signals, after_loading) {
+        Some(first) => show(feed, first),
+        None => {
+            drop(feed);
+            Ok(Exit::Ended)
+        }
+    };
+    match exit {
+        Ok(Exit::Ended) => {}
+        Ok(Exit::Abort) => drop(watch.asks.send(Ask::Abort)),
+        left if watch.ended.is_empty() => {
+            let name = watch.name();
+            let advice = format!(
+                "{name} is still running: `dstop attach {name}` shows it, `dstop ctl {name} stop` ends it"
+            );
+            return Some(match left {
+                Ok(_) => {
+                    say(&advice);
+                    Ok(())
+                }
+                Err(failure) => Err(Failure::run(format!("{failure}\n{advice}"))),
+            });
+        }
+        Ok(Exit::LeftRunning) => {}
+        Err(failure) => say(&failure.message),
+    }
+    let ending = await_end(&watch, &signals)?;
+    if ending.is_ok() {
+        say(&watch.closing_line());
+    }
+    Some(ending)
+}
+
+fn signals() -> Receiver<i32> {
+    let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) else { return never() };
+    let (sender, receiver) = unbounded();
+    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    receiver
+}
+
+/// `None` if the run is over or was told to stop before there was anything to show.
+fn first_snapshot(
+    feed: &Feed,
+    watch: &Watch,
+    signals: &Receiver<i32>,
+    after_loading: bool,
+) -> Option<Box<Snapshot>> {
+    let first = loop {
+        select! {
+            recv(signals) -> _ => {
+                let _ = watch.asks.send(STOP);
+                break None;
+            }
+            recv(feed.updates) -> update => match update {
+                Ok(Update::Snapshot(snapshot)) => {
+                    let loading = matches!(snapshot.state, State::Loading | State::Failed | State::Finished)
+                        && snapshot.steps.is_empty();
+                    if !(after_loading && loading) {
+                        break Some(snapshot);
+                    }
+                    let progress = snapshot.progress.as_ref().map(plain::progress_line);
+                    rewrite_line(progress.as_deref().unwrap_or("starting…"));
+                }
+                Ok(Update::Closed) | Err(_) => break None,
+                Ok(_) => {}
+            },
+        }
+    };
+    rewrite_line("");
+    first
+}
+
+/// With wrapping off, a line that is too long is cut instead of scrolling.
+fn rewrite_line(text: &str) {
+    let line = format!("\r\x1b[2K\x1b[?7l{}\x1b[?7h", printable(text));
+    let _ = io::stdout().write_all(line.as_bytes()).and_then(|()| io::stdout().flush());
+}
+
+fn show(feed: Feed, first: Box<Snapshot>) -> Result<Exit, Failure> {
+    let (sender, updates) = bounded(1);
+    let rest = feed.updates;
+    thread::spawn(move || {
+        [Update::Snapshot(first)].into_iter().chain(rest).all(|update| sender.send(update).is_ok())
+    });
+    let feed = Feed { updates, ..feed };
+    match panic::catch_unwind(AssertUnwindSafe(|| ui::run(feed))) {
+        Ok(exit) => Ok(exit?),
+        Err(_) => Err(Failure::run("the screen failed")),
+    }
+}
+
+fn await_end(watch: &Watch, signals: &Receiver<i32>) -> Option<Ending> {
+    // The screen has acted on those that came while it was open.
+    signals.try_iter().for_each(drop);
+    if let Ok(ending) = watch.ended.recv_timeout(std::time::Duration::from_millis(300)) {
+        return ending;
+    }
+    say("waiting for the run to stop; Ctrl-C ends it at once");
+    loop {
+        select! {
+            recv(watch.ended) -> ending => return ending.ok().flatten(),
+            recv(signals) -> signal => {
+                let _ = watch.asks.send(if signal == Ok(SIGINT) { Ask::Abort } else { STOP });
+            }
+        }
+    }
+}
