@@ -2,9 +2,11 @@
 
 mod attach;
 mod ctl;
+mod diff;
 mod flags;
 mod ls;
 mod manual;
+mod show;
 mod table;
 mod train;
 
@@ -64,6 +66,12 @@ enum Command {
     /// Control a live run from a script
     Ctl(ctl::Args),
 
+    /// Open a snapshot or a recording on the screen; print a table when piped
+    Show(show::Args),
+
+    /// Compare two snapshots by phase, module and setting
+    Diff(diff::Args),
+
     /// Print a script that completes dstop's arguments in a shell
     Completions { shell: clap_complete::Shell },
 
@@ -77,6 +85,8 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
         Command::Ls => ls::run(),
         Command::Attach(args) => attach::run(args),
         Command::Ctl(args) => ctl::run(args),
+        Command::Show(args) => show::run(args),
+        Command::Diff(args) => diff::run(args),
         Command::Completions { shell } => manual::completions(shell, definition(workload)),
         Command::Man => manual::man(definition(workload)),
     }

@@ -6,10 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::failure::Failure;
+use crate::text::printable;
 use crate::units;
 
 /// The most that a snapshot or a recording may hold.
-pub const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// The whole of a file or pipe, without a byte-order mark.
 pub fn read_within_limit(path: &Path) -> Result<Vec<u8>, Failure> {
@@ -33,6 +34,11 @@ pub fn read_within_limit(path: &Path) -> Result<Vec<u8>, Failure> {
         bytes.drain(..'\u{feff}'.len_utf8());
     }
     Ok(bytes)
+}
+
+/// `problem` goes on from the file's name, and may quote the file.
+pub fn bad_file(path: &Path, problem: &str) -> Failure {
+    Failure::usage(printable(&format!("{} {problem}", path.display())))
 }
 
 /// After a crash or a full disk, the file is either the old one or the whole new one.

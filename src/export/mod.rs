@@ -1,7 +1,16 @@
 //! Files that other tools and later runs read.
 
+mod csv;
+pub mod diff;
 mod file;
+mod grid;
 mod snapshot;
+mod table;
+pub mod tensorboard;
+mod trace;
 
-pub use file::write_atomically;
-pub use snapshot::{read_snapshot, write_snapshot};
+pub use self::csv::module_csv;
+pub use file::{bad_file, read_within_limit, write_atomically};
+pub use snapshot::{check_schema, parse_snapshot, schema_of, write_snapshot};
+pub use table::module_table;
+pub use trace::write_trace;

@@ -4,25 +4,15 @@ use std::path::Path;
 
 use serde::Deserialize;
 
-use super::file::{read_within_limit, write_atomically};
+use super::file::write_atomically;
 use crate::failure::Failure;
 use crate::profile::{SCHEMA, Snapshot};
-use crate::text::printable;
 
 pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> Result<(), Failure> {
     write_atomically(path, |file| {
         serde_json::to_writer(&mut *file, snapshot)?;
         writeln!(file)
     })
-}
-
-pub fn read_snapshot(path: &Path) -> Result<Snapshot, Failure> {
-    let bytes = read_within_limit(path)?;
-    parse_snapshot(&bytes).map_err(|problem| bad_file(path, &problem))
-}
-
-pub fn bad_file(path: &Path, problem: &str) -> Failure {
-    Failure::usage(printable(&format!("{} {problem}", path.display())))
 }
 
 /// The error goes on from the file's name.
@@ -71,4 +61,22 @@ pub fn schema_of(bytes: &[u8]) -> Option<String> {
     let tokens: [&[u8]; 3] = [b"{", b"\"schema\"", b":"];
     let value = tokens.iter().try_fold(bytes, |rest, token| rest.trim_ascii().strip_prefix(*token));
     value.and_then(first).or_else(|| first(bytes).map(|head: Head| head.schema))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_that_of_the_type() {
+        let mut schema = schemars::schema_for!(Snapshot);
+        schema.insert("required".into(), ["schema"].into());
+        let expected = serde_json::to_string_pretty(&schema).unwrap() + "\n";
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/assets/snapshot.schema.json");
+        if std::env::var("INSTA_UPDATE").is_ok_and(|update| update == "always") {
+            std::fs::write(path, &expected).unwrap();
+        }
+        let published = std::fs::read_to_string(path).unwrap();
+        assert!(published == expected, "run the tests with INSTA_UPDATE=always to renew {path}");
+    }
 }

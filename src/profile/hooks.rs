@@ -1,16 +1,45 @@
-//! One inventory from those of all ranks.
+//! A rank's hooks, and the one inventory that those of all ranks make together.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::rank::Rank;
 use super::{HookRow, stats};
-use crate::protocol::HookInfo;
+use crate::protocol::{HookInfo, Owner};
+
+/// The kinds of user hook.
+pub const KINDS: [&str; 4] = ["flops", "time", "memory", "numerics"];
+
+#[derive(Default)]
+pub struct Inventory {
+    pub hooks: Vec<HookInfo>,
+    pub ids: Vec<u64>,
+    /// For each user hook, its place in `KINDS`.
+    pub kinds: Vec<Option<usize>>,
+}
+
+impl Inventory {
+    pub fn new(hooks: Vec<HookInfo>) -> Self {
+        let kind = |hook: &HookInfo| {
+            KINDS.iter().position(|kind| hook.owner == Owner::User && hook.kind == *kind)
+        };
+        Self { ids: ids(&hooks), kinds: hooks.iter().map(kind).collect(), hooks }
+    }
+
+    /// The replicas of a stage send the same hooks, so they hold one copy between them.
+    pub fn shared(newest: &mut Arc<Self>, hooks: &[HookInfo]) -> Arc<Self> {
+        if newest.hooks != hooks {
+            *newest = Arc::new(Self::new(hooks.to_vec()));
+        }
+        newest.clone()
+    }
+}
 
 /// A hook's id is a hash of what it is and of how many like it come first. So it is the same on
 /// every rank and after every attach, with no table of past hooks that could grow.
-pub fn ids(hooks: &[HookInfo]) -> Vec<u64> {
+fn ids(hooks: &[HookInfo]) -> Vec<u64> {
     let mut seen = HashMap::with_capacity(hooks.len());
     let id = |hook: &HookInfo| {
         let texts =
@@ -26,58 +55,65 @@ pub fn ids(hooks: &[HookInfo]) -> Vec<u64> {
     hooks.iter().map(id).collect()
 }
 
-/// The hooks of one module.
-#[derive(Default)]
-struct Chain {
-    /// Rows in firing order.
-    order: Vec<usize>,
-    /// The rank that was last seen to hold one of them, and which row that was.
-    last_seen: Option<(u32, usize)>,
-}
-
 /// The rows of a module stand together, in firing order.
 pub fn rows(ranks: &BTreeMap<u32, Rank>) -> Vec<HookRow> {
-    let samples = ranks.values().filter_map(|rank| rank.latest.as_ref());
-    let step_ns: f64 = samples.map(|sample| sample.time_ns as f64).sum();
-    let mut rows: Vec<(HookRow, Option<u64>)> = Vec::new();
-    let mut chains: Vec<Chain> = Vec::new();
-    let mut chain_of_module = HashMap::new();
+    let mut union = Union::default();
     let mut places = HashMap::new();
-    for (&rank_id, rank) in ranks {
-        for (index, (hook, &id)) in rank.hooks.iter().zip(&rank.hook_ids).enumerate() {
-            let &mut (row, chain) = places.entry(id).or_insert_with(|| {
-                let chain = *chain_of_module.entry(&hook.module).or_insert_with(|| {
-                    chains.push(Chain::default());
-                    chains.len() - 1
-                });
-                chains[chain].insert(rank_id, rows.len());
-                let row =
-                    HookRow { id, info: hook.clone(), calls: None, cost_ns: None, share: None };
-                rows.push((row, None));
-                (rows.len() - 1, chain)
-            });
-            chains[chain].last_seen = Some((rank_id, row));
-            if let Some(cost) = rank.latest.as_ref().and_then(|sample| sample.hooks[index]) {
-                let (row, step_cost_ns) = &mut rows[row];
-                row.calls = stats::add(row.calls, Some(cost.calls));
-                row.cost_ns = stats::add(row.cost_ns, Some(cost.cost_ns));
-                *step_cost_ns = stats::add(*step_cost_ns, Some(cost.step_cost_ns));
-            }
+    let mut step_ns = 0.0;
+    for rank in ranks.values() {
+        let places = places
+            .entry(Arc::as_ptr(&rank.inventory))
+            .or_insert_with(|| union.add(&rank.inventory));
+        let Some(sample) = &rank.latest else { continue };
+        step_ns += sample.time_ns as f64;
+        for (&place, cost) in places.iter().zip(&sample.hooks) {
+            let Some(cost) = cost else { continue };
+            let (row, step_cost_ns) = &mut union.rows[place];
+            row.calls = stats::add(row.calls, Some(cost.calls));
+            row.cost_ns = stats::add(row.cost_ns, Some(cost.cost_ns));
+            *step_cost_ns = stats::add(*step_cost_ns, Some(cost.step_cost_ns));
         }
     }
     let with_share = |(row, step_cost_ns): (HookRow, Option<u64>)| {
         let share = step_cost_ns.and_then(|cost| stats::ratio(cost as f64, step_ns));
         Some(HookRow { share, ..row })
     };
-    let mut rows: Vec<_> = rows.into_iter().map(with_share).collect();
-    chains.iter().flat_map(|chain| &chain.order).filter_map(|&row| rows[row].take()).collect()
+    let mut rows: Vec<_> = union.rows.into_iter().map(with_share).collect();
+    union.chains.iter().flatten().filter_map(|&row| rows[row].take()).collect()
 }
 
-impl Chain {
-    /// Puts a new row right after the one that fires before it on this rank.
-    fn insert(&mut self, rank: u32, row: usize) {
-        let before = self.last_seen.filter(|&(seen_on, _)| seen_on == rank);
-        let place = before.and_then(|(_, before)| self.order.iter().rposition(|&r| r == before));
-        self.order.insert(place.map_or(0, |place| place + 1), row);
+#[derive(Default)]
+struct Union<'a> {
+    /// Each with its cost in the sampled step.
+    rows: Vec<(HookRow, Option<u64>)>,
+    by_id: HashMap<u64, usize>,
+    /// For each module, its rows in firing order.
+    chains: Vec<Vec<usize>>,
+    chain_of_module: HashMap<&'a str, usize>,
+}
+
+impl<'a> Union<'a> {
+    /// Returns the row of each hook. A new one goes right after the one that fires before it.
+    fn add(&mut self, inventory: &'a Inventory) -> Vec<usize> {
+        let mut last_of_chain = HashMap::new();
+        let place = |(hook, &id): (&'a HookInfo, &u64)| {
+            let chain = *self.chain_of_module.entry(&hook.module).or_insert_with(|| {
+                self.chains.push(Vec::new());
+                self.chains.len() - 1
+            });
+            let row = *self.by_id.entry(id).or_insert_with(|| {
+                let order = &mut self.chains[chain];
+                let before = last_of_chain.get(&chain);
+                let before = before.and_then(|before| order.iter().rposition(|row| row == before));
+                order.insert(before.map_or(0, |before| before + 1), self.rows.len());
+                let info = hook.clone();
+                self.rows
+                    .push((HookRow { id, info, calls: None, cost_ns: None, share: None }, None));
+                self.rows.len() - 1
+            });
+            last_of_chain.insert(chain, row);
+            row
+        };
+        inventory.hooks.iter().zip(&inventory.ids).map(place).collect()
     }
 }

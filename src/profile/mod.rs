@@ -1,5 +1,6 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
+mod findings;
 mod hooks;
 mod keyframe;
 mod modules;
@@ -7,8 +8,12 @@ mod numerics;
 mod rank;
 mod series;
 mod snapshot;
-mod stats;
+pub mod stats;
 mod summary;
+#[cfg(test)]
+pub mod synthetic;
+#[cfg(test)]
+mod tests;
 mod tree;
 mod window;
 
@@ -22,6 +27,7 @@ use crate::failure::Failure;
 use crate::protocol::{
     Event, Finding, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
 };
+use hooks::Inventory;
 use rank::Rank;
 use series::{Series, push_bounded};
 use tree::Tree;
@@ -54,6 +60,8 @@ pub struct Profile {
     gpus: VecDeque<Vec<Gpu>>,
     /// The tree last sent, which the next rank to send an equal one shares.
     newest_tree: Arc<Tree>,
+    /// Likewise, for each stage.
+    newest_inventories: BTreeMap<u32, Arc<Inventory>>,
 }
 
 impl Profile {
@@ -127,7 +135,7 @@ impl Profile {
 
     /// Those that sources raised, then those that the rules draw from the figures.
     pub fn findings(&self) -> Vec<Finding> {
-        self.raised.iter().map(|(_, finding)| finding.clone()).collect()
+        self.raised.iter().map(|(_, finding)| finding.clone()).chain(findings::draw(self)).collect()
     }
 
     pub fn hello(&self, rank: u32) -> Option<&Hello> {
@@ -168,7 +176,10 @@ impl Profile {
             Event::Modules(modules) => {
                 restarted = rank.set_tree(Tree::shared(&mut self.newest_tree, modules));
             }
-            Event::Hooks(hooks) => restarted = rank.set_hooks(hooks),
+            Event::Hooks(hooks) => {
+                let newest = self.newest_inventories.entry(rank.hello.stage).or_default();
+                restarted = rank.set_hooks(Inventory::shared(newest, hooks));
+            }
             Event::Status(status) => restarted = rank.set_status(status),
             Event::Details(details) => rank.set_details(details.clone()),
             Event::Report(report) => {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::rank::Rank;
 use super::tree::Union;
-use super::window::add_aligned;
+use super::window::{Tick, add_aligned};
 use super::{ModuleOnRank, ModuleRow, numerics, stats};
 use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes};
 
@@ -30,15 +30,21 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
     }
     let mut by_stage: Vec<_> = ranks.iter().filter(|_| complete).collect();
     by_stage.sort_by_key(|(_, rank)| rank.hello.stage);
+    let step = common_step(ranks);
     for (&id, rank) in by_stage {
         let places = &places[&Arc::as_ptr(&rank.tree)];
-        let mut timed = 0..;
-        for sample in rank.latest.iter().flat_map(|sample| &sample.modules) {
-            let column = sample.time_ns.and_then(|_| timed.next());
+        let samples = rank.latest.as_ref().map_or(&[][..], |sample| &sample.modules);
+        let root = rank.tree.find("").and_then(|root| samples.iter().find(|s| s.module == root));
+        let means = rank.window.mean_times(root.and_then(|root| rank.counts(root, step).1));
+        let mut means = means.into_iter().enumerate();
+        let ticks: Vec<_> = rank.window.ticks.iter().filter(|t| !t.times.is_empty()).collect();
+        for sample in samples {
+            let timed = sample.time_ns.and_then(|_| means.next());
             let sum = &mut sums[places[sample.module as usize]];
             sum.add_traffic(sample);
             if rank.runs(&rank.tree.modules[sample.module as usize]) {
-                sum.add_sample(id, rank, sample, column);
+                sum.add_work(id, rank.counts(sample, step), timed, &ticks);
+                sum.add_tensors(rank.hello.stage, sample);
             }
         }
         for detail in &rank.details {
@@ -54,6 +60,13 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
         }
         None => rows.collect(),
     }
+}
+
+/// The newest step that every rank has counted, if they still have one in common.
+fn common_step(ranks: &BTreeMap<u32, Rank>) -> Option<u64> {
+    let sampled = ranks.values().filter_map(|rank| rank.latest.as_ref());
+    let step = sampled.map(|sample| sample.step).min()?;
+    ranks.values().all(|rank| rank.has_counted(step)).then_some(step)
 }
 
 #[derive(Default)]
@@ -72,27 +85,41 @@ struct Sum {
 }
 
 impl Sum {
-    /// `column` is the module's place among those that the rank's window times.
-    fn add_sample(&mut self, id: u32, rank: &Rank, sample: &ModuleSample, column: Option<usize>) {
-        let new_stage = self.stage.replace(rank.hello.stage) != Some(rank.hello.stage);
-        if new_stage {
-            self.close_stage();
-        }
+    /// `timed` is the module's column in the rank's ticks, and its mean time.
+    fn add_work(
+        &mut self,
+        rank: u32,
+        (calls, flops): (Option<u64>, Option<Passes>),
+        timed: Option<(usize, Passes)>,
+        ticks: &[&Tick],
+    ) {
         let row = &mut self.row;
-        self.calls += usize::from(sample.calls.is_some());
-        row.calls = stats::add(row.calls, sample.calls);
-        if let Some(flops) = sample.flops {
+        self.calls += usize::from(calls.is_some());
+        row.calls = stats::add(row.calls, calls);
+        if let Some(flops) = flops {
             self.flops += 1;
             *row.flops.get_or_insert_default() += flops;
         }
-        let time_ns = column.map(|column| {
-            let mean = rank.window.mean_time(column);
+        if let Some((column, mean)) = timed {
             self.times += 1;
             *row.time_ns.get_or_insert_default() += mean;
-            let totals = rank.window.ticks.iter().map(|tick| tick.times[column].total());
+            let totals = ticks.iter().map(|tick| tick.time(column).unwrap_or_default().total());
             add_aligned(&mut row.recent_time_ns, totals);
-            mean
-        });
+        }
+        if flops.is_some() || timed.is_some() {
+            row.ranks.push(ModuleOnRank { rank, flops, time_ns: timed.map(|(_, mean)| mean) });
+        }
+        if row.ranks.len() >= 2 * RANKS_SHOWN {
+            keep_slowest(&mut row.ranks);
+        }
+    }
+
+    /// Ranks come in order of stage.
+    fn add_tensors(&mut self, stage: u32, sample: &ModuleSample) {
+        let new_stage = self.stage.replace(stage) != Some(stage);
+        if new_stage {
+            self.close_stage();
+        }
         if let Some(memory) = sample.memory {
             self.memories += 1;
             let most = self.stage_memory.get_or_insert_default();
@@ -101,10 +128,7 @@ impl Sum {
         }
         if let Some(term) = &sample.numerics {
             self.numerics += 1;
-            numerics::add(row.numerics.get_or_insert_default(), term, new_stage);
-        }
-        if sample.flops.is_some() || time_ns.is_some() {
-            row.ranks.push(ModuleOnRank { rank: id, flops: sample.flops, time_ns });
+            numerics::add(self.row.numerics.get_or_insert_default(), term, new_stage);
         }
     }
 
@@ -166,13 +190,17 @@ impl Sum {
         if !several_ranks || (row.flops.is_none() && row.time_ns.is_none()) {
             row.ranks.clear();
         }
-        if row.ranks.len() > RANKS_SHOWN {
-            row.ranks.select_nth_unstable_by_key(RANKS_SHOWN, |rank| {
-                (Reverse(rank.time_ns.as_ref().map(Passes::total)), rank.rank)
-            });
-            row.ranks.truncate(RANKS_SHOWN);
-        }
+        keep_slowest(&mut row.ranks);
         row.ranks.sort_by_key(|rank| rank.rank);
         row
+    }
+}
+
+fn keep_slowest(ranks: &mut Vec<ModuleOnRank>) {
+    if ranks.len() > RANKS_SHOWN {
+        ranks.select_nth_unstable_by_key(RANKS_SHOWN, |rank| {
+            (Reverse(rank.time_ns.as_ref().map(Passes::total)), rank.rank)
+        });
+        ranks.truncate(RANKS_SHOWN);
     }
 }

@@ -4,16 +4,28 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
+use super::hooks::{Inventory, KINDS};
 use super::series::push_bounded;
+use super::stats;
 use super::tree::Tree;
-use super::window::{KINDS, Tick, Window};
-use super::{hooks, stats};
+use super::window::{Tick, Window};
 use crate::protocol::{
-    Device, Hello, HookInfo, ModuleDetail, ModuleInfo, Owner, Report, Sample, Source, Status, Step,
+    Device, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Report, Sample,
+    Source, Status, Step,
 };
 
 /// How far a rank's reports may run ahead of the slowest rank's before its oldest are lost.
 const STEPS_AHEAD: usize = 4096;
+
+/// The exact figures of one step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Counts {
+    step: u64,
+    /// The index, calls and FLOPs of each module of the sample.
+    modules: Vec<(u32, Option<u64>, Option<Passes>)>,
+}
 
 #[derive(Clone)]
 pub struct Rank {
@@ -23,14 +35,15 @@ pub struct Rank {
     pub device: Option<Device>,
     pub status: Status,
     pub tree: Arc<Tree>,
-    pub hooks: Vec<HookInfo>,
-    pub hook_ids: Vec<u64>,
+    pub inventory: Arc<Inventory>,
     /// For each module, which of `KINDS` are on it.
     hooked: Vec<[bool; KINDS.len()]>,
     pub step: u64,
     /// Its steps that some other rank has yet to report.
     pub ahead: VecDeque<Step>,
     pub latest: Option<Sample>,
+    /// Of the sample before, for as long as other ranks have sent no later one.
+    pub earlier: Option<Counts>,
     pub window: Window,
     pub details: Vec<ModuleDetail>,
     pub dropped: u64,
@@ -45,12 +58,12 @@ impl Rank {
             device: None,
             status: Status::default(),
             tree: Arc::default(),
-            hooks: Vec::new(),
-            hook_ids: Vec::new(),
+            inventory: Arc::default(),
             hooked: Vec::new(),
             step: 0,
             ahead: VecDeque::new(),
             latest: None,
+            earlier: None,
             window: Window::default(),
             details: Vec::new(),
             dropped: 0,
@@ -75,6 +88,20 @@ impl Rank {
         self.hooked[module as usize].contains(&true)
     }
 
+    pub fn has_counted(&self, step: u64) -> bool {
+        self.latest.as_ref().is_some_and(|sample| sample.step == step)
+            || self.earlier.as_ref().is_some_and(|counts| counts.step == step)
+    }
+
+    /// The calls and FLOPs of a row of the latest sample, in that step if it is the one before.
+    pub fn counts(&self, row: &ModuleSample, step: Option<u64>) -> (Option<u64>, Option<Passes>) {
+        let Some(earlier) = self.earlier.as_ref().filter(|counts| Some(counts.step) == step) else {
+            return (row.calls, row.flops);
+        };
+        let place = earlier.modules.binary_search_by_key(&row.module, |&(module, ..)| module);
+        place.map_or((None, None), |place| (earlier.modules[place].1, earlier.modules[place].2))
+    }
+
     /// This and the next three return whether the means start again.
     pub fn set_tree(&mut self, tree: Arc<Tree>) -> bool {
         let old = std::mem::replace(&mut self.tree, tree);
@@ -91,16 +118,16 @@ impl Rank {
         self.restart()
     }
 
-    pub fn set_hooks(&mut self, hooks: &[HookInfo]) -> bool {
-        let ours = |hook: &&HookInfo| hook.owner != Owner::Foreign;
-        let changed = !self.hooks.iter().filter(ours).eq(hooks.iter().filter(ours));
-        let ids = hooks::ids(hooks);
+    pub fn set_hooks(&mut self, inventory: Arc<Inventory>) -> bool {
+        let old = std::mem::replace(&mut self.inventory, inventory);
         if let Some(sample) = &mut self.latest {
-            let costs: HashMap<_, _> = self.hook_ids.iter().zip(&sample.hooks).collect();
-            sample.hooks = ids.iter().map(|id| costs.get(id).and_then(|&&cost| cost)).collect();
+            let costs: HashMap<_, _> = old.ids.iter().zip(&sample.hooks).collect();
+            let cost = |id| costs.get(id).and_then(|&&cost| cost);
+            sample.hooks = self.inventory.ids.iter().map(cost).collect();
         }
-        (self.hooks, self.hook_ids) = (hooks.to_vec(), ids);
-        changed && self.restart()
+        let ours = |hook: &&HookInfo| hook.owner != Owner::Foreign;
+        let same = old.hooks.iter().filter(ours).eq(self.inventory.hooks.iter().filter(ours));
+        !same && self.restart()
     }
 
     pub fn set_status(&mut self, status: &Status) -> bool {
@@ -118,11 +145,11 @@ impl Rank {
             self.step = self.step.max(step.step);
         }
         let Some(sample) = &report.sample else { return false };
-        let (timed, tick) = self.take_in(sample.clone());
-        let changed = self.window.ticks.back().is_some_and(|old| tick.trains_differently_from(old));
-        self.window.settled &= !changed;
-        self.window.push(timed, tick);
-        changed
+        self.earlier = self.latest.take().filter(|old| old.step < sample.step).map(|old| Counts {
+            step: old.step,
+            modules: old.modules.iter().map(|row| (row.module, row.calls, row.flops)).collect(),
+        });
+        self.take_in(sample.clone())
     }
 
     pub fn set_details(&mut self, mut details: Vec<ModuleDetail>) {
@@ -131,24 +158,23 @@ impl Rank {
     }
 
     /// Leaves the latest sample as a stand-in, so that a paused run keeps its figures.
-    fn restart(&mut self) -> bool {
+    pub fn restart(&mut self) -> bool {
         self.hooked = vec![Default::default(); self.tree.modules.len()];
-        for hook in &self.hooks {
-            if let Some((module, kind)) = self.tree.find(&hook.module).zip(user_kind(hook)) {
+        for (hook, &kind) in self.inventory.hooks.iter().zip(&self.inventory.kinds) {
+            if let Some((module, kind)) = self.tree.find(&hook.module).zip(kind) {
                 self.hooked[module as usize][kind] = true;
             }
         }
-        self.window = Window::default();
+        (self.window, self.earlier) = (Window::default(), None);
         if let Some(sample) = self.latest.take() {
-            let (timed, tick) = self.take_in(sample);
-            self.window.push(timed, tick);
+            self.take_in(sample);
         }
         true
     }
 
     /// Makes this the latest sample, less whatever no hook or module accounts for.
-    fn take_in(&mut self, mut sample: Sample) -> (Vec<u32>, Tick) {
-        sample.hooks.resize(self.hooks.len(), None);
+    fn take_in(&mut self, mut sample: Sample) -> bool {
+        sample.hooks.resize(self.inventory.hooks.len(), None);
         sample.modules.sort_by_key(|row| row.module);
         sample.modules.dedup_by_key(|row| row.module);
         sample.modules.retain_mut(|row| {
@@ -162,15 +188,18 @@ impl Rank {
             true
         });
         let mut hook_ns = [None; KINDS.len()];
-        for (hook, cost) in self.hooks.iter().zip(&sample.hooks) {
-            if let Some(kind) = user_kind(hook) {
+        for (&kind, cost) in self.inventory.kinds.iter().zip(&sample.hooks) {
+            if let Some(kind) = kind {
                 hook_ns[kind] = stats::add(hook_ns[kind], cost.map(|cost| cost.step_cost_ns));
             }
         }
         let root = self.tree.find("");
         let rows = sample.modules.iter();
         let work = rows.clone().find(|row| Some(row.module) == root).and_then(|row| row.flops);
-        let (timed, times) = rows.filter_map(|row| Some((row.module, row.time_ns?))).unzip();
+        let (timed, times) = rows
+            .filter_map(|row| Some((row.module, row.time_ns?)))
+            .map(|(module, time)| (module, [time.forward, time.backward, time.recompute]))
+            .unzip();
         let tick = Tick {
             step: sample.step,
             start_ns: sample.start_ns,
@@ -182,11 +211,6 @@ impl Rank {
             times,
         };
         self.latest = Some(sample);
-        (timed, tick)
+        self.window.push(timed, tick, self.hello.world)
     }
-}
-
-/// The place in `KINDS` of a user hook.
-pub fn user_kind(hook: &HookInfo) -> Option<usize> {
-    KINDS.iter().position(|kind| hook.owner == Owner::User && hook.kind == *kind)
 }

@@ -17,7 +17,7 @@ pub const SCHEMA: &str = "dstop.snapshot/1";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Snapshot {
-    /// `dstop.snapshot/1`.
+    #[schemars(extend("const" = SCHEMA))]
     pub schema: String,
     /// The Unix time of the last event.
     pub at_ns: u64,
@@ -128,9 +128,9 @@ pub struct ModuleRow {
     pub calls: Option<u64>,
     /// Of the latest sampled step.
     pub flops: Option<Passes>,
-    /// The mean of recent samples.
+    /// The mean of recent samples; where shapes vary, of those with the same FLOPs.
     pub time_ns: Option<Passes>,
-    /// The totals behind `time_ns`, oldest first.
+    /// The total time in each recent sample, oldest first.
     pub recent_time_ns: Vec<u64>,
     pub memory: Option<Memory>,
     pub numerics: Option<Box<Numerics>>,

@@ -60,7 +60,7 @@ impl Profile {
         self.ranks.iter().map(|(&id, rank)| (id, by_host[rank.hello.host.as_str()])).collect()
     }
 
-    pub(super) fn module_rows(&self) -> Vec<ModuleRow> {
+    fn module_rows(&self) -> Vec<ModuleRow> {
         modules::rows(&self.ranks, self.all_ranks_present())
     }
 
@@ -87,8 +87,7 @@ impl Profile {
         let flops_per_s = step_ns
             .filter(|_| counted)
             .and_then(|step| stats::ratio(self.mean_work() * 1e9, step.mean as f64));
-        let stages = f64::from(self.run.stages.unwrap_or(1));
-        let bubble = |micro_batches| stats::ratio(stages - 1.0, micro_batches + stages - 1.0);
+        let staged = self.run.stages.is_some_and(|stages| stages > 1);
         Rates {
             step_ns,
             tokens_per_s: per_second(|step| step.tokens),
@@ -96,14 +95,14 @@ impl Profile {
             flops_per_s,
             utilisation: flops_per_s.zip(peak_flops).and_then(|(f, p)| stats::ratio(f, p as f64)),
             hook_share: self.share(|tick| tick.hook_ns.iter().flatten().map(|&ns| ns as f64).sum()),
-            bubble: self.share(|tick| tick.spent_in(&[Phase::Idle])).filter(|_| stages > 1.0),
-            ideal_bubble: self
-                .run
-                .micro_batches
-                .filter(|_| stages > 1.0)
-                .map(f64::from)
-                .and_then(bubble),
+            bubble: self.share(|tick| tick.spent_in(&[Phase::Idle])).filter(|_| staged),
+            ideal_bubble: self.ideal_bubble(),
         }
+    }
+
+    pub(super) fn ideal_bubble(&self) -> Option<f64> {
+        let waits = f64::from(self.run.stages.filter(|&stages| stages > 1)? - 1);
+        Some(waits / (f64::from(self.run.micro_batches?) + waits))
     }
 
     /// Forward and backward FLOPs per step: a mean, like the step time, since shapes may vary.

@@ -12,11 +12,15 @@ pub struct Tree {
 }
 
 impl Tree {
+    pub fn new(modules: Vec<ModuleInfo>) -> Self {
+        let by_path = modules.iter().map(|module| module.path.clone()).zip(0..).collect();
+        Self { modules, by_path }
+    }
+
     /// The engine's ranks all send the same tree, so they hold one copy between them.
     pub fn shared(newest: &mut Arc<Self>, modules: &[ModuleInfo]) -> Arc<Self> {
         if newest.modules != modules {
-            let by_path = modules.iter().map(|module| module.path.clone()).zip(0..).collect();
-            *newest = Arc::new(Self { modules: modules.to_vec(), by_path });
+            *newest = Arc::new(Self::new(modules.to_vec()));
         }
         newest.clone()
     }

@@ -2,6 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
+use super::hooks::KINDS;
 use super::series::push_bounded;
 use super::stats;
 use crate::protocol::{Passes, Phase, Span};
@@ -9,11 +12,13 @@ use crate::protocol::{Passes, Phase, Span};
 const TICKS: usize = 32;
 /// Enough to find one step that every rank has reported.
 const TIMELINES: usize = 4;
+/// After this many samples of the same size, another size is a change, and not the data's habit.
+const STEADY: usize = 8;
+/// The module times that all ranks together keep. A larger job takes its means over fewer samples.
+const MODULE_TIMES: usize = 1 << 20;
 
-/// The kinds of user hook, in the order of `Tick::hook_ns`.
-pub const KINDS: [&str; 4] = ["flops", "time", "memory", "numerics"];
-
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Tick {
     pub step: u64,
     pub start_ns: u64,
@@ -22,9 +27,10 @@ pub struct Tick {
     pub spans: Vec<Span>,
     /// The root's FLOPs.
     pub work: Option<Passes>,
+    /// The cost of each kind of user hook.
     pub hook_ns: [Option<u64>; KINDS.len()],
-    /// One for each of the window's `timed`.
-    pub times: Vec<Passes>,
+    /// Forward, backward and recompute time for each of the window's `timed`.
+    pub times: Vec<[u64; 3]>,
 }
 
 impl Tick {
@@ -32,52 +38,75 @@ impl Tick {
         phases.iter().filter_map(|phase| self.phases.get(phase)).map(|&ns| ns as f64).sum()
     }
 
-    /// Longer inputs scale both passes alike, but freezing shrinks only the backward one.
-    pub fn trains_differently_from(&self, earlier: &Self) -> bool {
-        let balance = |tick: &Self| {
-            tick.work.and_then(|work| stats::ratio(work.backward as f64, work.forward as f64))
-        };
-        balance(self).zip(balance(earlier)).is_some_and(|(now, then)| (now - then).abs() > 0.05)
+    pub fn time(&self, column: usize) -> Option<Passes> {
+        let &[forward, backward, recompute] = self.times.get(column)?;
+        Some(Passes { forward, backward, recompute })
     }
 }
 
 /// Every tick times the same modules, so that a parent's mean covers its children's.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Window {
     /// Indices into the rank's tree, ascending.
     pub timed: Vec<u32>,
     pub ticks: VecDeque<Tick>,
     /// If not, the only tick is a warm-up or predates a change, and gives way to the next.
-    pub settled: bool,
+    settled: bool,
 }
 
 impl Window {
-    pub fn push(&mut self, timed: Vec<u32>, tick: Tick) {
+    /// Returns whether the tick shows that shapes or the trainable set have changed.
+    pub fn push(&mut self, timed: Vec<u32>, tick: Tick, ranks: u32) -> bool {
         let first = self.ticks.is_empty();
-        if !self.settled || timed != self.timed {
+        let changed = tick.work.is_some_and(|work| self.is_change(work));
+        if changed || !self.settled || timed != self.timed {
             self.ticks.clear();
         }
+        let with_times = MODULE_TIMES / timed.len().max(1) / ranks.max(1) as usize;
         (self.timed, self.settled) = (timed, !first);
         push_bounded(&mut self.ticks, tick, TICKS);
         if let Some(old) = self.ticks.iter_mut().nth_back(TIMELINES) {
             old.spans = Vec::new();
         }
+        if let Some(old) = self.ticks.iter_mut().nth_back(with_times.max(1)) {
+            old.times = Vec::new();
+        }
+        changed
+    }
+
+    fn is_change(&self, work: Passes) -> bool {
+        let Some(last) = self.ticks.back().and_then(|tick| tick.work) else { return false };
+        let same = self.ticks.iter().rev().take_while(|tick| tick.work == Some(last));
+        // Longer inputs scale both passes alike, but freezing shrinks only the backward one.
+        let balance = |work: Passes| stats::ratio(work.backward as f64, work.forward as f64);
+        let tilt = balance(work).zip(balance(last)).map_or(0.0, |(now, then)| (now - then).abs());
+        work != last && (same.count() >= STEADY || tilt > 0.05)
     }
 
     pub fn mean(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
         stats::ratio(self.ticks.iter().map(figure).sum(), self.ticks.len() as f64)
     }
 
-    /// The mean time of the module at this place in `timed`.
-    pub fn mean_time(&self, place: usize) -> Passes {
-        let mut sum = Passes::default();
-        self.ticks.iter().for_each(|tick| sum += tick.times[place]);
-        let count = self.ticks.len().max(1) as u64;
-        Passes {
-            forward: sum.forward / count,
-            backward: sum.backward / count,
-            recompute: sum.recompute / count,
+    /// The mean time of each of `timed`. Where shapes vary from step to step, only the samples that
+    /// did this work enter, so that FLOPs over time is a rate that was really achieved.
+    pub fn mean_times(&self, work: Option<Passes>) -> Vec<Passes> {
+        let timed = || self.ticks.iter().filter(|tick| tick.times.len() == self.timed.len());
+        let mut alike: Vec<_> = timed().filter(|tick| tick.work == work).collect();
+        if alike.is_empty() {
+            alike.extend(timed());
         }
+        let count = alike.len().max(1) as u64;
+        let mean = |column| {
+            let mut sum = Passes::default();
+            alike.iter().filter_map(|tick| tick.time(column)).for_each(|time| sum += time);
+            Passes {
+                forward: sum.forward / count,
+                backward: sum.backward / count,
+                recompute: sum.recompute / count,
+            }
+        };
+        (0..self.timed.len()).map(mean).collect()
     }
 
     /// The ticks that still have their spans, newest first.

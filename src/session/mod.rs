@@ -10,6 +10,7 @@ mod live;
 pub mod plain;
 #[cfg(feature = "engine")]
 pub mod ranks;
+pub mod recording;
 pub mod registry;
 mod supervisor;
 pub mod viewer;

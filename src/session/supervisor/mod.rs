@@ -211,10 +211,11 @@ impl Supervisor<'_> {
 
     fn record(&mut self, rank: Option<u32>, event: Event) {
         let record = stamp(rank, event);
-        self.journal.add(&record);
+        let lines = self.journal.add(&record);
         if let Some(console) = &mut self.console {
             console.observe(&record);
         }
+        lines.into_iter().for_each(|line| self.record(None, Event::Log(line)));
     }
 
     fn take(&mut self, peer: PeerId, ask: Ask) {
@@ -274,7 +275,7 @@ impl Supervisor<'_> {
         let Some(asker) = request.asker else { return };
         let outcome = request.outcome().and_then(|answer| {
             let Some((file, spans)) = request.trace else { return Ok(answer) };
-            // TODO export::write_trace(&file, &spans, self.journal.profile())?;
+            export::write_trace(&file, &spans, self.journal.profile())?;
             Ok(Answer::new(format!("wrote {}", file.display())))
         });
         self.clients.reply(asker, outcome, &mut self.journal);
@@ -289,7 +290,9 @@ impl Supervisor<'_> {
     ) -> Ending {
         self.answer();
         self.record(None, ending.clone().map_or_else(Event::Failed, |()| Event::Done));
-        self.journal.finish();
+        if let Some(complaint) = self.journal.finish() {
+            self.record(None, Event::Log(complaint));
+        }
         let snapshot = self.journal.snapshot();
         let refused = self.kind == Kind::Ranks
             && snapshot.steps.is_empty()

@@ -1,0 +1,137 @@
+//! What changed between two snapshots, and which of it is more than noise.
+
+mod report;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+
+use crate::profile::{Mean, ModuleRow, Snapshot, stats};
+use crate::protocol::Phase;
+
+pub use report::report;
+
+#[derive(Clone, Debug, Default)]
+pub struct Comparison {
+    /// Of the median step time, which one slow step does not move.
+    pub step: Option<Change>,
+    /// Largest first.
+    pub phases: Vec<(Phase, Change)>,
+    /// The modules that both have; the largest changes beyond noise first.
+    pub modules: Vec<ModuleChange>,
+    pub removed: Vec<String>,
+    pub added: Vec<String>,
+    by_path: HashMap<String, usize>,
+}
+
+/// Each is `None` unless both sides have measured it.
+#[derive(Clone, Debug)]
+pub struct ModuleChange {
+    pub path: String,
+    pub time: Option<Change>,
+    pub flops: Option<Change>,
+    /// Of the activations held for backward.
+    pub memory: Option<Change>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub before: u64,
+    pub after: u64,
+    pub within_noise: bool,
+}
+
+impl Change {
+    /// 0.05 is 5% more; `None` for a rise from zero.
+    pub fn ratio(&self) -> Option<f64> {
+        let difference = self.after as f64 - self.before as f64;
+        if difference == 0.0 { Some(0.0) } else { stats::ratio(difference, self.before as f64) }
+    }
+
+    fn exact(before: Option<u64>, after: Option<u64>) -> Option<Self> {
+        Some(Self { before: before?, after: after?, within_noise: false })
+    }
+
+    /// Steps are not independent, so more of them never shrink the noise below their spread.
+    /// With few of them, three standard errors are the wider bound.
+    fn measured(before: Mean, after: Mean) -> Self {
+        let variances = [before, after].map(|side| (side.spread as f64).powi(2));
+        let spread = ((variances[0] + variances[1]) / 2.0).sqrt();
+        let error = variances[0] / f64::from(before.count.max(1))
+            + variances[1] / f64::from(after.count.max(1));
+        let noise = spread.max(3.0 * error.sqrt());
+        let within_noise = before.mean.abs_diff(after.mean) as f64 <= noise;
+        Self { before: before.mean, after: after.mean, within_noise }
+    }
+
+    /// The part of it that counts.
+    fn size(&self) -> u64 {
+        if self.within_noise { 0 } else { self.before.abs_diff(self.after) }
+    }
+}
+
+impl ModuleChange {
+    fn sizes(&self) -> [u64; 3] {
+        [self.time, self.flops, self.memory].map(|change| change.map_or(0, |change| change.size()))
+    }
+}
+
+impl Comparison {
+    pub fn new(before: &Snapshot, after: &Snapshot) -> Self {
+        let of_phase = |phase: Phase| {
+            let change = Change::measured(*before.phases.get(&phase)?, *after.phases.get(&phase)?);
+            (change.before > 0 || change.after > 0).then_some((phase, change))
+        };
+        let mut phases: Vec<_> = Phase::ALL.into_iter().filter_map(of_phase).collect();
+        phases.sort_by_key(|(_, c)| Reverse((c.size(), c.before.abs_diff(c.after))));
+
+        let old: HashMap<_, _> = before.modules.iter().map(|row| (&row.info.path, row)).collect();
+        let of_module = |new: &ModuleRow| Some(module_change(old.get(&new.info.path)?, new));
+        let mut modules: Vec<_> = after.modules.iter().filter_map(of_module).collect();
+        modules.sort_by_key(|module| Reverse(module.sizes()));
+        Self {
+            step: median_step(before).zip(median_step(after)).map(|(a, b)| Change::measured(a, b)),
+            phases,
+            removed: only_in(before, after),
+            added: only_in(after, before),
+            by_path: modules.iter().map(|module| module.path.clone()).zip(0..).collect(),
+            modules,
+        }
+    }
+
+    pub fn module(&self, path: &str) -> Option<&ModuleChange> {
+        self.by_path.get(path).map(|&place| &self.modules[place])
+    }
+}
+
+/// Over the steps that the snapshot's own rates cover: those since the warm-up and the last change.
+pub fn median_step(snapshot: &Snapshot) -> Option<Mean> {
+    let recent = snapshot.rates.step_ns.map_or(usize::MAX, |step| step.count as usize);
+    let steps = snapshot.steps.iter().rev().take(recent);
+    let times: Vec<_> = steps.map(|step| step.time_ns as f64).collect();
+    let (median, spread) = stats::robust(&times)?;
+    Some(Mean { mean: median as u64, spread: spread as u64, count: times.len() as u32 })
+}
+
+fn module_change(before: &ModuleRow, after: &ModuleRow) -> ModuleChange {
+    let time = |row: &ModuleRow| {
+        let recent: Vec<_> = row.recent_time_ns.iter().map(|&time| time as f64).collect();
+        Some(Mean { mean: row.time_ns?.total(), ..stats::mean(&recent).unwrap_or_default() })
+    };
+    let flops = |row: &ModuleRow| Some(row.flops?.total());
+    let memory = |row: &ModuleRow| Some(row.memory?.activations);
+    ModuleChange {
+        path: after.info.path.clone(),
+        time: time(before).zip(time(after)).map(|(a, b)| Change::measured(a, b)),
+        flops: Change::exact(flops(before), flops(after)),
+        memory: Change::exact(memory(before), memory(after)),
+    }
+}
+
+fn only_in(one: &Snapshot, other: &Snapshot) -> Vec<String> {
+    let known: HashSet<_> = other.modules.iter().map(|row| &row.info.path).collect();
+    let paths = one.modules.iter().map(|row| &row.info.path);
+    paths.filter(|path| !known.contains(path)).cloned().collect()
+}

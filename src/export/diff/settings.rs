@@ -1,0 +1,61 @@
+//! The ways in which two runs were set up differently.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use crate::export::grid::or_unknown;
+use crate::profile::Snapshot;
+use crate::protocol::Owner;
+
+/// Rows of key, value before and value after.
+pub fn differences(before: &Snapshot, after: &Snapshot) -> Vec<Vec<String>> {
+    // Two configs say everything that the descriptions of their runs do.
+    let described = before.config.is_none() || after.config.is_none();
+    let [before, after] = [before, after].map(|side| settings(side, described));
+    let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+    let row = |key: &String| {
+        let shown = |side: &BTreeMap<_, String>| or_unknown(side.get(key), String::clone);
+        vec![key.clone(), shown(&before), shown(&after)]
+    };
+    keys.into_iter().filter(|&key| before.get(key) != after.get(key)).map(row).collect()
+}
+
+fn settings(snapshot: &Snapshot, described: bool) -> BTreeMap<String, String> {
+    let mut hooks = BTreeMap::new();
+    for hook in snapshot.hooks.iter().filter(|hook| hook.info.owner == Owner::User) {
+        *hooks.entry(&hook.info.kind).or_insert(0u64) += 1;
+    }
+    let run = &snapshot.run;
+    let mut flat = BTreeMap::new();
+    let mut add = |value: &Value| flatten(String::new(), value, &mut flat);
+    snapshot.config.iter().for_each(&mut add);
+    add(&json!({
+        "versions": snapshot.versions,
+        "devices": snapshot.hardware.devices.join(", "),
+        "attached": hooks,
+        "unsharded": snapshot.unsharded,
+        "trainable": snapshot.modules.first().map(|root| root.info.trainable),
+    }));
+    if described {
+        add(&json!({
+            "model": run.model, "precision": run.precision, "sharding": run.sharding,
+            "stages": run.stages, "replicas": run.replicas, "micro_batches": run.micro_batches,
+        }));
+    }
+    flat
+}
+
+fn flatten(key: String, value: &Value, flat: &mut BTreeMap<String, String>) {
+    match value {
+        Value::Null => {}
+        Value::Object(table) => {
+            for (name, value) in table {
+                let dot = if key.is_empty() { "" } else { "." };
+                flatten(format!("{key}{dot}{name}"), value, flat);
+            }
+        }
+        Value::String(text) => _ = flat.insert(key, text.clone()),
+        _ => _ = flat.insert(key, value.to_string()),
+    }
+}

@@ -1,0 +1,19 @@
+//! A run's events as JSON lines: a header, then records, with a keyframe now and then that stands
+//! in for everything before it.
+
+mod ration;
+mod recorder;
+mod replay;
+mod stored;
+mod tape;
+#[cfg(test)]
+mod tests;
+
+pub use recorder::Recorder;
+pub use stored::Stored;
+
+const SCHEMA: &str = "dstop.recording/1";
+/// In the run's folder.
+const FILE_NAME: &str = "recording.jsonl";
+/// How a keyframe's line starts.
+const KEYFRAME: &str = r#"{"keyframe":"#;
