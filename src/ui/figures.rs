@@ -1,0 +1,99 @@
+//! Figures as table cells. What was not measured is a dash.
+
+use ratatui::text::Span;
+
+use super::theme::{dim, plain};
+use crate::protocol::Passes;
+use crate::units;
+
+pub const DASH: &str = "–";
+
+/// Zeros are dim, so that the eye goes to the work.
+pub fn figure<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> Span<'static> {
+    match value.map(show) {
+        Some(text) if matches!(text.split([' ', '%']).next(), Some("0")) => dim(text),
+        Some(text) => plain(text),
+        None => dim(DASH),
+    }
+}
+
+/// `61%`, `0.4%`, `<0.1%`.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        0.0 => "0%".into(),
+        0.0..0.05 => "<0.1%".into(),
+        value @ -9.95..9.95 => format!("{value:.1}%"),
+        value => format!("{value:.0}%"),
+    }
+}
+
+/// `3.214`, `3.00e-4`, `NaN`.
+pub fn real(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".into(),
+        0.01..9.9995 => format!("{value:.3}"),
+        9.9995..99.995 => format!("{value:.2}"),
+        99.995..99_999.5 => units::three_digits(value),
+        _ => format!("{value:.2e}"),
+    }
+}
+
+/// `142`, `12.5K`.
+pub fn per_second(value: f64) -> String {
+    if value < 999.5 { units::three_digits(value) } else { units::count(value.round() as u64) }
+}
+
+pub fn flop_rate(flops_per_s: f64) -> String {
+    format!("{}/s", units::flop(flops_per_s))
+}
+
+/// `1 stage`, `2 stages`.
+pub fn counted(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+pub fn module_name(path: &str) -> &str {
+    if path.is_empty() { "(root)" } else { path }
+}
+
+pub fn ratio(part: u64, whole: u64) -> Option<f64> {
+    (whole > 0).then(|| part as f64 / whole as f64)
+}
+
+/// FLOP/s of one rank while it computes.
+pub fn achieved(flops: Option<Passes>, time_ns: Option<Passes>) -> Option<f64> {
+    Some(ratio(flops?.total(), time_ns?.total())? * 1e9)
+}
+
+/// One unit for a whole column, which its title names.
+#[derive(Clone, Copy)]
+pub struct Unit {
+    pub name: &'static str,
+    size: f64,
+}
+
+impl Unit {
+    pub fn of_work(largest: f64) -> Self {
+        Self::choose(largest, &["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"])
+    }
+
+    pub fn of_time(largest_ns: f64) -> Self {
+        Self::choose(largest_ns, &["ns", "µs", "ms", "s"])
+    }
+
+    /// The smallest unit in which the largest value takes four digits or fewer.
+    fn choose(largest: f64, names: &[&'static str]) -> Self {
+        let size = |power: usize| 1e3f64.powi(power as i32);
+        let fitting = (0..names.len()).find(|&power| largest < size(power) * 9999.5);
+        let power =
+            if largest == 0.0 { names.len() / 2 } else { fitting.unwrap_or(names.len() - 1) };
+        Self { name: names[power], size: size(power) }
+    }
+
+    pub fn cell(self, value: Option<f64>) -> Span<'static> {
+        figure(value, |value| match value / self.size {
+            small if small > 0.0 && small < 0.005 => "<0.01".into(),
+            value => units::three_digits(value),
+        })
+    }
+}

@@ -1,0 +1,228 @@
+//! Keys. Dispatch, the footer, the help and the manual's list all read the one table in `table`.
+
+mod table;
+
+use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+pub use table::SECTIONS;
+
+use super::state::{App, Dialog, Motion, View};
+use crate::protocol::State;
+use crate::session::feed::Origin;
+
+/// Stands for Ctrl-C in the table.
+const CTRL_C: KeyCode = KeyCode::Char('\u{3}');
+
+/// Where there is a flag, it means forward, right or deeper.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Move(Motion),
+    Sideways(bool),
+    Deeper(bool),
+    Fold,
+    Show(View),
+    NextView(bool),
+    Open,
+    Back,
+    Filter,
+    Sort,
+    Reverse,
+    SelfFigures,
+    Baseline,
+    WholeRun,
+    FreezeView,
+    Seek(Motion),
+    Play,
+    Help,
+    Focus(bool),
+    Quit,
+    Leave,
+    Run(Errand),
+}
+
+/// An action that reaches the run or the disk, or opens a dialog that will.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    Attach,
+    Detach,
+    Probe(&'static str),
+    ToggleHook,
+    Choose,
+    Generate,
+    Submit,
+    Freeze,
+    Pause,
+    Step,
+    Shard,
+    Checkpoint,
+    Trace,
+    Write,
+    Stop,
+    Interrupt,
+}
+
+/// Where on the screen a key works.
+#[derive(Clone, Copy)]
+enum Place {
+    Always,
+    /// With no dialog open, like all down to `In`.
+    Views,
+    Tree,
+    /// The tree, or a module's detail.
+    Figures,
+    Sortable,
+    Filterable,
+    /// Wherever a module is selected.
+    Module,
+    Openable,
+    /// Wherever there is something to go back from.
+    Inside,
+    Detail,
+    In(View),
+    /// The views and the help.
+    Scrollable,
+    Help,
+    Dialog,
+    Quit,
+    Form,
+    Fields,
+    Samples,
+}
+
+/// What the source must offer for a key to exist at all.
+#[derive(Clone, Copy)]
+enum Need {
+    Nothing,
+    Running,
+    Verb(&'static str),
+    Kind(&'static str),
+    AnyKind,
+    From(Origin),
+    /// A live run or a recording.
+    Stream,
+}
+
+pub struct Section {
+    pub title: &'static str,
+    pub bindings: &'static [Binding],
+}
+
+pub struct Binding {
+    keys: &'static [(KeyCode, Action)],
+    pub help: &'static str,
+    place: Place,
+    need: Need,
+    /// Its word in the footer, and its claim to room there.
+    hint: Option<(&'static str, u8)>,
+}
+
+impl Binding {
+    pub fn is_offered(&self, app: &App) -> bool {
+        match self.need {
+            Need::Nothing => true,
+            Need::Running => app.is_running(),
+            Need::Verb(verb) => app.takes(verb),
+            Need::Kind(kind) => app.attaches(kind),
+            Need::AnyKind => app.takes("attach") && !app.latest.kinds.is_empty(),
+            Need::From(origin) => app.origin == origin,
+            Need::Stream => app.origin != Origin::Snapshot,
+        }
+    }
+
+    fn works(&self, app: &App) -> bool {
+        let form =
+            matches!(app.dialog, Some(Dialog::Filter(_) | Dialog::Attach(_) | Dialog::Generate));
+        let sortable = app.shows_tree() || app.shows(View::Hooks);
+        let here = match (self.place, &app.dialog) {
+            (Place::Always, _)
+            | (Place::Views, None)
+            | (Place::Scrollable, None | Some(Dialog::Help(_)))
+            | (Place::Help, Some(Dialog::Help(_)))
+            | (Place::Dialog, Some(_))
+            | (Place::Quit, Some(Dialog::Quit))
+            | (Place::Fields, Some(Dialog::Attach(_) | Dialog::Generate))
+            | (Place::Samples, Some(Dialog::Generate)) => true,
+            (Place::Form, _) => form,
+            (Place::Tree, None) => app.shows_tree(),
+            (Place::Figures, None) => app.shows_tree() || app.detail,
+            (Place::Sortable, None) => sortable,
+            (Place::Filterable, None) => sortable || app.shows(View::Log),
+            (Place::Module, None) => app.module().is_some(),
+            (Place::Openable, None) => !app.detail && app.module().is_some(),
+            (Place::Inside, None) => !app.shows(View::Modules) || !app.filter().is_empty(),
+            (Place::Detail, None) => app.detail,
+            (Place::In(view), None) => app.shows(view),
+            _ => false,
+        };
+        here && self.is_offered(app)
+    }
+
+    /// `s S`, `1-8`.
+    pub fn names(&self) -> Vec<String> {
+        match self.keys {
+            [(first, Action::Show(_)), .., (last, _)] => vec![format!("{first}-{last}")],
+            keys => keys.iter().map(|(key, _)| name(*key)).collect(),
+        }
+    }
+
+    /// A key that toggles is named for what it would do now.
+    fn word(&self, app: &App) -> Option<(&'static str, u8)> {
+        let (word, priority) = self.hint?;
+        Some(match self.keys[0].1 {
+            Action::Run(Errand::Pause) if app.latest.state == State::Paused => ("resume", 8),
+            Action::Run(Errand::Step) if app.latest.state == State::Paused => (word, 8),
+            Action::Run(Errand::Shard) if app.latest.unsharded => ("reshard", 8),
+            Action::Run(Errand::Freeze) if app.has_frozen_parameters() => ("unfreeze", priority),
+            Action::Run(Errand::Probe("memory")) if app.shows(View::Memory) => (word, 8),
+            Action::Run(Errand::Probe(_)) if app.detail => (word, 7),
+            Action::Back if app.dialog.is_none() && !app.detail && app.filter().is_empty() => {
+                return None;
+            }
+            Action::FreezeView if app.frozen => ("follow", 8),
+            Action::SelfFigures if app.outline.own => ("inclusive", 6),
+            Action::Baseline if app.outline.baseline.is_some() => ("unmark", 6),
+            Action::WholeRun if app.whole_run => ("recent", priority),
+            Action::Play if app.replay.playing => ("pause", priority),
+            _ => (word, priority),
+        })
+    }
+}
+
+pub fn action(app: &App, key: KeyEvent) -> Option<Action> {
+    let code = match key.modifiers.contains(KeyModifiers::CONTROL) {
+        true => (key.code == KeyCode::Char('c')).then_some(CTRL_C)?,
+        false => key.code,
+    };
+    working(app).flat_map(|binding| binding.keys).find(|(key, _)| *key == code).map(|key| key.1)
+}
+
+/// The keys, word and priority of each entry of the footer.
+pub fn hints(app: &App) -> impl Iterator<Item = (String, &'static str, u8)> {
+    working(app).filter_map(|binding| {
+        let (word, priority) = binding.word(app)?;
+        let pair = match binding.keys[0].1 {
+            Action::Sideways(_) | Action::Deeper(_) | Action::Seek(_) | Action::Move(_) => 2,
+            _ => 1,
+        };
+        Some((binding.names()[..pair].join(" "), word, priority))
+    })
+}
+
+fn working(app: &App) -> impl Iterator<Item = &'static Binding> {
+    SECTIONS.iter().flat_map(|section| section.bindings).filter(|binding| binding.works(app))
+}
+
+fn name(key: KeyCode) -> String {
+    match key {
+        CTRL_C => "Ctrl-C",
+        KeyCode::Up => "↑",
+        KeyCode::Down => "↓",
+        KeyCode::Left => "←",
+        KeyCode::Right => "→",
+        KeyCode::PageUp => "PgUp",
+        KeyCode::PageDown => "PgDn",
+        KeyCode::BackTab => "Shift-Tab",
+        KeyCode::Enter => "Enter",
+        _ => return key.to_string(),
+    }
+    .into()
+}

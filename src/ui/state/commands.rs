@@ -1,0 +1,159 @@
+//! Keys that reach the run or the disk.
+
+use std::path::PathBuf;
+
+use super::{App, Dialog, Effect, Field, Form, Role};
+use crate::pattern;
+use crate::protocol::{Command, Owner, State};
+use crate::session::feed::{Origin, Request};
+use crate::ui::Exit;
+use crate::ui::figures::module_name;
+use crate::ui::keys::Errand;
+
+const DEFAULT_KINDS: [&str; 2] = ["flops", "time"];
+
+impl App {
+    /// Ctrl-C, SIGINT or SIGTERM.
+    pub fn interrupt(&mut self) {
+        if self.role == Role::Visitor || !self.is_running() {
+            self.effects.push(Effect::Exit(self.leaving()));
+        } else if self.stopping.is_some() {
+            self.effects.push(Effect::Exit(Exit::Abort));
+        } else {
+            self.stop();
+        }
+    }
+
+    /// Whether the selected module has a hook of this kind, so that its key would detach.
+    pub fn is_hooked(&self, kind: &str) -> bool {
+        self.module_index().is_some_and(|module| self.outline.tree.has_hook(module, kind))
+    }
+
+    pub fn has_frozen_parameters(&self) -> bool {
+        self.module().is_some_and(|module| module.info.trainable < module.info.params)
+    }
+
+    pub(super) fn command(&mut self, errand: Errand) {
+        let pattern = pattern::subtree(self.module().map_or("", |module| &module.info.path));
+        match errand {
+            Errand::Attach => {
+                let kinds: Vec<_> =
+                    DEFAULT_KINDS.into_iter().filter(|k| self.attaches(k)).collect();
+                self.set_hooks(true, &kinds, &pattern);
+            }
+            Errand::Detach => self.set_hooks(false, &["all"], &pattern),
+            Errand::Probe(kind) => self.set_hooks(!self.is_hooked(kind), &[kind], &pattern),
+            Errand::ToggleHook => self.toggle_hook(),
+            Errand::Choose => {
+                self.dialog = Some(Dialog::Attach(Form::new(vec![
+                    ("kind", Field::choice(&self.latest.kinds, 0)),
+                    ("pattern", Field::text(&pattern)),
+                    ("action", Field::choice(&["attach", "detach"], 0)),
+                ])));
+            }
+            Errand::Generate => {
+                self.sampler.prepare(self.takes("unshard"));
+                self.dialog = Some(Dialog::Generate);
+            }
+            Errand::Submit => self.submit(),
+            Errand::Freeze if self.has_frozen_parameters() => {
+                self.send(format!("unfreeze {pattern}"), vec![Command::Unfreeze { pattern }]);
+            }
+            Errand::Freeze => {
+                self.send(format!("freeze {pattern}"), vec![Command::Freeze { pattern }]);
+            }
+            Errand::Pause if self.latest.state == State::Paused => self.send_verb(Command::Resume),
+            Errand::Pause => self.send_verb(Command::Pause),
+            Errand::Step => self.send_verb(Command::Step),
+            Errand::Shard if self.latest.unsharded => self.send_verb(Command::Reshard),
+            Errand::Shard => self.send_verb(Command::Unshard),
+            Errand::Checkpoint => self.send_verb(Command::Checkpoint),
+            Errand::Trace => {
+                let ticket = self.notices.open("trace the next steps".into(), 1, false)[0];
+                let file = self.file(format!("trace-{}.json", self.latest.step));
+                self.effects.push(Effect::Send(Request::Trace { ticket, file }));
+            }
+            Errand::Write => {
+                let name = format!("snapshot-{}.json", self.snapshot.step);
+                let ticket = self.notices.open(format!("write {name}"), 1, true)[0];
+                let (snapshot, file) = (self.snapshot.clone(), self.file(name));
+                self.effects.push(Effect::Write { ticket, snapshot, file });
+            }
+            Errand::Stop => self.stop(),
+            Errand::Interrupt => self.interrupt(),
+        }
+    }
+
+    /// A recording names a folder on whatever machine made it, so its files go in the current one.
+    fn file(&self, name: String) -> PathBuf {
+        let folder = self.latest.run.dir.as_deref().filter(|_| self.origin == Origin::Live);
+        PathBuf::from(folder.unwrap_or_default()).join(name)
+    }
+
+    fn stop(&mut self) {
+        self.dialog = None;
+        if !self.is_running() {
+            return self.effects.push(Effect::Exit(Exit::Ended));
+        }
+        let label = match self.role {
+            Role::Owner => "stop after this step (Ctrl-C ends it at once)",
+            Role::Visitor => "stop after this step",
+        };
+        self.stopping = self.send(label.into(), vec![Command::Stop]).pop();
+    }
+
+    fn submit(&mut self) {
+        match self.dialog.take() {
+            Some(Dialog::Filter(_)) => {}
+            _ if !self.is_running() => self.notices.say(Err("the run has ended".into())),
+            Some(Dialog::Attach(form)) => {
+                let attach = form.value("action") == "attach";
+                self.set_hooks(attach, &[form.value("kind")], form.value("pattern").trim());
+            }
+            dialog => {
+                let command = Command::Generate(self.sampler.request());
+                let ticket = self.send("generate".into(), vec![command])[0];
+                self.sampler.expect(ticket, self.latest.step);
+                self.dialog = dialog;
+            }
+        }
+    }
+
+    /// The engine's own hooks go to the run too, which refuses and says why.
+    fn toggle_hook(&mut self) {
+        let Some(info) = self.inventory.selected().map(|hook| hook.info.clone()) else { return };
+        let on = self.inventory.is_on(self.inventory.cursor.at());
+        match info.owner {
+            Owner::Foreign => {
+                let reason = "this hook belongs to the job, and dstop never removes those";
+                return self.notices.say(Err(reason.into()));
+            }
+            Owner::User if on => self.inventory.keep_selected(),
+            _ => {}
+        }
+        self.set_hooks(!on, &[&info.kind], &info.module);
+    }
+
+    fn set_hooks(&mut self, attach: bool, kinds: &[&str], pattern: &str) {
+        let command = |kind: &&str| match (kind.to_string(), pattern.to_owned()) {
+            (kind, pattern) if attach => Command::Attach { kind, pattern },
+            (kind, pattern) => Command::Detach { kind, pattern },
+        };
+        let commands: Vec<_> = kinds.iter().map(command).collect();
+        if let Some(verb) = commands.first().map(Command::verb) {
+            self.send(format!("{verb} {} {}", kinds.join(", "), module_name(pattern)), commands);
+        }
+    }
+
+    fn send_verb(&mut self, command: Command) {
+        self.send(command.verb().into(), vec![command]);
+    }
+
+    fn send(&mut self, label: String, commands: Vec<Command>) -> Vec<u64> {
+        let tickets = self.notices.open(label, commands.len(), false);
+        for (&ticket, command) in tickets.iter().zip(commands) {
+            self.effects.push(Effect::Send(Request::Command { ticket, command }));
+        }
+        tickets
+    }
+}

@@ -1,0 +1,280 @@
+//! What the screen remembers, and how keys and updates change it. No drawing, no I/O, no clock.
+
+mod actions;
+mod baseline;
+mod commands;
+mod form;
+mod inventory;
+mod notices;
+mod outline;
+mod position;
+mod tree;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use baseline::{Baseline, Change, Shift};
+pub use form::{Field, Form, Sampler};
+pub use inventory::{HookSort, Inventory};
+pub use notices::{Notice, Notices};
+pub use outline::{Outline, Sort};
+pub use position::{Cursor, Motion, Replay, Scroll, Zoom};
+pub use tree::{Figures, MARKS};
+
+use super::Exit;
+use crate::profile::{ModuleRow, Snapshot};
+use crate::protocol::{Bytes, State};
+use crate::session::feed::{Origin, Request, Update};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum View {
+    Modules,
+    Hooks,
+    Timeline,
+    Memory,
+    Metrics,
+    Findings,
+    Log,
+    Config,
+}
+
+impl View {
+    /// A view's digit is its place here, whether or not the others are offered.
+    pub const ALL: [Self; 8] = [
+        Self::Modules,
+        Self::Hooks,
+        Self::Timeline,
+        Self::Memory,
+        Self::Metrics,
+        Self::Findings,
+        Self::Log,
+        Self::Config,
+    ];
+}
+
+/// Whether this command started the run, and so whether interrupting it stops the run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Owner,
+    Visitor,
+}
+
+pub enum Dialog {
+    Help(Scroll),
+    Quit,
+    Filter(Form),
+    Attach(Form),
+    Generate,
+}
+
+/// What the event loop is to do on the screen's behalf.
+#[derive(Debug, PartialEq)]
+pub enum Effect {
+    Send(Request),
+    Write { ticket: u64, snapshot: Arc<Snapshot>, file: PathBuf },
+    Exit(Exit),
+}
+
+pub struct App {
+    pub origin: Origin,
+    role: Role,
+    /// The one on screen, which falls behind `latest` while the view is frozen.
+    pub snapshot: Arc<Snapshot>,
+    pub latest: Arc<Snapshot>,
+    pub frozen: bool,
+    pub closed: bool,
+    pub view: View,
+    /// The selected module's detail covers the view.
+    pub detail: bool,
+    pub dialog: Option<Dialog>,
+    pub outline: Outline,
+    pub inventory: Inventory,
+    pub finding: Cursor,
+    /// Of the view on screen, if it has no selection.
+    pub scroll: Scroll,
+    pub zoom: Zoom,
+    pub whole_run: bool,
+    pub log_filter: String,
+    /// The log stands still while the user has scrolled back in it.
+    pub held_log: Option<Arc<Snapshot>>,
+    pub sampler: Sampler,
+    pub replay: Replay,
+    pub notices: Notices,
+    /// The ticket of the request to stop, whose answer closes the screen.
+    pub stopping: Option<u64>,
+    effects: Vec<Effect>,
+}
+
+impl App {
+    pub fn new(origin: Origin, role: Role) -> Self {
+        Self {
+            origin,
+            role,
+            snapshot: Arc::default(),
+            latest: Arc::default(),
+            frozen: false,
+            closed: false,
+            view: View::Modules,
+            detail: false,
+            dialog: None,
+            outline: Outline::default(),
+            inventory: Inventory::default(),
+            finding: Cursor::default(),
+            scroll: Scroll::default(),
+            zoom: Zoom::default(),
+            whole_run: false,
+            log_filter: String::new(),
+            held_log: None,
+            sampler: Sampler::default(),
+            replay: Replay::default(),
+            notices: Notices::default(),
+            stopping: None,
+            effects: Vec::new(),
+        }
+    }
+
+    pub fn receive(&mut self, update: Update) {
+        match update {
+            Update::Snapshot(snapshot) => {
+                self.latest = snapshot.into();
+                self.catch_up();
+            }
+            Update::Position { frame, frames } => self.replay.arrive(frame, frames),
+            Update::Reply { ticket, outcome } => {
+                if self.stopping.take_if(|stop| *stop == ticket).is_some() && outcome.is_ok() {
+                    self.effects.push(Effect::Exit(Exit::Ended));
+                }
+                let sampled = self.sampler.answer(ticket, &outcome);
+                self.notices.answer(ticket, outcome, sampled);
+            }
+            Update::Closed => {
+                self.closed = true;
+                for ticket in self.notices.sent() {
+                    let outcome = Err(crate::failure::Failure::run("the run ended first"));
+                    self.sampler.answer(ticket, &outcome);
+                    self.notices.answer(ticket, outcome, false);
+                }
+            }
+        }
+        if self.stopping.is_some() && !self.is_running() {
+            self.effects.push(Effect::Exit(Exit::Ended));
+        }
+    }
+
+    /// Says how many rows the tree has room for.
+    pub fn resize(&mut self, rows: usize) {
+        self.outline.fit(rows);
+    }
+
+    pub fn awaits_tick(&self) -> bool {
+        self.replay.playing || self.notices.is_ageing()
+    }
+
+    /// Returns whether anything on screen has changed.
+    pub fn tick(&mut self) -> bool {
+        let playing = self.replay.playing;
+        if let Some(frame) = self.replay.advance() {
+            self.effects.push(Effect::Send(Request::Seek(frame)));
+        }
+        self.notices.age() || playing != self.replay.playing
+    }
+
+    pub fn take_effects(&mut self) -> Vec<Effect> {
+        std::mem::take(&mut self.effects)
+    }
+
+    /// What closing the screen means when nobody chose to stop the run.
+    pub fn leaving(&self) -> Exit {
+        if self.is_running() && self.stopping.is_none() { Exit::LeftRunning } else { Exit::Ended }
+    }
+
+    pub fn is_running(&self) -> bool {
+        let over = matches!(self.latest.state, State::Finished | State::Failed);
+        self.origin == Origin::Live && !self.closed && !over
+    }
+
+    pub fn takes(&self, verb: &str) -> bool {
+        self.is_running() && self.latest.verbs.iter().any(|offered| offered == verb)
+    }
+
+    pub fn attaches(&self, kind: &str) -> bool {
+        self.takes("attach") && self.latest.kinds.iter().any(|offered| offered == kind)
+    }
+
+    /// A view is left out once steps have shown that the source has nothing for it.
+    pub fn offers(&self, view: View) -> bool {
+        let Snapshot { step, phases, ranks, modules, .. } = &*self.snapshot;
+        let has_figures = match view {
+            View::Timeline => !phases.is_empty() || ranks.iter().any(|r| r.timeline.is_some()),
+            View::Memory => {
+                self.attaches("memory")
+                    || ranks.iter().any(|rank| rank.bytes != Bytes::default())
+                    || modules.iter().any(|module| module.memory.is_some())
+            }
+            _ => true,
+        };
+        has_figures || *step == 0 || view == self.view
+    }
+
+    /// Whether this view is on screen with no detail over it.
+    pub fn shows(&self, view: View) -> bool {
+        self.view == view && !self.detail
+    }
+
+    pub fn shows_tree(&self) -> bool {
+        self.shows(View::Modules) || self.shows(View::Memory)
+    }
+
+    /// The module that keys act on.
+    pub fn module(&self) -> Option<&ModuleRow> {
+        self.module_index().map(|index| &self.snapshot.modules[index])
+    }
+
+    pub fn module_index(&self) -> Option<usize> {
+        let path = match self.view {
+            _ if self.detail || self.shows_tree() => return self.outline.selected(),
+            View::Hooks => &self.inventory.selected()?.info.module,
+            View::Findings => self.snapshot.findings.get(self.finding.at())?.module.as_ref()?,
+            _ => return None,
+        };
+        self.outline.tree.find(path)
+    }
+
+    /// The filter of the view on screen.
+    pub fn filter(&self) -> &str {
+        match self.view {
+            _ if self.detail => "",
+            View::Modules | View::Memory => self.outline.filter(),
+            View::Hooks => self.inventory.filter(),
+            View::Log => &self.log_filter,
+            _ => "",
+        }
+    }
+
+    fn catch_up(&mut self) {
+        if self.frozen {
+            return;
+        }
+        let old = std::mem::replace(&mut self.snapshot, self.latest.clone());
+        let findings = &self.snapshot.findings;
+        let same = old.findings.get(self.finding.at()).and_then(|was| {
+            let subject = (&was.kind, &was.module, was.rank);
+            findings.iter().position(|now| (&now.kind, &now.module, now.rank) == subject)
+        });
+        self.finding.place(same, findings.len());
+        self.outline.refresh(self.snapshot.clone());
+        self.inventory.refresh(self.snapshot.clone());
+    }
+}
+
+/// Text is looked for anywhere, in any case; with a star it is a pattern for the first of `texts`.
+pub fn passes(filter: &str, texts: &[&str]) -> bool {
+    if filter.contains('*') {
+        return crate::pattern::matches(filter, texts[0]);
+    }
+    let holds = |text: &&str| {
+        let mut parts = text.as_bytes().windows(filter.len());
+        parts.any(|part| part.eq_ignore_ascii_case(filter.as_bytes()))
+    };
+    filter.is_empty() || texts.iter().any(holds)
+}

@@ -1,0 +1,271 @@
+//! Which modules are listed, and in what order: folds, filter, sort and the selection.
+
+use std::sync::Arc;
+
+use super::tree::{Figures, Tree};
+use super::{Baseline, Change, Cursor, Motion, passes};
+use crate::profile::Snapshot;
+use crate::ui::figures::achieved;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Sort {
+    #[default]
+    Model,
+    Time,
+    Flops,
+    Rate,
+    Params,
+    Activations,
+    Peak,
+    Change,
+}
+
+#[derive(Default)]
+pub struct Outline {
+    snapshot: Arc<Snapshot>,
+    pub tree: Tree,
+    /// The modules listed.
+    pub rows: Vec<usize>,
+    pub cursor: Cursor,
+    pub open: Vec<bool>,
+    /// Whether a listed module is the last listed child of its parent.
+    pub last: Vec<bool>,
+    /// Whether a module passes the filter. Those above it are listed too.
+    pub matched: Vec<bool>,
+    pub sort: Sort,
+    pub reversed: bool,
+    /// Figures are self figures, not inclusive ones.
+    pub own: bool,
+    pub baseline: Option<Baseline>,
+    filter: String,
+    /// The rows that fit on screen, which decide the folds until the user makes one.
+    room: usize,
+    folded_by_hand: bool,
+}
+
+impl Outline {
+    pub fn refresh(&mut self, snapshot: Arc<Snapshot>) {
+        let old = std::mem::replace(&mut self.snapshot, snapshot);
+        let (was, now) = (old.modules.iter(), self.snapshot.modules.iter());
+        let reshaped = !was.map(|m| &m.info.path).eq(now.map(|m| &m.info.path));
+        let mut selected = self.selected();
+        if reshaped {
+            let old_tree = std::mem::replace(&mut self.tree, Tree::new(&self.snapshot.modules));
+            let paths = self.snapshot.modules.iter().map(|module| &module.info.path);
+            self.open =
+                paths.map(|path| old_tree.find(path).is_some_and(|i| self.open[i])).collect();
+            selected = selected.and_then(|module| {
+                old_tree.lineage(module).find_map(|i| self.tree.find(&old.modules[i].info.path))
+            });
+            self.apply_filter();
+            self.fold_to_fit();
+        }
+        if reshaped || !old.hooks.iter().map(|h| h.id).eq(self.snapshot.hooks.iter().map(|h| h.id))
+        {
+            self.tree.mark(&self.snapshot.hooks);
+        }
+        self.tree.measure(&self.snapshot);
+        if reshaped || self.sort != Sort::Model {
+            self.list(selected);
+        }
+    }
+
+    pub fn selected(&self) -> Option<usize> {
+        self.rows.get(self.cursor.at()).copied()
+    }
+
+    pub fn filter(&self) -> &str {
+        &self.filter
+    }
+
+    /// Self figures compare across levels, so sorting them ranks all modules in one list.
+    pub fn is_flat(&self) -> bool {
+        self.own && self.sort != Sort::Model
+    }
+
+    pub fn figures(&self, module: usize) -> Figures {
+        if self.own { self.tree.own[module] } else { Figures::of(&self.snapshot.modules[module]) }
+    }
+
+    pub fn change(&self, module: usize) -> Option<Change> {
+        self.baseline.as_ref()?.change(
+            &self.snapshot.modules[module],
+            self.figures(module),
+            self.own,
+        )
+    }
+
+    /// Makes a change to the settings, and lists the modules again.
+    pub fn adjust(&mut self, change: impl FnOnce(&mut Self)) {
+        change(self);
+        self.list(self.selected());
+    }
+
+    pub fn toggle_baseline(&mut self) {
+        let marked = self.baseline.take().is_none();
+        self.baseline = marked.then(|| Baseline::new(self.snapshot.clone()));
+        if self.sort == Sort::Change {
+            self.adjust(|outline| outline.sort = Sort::Model);
+        }
+    }
+
+    pub fn set_filter(&mut self, filter: &str) {
+        let selected = self.selected();
+        self.filter = filter.into();
+        self.apply_filter();
+        match selected.filter(|&module| self.matched[module]) {
+            Some(module) => self.reveal(module),
+            None => self.list(self.matched.iter().position(|&matched| matched)),
+        }
+    }
+
+    /// Selects a module, and undoes whatever folds or filter hide it.
+    pub fn reveal(&mut self, module: usize) {
+        if !self.matched[module] && !self.rows.contains(&module) {
+            self.filter.clear();
+            self.apply_filter();
+        }
+        if self.filter.is_empty() {
+            self.tree.lineage(module).skip(1).for_each(|above| self.open[above] = true);
+        }
+        self.list(Some(module));
+    }
+
+    /// Folds the selected module, or else goes to its parent.
+    pub fn close(&mut self) {
+        let Some(module) = self.selected() else { return };
+        match self.tree.nodes[module].parent {
+            _ if self.can_fold(module) && self.open[module] => self.toggle(),
+            Some(parent) => self.list(Some(parent)),
+            None => {}
+        }
+    }
+
+    /// Unfolds the selected module, or else goes to its first child.
+    pub fn expand(&mut self) {
+        match self.selected().filter(|&module| self.can_fold(module)) {
+            Some(module) if self.open[module] => self.cursor.go(Motion::Forward),
+            _ => self.toggle(),
+        }
+    }
+
+    pub fn toggle(&mut self) {
+        if let Some(module) = self.selected().filter(|&module| self.can_fold(module)) {
+            self.folded_by_hand = true;
+            self.adjust(|outline| outline.open[module] ^= true);
+        }
+    }
+
+    /// Opens the highest level that has a fold, or folds the deepest level shown.
+    pub fn deepen(&mut self, deeper: bool) {
+        let foldable = self.rows.iter().filter(|&&m| self.can_fold(m) && self.open[m] != deeper);
+        let depths = foldable.map(|&module| self.tree.nodes[module].depth);
+        let Some(level) = (if deeper { depths.min() } else { depths.max() }) else { return };
+        self.folded_by_hand = true;
+        for (open, node) in self.open.iter_mut().zip(&self.tree.nodes) {
+            *open = if deeper { *open || node.depth <= level } else { *open && node.depth < level };
+        }
+        self.list(self.selected());
+    }
+
+    pub fn fit(&mut self, room: usize) {
+        if std::mem::replace(&mut self.room, room) != room {
+            self.fold_to_fit();
+            if let Some(module) = self.selected() {
+                self.reveal(module);
+            }
+        }
+    }
+
+    fn can_fold(&self, module: usize) -> bool {
+        !self.tree.nodes[module].children.is_empty() && self.filter.is_empty() && !self.is_flat()
+    }
+
+    /// Opens whole levels while they fit or the screen is half empty, then the first branches.
+    fn fold_to_fit(&mut self) {
+        if self.folded_by_hand {
+            return;
+        }
+        let nodes = &self.tree.nodes;
+        let mut widths = vec![0; nodes.iter().map(|node| node.depth + 1).max().unwrap_or(0)];
+        nodes.iter().for_each(|node| widths[node.depth] += 1);
+        let (mut rows, mut levels) = (0, 0);
+        for width in widths {
+            if levels > 1 && rows + width > self.room && rows * 2 > self.room {
+                break;
+            }
+            (rows, levels) = (rows + width, levels + 1);
+        }
+        for (index, node) in nodes.iter().enumerate() {
+            let listed = node.parent.is_none_or(|parent| self.open[parent]);
+            let extra =
+                node.depth + 1 >= levels && listed && rows + node.children.len() <= self.room;
+            rows += if extra { node.children.len() } else { 0 };
+            self.open[index] = node.depth + 1 < levels || extra;
+        }
+    }
+
+    fn apply_filter(&mut self) {
+        let infos = self.snapshot.modules.iter().map(|module| &module.info);
+        self.matched = infos.map(|m| passes(&self.filter, &[&m.path, &m.type_name])).collect();
+    }
+
+    /// Lists the modules, and selects this one or the nearest listed one above it.
+    fn list(&mut self, selected: Option<usize>) {
+        self.rows.clear();
+        if self.is_flat() {
+            self.rows = self.sorted((0..self.matched.len()).filter(|&module| self.matched[module]));
+        } else {
+            self.list_tree();
+        }
+        let mut wanted = selected.into_iter().flat_map(|module| self.tree.lineage(module));
+        let at = wanted.find_map(|module| self.rows.iter().position(|&row| row == module));
+        self.cursor.place(at, self.rows.len());
+    }
+
+    fn list_tree(&mut self) {
+        let mut wanted = self.matched.clone();
+        for (index, node) in self.tree.nodes.iter().enumerate().rev() {
+            if let Some(parent) = node.parent {
+                wanted[parent] |= wanted[index];
+            }
+        }
+        self.last = vec![false; wanted.len()];
+        let (mut pending, mut family) = (Vec::new(), &self.tree.roots[..]);
+        loop {
+            let siblings = self.sorted(family.iter().copied().filter(|&module| wanted[module]));
+            if let Some(&last) = siblings.last() {
+                self.last[last] = true;
+            }
+            pending.extend(siblings.into_iter().rev());
+            let Some(module) = pending.pop() else { break };
+            self.rows.push(module);
+            let open = self.open[module] || !self.filter.is_empty();
+            family = if open { &self.tree.nodes[module].children } else { &[] };
+        }
+    }
+
+    /// Largest first unless reversed; what was not measured comes last either way.
+    fn sorted(&self, modules: impl Iterator<Item = usize>) -> Vec<usize> {
+        let sign = if self.reversed { 1.0 } else { -1.0 };
+        let key = |module| self.key(module).map_or(f64::INFINITY, |key| sign * key);
+        let mut keyed: Vec<_> = modules.map(|module| (key(module), module)).collect();
+        keyed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        keyed.into_iter().map(|(_, module)| module).collect()
+    }
+
+    fn key(&self, module: usize) -> Option<f64> {
+        let figures = || self.figures(module);
+        let count = match self.sort {
+            Sort::Model => return Some(-(module as f64)),
+            Sort::Rate => return achieved(figures().flops, figures().time_ns),
+            Sort::Change => return Some(self.change(module)?.time?.difference.abs()),
+            Sort::Time => figures().total_ns(),
+            Sort::Flops => figures().total_flops(),
+            Sort::Params => Some(figures().params),
+            Sort::Activations => figures().activations,
+            Sort::Peak => figures().peak,
+        };
+        count.map(|count| count as f64)
+    }
+}

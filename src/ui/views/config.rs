@@ -1,0 +1,112 @@
+//! The resolved config with the origin of each value, and what the run stands on.
+
+use ratatui::buffer::Buffer;
+use serde_json::Value;
+
+use super::header::peak_origin;
+use super::{GUTTER, WIDE};
+use crate::profile::Snapshot;
+use crate::ui::figures::{figure, flop_rate};
+use crate::ui::state::App;
+use crate::ui::theme::{ACCENT, bold, dim, plain, tint};
+use crate::ui::widgets::lines::{beside, blank, hanging, heading, join, left, spaced};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, row};
+
+const RANKS_LISTED: usize = 64;
+
+pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+    let (snapshot, width) = (&*app.snapshot, area.width());
+    let lines = if width >= WIDE && snapshot.config.is_some() {
+        let half = (width - GUTTER) / 2;
+        let second = spaced([run(snapshot, half), ranks(snapshot, half)]);
+        beside(settings(snapshot, half), second, half, GUTTER)
+    } else {
+        spaced([settings(snapshot, width), run(snapshot, width), ranks(snapshot, width)])
+    };
+    area.page(screen, lines, &app.scroll);
+}
+
+fn settings(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let Some(config) = &snapshot.config else { return Vec::new() };
+    let mut entries = Vec::new();
+    flatten(String::new(), config, &mut entries);
+    let key_width = entries.iter().map(|(key, _)| key.len() + 2).max().unwrap_or(0).min(width / 2);
+    let value_width = (width - key_width) * 3 / 5;
+    let mut lines = vec![heading("Settings", row![dim("and where each came from")], width)];
+    for (key, value) in entries {
+        let mut keys = std::iter::successors(Some(&key[..]), |key| Some(key.rsplit_once('.')?.0));
+        let origin = keys.find_map(|key| snapshot.origins.get(key)).map_or("", String::as_str);
+        let usual = origin.starts_with("default");
+        let (table, name) = key.split_at(key.rfind('.').map_or(0, |dot| dot + 1));
+        let lead = left(row![dim(table), plain(name)], key_width);
+        let style = if usual { plain("") } else { bold("") }.style;
+        let value = hanging(lead, &value.to_string(), style, key_width + value_width);
+        let style = if usual { dim("") } else { tint("", ACCENT) }.style;
+        let room = (width - key_width - value_width).saturating_sub(2);
+        let origin = hanging(Line::default(), origin, style, room);
+        lines.extend(beside(value, origin, key_width + value_width, 2));
+    }
+    lines
+}
+
+fn flatten<'a>(key: String, value: &'a Value, entries: &mut Vec<(String, &'a Value)>) {
+    match value {
+        Value::Object(table) => {
+            for (name, value) in table {
+                let key = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
+                flatten(key, value, entries);
+            }
+        }
+        Value::Null => {}
+        _ => entries.push((key, value)),
+    }
+}
+
+fn run(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let Snapshot { run, hardware, .. } = snapshot;
+    let peak = |peak| format!("{} {}", flop_rate(peak as f64), peak_origin(snapshot));
+    let facts = [
+        ("name", run.name.clone()),
+        ("model", run.model.clone()),
+        ("folder", run.dir.clone()),
+        ("resumed from", snapshot.resumed_from.map(|step| format!("step {step}"))),
+        ("hardware", (!hardware.devices.is_empty()).then(|| hardware.devices.join(", "))),
+        ("peak", hardware.peak_flops.map(peak)),
+    ];
+    let versions =
+        snapshot.versions.iter().map(|(name, version)| (&name[..], Some(version.clone())));
+    let mut lines = vec![heading("Run", Line::default(), width)];
+    for (label, text) in facts.into_iter().chain(versions) {
+        let lead = join([left(row![dim(label)], 12), Line::default()], blank(2));
+        lines.extend(
+            text.iter().flat_map(|text| hanging(lead.clone(), text, plain("").style, width)),
+        );
+    }
+    lines
+}
+
+fn ranks(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let ranks = &snapshot.ranks[..snapshot.ranks.len().min(RANKS_LISTED)];
+    if ranks.is_empty() {
+        return Vec::new();
+    }
+    let device = |row: usize| ranks[row].device.as_ref();
+    let columns = vec![
+        Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
+        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(3),
+        Column::number("REPLICA", 7, |row| plain(ranks[row].replica.to_string())).priority(3),
+        Column::number("PID", 7, |row| plain(ranks[row].pid.to_string())),
+        Column::number("DEVICE", 7, |row| figure(device(row), |device| device.id.clone()))
+            .priority(2),
+        Column::number("THREADS", 7, |row| {
+            figure(device(row).and_then(|d| d.threads), |n| n.to_string())
+        })
+        .priority(1),
+        Column::text("HOST", 8..32, |row, _| row![plain(&ranks[row].host)]).priority(4),
+    ];
+    let cut = format!("first {} of {}", ranks.len(), snapshot.ranks.len());
+    let note = if ranks.len() < snapshot.ranks.len() { row![dim(cut)] } else { Line::default() };
+    [vec![heading("Ranks", note, width)], Table::new(columns, width).lines(0..ranks.len())].concat()
+}

@@ -1,0 +1,250 @@
+//! Everything known about one module.
+
+use std::cmp::Reverse;
+
+use ratatui::buffer::Buffer;
+
+use super::header::peak_origin;
+use super::modules::step_on_all_ranks;
+use super::{GUTTER, WIDE, names, numerics};
+use crate::profile::ModuleRow;
+use crate::protocol::{Op, Pass, Passes, Phase};
+use crate::ui::figures::{achieved, counted, figure, flop_rate, module_name, percent, ratio};
+use crate::ui::state::{App, Figures};
+use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, tint};
+use crate::ui::widgets::bars::{meter, sparkline};
+use crate::ui::widgets::chart::{Chart, Point};
+use crate::ui::widgets::lines::{
+    beside, blank, clip, flow, hanging, heading, join, labelled, remark, spaced,
+};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, row};
+use crate::units;
+
+const OPERATIONS_LISTED: usize = 64;
+
+pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+    let Some(index) = app.outline.selected() else {
+        return area.explain(screen, "The module is gone.");
+    };
+    let (module, figures) = (&app.snapshot.modules[index], app.outline.figures(index));
+    area.stack(screen, vec![clip(names::in_full(&module.info), area.width())]);
+    let wide = area.width() >= WIDE;
+    let width = if wide { (area.width() - GUTTER) / 2 } else { area.width() };
+    let section = |title: &str, note: Line, lines: Vec<Line>| match lines.is_empty() {
+        true => lines,
+        false => [vec![heading(title, note, width)], lines].concat(),
+    };
+    let unhooked = |kind, key| match app.attaches(kind) {
+        true if app.is_hooked(kind) => remark("Waiting for a step.", width),
+        true => remark(&format!("Not measured. {key} attaches the hook."), width),
+        false => Vec::new(),
+    };
+    let mode =
+        || if app.outline.own { row![tint("self", WARNING)] } else { row![dim("inclusive")] };
+    let cost = section("Per step", mode(), cost(app, index, &figures, width));
+    let inside = section("Operations", mode(), operations(app, index, width, OPERATIONS_LISTED));
+    let history =
+        section("Time", row![dim("recent samples, inclusive")], history(module, wide, width));
+    let ranks = section("Ranks", row![dim("inclusive")], ranks(module, width));
+    let memory = module.memory.map_or_else(|| unhooked("memory", "m"), |_| memory(&figures, width));
+    let memory = section("Memory", row![dim("one micro-batch")], memory);
+    let values = module.numerics.as_ref();
+    let values = values.map_or_else(|| unhooked("numerics", "N"), |n| numerics::lines(n, width));
+    let values = section("Numerics", Line::default(), values);
+    let traffic = figures.traffic.map(|traffic| {
+        let moved = labelled("moved", plain(units::bytes(traffic.bytes)));
+        join([moved, labelled("blocked", plain(units::duration(traffic.blocked_ns)))], blank(3))
+    });
+    let traffic = section("Traffic", row![dim("per step, all ranks")], Vec::from_iter(traffic));
+    let body = if wide {
+        let second = spaced([history, ranks, memory, values, traffic]);
+        beside(spaced([cost, inside]), second, width, GUTTER)
+    } else {
+        spaced([cost, inside, values, memory, history, ranks, traffic])
+    };
+    area.page(screen, spaced([facts(app, module, area.width()), body]), &app.scroll);
+}
+
+fn facts(app: &App, module: &ModuleRow, width: usize) -> Vec<Line> {
+    let info = &module.info;
+    let mut facts = vec![labelled("params", plain(units::count(info.params)))];
+    if info.trainable < info.params {
+        facts.push(labelled("trainable", plain(units::count(info.trainable))));
+    }
+    facts.extend(module.calls.map(|calls| labelled("calls", plain(units::count(calls)))));
+    if app.snapshot.run.stages.is_some_and(|stages| stages > 1) && !info.stages.is_empty() {
+        let stages: Vec<_> = info.stages.iter().map(u32::to_string).collect();
+        facts.push(labelled("stage", plain(stages.join(", "))));
+    }
+    let hooks = app.snapshot.hooks.iter().filter(|hook| hook.info.module == info.path);
+    let hooks: Vec<_> =
+        hooks.map(|hook| row![tint(&hook.info.kind, owner(hook.info.owner).1)]).collect();
+    let hooks = if hooks.is_empty() { row![dim("none")] } else { join(hooks, blank(1)) };
+    facts.push(join([row![dim("hooks")], hooks], blank(1)));
+    let mut lines = flow(facts, 3, width);
+    for (label, shapes) in [("in  ", &module.inputs), ("out ", &module.outputs)] {
+        if !shapes.is_empty() {
+            lines.extend(hanging(row![dim(label)], &shapes.join("  "), plain("").style, width));
+        }
+    }
+    if info.compiled {
+        lines.extend(remark("A torch.compile region: dstop does not look inside it.", width));
+    }
+    lines
+}
+
+fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
+    if figures.flops.is_none() && figures.time_ns.is_none() {
+        let remedy = if app.attaches("flops") { " a attaches the hooks." } else { "" };
+        return remark(&format!("Not measured.{remedy}"), width);
+    }
+    let mut passes: Vec<(_, fn(&Passes) -> u64)> =
+        vec![("forward", |p| p.forward), ("backward", |p| p.backward)];
+    if figures.flops.iter().chain(&figures.time_ns).any(|passes| passes.recompute > 0) {
+        passes.push(("recompute", |p| p.recompute));
+    }
+    passes.push(("total", Passes::total));
+    let flops = |row: usize| figures.flops.as_ref().map(passes[row].1);
+    let time = |row: usize| figures.time_ns.as_ref().map(passes[row].1);
+    let rate = |row| Some(ratio(flops(row)?, time(row)?)? * 1e9);
+    let stages = &app.snapshot.modules[index].info.stages;
+    let runner = app.snapshot.ranks.iter().find(|r| stages.is_empty() || stages.contains(&r.stage));
+    let peak = runner.and_then(|rank| rank.device.as_ref()?.peak_flops).filter(|&peak| peak > 0);
+    let of_peak = |row| Some(rate(row)? / peak? as f64);
+    let step = step_on_all_ranks(&app.snapshot);
+    let columns = vec![
+        Column::text("", 9..9, |row, _| row![plain(passes[row].0)]),
+        Column::number("WORK", 10, |row| figure(flops(row), |flops| units::flop(flops as f64))),
+        Column::number("TIME", 7, |row| figure(time(row), units::duration)),
+        Column::number("OF STEP", 7, |row| {
+            figure(time(row).zip(step).and_then(|(t, s)| ratio(t, s)), percent)
+        })
+        .priority(2),
+        Column::number("RATE", 12, |row| figure(rate(row), flop_rate)).priority(4),
+        Column::number("OF PEAK", 7, |row| figure(of_peak(row), percent)).priority(3),
+        Column::text("", 8..20, |row, width| {
+            of_peak(row).map_or(row![], |share| meter(share, width, GOOD))
+        })
+        .priority(1),
+    ];
+    let mut lines = Table::new(columns, width).lines(0..passes.len());
+    if let Some(peak) = peak {
+        let (origin, peak) = (peak_origin(&app.snapshot), flop_rate(peak as f64));
+        lines.extend(remark(&format!("One rank's {origin}peak is {peak}."), width));
+    }
+    if let Some((title, change)) = names::baseline_title(app).zip(app.outline.change(index)) {
+        let shifts =
+            [("FLOP", change.flops), ("time", change.time), ("memory", change.activations)];
+        let shifts = shifts.map(|(name, shift)| labelled(name, names::shift(shift)));
+        lines.push(join([row![plain(title)]].into_iter().chain(shifts), blank(3)));
+    }
+    lines
+}
+
+/// Says whose operations `operations` lists.
+pub fn scope(app: &App, index: usize) -> Line {
+    let name = module_name(&app.snapshot.modules[index].info.path);
+    row![plain(name), dim(if app.outline.own { " self" } else { "" })]
+}
+
+/// In at most `height` lines: the uncounted first, since they are missing from every total.
+pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<Line> {
+    let ops = gather(app, index);
+    if ops.is_empty() {
+        return remark("None reported.", width);
+    }
+    let longest = ops.iter().filter_map(|op| op.time_ns).max().unwrap_or_default();
+    let pass = |row: usize| match ops[row].pass {
+        Pass::Forward => ("fwd", phase_colour(Phase::Forward)),
+        Pass::Backward => ("bwd", phase_colour(Phase::Backward)),
+        Pass::Recompute => ("redo", phase_colour(Phase::Recompute)),
+    };
+    let columns = vec![
+        Column::text("OPERATION", 14..30, |row, _| {
+            row![plain(ops[row].name.trim_start_matches("aten::"))]
+        }),
+        Column::text("PASS", 4..4, |row, _| row![tint(pass(row).0, pass(row).1)]),
+        Column::number("CALLS", 5, |row| plain(units::count(ops[row].calls))).priority(3),
+        Column::number("WORK", 10, |row| match ops[row].flops {
+            None => tint("uncounted", WARNING),
+            flops => figure(flops, |flops| units::flop(flops as f64)),
+        }),
+        Column::number("TIME", 7, |row| figure(ops[row].time_ns, units::duration)).priority(4),
+        Column::text("", 6..12, |row, width| {
+            let share = ops[row].time_ns.and_then(|time| ratio(time, longest));
+            share.map_or(row![], |share| meter(share, width, pass(row).1))
+        })
+        .priority(1),
+    ];
+    let rows = if ops.len() < height { ops.len() } else { height.saturating_sub(2) };
+    let mut lines = Table::new(columns, width).lines(0..rows);
+    lines.extend((rows < ops.len()).then(|| row![dim(format!("and {} more", ops.len() - rows))]));
+    lines
+}
+
+fn gather(app: &App, index: usize) -> Vec<Op> {
+    let modules =
+        app.outline.tree.subtree(index).take(if app.outline.own { 1 } else { usize::MAX });
+    let mut sums: Vec<Op> = Vec::new();
+    for op in modules.flat_map(|module| &app.snapshot.modules[module].ops) {
+        let add = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
+        match sums.iter_mut().find(|sum| sum.pass == op.pass && sum.name == op.name) {
+            Some(sum) => {
+                sum.calls = sum.calls.saturating_add(op.calls);
+                (sum.flops, sum.time_ns) = (add(sum.flops, op.flops), add(sum.time_ns, op.time_ns));
+            }
+            None => sums.push(op.clone()),
+        }
+    }
+    sums.sort_by_key(|op| (op.flops.is_some(), Reverse((op.time_ns, op.flops))));
+    sums
+}
+
+fn history(module: &ModuleRow, tall: bool, width: usize) -> Vec<Line> {
+    let times = &module.recent_time_ns;
+    let Some((&least, &most)) = times.iter().min().zip(times.iter().max()) else {
+        return Vec::new();
+    };
+    if tall {
+        let points = (0..).zip(times).map(|(x, &time)| Point::single(x, time as f64)).collect();
+        let axis = [format!("{} ago", counted(times.len() - 1, "sample")), "latest".into()];
+        let label = |nanoseconds: f64| units::duration(nanoseconds as u64);
+        return Chart { points, colour: ACCENT, label, from_zero: true, axis }.lines(width, 7);
+    }
+    let values: Vec<_> = times.iter().map(|&time| time as f64).collect();
+    let range = format!("{} to {}", units::duration(least), units::duration(most));
+    vec![join([sparkline(&values, Some(0.0), width / 2, ACCENT), row![plain(range)]], blank(2))]
+}
+
+fn ranks(module: &ModuleRow, width: usize) -> Vec<Line> {
+    let ranks = &module.ranks;
+    let slowest = ranks.iter().filter_map(|rank| Some(rank.time_ns?.total())).max().unwrap_or(0);
+    let time =
+        |row: usize, pass: fn(Passes) -> u64| figure(ranks[row].time_ns.map(pass), units::duration);
+    let columns = vec![
+        Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
+        Column::number("WORK", 10, |row| {
+            figure(ranks[row].flops, |f| units::flop(f.total() as f64))
+        })
+        .priority(2),
+        Column::number("FORWARD", 7, |row| time(row, |time| time.forward)),
+        Column::number("BACKWARD", 7, |row| time(row, |time| time.backward)),
+        Column::number("RATE", 12, |row| {
+            figure(achieved(ranks[row].flops, ranks[row].time_ns), flop_rate)
+        })
+        .priority(3),
+        Column::text("", 6..24, |row, width| {
+            let share = ranks[row].time_ns.and_then(|time| ratio(time.total(), slowest));
+            share.map_or(row![], |share| meter(share, width, ACCENT))
+        })
+        .priority(1),
+    ];
+    if ranks.is_empty() { Vec::new() } else { Table::new(columns, width).lines(0..ranks.len()) }
+}
+
+fn memory(figures: &Figures, width: usize) -> Vec<Line> {
+    let held = labelled("held for backward", figure(figures.activations, units::bytes));
+    flow([held, labelled("transient peak", figure(figures.peak, units::bytes))], 3, width)
+}

@@ -1,0 +1,52 @@
+//! What is wrong with the run, with the evidence and what to change.
+
+use ratatui::buffer::Buffer;
+
+use crate::protocol::Finding;
+use crate::ui::figures::module_name;
+use crate::ui::state::App;
+use crate::ui::theme::{BAD, GOOD, WARNING, dim, inverse, plain, strong};
+use crate::ui::widgets::lines::{blank, hanging, join, spaced};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::{Line, row};
+
+const LONGEST_LINE: usize = 120;
+
+pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+    let width = area.width().min(LONGEST_LINE);
+    let failure = app.snapshot.failure.iter().map(|failure| {
+        let message = hanging(row![blank(3)], &failure.message, plain("").style, width);
+        [vec![row![strong(" ✗ the run failed", BAD)]], message].concat()
+    });
+    let findings = app.snapshot.findings.iter().enumerate();
+    let findings =
+        findings.map(|(index, finding)| entry(finding, index == app.finding.at(), width));
+    let entries: Vec<_> = failure.chain(findings).collect();
+    if entries.is_empty() {
+        return area
+            .explain(screen, "No findings. Stalls, NaNs, stragglers and the like appear here.");
+    }
+    if !app.snapshot.findings.is_empty() {
+        let selected = app.finding.at() + usize::from(app.snapshot.failure.is_some());
+        let start: usize = entries[..selected].iter().map(|entry| entry.len() + 1).sum();
+        let end = start + entries[selected].len();
+        // The first finding brings the failure above it into view.
+        app.scroll.reveal(if app.finding.at() == 0 { 0 } else { start }..end, area.height());
+    }
+    area.page(screen, spaced(entries), &app.scroll);
+}
+
+fn entry(finding: &Finding, selected: bool, width: usize) -> Vec<Line> {
+    let grave = matches!(&finding.kind[..], "non_finite" | "stall");
+    let name = format!(" ! {} ", finding.kind.replace('_', " "));
+    let colour = if grave { BAD } else { WARNING };
+    let mut title = vec![if selected { inverse(name, colour) } else { strong(name, colour) }];
+    title.extend(finding.module.as_ref().map(|path| plain(module_name(path))));
+    title.extend(finding.rank.map(|rank| dim(format!("rank {rank}"))));
+    let mut lines = vec![join(title.into_iter().map(Line::from), blank(1))];
+    lines.extend(hanging(row![blank(3)], &finding.message, plain("").style, width));
+    if let Some(remedy) = &finding.remedy {
+        lines.extend(hanging(row![strong("   → ", GOOD)], remedy, plain("").style, width));
+    }
+    lines
+}

@@ -1,0 +1,223 @@
+//! The top of the screen: what is training, how it is going, and the views.
+
+use std::collections::BTreeSet;
+
+use crate::profile::Snapshot;
+use crate::protocol::{PeakOrigin, Progress, State};
+use crate::session::feed::Origin;
+use crate::ui::figures::{counted, figure, flop_rate, per_second, percent, ratio, real};
+use crate::ui::state::{App, View};
+use crate::ui::theme::{ACCENT, BAD, GOOD, RULE, WARNING, bold, dim, inverse, plain, strong, tint};
+use crate::ui::widgets::bars::{meter, sparkline};
+use crate::ui::widgets::lines::{blank, ends, fitting, hanging, join, labelled};
+use crate::ui::widgets::{Line, row};
+use crate::units;
+
+/// From this width on, progress and rates share a line.
+const ONE_LINE: usize = 150;
+/// From this height on, the header can afford blank lines.
+const TALL: usize = 32;
+
+/// Without a failure's message.
+pub fn height(width: usize, screen_height: usize) -> usize {
+    3 + usize::from(width < ONE_LINE) + 2 * usize::from(screen_height >= TALL)
+}
+
+pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
+    let snapshot = &*app.snapshot;
+    let mut lines = vec![title(app, width)];
+    let progress = match &snapshot.progress {
+        Some(progress) => loading(progress, width),
+        None => steps(snapshot, width),
+    };
+    if width >= ONE_LINE {
+        lines.push(fitting([progress, rates(snapshot)].concat(), blank(3), width));
+    } else {
+        lines.extend([progress, rates(snapshot)].map(|parts| fitting(parts, blank(3), width)));
+    }
+    let gap = (screen_height >= TALL).then(Line::default);
+    lines.extend(gap.clone().into_iter().chain([tabs(app, width)]).chain(gap));
+    if let Some(failure) = snapshot.failure.as_ref().filter(|_| !app.shows(View::Findings)) {
+        let style = tint("", BAD).style;
+        let mut message = hanging(row![strong("✗ ", BAD)], &failure.message, style, width);
+        if message.len() > screen_height / 4 {
+            message.truncate((screen_height / 4).saturating_sub(1));
+            message.push(row![dim("  … the whole message is in 6 Findings")]);
+        }
+        lines.extend(message);
+    }
+    lines
+}
+
+fn title(app: &App, width: usize) -> Line {
+    let Snapshot { run, modules, ranks, .. } = &*app.snapshot;
+    let root = modules.first().map(|root| &root.info);
+    let model = run.model.as_ref().or(root.map(|root| &root.type_name));
+    let device = ranks.iter().filter_map(|rank| rank.device.as_ref()?.id.split(':').next()).next();
+    let device: Vec<_> = device.into_iter().chain(run.precision.as_deref()).collect();
+    let sides = [(run.stages, "stage"), (run.replicas, "replica")].into_iter();
+    let layout: Vec<_> = sides
+        .filter_map(|(count, noun)| Some(counted(count.filter(|&n| n > 1)? as usize, noun)))
+        .collect();
+    let layout = match layout.join(" × ") {
+        layout if layout.is_empty() && ranks.len() > 1 => counted(ranks.len(), "rank"),
+        layout => layout,
+    };
+    let sharding = run.sharding.as_ref().map(|sharding| match app.snapshot.unsharded {
+        true => (8, Some(tint(format!("{sharding} unsharded"), WARNING))),
+        false => (5, Some(plain(sharding))),
+    });
+    let parts = [
+        (9, model.map(|model| bold(model.trim_end_matches('/').rsplit('/').next().unwrap_or("")))),
+        (3, root.map(|root| plain(units::count(root.params)))),
+        (4, Some(plain(device.join(" ")))),
+        (6, Some(plain(layout))),
+        sharding.unwrap_or_default(),
+        (1, run.name.as_ref().map(|name| dim(format!("run {name}")))),
+    ];
+    let parts = parts.into_iter().filter_map(|(priority, span)| {
+        Some((priority, row![span.filter(|span| span.width() > 0)?]))
+    });
+    let (logo, state) = (row![strong("dstop", ACCENT)], state(app));
+    let room = width.saturating_sub(logo.width() + state.width() + 4);
+    ends(join([logo, fitting(parts.collect(), dim(" · "), room)], blank(2)), state, width)
+}
+
+fn state(app: &App) -> Line {
+    let (word, colour) = match app.latest.state {
+        State::Finished => ("✓ finished", GOOD),
+        State::Failed => ("✗ failed", BAD),
+        _ if app.origin == Origin::Live && app.closed => ("✗ disconnected", BAD),
+        _ if app.stopping.is_some() => ("■ stopping", WARNING),
+        State::Loading => ("○ loading", ACCENT),
+        State::Training => ("● training", GOOD),
+        State::Paused => ("‖ paused", WARNING),
+        State::Generating => ("● generating", ACCENT),
+        State::Saving => ("● saving", ACCENT),
+    };
+    let replay = &app.replay;
+    let badge = match app.origin {
+        Origin::Live if app.frozen => " view frozen ".into(),
+        Origin::Live => return row![strong(word, colour)],
+        Origin::Snapshot => " snapshot ".into(),
+        Origin::Recording => {
+            let word = if replay.playing { "playing" } else { "replay" };
+            format!(" {word} {}/{} ", (replay.frame + 1).min(replay.frames), replay.frames)
+        }
+    };
+    row![inverse(badge, WARNING), blank(1), strong(word, colour)]
+}
+
+fn loading(progress: &Progress, width: usize) -> Vec<(u8, Line)> {
+    let mut parts = vec![(9, row![plain(&progress.label)])];
+    let mut amount = units::bytes(progress.done);
+    if let Some((total, share)) = progress.total.and_then(|t| Some((t, ratio(progress.done, t)?))) {
+        parts.push((7, meter(share, (width / 5).min(24), ACCENT)));
+        amount = format!("{amount} of {}", units::bytes(total));
+    }
+    parts.push((8, row![plain(amount)]));
+    parts
+}
+
+fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
+    let mut step = labelled("step", bold(snapshot.step.to_string()));
+    let mut eta = None;
+    if let Some(total) = snapshot.run.total_steps {
+        step.spans.extend([dim(format!("/{total}")), blank(1)]);
+        let share = ratio(snapshot.step, total).unwrap_or_default();
+        step.spans.extend(meter(share, (width / 6).min(14), GOOD).spans);
+        let left = total.saturating_sub(snapshot.step);
+        let going = left > 0 && !matches!(snapshot.state, State::Finished | State::Failed);
+        eta = snapshot.rates.step_ns.filter(|_| going).map(|step| step.mean.saturating_mul(left));
+    }
+    let mut parts = vec![(9, step)];
+    parts.extend(eta.map(|eta| (7, labelled("eta", plain(roughly(eta))))));
+    let losses: Vec<_> = snapshot.steps.iter().filter_map(|step| Some(step.loss?.0)).collect();
+    if let Some(&loss) = losses.last() {
+        let value = if loss.is_finite() { bold(real(loss)) } else { strong(real(loss), BAD) };
+        let trend = sparkline(&losses, None, (width / 5).min(16), ACCENT);
+        parts.push((8, join([labelled("loss", value), trend], blank(1))));
+    }
+    parts
+}
+
+/// An estimate deserves no more than whole seconds, and no more than days once it is that long.
+fn roughly(nanoseconds: u64) -> String {
+    match nanoseconds.div_ceil(1_000_000_000) {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ 172_800.. => format!("{}d {:02}h", seconds / 86_400, seconds / 3600 % 24),
+        seconds => units::duration(seconds * 1_000_000_000),
+    }
+}
+
+fn rates(snapshot: &Snapshot) -> Vec<(u8, Line)> {
+    let rates = &snapshot.rates;
+    let with_unit = |text: String| {
+        let (number, unit) = text.split_once(' ').unwrap_or((&text, ""));
+        row![bold(number), dim(format!(" {unit}"))]
+    };
+    let throughput = match rates.tokens_per_s {
+        Some(tokens) => Some(format!("{} tok/s", per_second(tokens))),
+        None => rates.samples_per_s.map(|samples| format!("{} samples/s", per_second(samples))),
+    };
+    let utilisation = rates
+        .utilisation
+        .map(|share| with_unit(format!("{} of {}peak", percent(share), peak_origin(snapshot))));
+    let hooks = (snapshot.step > 0).then(|| labelled("hooks", figure(rates.hook_share, percent)));
+    let dropped = format!("{} dropped", counted(snapshot.dropped as usize, "sample"));
+    let parts = [
+        (2, rates.step_ns.map(|step| with_unit(format!("{}/step", units::duration(step.mean))))),
+        (5, throughput.map(with_unit)),
+        (6, rates.flops_per_s.map(flop_rate).map(with_unit)),
+        (4, utilisation),
+        (3, hooks),
+        (7, (snapshot.dropped > 0).then(|| row![tint(dropped, WARNING)])),
+    ];
+    parts.into_iter().filter_map(|(priority, part)| Some((priority, part?))).collect()
+}
+
+/// `measured ` or `datasheet `, to stand before "peak".
+pub fn peak_origin(snapshot: &Snapshot) -> &'static str {
+    let origins = snapshot.ranks.iter().filter_map(|rank| rank.device.as_ref()?.peak_origin);
+    let measured: BTreeSet<_> = origins.map(|origin| origin == PeakOrigin::Measured).collect();
+    match (measured.contains(&true), measured.contains(&false)) {
+        (true, false) => "measured ",
+        (false, true) => "datasheet ",
+        _ => "",
+    }
+}
+
+fn tabs(app: &App, width: usize) -> Line {
+    let findings = app.snapshot.findings.len();
+    let tab = |(digit, view): (usize, View), pad: &str, letters: usize| {
+        let mut name = format!("{view:?}");
+        name.truncate(if view == app.view { name.len() } else { letters });
+        let alarm = view == View::Findings && findings > 0;
+        if alarm {
+            name += &format!(" ({findings})");
+        }
+        let name = format!(" {name}").trim_end().to_owned();
+        match view == app.view {
+            true => row![inverse(format!(" {digit}{name} "), ACCENT)],
+            false if alarm => row![strong(format!("{pad}{digit}{name}{pad}"), WARNING)],
+            false => row![tint(format!("{pad}{digit}"), ACCENT), plain(name + pad)],
+        }
+    };
+    let offered: Vec<_> = (1..).zip(View::ALL).filter(|&(_, view)| app.offers(view)).collect();
+    let forms = [(" ", 9), ("", 9), ("", 4), ("", 0)].into_iter().map(|(pad, letters)| {
+        let mut line = Line::default();
+        for (index, &entry) in offered.iter().enumerate() {
+            // The selected tab brings its own margins, which serve as gaps where room is short.
+            let touches = index == 0 || [entry.1, offered[index - 1].1].contains(&app.view);
+            line.push_span(blank(usize::from(index > 0 && (!touches || !pad.is_empty()))));
+            line.spans.extend(tab(entry, pad, letters).spans);
+        }
+        line
+    });
+    let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
+    let mut line = line.unwrap_or_default();
+    if width > line.width() + 8 {
+        line.push_span(tint(format!(" {}", "─".repeat(width - line.width() - 1)), RULE));
+    }
+    line
+}

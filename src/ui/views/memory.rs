@@ -1,0 +1,142 @@
+//! What each rank holds, and what each module adds.
+
+use std::cmp::Reverse;
+
+use ratatui::buffer::Buffer;
+use ratatui::style::Color;
+
+use super::names;
+use crate::profile::{RankRow, Snapshot};
+use crate::protocol::{Bytes, Moment};
+use crate::ui::figures::{DASH, figure, module_name, ratio};
+use crate::ui::state::{App, Sort};
+use crate::ui::theme::{RULE, WARNING, dim, plain, tint};
+use crate::ui::widgets::bars::{bar, stacked};
+use crate::ui::widgets::lines::{blank, heading, join, tail};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, row};
+use crate::units;
+
+type Part = (&'static str, &'static str, Color, fn(&Bytes) -> Option<u64>);
+
+const PARTS: [Part; 4] = [
+    ("params", "█", Color::Cyan, |bytes| bytes.params),
+    ("grads", "▓", Color::Blue, |bytes| bytes.grads),
+    ("optim", "▒", Color::Green, |bytes| bytes.optimizer),
+    ("activ", "░", WARNING, |bytes| bytes.activations),
+];
+
+pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+    let width = area.width();
+    if !app.snapshot.ranks.is_empty() {
+        area.stack(screen, ranks(&app.snapshot, width, (area.height() / 4).max(1)));
+        area.cut_top(usize::from(area.height() > 16));
+    }
+    if let Some(reason) = names::absence(app) {
+        return area.explain(screen, &reason);
+    }
+    let measured = app.snapshot.modules.iter().any(|module| module.memory.is_some());
+    let note = match measured {
+        true => join([names::caption(app), row![dim("one micro-batch")]], dim(" · ")),
+        false if app.attaches("memory") => {
+            row![tint("m measures the selected one and all below", WARNING)]
+        }
+        false => row![dim("no memory hook was attached")],
+    };
+    area.stack(screen, vec![heading("Modules", note, width)]);
+    Table::new(columns(app), width).paint(
+        screen,
+        area,
+        app.outline.rows.len(),
+        &app.outline.cursor,
+    );
+}
+
+fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
+    let mut ranks: Vec<_> = snapshot.ranks.iter().collect();
+    let legend =
+        PARTS.map(|(name, glyph, colour, _)| row![tint(glyph, colour), dim(format!(" {name}"))]);
+    let mut note = join(legend, blank(2));
+    if ranks.len() > room {
+        ranks.sort_by_key(|rank| Reverse(rank.bytes.peak));
+        ranks.truncate(room);
+        note.push_span(dim(format!("  highest {room} of {}", snapshot.ranks.len())));
+    }
+    let ranks = &ranks;
+    let highest = ranks.iter().map(|rank| held(rank).max(rank.bytes.peak.unwrap_or(0))).max();
+    let mut columns = vec![
+        Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
+        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(1),
+    ];
+    for (name, _, _, part) in PARTS {
+        let cell = move |row: usize| figure(part(&ranks[row].bytes), units::bytes);
+        columns.push(Column::number(&name.to_uppercase(), 8, cell).priority(4));
+    }
+    columns.extend([
+        Column::number("PEAK", 8, |row| figure(ranks[row].bytes.peak, units::bytes)),
+        Column::text("", 6..width / 4, |row, width| {
+            picture(ranks[row], highest.unwrap_or(0), width)
+        })
+        .priority(2),
+        Column::text("PEAK FELL IN", 20..60, |row, width| {
+            moment(ranks[row].peak_at.as_ref(), width)
+        })
+        .priority(3),
+    ]);
+    [vec![heading("Ranks", note, width)], Table::new(columns, width).lines(0..ranks.len())].concat()
+}
+
+fn held(rank: &RankRow) -> u64 {
+    PARTS.iter().filter_map(|part| part.3(&rank.bytes)).fold(0, u64::saturating_add)
+}
+
+/// The parts end to end, and a thin line on to the peak.
+fn picture(rank: &RankRow, scale: u64, width: usize) -> Line {
+    let share = |bytes: Option<u64>| bytes.and_then(|bytes| ratio(bytes, scale)).unwrap_or(0.0);
+    let parts = PARTS.map(|(_, glyph, colour, part)| (share(part(&rank.bytes)), glyph, colour));
+    let rest = share(rank.bytes.peak.map(|peak| peak.saturating_sub(held(rank))));
+    stacked(parts.into_iter().chain([(rest, "─", RULE)]), width)
+}
+
+fn moment(moment: Option<&Moment>, width: usize) -> Line {
+    let Some(Moment { phase, micro_batch, module }) = moment else {
+        return row![dim(DASH)];
+    };
+    let when =
+        micro_batch.map_or(phase.name().into(), |number| format!("{} {number}", phase.name()));
+    let place =
+        module.as_ref().map(|path| tail(module_name(path), width.saturating_sub(when.len() + 1)));
+    row![plain(when), blank(1), dim(place.unwrap_or_default())]
+}
+
+fn columns(app: &App) -> Vec<Column<'_>> {
+    let outline = &app.outline;
+    let figures = move |row: usize| outline.figures(outline.rows[row]);
+    let all =
+        (0..app.snapshot.modules.len()).filter_map(|module| outline.figures(module).activations);
+    let most = all.max().unwrap_or_default();
+    let by = |sort| outline.sort == sort;
+    let mut columns = vec![
+        names::name_column(app, if outline.is_flat() { 48 } else { 32 }),
+        Column::number("PARAMS", 6, move |row| figure(Some(figures(row).params), units::count))
+            .priority(2)
+            .sorted(by(Sort::Params)),
+        Column::number("TRANSIENT", 8, move |row| figure(figures(row).peak, units::bytes))
+            .priority(4)
+            .sorted(by(Sort::Peak)),
+        Column::number("HELD", 8, move |row| figure(figures(row).activations, units::bytes))
+            .sorted(by(Sort::Activations)),
+        Column::text("FOR BACKWARD", 12..60, move |row, width| {
+            let share = figures(row).activations.and_then(|held| ratio(held, most));
+            row![bar(share.unwrap_or_default(), width, WARNING)]
+        })
+        .priority(1),
+    ];
+    if let Some(title) = names::baseline_title(app) {
+        let change = move |row: usize| outline.change(outline.rows[row])?.activations;
+        columns.push(Column::number(&title, 6, move |row| names::shift(change(row))).priority(5));
+    }
+    columns.push(names::hooks_column(app).priority(3));
+    columns
+}

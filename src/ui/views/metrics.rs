@@ -1,0 +1,198 @@
+//! Charts of the run's scalars, and the GPUs' own readings.
+
+use ratatui::buffer::Buffer;
+use ratatui::style::Color;
+
+use super::GUTTER;
+use crate::profile::{Bucket, Range, Snapshot};
+use crate::protocol::{Gpu, Step};
+use crate::ui::figures::{figure, per_second, ratio, real};
+use crate::ui::state::App;
+use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
+use crate::ui::widgets::bars::sparkline;
+use crate::ui::widgets::chart::{Chart, Point};
+use crate::ui::widgets::lines::{beside, blank, heading, join, right};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, row};
+use crate::units;
+
+const RECENT_STEPS: usize = 200;
+const LOWEST_CHART: usize = 5;
+
+struct Metric {
+    title: &'static str,
+    colour: Color,
+    from_zero: bool,
+    label: fn(f64) -> String,
+    of_step: fn(&Step) -> Option<f64>,
+    of_bucket: fn(&Bucket) -> Option<Range>,
+}
+
+const METRICS: [Metric; 5] = [
+    Metric {
+        title: "Loss",
+        colour: ACCENT,
+        from_zero: false,
+        label: real,
+        of_step: |step| Some(step.loss?.0),
+        of_bucket: |bucket| bucket.loss,
+    },
+    Metric {
+        title: "Gradient norm",
+        colour: Color::Magenta,
+        from_zero: true,
+        label: real,
+        of_step: |step| Some(step.grad_norm?.0),
+        of_bucket: |bucket| bucket.grad_norm,
+    },
+    Metric {
+        title: "Learning rate",
+        colour: WARNING,
+        from_zero: true,
+        label: real,
+        of_step: |step| Some(step.lr?.0),
+        of_bucket: |bucket| bucket.lr,
+    },
+    Metric {
+        title: "Tokens/s",
+        colour: GOOD,
+        from_zero: true,
+        label: per_second,
+        of_step: |step| Some(ratio(step.tokens?, step.time_ns)? * 1e9),
+        of_bucket: |bucket| bucket.tokens_per_s,
+    },
+    Metric {
+        title: "Step time",
+        colour: Color::Blue,
+        from_zero: true,
+        label: |nanoseconds| units::duration(nanoseconds as u64),
+        of_step: |step| Some(step.time_ns as f64),
+        of_bucket: |bucket| bucket.time_ns,
+    },
+];
+
+pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+    let (snapshot, width) = (&*app.snapshot, area.width());
+    let gpus = gpus(snapshot, width);
+    let known: Vec<_> = known(snapshot).collect();
+    let Some((first, rest)) = known.split_first() else {
+        return area.explain(screen, "The charts appear after the first step.");
+    };
+    let across = if width >= 60 { 2 } else { 1 };
+    let rows = rest.len().div_ceil(across);
+    let room = area.height().saturating_sub(gpus.len());
+    let height = (room / (rows + 1)).max(LOWEST_CHART);
+    let gap = usize::from(height > 8);
+    let chart = |metric: &Metric, width, height: usize| {
+        let mut lines = metric.chart(snapshot, app.whole_run, width, height - gap);
+        lines.resize(height, Line::default());
+        lines
+    };
+    let mut lines = chart(first, width, room.saturating_sub(rows * height).max(height));
+    let half = width.saturating_sub(GUTTER) / 2;
+    for metrics in rest.chunks(across) {
+        lines.extend(match metrics {
+            [one, other] => {
+                beside(chart(one, half, height), chart(other, half, height), half, width - 2 * half)
+            }
+            _ => chart(metrics[0], width, height),
+        });
+    }
+    lines.extend(gpus);
+    area.page(screen, lines, &app.scroll);
+}
+
+/// The most telling chart that the source has figures for.
+pub fn lead(snapshot: &Snapshot, width: usize, height: usize) -> Vec<Line> {
+    known(snapshot).next().unwrap_or(&METRICS[0]).chart(snapshot, true, width, height)
+}
+
+fn known(snapshot: &Snapshot) -> impl Iterator<Item = &'static Metric> {
+    METRICS
+        .iter()
+        .filter(|metric| snapshot.steps.iter().any(|step| (metric.of_step)(step).is_some()))
+}
+
+impl Metric {
+    fn chart(
+        &self,
+        snapshot: &Snapshot,
+        whole_run: bool,
+        width: usize,
+        height: usize,
+    ) -> Vec<Line> {
+        let recent = &snapshot.steps[snapshot.steps.len().saturating_sub(RECENT_STEPS)..];
+        let (points, skipped): (Vec<_>, _) = if whole_run && !snapshot.history.is_empty() {
+            let points = snapshot.history.iter().filter_map(|bucket| self.point(bucket));
+            let skipped = snapshot.history.iter().map(|bucket| bucket.skipped);
+            (points.collect(), skipped.fold(0, u64::saturating_add))
+        } else {
+            let point = |step: &Step| Some(Point::single(step.step, (self.of_step)(step)?));
+            let skipped = recent.iter().filter(|step| step.skipped).count();
+            (recent.iter().filter_map(point).collect(), skipped as u64)
+        };
+        let last = recent.iter().rev().find_map(self.of_step);
+        let mut notes =
+            vec![row![last.map_or(figure(last, real), |last| bold((self.label)(last)))]];
+        if self.title == METRICS[0].title {
+            notes.push(row![dim(if whole_run { "whole run" } else { "recent steps" })]);
+            notes.extend((skipped > 0).then(|| row![tint(format!("{skipped} skipped"), BAD)]));
+        }
+        let axis = match points.first() {
+            Some(first) => [format!("step {}", first.x), snapshot.step.to_string()],
+            None => Default::default(),
+        };
+        let (colour, label, from_zero) = (self.colour, self.label, self.from_zero);
+        let chart = Chart { points, colour, label, from_zero, axis };
+        let title = heading(self.title, join(notes, blank(2)), width);
+        [vec![title], chart.lines(width, height.saturating_sub(1))].concat()
+    }
+
+    /// A run of steps that has no finite value because all were skipped is marked as such.
+    fn point(&self, bucket: &Bucket) -> Option<Point> {
+        let x = bucket.first_step;
+        match (self.of_bucket)(bucket) {
+            Some(Range { min, mean, max, .. }) => {
+                Some(Point { x, min: min.0, mean: mean.0, max: max.0 })
+            }
+            None => (bucket.skipped > 0).then(|| Point::single(x, f64::NAN)),
+        }
+    }
+}
+
+fn gpus(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let readings = &snapshot.hardware.gpus;
+    let Some(latest) = readings.last().filter(|gpus| !gpus.is_empty()) else { return Vec::new() };
+    let series = |title, colour, value: fn(&Gpu) -> Option<f64>, show: fn(f64) -> String| {
+        Column::text(title, 14..36, move |row, width| {
+            let of_gpu = readings.iter().flatten().filter(|gpu| gpu.index == latest[row].index);
+            let values: Vec<_> = of_gpu.filter_map(value).collect();
+            let now = right(row![figure(value(&latest[row]), show)], 8);
+            join([now, sparkline(&values, Some(0.0), width - 9, colour)], blank(1))
+        })
+    };
+    let columns = vec![
+        Column::number("GPU", 3, |row| plain(latest[row].index.to_string())),
+        Column::text("NAME", 16..24, |row, _| row![plain(&latest[row].name)]).priority(1),
+        series(
+            "    BUSY",
+            GOOD,
+            |gpu| gpu.utilisation_percent.map(f64::from),
+            |v| format!("{v:.0}%"),
+        ),
+        series("  MEMORY", ACCENT, |gpu| Some(gpu.memory_used? as f64), |v| units::bytes(v as u64)),
+        Column::number("OF", 8, |row| figure(latest[row].memory_total, units::bytes)).priority(2),
+        series(
+            "   POWER",
+            WARNING,
+            |gpu| gpu.power_mw.map(f64::from),
+            |v| format!("{:.0} W", v / 1e3),
+        )
+        .priority(4),
+        series("    TEMP", BAD, |gpu| gpu.temperature_c.map(f64::from), |v| format!("{v:.0} °C"))
+            .priority(3),
+    ];
+    let table = Table::new(columns, width).lines(0..latest.len());
+    [vec![heading("GPUs", row![dim("from NVML")], width)], table].concat()
+}

@@ -1,0 +1,171 @@
+//! The module tree with its work and time, over a row of panels where the screen is large.
+
+use ratatui::buffer::Buffer;
+
+use super::{GUTTER, WIDE, detail, log, metrics, names, phases};
+use crate::profile::Snapshot;
+use crate::protocol::{Passes, Phase};
+use crate::ui::figures::{Unit, achieved, figure, percent, ratio, real};
+use crate::ui::state::{App, Figures, Sort};
+use crate::ui::theme::{BAD, dim, phase_colour, strong};
+use crate::ui::widgets::bars::split_bar;
+use crate::ui::widgets::lines::{blank, heading, join, right};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, row};
+use crate::units;
+
+const PANEL_HEIGHT: usize = 12;
+
+/// How many modules a body of this size lists.
+pub fn rows_in(width: usize, height: usize) -> usize {
+    height.saturating_sub(2 + panel_height(width, height))
+}
+
+fn panel_height(width: usize, height: usize) -> usize {
+    if width >= WIDE && height >= 32 { PANEL_HEIGHT } else { 0 }
+}
+
+pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+    if let Some(reason) = names::absence(app) {
+        // Until there is a model, the log is the only sign of what the job is doing.
+        if app.snapshot.modules.is_empty() {
+            let (log, room) = (log::lines(&app.snapshot, "", area.width()), area.height() / 2);
+            let hidden = log.len().saturating_sub(room);
+            area.cut_bottom(log.len() - hidden).paint(screen, log.into_iter().skip(hidden));
+        }
+        return area.explain(screen, &reason);
+    }
+    let below = area.cut_bottom(panel_height(area.width(), area.height()));
+    let table = Table::new(columns(app, area.width()), area.width());
+    area.stack(screen, vec![table.groups(names::caption(app))]);
+    table.paint(screen, area, app.outline.rows.len(), &app.outline.cursor);
+    if below.height() > 0 {
+        panels(app, screen, below);
+    }
+}
+
+/// The time of one step, summed over ranks as the time of a module is.
+pub fn step_on_all_ranks(snapshot: &Snapshot) -> Option<u64> {
+    let step = phases::total(snapshot).or(snapshot.rates.step_ns.map(|step| step.mean))?;
+    Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64))
+}
+
+/// The largest figures of the table, which set its units and the length of its bars.
+#[derive(Default)]
+struct Extremes {
+    flops: u64,
+    pass_ns: u64,
+    total_ns: u64,
+    rate: f64,
+    recompute: bool,
+    memory: bool,
+    numerics: bool,
+}
+
+impl Extremes {
+    fn of(app: &App) -> Self {
+        let mut most = Self::default();
+        for (index, module) in app.snapshot.modules.iter().enumerate() {
+            let figures = app.outline.figures(index);
+            let (flops, time) =
+                (figures.flops.unwrap_or_default(), figures.time_ns.unwrap_or_default());
+            most.flops = most.flops.max(flops.forward).max(flops.backward);
+            most.pass_ns = most.pass_ns.max(time.forward).max(time.backward);
+            most.total_ns = most.total_ns.max(time.total());
+            most.rate = most.rate.max(achieved(module.flops, module.time_ns).unwrap_or_default());
+            most.recompute |= flops.recompute > 0 || time.recompute > 0;
+            most.memory |= module.memory.is_some();
+            most.numerics |= module.numerics.is_some();
+        }
+        most
+    }
+}
+
+fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
+    let (outline, most) = (&app.outline, Extremes::of(app));
+    let module = move |row: usize| &app.snapshot.modules[outline.rows[row]];
+    let figures = move |row: usize| outline.figures(outline.rows[row]);
+    let by = |sort| outline.sort == sort;
+    // The column that the rows are sorted by is the last to go.
+    let claim = |sort, priority| if by(sort) { 9 } else { priority };
+    let mut columns = vec![
+        names::name_column(app, if outline.is_flat() { 48 } else { 32 }),
+        Column::text("TYPE", 14..20, move |row, _| row![dim(&module(row).info.type_name)])
+            .priority(1),
+        Column::number("PARAMS", 6, move |row| figure(Some(figures(row).params), units::count))
+            .priority(claim(Sort::Params, 5))
+            .sorted(by(Sort::Params)),
+    ];
+    type Group = fn(Figures) -> Option<Passes>;
+    let groups: [(Group, _, _, _); 2] = [
+        (|figures| figures.flops, Unit::of_work(most.flops as f64), Sort::Flops, 6),
+        (|figures| figures.time_ns, Unit::of_time(most.pass_ns as f64), Sort::Time, 7),
+    ];
+    for (group, unit, sort, priority) in groups {
+        let passes: [(_, fn(Passes) -> u64); 3] =
+            [("fwd", |p| p.forward), ("bwd", |p| p.backward), ("redo", |p| p.recompute)];
+        for (title, pass) in passes.into_iter().take(2 + usize::from(most.recompute)) {
+            let cell = move |row| unit.cell(group(figures(row)).map(|passes| pass(passes) as f64));
+            let column = Column::number(title, 5, cell).group(unit.name).sorted(by(sort));
+            columns.push(column.priority(claim(sort, priority)));
+        }
+    }
+    let unit = Unit::of_work(most.rate);
+    let rate = move |row| unit.cell(achieved(figures(row).flops, figures(row).time_ns));
+    let rate = Column::number(&format!("{}/s", unit.name), 7, rate).sorted(by(Sort::Rate));
+    columns.push(rate.priority(claim(Sort::Rate, 3)));
+    if let Some(title) = names::baseline_title(app) {
+        let change = move |row: usize| outline.change(outline.rows[row]);
+        let flops =
+            Column::number("FLOP", 6, move |row| names::shift(change(row).and_then(|c| c.flops)));
+        let time =
+            Column::number("time", 6, move |row| names::shift(change(row).and_then(|c| c.time)));
+        columns.extend([flops, time.sorted(by(Sort::Change))].map(|c| c.group(&title).priority(9)));
+    }
+    if most.memory {
+        let held = move |row| figure(figures(row).activations, units::bytes);
+        columns.push(Column::number("HELD", 8, held).priority(2).sorted(by(Sort::Activations)));
+    }
+    if most.numerics {
+        let largest = move |row| match module(row).numerics.as_deref() {
+            Some(n) if n.output.iter().chain(&n.gradient).any(|d| d.non_finite > 0) => {
+                strong("NaN/Inf", BAD)
+            }
+            numerics => figure(numerics.and_then(|n| Some(n.output.as_ref()?.max_abs.0)), real),
+        };
+        columns.push(Column::number("MAX OUT", 8, largest).priority(4));
+    }
+    columns.push(share_column(app, most.total_ns, width).priority(8));
+    columns.push(names::hooks_column(app).priority(8));
+    columns
+}
+
+fn share_column(app: &App, longest_ns: u64, width: usize) -> Column<'_> {
+    let step = step_on_all_ranks(&app.snapshot);
+    let title = if width >= WIDE { "SHARE OF STEP" } else { "OF STEP" };
+    Column::text(title, 10..width / 4, move |row, width| {
+        let time = app.outline.figures(app.outline.rows[row]).time_ns;
+        let share = time.zip(step).and_then(|(time, step)| ratio(time.total(), step));
+        let length = |part: u64| ratio(part, longest_ns).unwrap_or_default();
+        let colours = [Phase::Forward, Phase::Backward].map(phase_colour);
+        let bar = time.map_or(Line::default(), |time| {
+            split_bar(length(time.forward), length(time.total()), width - 6, colours)
+        });
+        join([right(row![figure(share, percent)], 5), bar], blank(1))
+    })
+}
+
+fn panels(app: &App, screen: &mut Buffer, mut area: Area) {
+    area.cut_top(1);
+    let (width, height) = ((area.width() - 2 * GUTTER) / 3, area.height());
+    area.cut_left(width).paint(screen, metrics::lead(&app.snapshot, width, height));
+    area.cut_left(GUTTER);
+    area.cut_left(width).paint(screen, phases::lines(&app.snapshot, width));
+    area.cut_left(GUTTER);
+    if let Some(module) = app.outline.selected() {
+        let title = heading("Operations", detail::scope(app, module), area.width());
+        area.stack(screen, vec![title]);
+        area.paint(screen, detail::operations(app, module, area.width(), area.height()));
+    }
+}

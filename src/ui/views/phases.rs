@@ -1,0 +1,58 @@
+//! Where a step's time goes, by phase.
+
+use crate::profile::Snapshot;
+use crate::protocol::Phase;
+use crate::ui::figures::{figure, percent, ratio};
+use crate::ui::theme::{dim, inverse, phase_colour, plain};
+use crate::ui::widgets::bars::meter;
+use crate::ui::widgets::lines::{blank, heading, join, remark};
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, Span, row};
+use crate::units;
+
+pub fn total(snapshot: &Snapshot) -> Option<u64> {
+    snapshot.phases.values().map(|phase| phase.mean).reduce(u64::saturating_add)
+}
+
+/// How the timeline draws a phase, this wide and with its micro-batch if that fits.
+pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: bool) -> Span {
+    let letter = match phase {
+        Phase::Idle => return dim("·".repeat(width)),
+        Phase::Other => return dim("░".repeat(width)),
+        Phase::Data => "d",
+        Phase::Forward => "F",
+        Phase::Backward => "B",
+        Phase::Recompute => "R",
+        Phase::Optimizer => "O",
+        Phase::Gather => "g",
+        Phase::Reduce => "r",
+    };
+    let full = micro_batch.map_or(phase.name().into(), |number| format!("{letter}{number}"));
+    let label = if full.len() <= width { &full } else { letter };
+    inverse(format!("{:width$}", if labelled { label } else { "" }), phase_colour(phase))
+}
+
+/// Also the timeline's legend.
+pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let Some(step) = total(snapshot) else {
+        let title = heading("Step", Line::default(), width);
+        return [vec![title], remark("Its phases have not been measured.", width)].concat();
+    };
+    let phases: Vec<_> = snapshot.phases.iter().filter(|(_, time)| time.mean > 0).collect();
+    let share = |row: usize| ratio(phases[row].1.mean, step);
+    let columns = vec![
+        Column::text("PHASE", 11..11, |row, _| {
+            row![block(*phases[row].0, None, 1, true), blank(1), plain(phases[row].0.name())]
+        }),
+        Column::number("TIME", 7, |row| plain(units::duration(phases[row].1.mean))),
+        Column::number("±", 7, |row| dim(units::duration(phases[row].1.spread))).priority(1),
+        Column::number("SHARE", 5, |row| figure(share(row), percent)),
+        Column::text("", 10..width, |row, width| {
+            meter(share(row).unwrap_or_default(), width, phase_colour(*phases[row].0))
+        })
+        .priority(2),
+    ];
+    let mean = if snapshot.ranks.len() > 1 { "mean of ranks" } else { "mean" };
+    let note = join([row![plain(units::duration(step))], row![dim(mean)]], blank(1));
+    [vec![heading("Step", note, width)], Table::new(columns, width).lines(0..phases.len())].concat()
+}

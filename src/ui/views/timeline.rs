@@ -1,0 +1,212 @@
+//! One step as a lane for each rank, over its phases and its traffic.
+
+use std::cmp::Reverse;
+
+use ratatui::buffer::Buffer;
+
+use super::{GUTTER, phases};
+use crate::profile::{Lane, RankRow, Snapshot};
+use crate::protocol::Phase;
+use crate::ui::figures::{figure, module_name, percent, ratio};
+use crate::ui::state::App;
+use crate::ui::theme::{RULE, WARNING, bold, dim, plain, tint};
+use crate::ui::widgets::lines::{blank, heading, join, labelled, left, remark, right, tail};
+use crate::ui::widgets::paint::Area;
+use crate::ui::widgets::table::{Column, Table};
+use crate::ui::widgets::{Line, Span, row};
+use crate::units;
+
+/// The heading, titles and rows of the phases.
+const LOWER_HEIGHT: usize = 11;
+const BUSY_WIDTH: usize = 5;
+
+pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+    let snapshot = &*app.snapshot;
+    if snapshot.ranks.iter().any(|rank| rank.timeline.is_some()) {
+        let room = area.height().saturating_sub(LOWER_HEIGHT + 2).max(4);
+        let thickness = (room / 2 / snapshot.ranks.len()).clamp(1, 3);
+        let rows = (snapshot.ranks.len() * thickness).min(room);
+        lanes(app, screen, area.cut_top(rows + 2), thickness);
+        area.cut_top(usize::from(area.height() > LOWER_HEIGHT));
+    } else if snapshot.phases.is_empty() {
+        return area.explain(screen, "The timeline appears once a step has been measured.");
+    }
+    let by_rank = snapshot.ranks.len() > 1 && area.height() >= LOWER_HEIGHT + 5;
+    if by_rank {
+        let rows = snapshot.ranks.len().min(area.height() - LOWER_HEIGHT - 3);
+        area.stack(screen, ranks(snapshot, area.width(), rows));
+        area.cut_top(1);
+    }
+    let width = area.width().saturating_sub(GUTTER) / 2;
+    let moved = traffic(app, width, area.height());
+    if !moved.is_empty() && width >= 28 {
+        area.cut_left(width).paint(screen, phases::lines(snapshot, width));
+        area.cut_left(GUTTER);
+        area.paint(screen, moved);
+    } else {
+        area.paint(screen, phases::lines(snapshot, area.width()));
+    }
+}
+
+fn lanes(app: &App, screen: &mut Buffer, mut area: Area, thickness: usize) {
+    let Snapshot { ranks, rates, .. } = &*app.snapshot;
+    let all = || ranks.iter().filter_map(|rank| rank.timeline.as_ref());
+    let step = all().next().map_or(0, |lane| lane.step);
+    let first_ns = all().filter(|lane| lane.step == step).map(|lane| lane.start_ns).min();
+    // A lane of another step cannot be lined up with the rest, so it starts at the left edge.
+    let offset = |lane: &Lane| match lane.step == step {
+        true => (lane.start_ns - first_ns.unwrap_or_default()) as f64,
+        false => 0.0,
+    };
+    let whole = all().map(|lane| offset(lane) + lane.time_ns as f64).fold(1.0, f64::max);
+    let (from, length) = (app.zoom.start * whole, app.zoom.length * whole);
+
+    let mut notes = Vec::new();
+    notes.extend(rates.bubble.map(|bubble| labelled("bubble", bold(percent(bubble)))));
+    notes.extend(rates.ideal_bubble.map(|ideal| labelled("ideal", plain(percent(ideal)))));
+    if app.zoom.length < 1.0 {
+        notes.push(row![tint(format!("zoom {:.0}×", 1.0 / app.zoom.length), WARNING)]);
+    }
+    area.stack(screen, vec![heading(&format!("Step {step}"), join(notes, blank(2)), area.width())]);
+
+    let staged = ranks.iter().any(|rank| rank.stage > 0);
+    let name = |rank: &RankRow| {
+        let stage = if staged { format!(" stage {}", rank.stage) } else { String::new() };
+        row![plain(format!("rank {}", rank.rank)), dim(stage)]
+    };
+    let name_width = ranks.last().map_or(0, |rank| name(rank).width() + 1);
+    let cells = area.width().saturating_sub(name_width + BUSY_WIDTH);
+    let axis = row![blank(name_width), axis(from, length, cells), dim(" busy")];
+    area.cut_bottom(1).paint(screen, [axis]);
+    let top = app.scroll.window(ranks.len(), area.height() / thickness);
+    let lines = ranks[top..].iter().flat_map(|rank| {
+        let lane = rank.timeline.as_ref();
+        let runs = lane.map(|lane| runs(lane, from - offset(lane), length, cells));
+        // The last of three lines is the gap between lanes.
+        (0..thickness).map(move |line| {
+            let blocks = runs.iter().flatten().map(|&(what, width)| match what {
+                Some((phase, micro_batch)) => phases::block(phase, micro_batch, width, line == 0),
+                None => blank(width),
+            });
+            let blocks = left(blocks.collect(), cells);
+            let busy = right(row![figure(lane.and_then(busy), percent)], BUSY_WIDTH);
+            match line {
+                0 => join([left(name(rank), name_width), blocks, busy], blank(0)),
+                1 => join([row![blank(name_width)], blocks], blank(0)),
+                _ => Line::default(),
+            }
+        })
+    });
+    area.paint(screen, lines);
+    area.scrollbar(screen, top * thickness, ranks.len() * thickness);
+}
+
+type Activity = Option<(Phase, Option<u32>)>;
+
+/// Gives each cell to the activity that fills most of it, and joins equal neighbours.
+fn runs(lane: &Lane, from_ns: f64, length_ns: f64, cells: usize) -> Vec<(Activity, usize)> {
+    let mut shares: Vec<Vec<(Activity, f64)>> = vec![Vec::new(); cells];
+    let place =
+        |ns: u64| ((ns as f64 - from_ns) / length_ns * cells as f64).clamp(0.0, cells as f64);
+    for span in &lane.spans {
+        let (start, end) =
+            (place(span.start_ns), place(span.start_ns.saturating_add(span.time_ns)));
+        let computes = matches!(span.phase, Phase::Forward | Phase::Backward | Phase::Recompute);
+        let what = Some((span.phase, span.micro_batch.filter(|_| computes)));
+        for (cell, held) in
+            shares.iter_mut().enumerate().take(end.ceil() as usize).skip(start as usize)
+        {
+            let part = end.min(cell as f64 + 1.0) - start.max(cell as f64);
+            match held.iter_mut().find(|(other, _)| *other == what) {
+                Some((_, share)) => *share += part,
+                None => held.push((what, part)),
+            }
+        }
+    }
+    let largest =
+        |held: Vec<(Activity, f64)>| held.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0;
+    let cells: Vec<_> = shares.into_iter().map(largest).collect();
+    cells.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
+}
+
+/// The share of the step in which the rank waited for no other.
+fn busy(lane: &Lane) -> Option<f64> {
+    let waits = |phase| matches!(phase, Phase::Idle | Phase::Gather | Phase::Reduce);
+    let waited = lane.spans.iter().filter(|span| waits(span.phase)).map(|span| span.time_ns);
+    ratio(lane.time_ns.saturating_sub(waited.fold(0, u64::saturating_add)), lane.time_ns)
+}
+
+fn axis(from_ns: f64, length_ns: f64, cells: usize) -> Span {
+    let least = length_ns * 12.0 / cells.max(1) as f64;
+    let decade = 10f64.powf(least.log10().floor());
+    let interval = [1.0, 2.0, 5.0].map(|m| m * decade).into_iter().find(|&step| step >= least);
+    let interval = interval.unwrap_or(10.0 * decade);
+    let mut text = String::new();
+    for tick in ((from_ns / interval).ceil() as u64..).take(cells).map(|n| n as f64 * interval) {
+        let at = ((tick - from_ns) / length_ns * cells as f64) as usize;
+        let label = if tick == 0.0 {
+            "└0".into()
+        } else {
+            format!("└{}", units::duration(tick as u64))
+        };
+        if at + label.chars().count() > cells {
+            break;
+        }
+        text = format!("{text:at$}{label}");
+    }
+    tint(format!("{text:cells$}"), RULE)
+}
+
+/// Each rank's mean time in each phase; of many ranks, those that compute longest.
+fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
+    let computing = |rank: &RankRow| {
+        let spent = [Phase::Forward, Phase::Backward].map(|phase| rank.phases.get(&phase));
+        spent.into_iter().flatten().fold(0u64, |sum, &time| sum.saturating_add(time))
+    };
+    let mut ranks: Vec<_> = snapshot.ranks.iter().collect();
+    let mut note = "mean time per step".to_owned();
+    if rows < ranks.len() {
+        ranks.sort_by_cached_key(|rank| Reverse(computing(rank)));
+        note += &format!(", for the {rows} of {} that compute longest", ranks.len());
+    }
+    let ranks = &ranks;
+    let mut columns = vec![
+        Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
+        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(2),
+    ];
+    for (&phase, _) in snapshot.phases.iter().filter(|(_, time)| time.mean > 0) {
+        let time =
+            move |row: usize| figure(ranks[row].phases.get(&phase).copied(), units::duration);
+        let minor = matches!(phase, Phase::Data | Phase::Other);
+        columns.push(Column::number(phase.name(), 7, time).priority(if minor { 1 } else { 3 }));
+    }
+    let table = Table::new(columns, width).lines(0..rows);
+    [vec![heading("Ranks", row![dim(note)], width)], table].concat()
+}
+
+fn traffic(app: &App, width: usize, height: usize) -> Vec<Line> {
+    let own = app.outline.tree.own.iter().zip(&app.snapshot.modules);
+    let mut moved: Vec<_> = own
+        .filter_map(|(own, module)| Some((own.traffic?, &module.info.path)))
+        .filter(|(traffic, _)| traffic.bytes > 0 || traffic.blocked_ns > 0)
+        .collect();
+    if moved.is_empty() {
+        return Vec::new();
+    }
+    moved.sort_by_key(|(traffic, _)| Reverse(traffic.blocked_ns));
+    let columns = vec![
+        Column::text("MODULE", 10..40, |row, width| {
+            row![plain(tail(module_name(moved[row].1), width))]
+        }),
+        Column::number("MOVED", 8, |row| plain(units::bytes(moved[row].0.bytes))),
+        Column::number("BLOCKED", 7, |row| plain(units::duration(moved[row].0.blocked_ns))),
+    ];
+    let room = height.saturating_sub(2);
+    let rows = if moved.len() > room { room.saturating_sub(1) } else { moved.len() };
+    let mut lines = vec![heading("Traffic", row![dim("per step, all ranks")], width)];
+    lines.extend(Table::new(columns, width).lines(0..rows));
+    if rows < moved.len() {
+        lines.extend(remark(&format!("and {} more", moved.len() - rows), width));
+    }
+    lines
+}
