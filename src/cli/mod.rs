@@ -57,6 +57,9 @@ enum Command {
     /// Train a built-in model on built-in text: 2 stages × 2 replicas, ZeRO-3, no download
     Demo(train::Flags),
 
+    /// Be one rank of a job on several hosts, under `torchrun --no-python` or Slurm
+    Rank(train::RankArgs),
+
     /// List this user's live runs
     Ls,
 
@@ -82,6 +85,7 @@ enum Command {
 fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
     match command {
         Command::Demo(flags) => train::run(Settings::Demo, &flags),
+        Command::Rank(args) => train::run_rank(&args, workload),
         Command::Ls => ls::run(),
         Command::Attach(args) => attach::run(args),
         Command::Ctl(args) => ctl::run(args),

@@ -7,6 +7,13 @@ use clap::ValueHint;
 use super::flags::RunFlags;
 use crate::config::Workload;
 use crate::failure::Failure;
+#[cfg(feature = "engine")]
+use crate::session::{
+    self, RunOptions,
+    launcher::Kind,
+    ranks::Ranks,
+    ranks::hosts::{Place, member},
+};
 
 #[derive(clap::Args, Debug, Default, PartialEq)]
 pub struct Flags {
@@ -26,6 +33,15 @@ pub struct Flags {
     resume: bool,
 }
 
+#[derive(clap::Args)]
+pub struct RankArgs {
+    /// The config, with the same settings on every host
+    #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath)]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
 /// Where the settings come from.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(feature = "engine"), allow(dead_code))]
@@ -41,11 +57,32 @@ pub fn run(_settings: Settings, _flags: &Flags) -> Result<(), Failure> {
 
 #[cfg(feature = "engine")]
 pub fn run(settings: Settings, flags: &Flags) -> Result<(), Failure> {
-    use crate::session::launcher::Kind;
-    use crate::session::ranks::Ranks;
-
-    crate::session::start(&flags.run.options()?, Kind::Ranks, || {
+    session::start(&flags.run.options()?, Kind::Ranks, || {
         Ok(Ranks::new(flags.job(settings)?, &settings.default_name()))
+    })
+}
+
+#[cfg(not(feature = "engine"))]
+pub fn run_rank(_args: &RankArgs, _workload: Workload) -> Result<(), Failure> {
+    Err(super::no_engine())
+}
+
+#[cfg(feature = "engine")]
+pub fn run_rank(args: &RankArgs, workload: Workload) -> Result<(), Failure> {
+    if args.config.is_none() && workload == Workload::Configured {
+        return Err(Failure::usage("name a config to train by, as in `dstop rank train.toml`"));
+    }
+    let place = Place::from_environment()?;
+    let settings = Settings::File(args.config.as_deref(), workload);
+    let job = args.flags.job(settings)?;
+    place.check(&job.config)?;
+    if place.rank > 0 {
+        return member::run(place, job);
+    }
+    // The launcher owns this process and its output; `dstop attach` gives the screen.
+    let options = RunOptions { headless: true, ..args.flags.run.options()? };
+    session::start(&options, Kind::Ranks, || {
+        Ok(Ranks::new(job, &settings.default_name()).leading(place))
     })
 }
 

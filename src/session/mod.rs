@@ -19,6 +19,10 @@ pub mod wire;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
+use crossbeam_channel::{Receiver, never, unbounded};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
 use self::launcher::{Ending, Kind, Launcher};
 use crate::failure::Failure;
 
@@ -49,4 +53,12 @@ pub fn start<L: Launcher>(
 
 pub fn has_terminal() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// SIGINT and SIGTERM, which from now on no longer end this process.
+fn stop_signals() -> Receiver<i32> {
+    let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) else { return never() };
+    let (sender, receiver) = unbounded();
+    std::thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
+    receiver
 }

@@ -83,6 +83,13 @@ impl Registry {
         claim().map_err(|error: io::Error| self.unusable(error))
     }
 
+    /// A private folder and a socket that are no run of their own.
+    #[cfg(feature = "engine")]
+    pub fn claim_unlisted(&self) -> Result<(Claim, UnixListener), Failure> {
+        let mut claims = (0..).map(|number| self.claim(&format!(".{number}")));
+        claims.find_map(Result::transpose).expect("the numbers do not end")
+    }
+
     /// In alphabetical order. What killed runs left behind is removed on the way.
     pub fn names(&self) -> Result<Vec<String>, Failure> {
         let _turn = self.take_turn().map_err(|error| self.unusable(error))?;
@@ -92,7 +99,7 @@ impl Registry {
                 let name = entry.ok()?.file_name().into_string().ok()?;
                 Some(name.strip_suffix(".run")?.to_owned())
             })
-            .filter(|name| is_live(&self.folder(name)))
+            .filter(|name| is_live(&self.folder(name)) && !name.starts_with('.'))
             .collect();
         names.sort();
         Ok(names)

@@ -5,9 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use crossbeam_channel::{Receiver, bounded, never, select, unbounded};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use crossbeam_channel::{Receiver, bounded, select};
+use signal_hook::consts::SIGINT;
 
 use super::client::Client;
 use super::feed::{Feed, Update};
@@ -34,7 +33,7 @@ pub fn attach(name: &str) -> Ending {
 /// `after_loading` the terminal stays plain until then, and a refusal reads like any other error.
 pub(super) fn view(stream: UnixStream, after_loading: bool) -> Option<Ending> {
     let (feed, watch) = live::open(stream);
-    let signals = signals();
+    let signals = super::stop_signals();
     let exit = match first_snapshot(&feed, &watch, &signals, after_loading) {
         Some(first) => show(feed, first),
         None => {
@@ -66,13 +65,6 @@ pub(super) fn view(stream: UnixStream, after_loading: bool) -> Option<Ending> {
         say(&watch.closing_line());
     }
     Some(ending)
-}
-
-fn signals() -> Receiver<i32> {
-    let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) else { return never() };
-    let (sender, receiver) = unbounded();
-    thread::spawn(move || signals.forever().try_for_each(|signal| sender.send(signal)));
-    receiver
 }
 
 /// `None` if the run is over or was told to stop before there was anything to show.

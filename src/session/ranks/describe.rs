@@ -4,10 +4,6 @@ use crate::config::{Config, Precision};
 use crate::protocol::RunInfo;
 
 pub fn run_info(config: &Config, default_name: &str) -> RunInfo {
-    let mut resolved = serde_json::to_value(config).ok();
-    if let Some(tables) = resolved.as_mut().and_then(|value| value.as_object_mut()) {
-        tables.retain(|key, _| key != "origins" && key != "notes");
-    }
     let source = config.model.source.as_deref();
     let precision = if config.train.precision == Precision::Bf16 { "bf16" } else { "fp32" };
     let zero = config.parallel.zero;
@@ -23,9 +19,18 @@ pub fn run_info(config: &Config, default_name: &str) -> RunInfo {
         replicas: Some(config.parallel.data),
         micro_batches: Some(config.micro_batches()),
         sharding: (zero > 0).then(|| format!("ZeRO-{zero}")),
-        config: resolved,
+        config: Some(resolved(config)),
         origins: Some(config.origins.clone()),
     }
+}
+
+/// Shaped like train.toml.
+pub fn resolved(config: &Config) -> serde_json::Value {
+    let mut resolved = serde_json::to_value(config).unwrap_or_default();
+    if let Some(tables) = resolved.as_object_mut() {
+        tables.retain(|key, _| key != "origins" && key != "notes");
+    }
+    resolved
 }
 
 /// The settings that would make a rank smaller, leaving out those that are used up.

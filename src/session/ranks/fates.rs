@@ -15,6 +15,7 @@ use crate::session::launcher::Ending;
 const SECOND_HAND: &str = "lost contact with another rank";
 /// How long after the first sign of trouble the other ranks may still give their account.
 const HEARING: Duration = Duration::from_millis(1500);
+const BYSTANDER: u8 = 3;
 const LAST_WORDS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +39,7 @@ pub struct Fates {
 struct Fate {
     host: Option<String>,
     connected: bool,
+    heard: Option<Instant>,
     loaded: bool,
     done: bool,
     activity: Activity,
@@ -53,6 +55,7 @@ impl Fates {
 
     pub fn observe(&mut self, rank: u32, event: &Event) {
         let Some(fate) = self.ranks.get_mut(rank as usize) else { return };
+        fate.heard = Some(Instant::now());
         match event {
             Event::Hello(hello) => (fate.connected, fate.host) = (true, Some(hello.host.clone())),
             Event::Status(status) => fate.loaded |= status.state != State::Loading,
@@ -96,7 +99,8 @@ impl Fates {
     pub fn verdict(&mut self, now: Instant) -> Option<Ending> {
         let over = self.ranks.iter().all(|fate| fate.exit.is_some() && !fate.connected);
         let ranked = self.ranks.iter().enumerate();
-        let Some((_, rank)) = ranked.filter_map(|(rank, fate)| Some((fate.blame()?, rank))).min()
+        let Some((blame, rank)) =
+            ranked.filter_map(|(rank, fate)| Some((fate.blame()?, rank))).min()
         else {
             self.trouble_since = None;
             return over.then_some(Ok(()));
@@ -104,7 +108,22 @@ impl Fates {
         // One that never connected may have its last words on their way still.
         let all_heard = over && self.ranks.iter().all(|fate| fate.host.is_some());
         let since = *self.trouble_since.get_or_insert(now);
+        let rank = if blame == BYSTANDER { self.vanished(now).unwrap_or(rank) } else { rank };
         (all_heard || now - since >= HEARING).then(|| Err(self.account(rank)))
+    }
+
+    /// On another host a rank can die together with the process that would have reported it.
+    fn vanished(&self, now: Instant) -> Option<usize> {
+        let silent = |fate: &Fate| fate.heard.filter(|heard| now - *heard > HEARING * 2 / 3);
+        let unexplained = self
+            .ranks
+            .iter()
+            .enumerate()
+            .filter(|(_, fate)| fate.exit.is_none() && fate.failure.is_none() && !fate.done);
+        unexplained
+            .filter_map(|(rank, fate)| Some((silent(fate)?, rank)))
+            .min()
+            .map(|(_, rank)| rank)
     }
 
     fn account(&self, rank: usize) -> Failure {
@@ -149,7 +168,7 @@ impl Fate {
     /// Lower is likelier to be the cause; `None` is no trouble at all.
     fn blame(&self) -> Option<u8> {
         match (&self.failure, self.exit) {
-            (Some(failure), _) if failure.message.starts_with(SECOND_HAND) => Some(3),
+            (Some(failure), _) if failure.message.starts_with(SECOND_HAND) => Some(BYSTANDER),
             (Some(_), _) => Some(1),
             // A clean exit is judged once everything that the rank sent has been read.
             (None, Some(Exit::Code(0))) if self.done || self.connected => None,

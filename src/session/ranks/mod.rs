@@ -2,6 +2,7 @@
 
 mod describe;
 mod fates;
+pub mod hosts;
 mod process;
 
 use std::sync::Arc;
@@ -13,6 +14,8 @@ pub use process::run_if_rank;
 use signal_hook::consts::SIGINT;
 
 use self::fates::Fates;
+use self::hosts::leader::{Leader, News};
+use self::hosts::{Place, Welcome};
 use self::process::RankProcess;
 use super::launcher::{Ending, Launcher, Site, Stop};
 use crate::engine::{self, Job, Launch, Prepared, Rendezvous};
@@ -28,9 +31,17 @@ pub struct Ranks {
     preparing: Option<Preparing>,
     processes: Vec<RankProcess>,
     fates: Fates,
-    signalled: bool,
+    hosts: Option<Hosts>,
+    interrupted: bool,
     /// Set when the run is to end without asking the ranks.
     cut_short: Option<Ending>,
+}
+
+/// In a job on several hosts this process starts rank 0 alone, and hears of the others.
+struct Hosts {
+    place: Place,
+    leader: Option<Leader>,
+    welcome: Option<Welcome>,
 }
 
 impl Ranks {
@@ -42,23 +53,52 @@ impl Ranks {
             site: None,
             preparing: None,
             processes: Vec::new(),
-            signalled: false,
+            hosts: None,
+            interrupted: false,
             cut_short: None,
         }
     }
 
+    /// Makes this rank 0 of a job whose other ranks are started by somebody else.
+    pub fn leading(self, place: Place) -> Self {
+        Self { hosts: Some(Hosts { place, leader: None, welcome: None }), ..self }
+    }
+
+    fn hear_other_hosts(&mut self) -> Result<(), Failure> {
+        let Some(Hosts { leader: Some(leader), welcome, .. }) = &mut self.hosts else {
+            return Ok(());
+        };
+        for news in leader.news.try_iter() {
+            match news {
+                News::Joined(joined) => *welcome = Some(joined),
+                News::Exited(rank, exit) => self.fates.exited(rank, exit),
+                News::Broken(failure) => return Err(failure),
+            }
+        }
+        Ok(())
+    }
+
     fn spawn_when_prepared(&mut self) -> Result<(), Failure> {
         let (Some(site), Some(preparing)) = (&self.site, &self.preparing) else { return Ok(()) };
+        let ranks = self.job.config.ranks();
+        let (local, local_ranks, rendezvous) = match &self.hosts {
+            None => (0..ranks, ranks, Rendezvous::File(site.private.join("rendezvous"))),
+            Some(Hosts { welcome: None, .. }) => return Ok(()),
+            Some(Hosts { place, welcome: Some(welcome), .. }) => (
+                place.local_rank..place.local_rank + 1,
+                place.local_ranks.unwrap_or(welcome.neighbours),
+                place.rendezvous(),
+            ),
+        };
         let Some(prepared) = finished(preparing).transpose()? else { return Ok(()) };
         self.preparing = None;
-        let ranks = self.job.config.ranks();
-        for rank in 0..ranks {
+        for (rank, local_rank) in (0..).zip(local) {
             let (process, output) = RankProcess::spawn(&Launch {
                 socket: site.socket.clone(),
                 rank,
-                local_rank: rank,
-                local_ranks: ranks,
-                rendezvous: Rendezvous::File(site.private.join("rendezvous")),
+                local_rank,
+                local_ranks,
+                rendezvous: rendezvous.clone(),
                 job: self.job.clone(),
                 prepared: prepared.clone(),
             })?;
@@ -72,7 +112,7 @@ impl Ranks {
         if let Some(ending) = self.cut_short.take() {
             return Some(ending);
         }
-        if let Err(failure) = self.spawn_when_prepared() {
+        if let Err(failure) = self.hear_other_hosts().and_then(|()| self.spawn_when_prepared()) {
             return Some(Err(failure));
         }
         for process in &mut self.processes {
@@ -97,6 +137,9 @@ impl Launcher for Ranks {
         let (progress, done) = (site.link.clone(), site.link.clone());
         let on_progress = Arc::new(move |step| progress.event(None, Event::Progress(step)));
         self.preparing = Some(prepare(self.job.clone(), on_progress, move || done.wake()));
+        if let Some(hosts) = &mut self.hosts {
+            hosts.leader = Some(Leader::start(hosts.place.clone(), &self.job, site.link.clone()));
+        }
         self.site = Some(site);
         Ok(())
     }
@@ -105,12 +148,12 @@ impl Launcher for Ranks {
         if let Some(site) = &self.site {
             process::announce_stop(&site.socket);
         }
-        if why == Stop::Abort || (self.signalled && why == Stop::Signal(SIGINT)) {
+        if why == Stop::Abort || (self.interrupted && why == Stop::Signal(SIGINT)) {
             self.cut_short = Some(Err(Failure::run("interrupted: the run ended without saving")));
         } else if !self.fates.loaded() {
             self.cut_short = Some(Ok(()));
         }
-        self.signalled |= matches!(why, Stop::Signal(_));
+        self.interrupted |= why == Stop::Signal(SIGINT);
         self.cut_short.is_some()
     }
 
@@ -124,6 +167,9 @@ impl Launcher for Ranks {
 
     fn poll(&mut self) -> Option<Ending> {
         let ending = self.ending()?;
+        if let Some(Hosts { leader: Some(leader), .. }) = &self.hosts {
+            leader.end(&ending);
+        }
         // All at once, so that none has time to complain of losing another.
         self.processes.iter_mut().for_each(RankProcess::kill);
         self.processes.clear();

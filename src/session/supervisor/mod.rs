@@ -13,7 +13,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
-use signal_hook::consts::SIGCHLD;
+use signal_hook::consts::{SIGCHLD, SIGINT};
 use signal_hook::iterator::Signals;
 pub use socket::PeerId;
 
@@ -43,7 +43,7 @@ pub enum Inbound {
     Asked { peer: PeerId, ask: Ask },
     Gone { peer: PeerId },
     Event { rank: Option<u32>, event: Event },
-    Signal(i32),
+    Stop(Stop),
     Wake,
 }
 
@@ -111,7 +111,11 @@ fn forward_signals(signals: &[i32], link: Link) -> Result<(), Failure> {
         .map_err(|error| Failure::run(format!("cannot handle signals: {error}")))?;
     thread::spawn(move || {
         for signal in signals.forever() {
-            link.send(if signal == SIGCHLD { Inbound::Wake } else { Inbound::Signal(signal) });
+            link.send(if signal == SIGCHLD {
+                Inbound::Wake
+            } else {
+                Inbound::Stop(Stop::Signal(signal))
+            });
         }
     });
     Ok(())
@@ -186,7 +190,7 @@ impl Supervisor<'_> {
                 }
                 self.record(rank, event);
             }
-            Inbound::Signal(signal) => self.stop(Stop::Signal(signal)),
+            Inbound::Stop(why) => self.stop(why),
             Inbound::Wake => self.next_tick = Instant::now(),
         }
     }
@@ -257,7 +261,11 @@ impl Supervisor<'_> {
     fn stop(&mut self, why: Stop) {
         if !self.launcher.stop(why) && !std::mem::replace(&mut self.stop_ordered, true) {
             let _ = self.sources.order(Command::Stop, None, None);
-            let hint = if why == Stop::Verb { "" } else { "; Ctrl-C ends the run at once" };
+            let hint = if why == Stop::Signal(SIGINT) {
+                "; Ctrl-C again ends the run at once"
+            } else {
+                ""
+            };
             self.record(None, Event::Log(format!("stopping after this step{hint}")));
         }
         self.next_tick = Instant::now();

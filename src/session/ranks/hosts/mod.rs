@@ -1,0 +1,103 @@
+//! `dstop rank`: a job on several hosts. Rank 0's process leads: it is the supervisor. Every other
+//! is a member: it starts its rank as a child, and relays events and orders through c10d's store.
+
+pub mod leader;
+pub mod member;
+mod pipe;
+mod place;
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+pub use place::Place;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::fates::Exit;
+use crate::engine::Job;
+use crate::protocol::{Event, Order};
+use crate::session::launcher::Ending;
+
+/// A member's first word, under a key that its rank alone determines.
+#[derive(Serialize, Deserialize)]
+struct Join {
+    /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
+    token: String,
+    host: String,
+    settings: BTreeMap<String, Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Up {
+    /// From the rank's socket.
+    Said(Event),
+    /// From the member itself: the rank's output, or why it could not be started.
+    About(Event),
+    Closed,
+    Exited(Exit),
+    Stop {
+        at_once: bool,
+    },
+    Alive,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Down {
+    Welcome(Welcome),
+    Order(Order),
+    End(Ending),
+}
+
+/// Everybody has joined, and agrees on the settings.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    /// How many ranks have the same host name as this one.
+    pub neighbours: u32,
+}
+
+impl Join {
+    fn new(job: &Job) -> Self {
+        Self {
+            token: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            settings: shared_settings(job),
+        }
+    }
+
+    fn key(rank: u32) -> String {
+        format!("dstop/relay/join/{rank}")
+    }
+}
+
+/// What must be the same on every host. Paths need not be, nor the number of threads.
+fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
+    const OWN: [&str; 6] = [
+        "model.source",
+        "data.path",
+        "data.tokenizer",
+        "train.threads",
+        "checkpoint.dir",
+        "profile.table",
+    ];
+    let mut settings = BTreeMap::from([
+        ("the version of dstop".into(), json!(env!("CARGO_PKG_VERSION"))),
+        ("--resume".into(), json!(job.resume)),
+        ("--export".into(), json!(job.export.is_some())),
+    ]);
+    let config = super::describe::resolved(&job.config);
+    for (table, keys) in config.as_object().into_iter().flatten() {
+        for (key, value) in keys.as_object().into_iter().flatten() {
+            settings.insert(format!("{table}.{key}"), value.clone());
+        }
+    }
+    settings.retain(|key, _| !OWN.contains(&key.as_str()));
+    settings
+}
+
+/// How often each side looks at the store: less often in a large job, to spare it.
+fn poll_interval(world: u32) -> Duration {
+    Duration::from_millis(u64::from(world).clamp(100, 500))
+}
