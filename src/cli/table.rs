@@ -1,25 +1,12 @@
 //! Plain tables whose columns line up, whatever the cells hold.
 
-use unicode_width::UnicodeWidthStr;
-
-use crate::text::printable;
+use crate::export::grid;
 
 /// A heading that starts with `>` is that of a right-aligned column.
 pub fn render<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>) -> String {
-    let rows: Vec<_> = [headings.map(|heading| heading.trim_start_matches('>').to_owned())]
-        .into_iter()
-        .chain(rows.into_iter().map(|row| row.map(|cell| printable(&cell).into_owned())))
-        .collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].width()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: [String; N] = std::array::from_fn(|column| {
-            let (cell, gap) = (&row[column], " ".repeat(widths[column] - row[column].width()));
-            if headings[column].starts_with('>') { gap + cell } else { format!("{cell}{gap}") }
-        });
-        format!("{}\n", cells.join("  ").trim_end())
-    };
-    rows.iter().map(line).collect()
+    let align = headings.map(|heading| if heading.starts_with('>') { "r" } else { "l" }).concat();
+    let headings = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+    grid(&align, &[headings].into_iter().chain(rows).map(Vec::from).collect::<Vec<_>>())
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ mod trace;
 
 pub use self::csv::module_csv;
 pub use file::{bad_file, read_within_limit, write_atomically};
+pub use grid::grid;
 pub use snapshot::{check_schema, parse_snapshot, schema_of, write_snapshot};
 pub use table::module_table;
 pub use trace::write_trace;

@@ -65,11 +65,18 @@ pub fn schema_of(bytes: &[u8]) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use schemars::Schema;
+    use schemars::generate::SchemaSettings;
+    use schemars::transform::RecursiveTransform;
+
     use super::*;
 
     #[test]
     fn the_published_schema_is_that_of_the_type() {
-        let mut schema = schemars::schema_for!(Snapshot);
+        // An absent field is unknown to a reader, whatever it is loaded as here.
+        let no_defaults = RecursiveTransform(|schema: &mut Schema| _ = schema.remove("default"));
+        let generator = SchemaSettings::default().with_transform(no_defaults).into_generator();
+        let mut schema = generator.into_root_schema_for::<Snapshot>();
         schema.insert("required".into(), ["schema"].into());
         let expected = serde_json::to_string_pretty(&schema).unwrap() + "\n";
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/assets/snapshot.schema.json");

@@ -43,9 +43,10 @@ impl Replay {
                 Err(_) if cursor.offset + line.len() == bytes.len() => break,
                 Err(error) => return Err(damage(lines_read, &error)),
             }
-            if cursor.profile.step() != step {
-                frames.push(cursor.offset);
+            if cursor.profile.step() == step {
+                continue;
             }
+            frames.push(cursor.offset);
             if cursor.offset >= bookmarks[bookmarks.len() - 1].offset + spacing {
                 bookmarks.push(cursor.clone());
             }
