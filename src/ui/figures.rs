@@ -6,6 +6,9 @@ use super::theme::{dim, plain};
 use crate::protocol::Passes;
 use crate::units;
 
+/// Picks one figure from those of all passes.
+pub type OfPasses = fn(&Passes) -> u64;
+
 pub const DASH: &str = "–";
 
 /// Zeros are dim, so that the eye goes to the work.

@@ -50,13 +50,13 @@ impl Change {
         if difference == 0.0 { Some(0.0) } else { stats::ratio(difference, self.before as f64) }
     }
 
-    fn exact(before: Option<u64>, after: Option<u64>) -> Option<Self> {
+    pub fn exact(before: Option<u64>, after: Option<u64>) -> Option<Self> {
         Some(Self { before: before?, after: after?, within_noise: false })
     }
 
     /// Steps are not independent, so more of them never shrink the noise below their spread.
     /// With few of them, three standard errors are the wider bound.
-    fn measured(before: Mean, after: Mean) -> Self {
+    pub fn measured(before: Mean, after: Mean) -> Self {
         let variances = [before, after].map(|side| (side.spread as f64).powi(2));
         let spread = ((variances[0] + variances[1]) / 2.0).sqrt();
         let error = variances[0] / f64::from(before.count.max(1))

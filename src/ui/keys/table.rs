@@ -55,7 +55,7 @@ pub const SECTIONS: &[Section] = &[
         key(Place::Module, "Numerics hook on or off, here and below", &[(Char('N'), Run(Errand::Probe("numerics")))])
             .needs(Kind("numerics")).hint("numerics", 2),
         key(Place::Views, "Choose a kind of hook and a pattern", &[(Char('A'), Run(Errand::Choose))])
-            .needs(Need::AnyKind).hint("choose", 2),
+            .needs(Need::AnyKind).hint("add hook", 2),
         key(In(View::Hooks), "In Hooks: unshard or reshard ZeRO-3", &[(Char('u'), Run(Errand::Shard))])
             .needs(Verb("unshard")).hint("unshard", 7),
         key(Place::Figures, "Freeze or unfreeze its parameters", &[(Char('F'), Run(Errand::Freeze))])

@@ -1,57 +1,50 @@
-//! A marked snapshot, and how a module has changed since.
+//! A marked snapshot, and how a module has changed since, by the rules of `dstop diff`.
 
 use std::sync::Arc;
 
 use super::tree::{Figures, Tree};
-use crate::profile::{ModuleRow, Snapshot};
+use crate::export::diff::Change;
+use crate::profile::{Mean, ModuleRow, Snapshot, stats};
 
 pub struct Baseline {
     pub snapshot: Arc<Snapshot>,
     tree: Tree,
+    /// Of each module's recent times.
+    noise: Vec<Mean>,
 }
 
 /// Each is `None` unless it was measured both then and now.
-pub struct Change {
-    pub time: Option<Shift>,
-    pub flops: Option<Shift>,
-    pub activations: Option<Shift>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Shift {
-    pub before: f64,
-    pub difference: f64,
-    pub within_noise: bool,
+pub struct Changes {
+    pub time: Option<Change>,
+    pub flops: Option<Change>,
+    pub activations: Option<Change>,
 }
 
 impl Baseline {
     pub fn new(snapshot: Arc<Snapshot>) -> Self {
         let mut tree = Tree::new(&snapshot.modules);
         tree.measure(&snapshot);
-        Self { snapshot, tree }
+        Self { noise: snapshot.modules.iter().map(noise).collect(), snapshot, tree }
     }
 
-    pub fn change(&self, module: &ModuleRow, now: Figures, own: bool) -> Option<Change> {
+    /// Self time has no history of its own, so it is held against the noise of inclusive time.
+    pub fn changes(&self, module: &ModuleRow, now: Figures, own: bool) -> Option<Changes> {
         let index = self.tree.find(&module.info.path)?;
         let marked = &self.snapshot.modules[index];
         let then = if own { self.tree.own[index] } else { Figures::of(marked) };
-        let shift = |then: Option<u64>, now: Option<u64>, noise: f64| {
-            let (before, difference) = (then? as f64, now? as f64 - then? as f64);
-            Some(Shift { before, difference, within_noise: difference.abs() <= noise })
-        };
-        let noise =
-            2.0 * (variance(&marked.recent_time_ns) + variance(&module.recent_time_ns)).sqrt();
-        Some(Change {
-            time: shift(then.total_ns(), now.total_ns(), noise),
-            flops: shift(then.total_flops(), now.total_flops(), 0.0),
-            activations: shift(then.activations, now.activations, 0.0),
+        let time = then.total_ns().zip(now.total_ns()).map(|(then, now)| {
+            let before = Mean { mean: then, ..self.noise[index] };
+            Change::measured(before, Mean { mean: now, ..noise(module) })
+        });
+        Some(Changes {
+            time,
+            flops: Change::exact(then.total_flops(), now.total_flops()),
+            activations: Change::exact(then.activations, now.activations),
         })
     }
 }
 
-/// Of the mean.
-fn variance(values: &[u64]) -> f64 {
-    let count = values.len().max(2) as f64;
-    let mean = values.iter().map(|&value| value as f64).sum::<f64>() / values.len().max(1) as f64;
-    values.iter().map(|&value| (value as f64 - mean).powi(2)).sum::<f64>() / (count - 1.0) / count
+fn noise(module: &ModuleRow) -> Mean {
+    let recent: Vec<_> = module.recent_time_ns.iter().map(|&time| time as f64).collect();
+    stats::mean(&recent).unwrap_or_default()
 }

@@ -13,7 +13,7 @@ mod tree;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use baseline::{Baseline, Change, Shift};
+pub use baseline::{Baseline, Changes};
 pub use form::{Field, Form, Sampler};
 pub use inventory::{HookSort, Inventory};
 pub use notices::{Notice, Notices};

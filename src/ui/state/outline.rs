@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::tree::{Figures, Tree};
-use super::{Baseline, Change, Cursor, Motion, passes};
+use super::{Baseline, Changes, Cursor, Motion, passes};
 use crate::profile::Snapshot;
 use crate::ui::figures::achieved;
 
@@ -87,8 +87,8 @@ impl Outline {
         if self.own { self.tree.own[module] } else { Figures::of(&self.snapshot.modules[module]) }
     }
 
-    pub fn change(&self, module: usize) -> Option<Change> {
-        self.baseline.as_ref()?.change(
+    pub fn change(&self, module: usize) -> Option<Changes> {
+        self.baseline.as_ref()?.changes(
             &self.snapshot.modules[module],
             self.figures(module),
             self.own,
@@ -259,7 +259,10 @@ impl Outline {
         let count = match self.sort {
             Sort::Model => return Some(-(module as f64)),
             Sort::Rate => return achieved(figures().flops, figures().time_ns),
-            Sort::Change => return Some(self.change(module)?.time?.difference.abs()),
+            Sort::Change => self
+                .change(module)?
+                .time
+                .map(|time| if time.within_noise { 0 } else { time.before.abs_diff(time.after) }),
             Sort::Time => figures().total_ns(),
             Sort::Flops => figures().total_flops(),
             Sort::Params => Some(figures().params),

@@ -9,7 +9,9 @@ use super::modules::step_on_all_ranks;
 use super::{GUTTER, WIDE, names, numerics};
 use crate::profile::ModuleRow;
 use crate::protocol::{Op, Pass, Passes, Phase};
-use crate::ui::figures::{achieved, counted, figure, flop_rate, module_name, percent, ratio};
+use crate::ui::figures::{
+    OfPasses, achieved, counted, figure, flop_rate, module_name, percent, ratio,
+};
 use crate::ui::state::{App, Figures};
 use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
@@ -100,7 +102,7 @@ fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
         let remedy = if app.attaches("flops") { " a attaches the hooks." } else { "" };
         return remark(&format!("Not measured.{remedy}"), width);
     }
-    let mut passes: Vec<(_, fn(&Passes) -> u64)> =
+    let mut passes: Vec<(_, OfPasses)> =
         vec![("forward", |p| p.forward), ("backward", |p| p.backward)];
     if figures.flops.iter().chain(&figures.time_ns).any(|passes| passes.recompute > 0) {
         passes.push(("recompute", |p| p.recompute));

@@ -6,6 +6,7 @@ use ratatui::style::Modifier;
 use super::GUTTER;
 use super::names::TRAITS;
 use crate::pattern;
+use crate::text::printable;
 use crate::ui::figures::counted;
 use crate::ui::keys::SECTIONS;
 use crate::ui::state::{App, Dialog, Field, Form, MARKS, Scroll};
@@ -147,14 +148,31 @@ fn samples(app: &App, width: usize) -> Vec<Line> {
     }
     spaced(app.sampler.samples.iter().map(|sample| {
         let mut lines = vec![heading(&format!("Step {}", sample.step), Line::default(), width)];
-        lines.extend(wrap(&sample.prompt, dim("").style, width));
+        let text = sample.outcome.iter().flatten().map(|answer| &answer.text[..]).next();
+        lines.extend(continued(&sample.prompt, text.unwrap_or_default(), width));
         lines.extend(match &sample.outcome {
             None => vec![row![tint("… pending", WARNING)]],
-            Some(Ok(answer)) => wrap(&answer.text, plain("").style, width),
+            Some(Ok(_)) => Vec::new(),
             Some(Err(failure)) => {
                 hanging(row![strong("✗ ", BAD)], &failure.message, plain("").style, width)
             }
         });
         lines
     }))
+}
+
+/// One paragraph, in which the prompt stands out from what the model added.
+fn continued(prompt: &str, text: &str, width: usize) -> Vec<Line> {
+    // Wrapping drops spaces, so the prompt's end is found by counting everything else.
+    let mut left = printable(prompt).chars().filter(|&character| character != ' ').count();
+    let restyle = |line: Line| {
+        let line = line.to_string();
+        let ends = line.char_indices().filter(|&(_, character)| character != ' ');
+        let ends: Vec<_> =
+            ends.take(left).map(|(at, character)| at + character.len_utf8()).collect();
+        left -= ends.len();
+        let (given, added) = line.split_at(ends.last().copied().unwrap_or_default());
+        row![strong(given, ACCENT), plain(added)]
+    };
+    wrap(&format!("{prompt}{text}"), plain("").style, width).into_iter().map(restyle).collect()
 }

@@ -208,8 +208,8 @@ fn tabs(app: &App, width: usize) -> Line {
         let mut line = Line::default();
         for (index, &entry) in offered.iter().enumerate() {
             // The selected tab brings its own margins, which serve as gaps where room is short.
-            let touches = index == 0 || [entry.1, offered[index - 1].1].contains(&app.view);
-            line.push_span(blank(usize::from(index > 0 && (!touches || !pad.is_empty()))));
+            let touches = [entry.1, offered[index.saturating_sub(1)].1].contains(&app.view);
+            line.push_span(blank(usize::from(if pad.is_empty() { !touches } else { index > 0 })));
             line.spans.extend(tab(entry, pad, letters).spans);
         }
         line

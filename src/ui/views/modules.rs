@@ -5,7 +5,7 @@ use ratatui::buffer::Buffer;
 use super::{GUTTER, WIDE, detail, log, metrics, names, phases};
 use crate::profile::Snapshot;
 use crate::protocol::{Passes, Phase};
-use crate::ui::figures::{Unit, achieved, figure, percent, ratio, real};
+use crate::ui::figures::{OfPasses, Unit, achieved, figure, percent, ratio, real};
 use crate::ui::state::{App, Figures, Sort};
 use crate::ui::theme::{BAD, dim, phase_colour, strong};
 use crate::ui::widgets::bars::split_bar;
@@ -103,10 +103,10 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
         (|figures| figures.time_ns, Unit::of_time(most.pass_ns as f64), Sort::Time, 7),
     ];
     for (group, unit, sort, priority) in groups {
-        let passes: [(_, fn(Passes) -> u64); 3] =
+        let passes: [(_, OfPasses); 3] =
             [("fwd", |p| p.forward), ("bwd", |p| p.backward), ("redo", |p| p.recompute)];
         for (title, pass) in passes.into_iter().take(2 + usize::from(most.recompute)) {
-            let cell = move |row| unit.cell(group(figures(row)).map(|passes| pass(passes) as f64));
+            let cell = move |row| unit.cell(group(figures(row)).map(|passes| pass(&passes) as f64));
             let column = Column::number(title, 5, cell).group(unit.name).sorted(by(sort));
             columns.push(column.priority(claim(sort, priority)));
         }

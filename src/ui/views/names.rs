@@ -2,9 +2,10 @@
 
 use ratatui::style::Color;
 
+use crate::export::diff::Change;
 use crate::protocol::ModuleInfo;
 use crate::ui::figures::{DASH, counted, module_name, percent};
-use crate::ui::state::{App, MARKS, Shift, Sort};
+use crate::ui::state::{App, MARKS, Sort};
 use crate::ui::theme::{BAD, GOOD, RULE, WARNING, bold, dim, owner, plain, tint};
 use crate::ui::widgets::lines::{blank, clip, join, tail};
 use crate::ui::widgets::table::Column;
@@ -131,16 +132,16 @@ pub fn baseline_title(app: &App) -> Option<String> {
 }
 
 /// `+12%`; `~3.1%` within noise; `=` for no change at all.
-pub fn shift(shift: Option<Shift>) -> Span {
-    let Some(Shift { before, difference, within_noise }) = shift else { return dim(DASH) };
-    let size = match difference.abs() / before {
-        _ if difference == 0.0 => return dim("="),
-        f64::INFINITY => return tint("new", BAD),
-        times @ 10.0.. => format!("{times:.0}×"),
-        share => percent(share),
+pub fn shift(change: Option<Change>) -> Span {
+    let Some(change) = change else { return dim(DASH) };
+    let size = match change.ratio().map(f64::abs) {
+        None => return tint("new", BAD),
+        Some(0.0) => return dim("="),
+        Some(times @ 10.0..) => format!("{times:.0}×"),
+        Some(share) => percent(share),
     };
-    match difference > 0.0 {
-        _ if within_noise => dim(format!("~{size}")),
+    match change.after > change.before {
+        _ if change.within_noise => dim(format!("~{size}")),
         true => tint(format!("+{size}"), BAD),
         false => tint(format!("-{size}"), GOOD),
     }

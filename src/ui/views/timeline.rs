@@ -137,7 +137,7 @@ fn busy(lane: &Lane) -> Option<f64> {
 }
 
 fn axis(from_ns: f64, length_ns: f64, cells: usize) -> Span {
-    let least = length_ns * 12.0 / cells.max(1) as f64;
+    let least = length_ns * 10.0 / cells.max(1) as f64;
     let decade = 10f64.powf(least.log10().floor());
     let interval = [1.0, 2.0, 5.0].map(|m| m * decade).into_iter().find(|&step| step >= least);
     let interval = interval.unwrap_or(10.0 * decade);

@@ -1,0 +1,147 @@
+"""Fine-tunes distilgpt2 in tmux and draws the manual's pictures from that run.
+
+Usage: python3 docs/img/make.py target/release/dstop
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ansi_svg import render
+
+HERE = Path(__file__).resolve().parent
+NAME = "tune"
+COLUMNS = 132
+PATIENCE_S = 1800
+CONFIG = """\
+[model]
+source = "distilbert/distilgpt2"
+
+[data]
+path = "corpus.txt"
+seq_len = 64
+
+[train]
+steps = 200
+global_batch = 8
+micro_batch = 1
+
+[optimizer]
+lr = 5e-5
+schedule = "cosine"
+warmup_steps = 10
+
+[parallel]
+pipeline = 2
+data = 2
+zero = 3
+"""
+
+
+class Terminal:
+    """dstop in a tmux server of its own."""
+
+    def __init__(self, dstop: Path, folder: Path) -> None:
+        self.dstop, self.folder = dstop, folder
+        # A private runtime folder keeps this run apart from the user's own.
+        self.environment = {**os.environ, "DSTOP_RUNTIME_DIR": str(folder / "sockets")}
+        self.environment.pop("NO_COLOR", None)
+
+    def run(self, *command: object, check: bool = True) -> str:
+        words = [str(word) for word in command]
+        return subprocess.run(words, cwd=self.folder, env=self.environment, check=check, text=True, stdout=subprocess.PIPE).stdout
+
+    def tmux(self, *arguments: object) -> str:
+        return self.run("tmux", "-u", "-f", os.devnull, "-S", self.folder / "tmux", *arguments)
+
+    def ctl(self, *arguments: object) -> str:
+        return self.run(self.dstop, "ctl", NAME, *arguments)
+
+    def press(self, *keys: str) -> None:
+        for key in keys:
+            self.tmux("send-keys", key)
+
+    def wait(self, what: str, seen: Callable[[str], object]) -> None:
+        deadline = time.monotonic() + PATIENCE_S
+        while not seen(screen := self.tmux("capture-pane", "-p")):
+            if time.monotonic() > deadline:
+                raise SystemExit(f"gave up waiting for {what}:\n{screen}")
+            time.sleep(0.5)
+
+    def wait_for_step(self, step: int) -> None:
+        self.wait(f"step {step}", lambda screen: any(int(n) >= step for n in re.findall(r"step (\d+)/", screen)))
+
+    def picture(self, name: str, rows: int, expected: str) -> None:
+        self.tmux("resize-window", "-x", COLUMNS, "-y", rows)
+        self.wait(f"`{expected}`", lambda screen: expected in screen)
+        time.sleep(1)
+        screen = self.tmux("capture-pane", "-epN")
+        screen = screen.replace(f"{self.folder}/", "").replace(socket.gethostname(), "localhost")
+        (HERE / f"{name}.svg").write_text(render(screen, COLUMNS, rows), encoding="utf-8")
+        print(f"drew {name}.svg", flush=True)
+
+
+def tour(terminal: Terminal, steps: int) -> None:
+    terminal.wait_for_step(steps)
+    terminal.picture("modules", 42, "lm_head")
+    for key, name, rows, expected in [
+        ("2", "hooks", 24, "OWNER"),
+        ("3", "timeline", 42, "bubble"),
+        ("5", "metrics", 40, "Loss"),
+        ("8", "config", 46, "Settings"),
+    ]:
+        terminal.press(key)
+        terminal.picture(name, rows, expected)
+
+    terminal.press("4", "m")
+    terminal.picture("memory", 36, "one micro-batch")
+    terminal.press("1", "/", "h.0.mlp", "Enter", "Escape", "N", "Enter")
+    terminal.wait("numerics", lambda screen: "LARGEST" in screen)
+    terminal.press("g")
+    terminal.picture("detail", 44, "Per step")
+    terminal.press("1", "i", "A profiler is", "Enter")
+    terminal.picture("generate", 28, "done generate")
+    terminal.press("Escape", "7")
+    terminal.picture("log", 16, "Output")
+
+    # A healthy run has no findings, so hold one rank up.
+    terminal.ctl("snapshot", "now.json")
+    rank = json.loads((terminal.folder / "now.json").read_text())["ranks"][-1]["pid"]
+    os.kill(rank, signal.SIGSTOP)
+    try:
+        terminal.press("6")
+        terminal.picture("findings", 20, "! stall")
+    finally:
+        os.kill(rank, signal.SIGCONT)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dstop", type=Path, help="the binary")
+    parser.add_argument("--steps", type=int, default=60, help="steps before the first picture")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        (folder / "train.toml").write_text(CONFIG)
+        shutil.copy(HERE.parents[1] / "assets/demo.txt", folder / "corpus.txt")
+        terminal = Terminal(arguments.dstop.resolve(), folder)
+        terminal.tmux("new-session", "-d", "-x", COLUMNS, "-y", 42, terminal.dstop, "train.toml", "--name", NAME)
+        try:
+            terminal.tmux("set-option", "status", "off")
+            tour(terminal, arguments.steps)
+        finally:
+            terminal.run(terminal.dstop, "ctl", NAME, "stop", check=False)
+            terminal.tmux("kill-server")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+//! `cargo test --release --lib screen_benchmark -- --ignored --nocapture`
+
+use std::time::Instant;
+
+use ratatui::backend::CrosstermBackend;
+use ratatui::{Terminal, TerminalOptions, Viewport};
+
+use super::{Screen, fixture};
+use crate::profile::synthetic::Job;
+use crate::profile::{Profile, RankRow, Snapshot, stats};
+use crate::session::feed::{Origin, Update};
+use crate::ui::keyboard::Decoder;
+use crate::ui::state::App;
+use crate::ui::views;
+
+const FRAMES: usize = 30;
+/// The keys that lead to each scene from the one before, and keys to time in it.
+const SCENES: [(&str, &str, &str); 9] = [
+    ("modules, all unfolded", "+++++", "jG-+g"),
+    ("modules, ranked by self time", "xs", "sssss/mlp\x1b"),
+    ("modules against a baseline", "xssssbs", "jxxk"),
+    ("detail of the root", "bg\r", "jk"),
+    ("hooks", "2", "Gssss/mlp\x1b"),
+    ("timeline", "3", "G+l-g"),
+    ("memory", "4", "Gg"),
+    ("metrics", "5", "rr"),
+    ("log", "7", "kG"),
+];
+
+#[test]
+#[ignore = "a benchmark: run it in release mode"]
+fn screen_benchmark() {
+    println!("At 160×48, in ms. A frame takes in a new snapshot, draws it and encodes the output.");
+    let modules = fixture::modules(1111);
+    let mut tree = Snapshot { hooks: fixture::hooks(&modules), modules, ..fixture::engine() };
+    measure("10,004 modules", || {
+        tree.step += 1;
+        tree.modules
+            .iter_mut()
+            .for_each(|module| module.time_ns.as_mut().unwrap().forward += 99_999);
+        tree.clone()
+    });
+
+    let mut job = Job::new(4, 128);
+    let (mut replayed, mut folds) = (Profile::default(), Vec::new());
+    measure("a stream of 512 ranks", || {
+        job.train(1, |rank, sample| {
+            let RankRow { timeline, phases, bytes, .. } = fixture::rank(rank);
+            (sample.spans, sample.phases, sample.bytes) = (timeline.unwrap().spans, phases, bytes);
+        });
+        let start = Instant::now();
+        job.records.drain(..).for_each(|record| replayed.apply(&record));
+        let snapshot = replayed.snapshot();
+        folds.push(start.elapsed().as_secs_f64() * 1e3);
+        snapshot
+    });
+    let fold = stats::median(folds).unwrap();
+    println!("Folding one step of that stream into a snapshot, on another thread: {fold:.2}");
+}
+
+fn measure(title: &str, mut next: impl FnMut() -> Snapshot) {
+    println!("\n{title:30} {:>12} {:>12} {:>12}", "median frame", "worst frame", "worst key");
+    let Screen { mut app, area } = Screen::of(Origin::Live, next(), 160, 48);
+    let options = TerminalOptions { viewport: Viewport::Fixed(area) };
+    let mut terminal =
+        Terminal::with_options(CrosstermBackend::new(std::io::sink()), options).unwrap();
+    for (scene, lead, keys) in SCENES {
+        Decoder::default().keys(lead.as_bytes()).into_iter().for_each(|key| app.press(key));
+        let mut timed = |change: &mut dyn FnMut(&mut App)| {
+            let start = Instant::now();
+            change(&mut app);
+            terminal.draw(|frame| views::draw(&app, frame.buffer_mut(), true)).unwrap();
+            start.elapsed().as_secs_f64() * 1e3
+        };
+        let frames = [(); FRAMES].map(|()| {
+            let mut update = Some(Update::Snapshot(next().into()));
+            timed(&mut |app| app.receive(update.take().unwrap()))
+        });
+        let keys = Decoder::default().keys(keys.as_bytes());
+        let key = keys.into_iter().map(|key| timed(&mut |app| app.press(key))).fold(0.0, f64::max);
+        let (median, worst) =
+            (stats::median(frames).unwrap(), frames.into_iter().fold(0.0, f64::max));
+        println!("{scene:30} {median:12.2} {worst:12.2} {key:12.2}");
+    }
+}

@@ -1,0 +1,138 @@
+//! What each view looks like.
+
+use ratatui::style::Color;
+
+use super::{Screen, fixture};
+use crate::failure::Failure;
+use crate::profile::Snapshot;
+use crate::protocol::{Op, Pass, Progress, State};
+use crate::session::feed::Origin;
+
+fn at_both_sizes(name: &str, snapshot: &Snapshot, arrange: impl Fn(&mut Screen) -> &mut Screen) {
+    let text = |(width, height)| {
+        arrange(&mut Screen::of(Origin::Live, snapshot.clone(), width, height)).text()
+    };
+    insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
+        insta::assert_snapshot!(name, [(80, 24), (160, 48)].map(text).join("\n\n\n"));
+    });
+}
+
+#[test]
+fn every_view() {
+    let names = ["modules", "hooks", "timeline", "memory", "metrics", "findings", "log", "config"];
+    for (digit, name) in (1..).zip(names) {
+        at_both_sizes(name, &fixture::engine(), |screen| screen.press(&digit.to_string()));
+    }
+}
+
+#[test]
+fn a_module_in_detail() {
+    let mut snapshot = fixture::engine();
+    let head = fixture::module(&mut snapshot, "lm_head");
+    head.numerics = Some(fixture::numerics());
+    head.ops.push(Op {
+        name: "aten::_fft_r2c".into(),
+        pass: Pass::Forward,
+        calls: 4,
+        flops: None,
+        time_ns: None,
+    });
+    at_both_sizes("detail", &snapshot, |screen| screen.press("G\r"));
+}
+
+#[test]
+fn dialogs() {
+    let snapshot = fixture::engine();
+    at_both_sizes("help", &snapshot, |screen| screen.press("?"));
+    at_both_sizes("quit", &snapshot, |screen| screen.press("q"));
+    at_both_sizes("choose", &snapshot, |screen| screen.press("jAll"));
+    at_both_sizes("generate", &snapshot, |screen| {
+        screen.press("iOnce upon\r").answer(0, " a time,\nthere was")
+    });
+}
+
+#[test]
+fn a_python_job_shows_only_what_it_offers() {
+    at_both_sizes("python_hooks", &fixture::python(), |screen| screen.press("2"));
+    at_both_sizes("python_metrics", &fixture::python(), |screen| screen.press("5"));
+    let mut screen = Screen::of(Origin::Live, fixture::python(), 160, 48);
+    for absent in
+        ["Timeline", "Memory", "loss", "tok/s", "peak", "p pause", "generate", "checkpoint"]
+    {
+        screen.lacks(absent);
+    }
+    screen.press("?").lacks("unshard");
+}
+
+#[test]
+fn loading_and_failure_are_in_the_header() {
+    let progress = Progress { label: "downloading".into(), done: 1 << 20, total: Some(4 << 20) };
+    let mut screen = Screen::new(Snapshot { progress: Some(progress), ..Snapshot::default() });
+    assert!(screen.line_with("downloading").ends_with("━━━━───────────   1.00 MiB of 4.00 MiB"));
+    screen.line_with("Waiting for the model");
+
+    let failure = Some(Failure::run("rank 1 was killed\n".repeat(9) + "Lower train.micro_batch."));
+    screen.show(Snapshot { state: State::Failed, failure, dropped: 3, ..fixture::engine() });
+    for text in ["✗ failed", "✗ rank 1 was killed", "3 samples dropped", "transformer"] {
+        screen.line_with(text);
+    }
+    screen.press("6").line_with("Lower train.micro_batch.");
+}
+
+#[test]
+fn unknown_is_a_dash_and_zero_is_a_zero() {
+    let mut snapshot = fixture::engine();
+    let head = fixture::module(&mut snapshot, "lm_head");
+    (head.flops, head.time_ns) = (None, None);
+    let mut screen = Screen::new(snapshot);
+    let cells = |line: String| {
+        line.split_whitespace()
+            .skip_while(|&cell| cell != "38.6M")
+            .skip(1)
+            .take(4)
+            .collect::<String>()
+    };
+    assert_eq!(cells(screen.line_with("lm_head")), "––––");
+    assert_eq!(cells(screen.line_with("wte")), "001.002.00");
+}
+
+#[test]
+fn a_baseline_tells_change_from_noise() {
+    let mut later = fixture::engine();
+    let head = fixture::module(&mut later, "lm_head");
+    head.flops.as_mut().unwrap().backward /= 2;
+    head.time_ns.as_mut().unwrap().backward /= 2;
+    fixture::module(&mut later, "transformer").time_ns.as_mut().unwrap().forward += 8_000_000;
+    let mut screen = Screen::new(fixture::engine());
+    screen.press("b").show(later).line_with("vs step 412");
+    assert!(screen.line_with("lm_head").contains("-33%   -33%"));
+    assert!(screen.line_with("transformer").contains("=  ~0.5%"));
+    screen.press("b").lacks("vs step");
+}
+
+#[test]
+fn escape_codes_and_wide_characters_stay_text_and_in_line() {
+    let mut snapshot = fixture::engine();
+    fixture::module(&mut snapshot, "lm_head").info.path = "注意\x1b[2J".into();
+    let mut screen = Screen::new(snapshot);
+    let column =
+        |line: String| unicode_width::UnicodeWidthStr::width(line.split("38.6M").next().unwrap());
+    assert_eq!(column(screen.line_with(r"注意\x1b[2J")), column(screen.line_with("wte")));
+    screen.press("7").line_with(r"\x1b[31m注意\x1b[0m");
+}
+
+#[test]
+fn no_color_leaves_every_word_in_place() {
+    let mut screen = Screen::new(fixture::engine());
+    for digit in 1..=8 {
+        screen.press(&digit.to_string());
+        let (coloured, bare) = (screen.draw(true), screen.draw(false));
+        assert!(coloured.content.iter().any(|cell| cell.fg != Color::Reset));
+        for (coloured, bare) in coloured.content.iter().zip(&bare.content) {
+            assert_eq!(
+                (bare.symbol(), bare.modifier, bare.fg),
+                (coloured.symbol(), coloured.modifier, Color::Reset)
+            );
+        }
+    }
+}
