@@ -125,10 +125,11 @@ impl<'a> Compiler<'a> {
 
     /// Writes the plug-in that the binary embeds; an empty one where libtorch has no CUDA.
     pub fn cuda_plugin(&self, source: &Path, destination: &Path) -> Result<()> {
-        let Some(include) = self.libtorch.cuda_include_dir() else {
+        let Some(includes) = self.libtorch.cuda_include_dirs() else {
             return fs::write(destination, []).map_err(failed_at(destination));
         };
-        let flags = [include.join("cccl"), include].map(|dir| format!("-isystem{}", dir.display()));
+        let mut flags = includes.map(|dir| format!("-isystem{}", dir.display())).to_vec();
+        flags.push(format!("-idirafter{SHIM}/cuda/stand_ins"));
         let object = self.object(source, &flags)?;
         let name = self.shared_library(
             "cuda_plugin",

@@ -10,7 +10,8 @@ const VERSION: &str = "2.11.0";
 /// libtorch_cpu links these two even where no GPU exists.
 const CPU_LIBRARIES: [&str; 2] = ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-cupti==13.0.85"];
 /// Headers for the CUDA plug-in, which is compiled on every machine so that it cannot rot.
-const CUDA_HEADERS: [&str; 2] = ["nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85"];
+const CUDA_HEADERS: [&str; 3] =
+    ["nvidia-cuda-crt==13.0.88", "nvidia-cuda-cccl==13.0.85", "nvidia-nccl-cu13==2.28.9"];
 
 pub struct Libtorch {
     pub root: PathBuf,
@@ -49,10 +50,11 @@ impl Libtorch {
     }
 
     /// Where the wheel's CUDA headers are, if this libtorch was built with CUDA.
-    pub fn cuda_include_dir(&self) -> Option<PathBuf> {
-        let dir = self.root.parent()?.join("nvidia/cu13/include");
-        (self.lib_dir().join("libtorch_cuda.so").exists() && dir.join("crt").is_dir())
-            .then_some(dir)
+    pub fn cuda_include_dirs(&self) -> Option<[PathBuf; 3]> {
+        let nvidia = self.root.parent()?.join("nvidia");
+        let dirs = ["cu13/include", "cu13/include/cccl", "nccl/include"].map(|d| nvidia.join(d));
+        let whole = dirs.iter().all(|dir| dir.is_dir()) && dirs[0].join("crt").is_dir();
+        (whole && self.lib_dir().join("libtorch_cuda.so").exists()).then_some(dirs)
     }
 }
 

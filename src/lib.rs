@@ -1,4 +1,6 @@
 //! `top` for model training. The manual starts at the README.
+//!
+//! As a library it has one use: describe a model with `nn`, and hand it to `train`.
 
 #![allow(dead_code, unused_imports)]
 
@@ -17,7 +19,25 @@ mod text;
 mod ui;
 mod units;
 
+use std::process::ExitCode;
+
+#[cfg(feature = "engine")]
+pub use engine::nn;
+/// The version of tch that modules are written with.
+#[cfg(feature = "engine")]
+pub use tch;
+
 /// Runs the `dstop` command line with this process's arguments.
-pub fn main() -> std::process::ExitCode {
+pub fn main() -> ExitCode {
     cli::main()
+}
+
+/// Runs the same command line on a model of your own: the screen, hooks, ZeRO and the pipeline.
+///
+/// dstop starts this program again for each rank, with the same arguments, and calls `model` once
+/// in each process. So call this first thing in `main`, and have `model` give the same every time.
+#[cfg(feature = "engine")]
+pub fn train(model: impl Fn() -> nn::Model + Send + Sync + 'static) -> ExitCode {
+    engine::use_custom_model(Box::new(model));
+    cli::main_custom()
 }

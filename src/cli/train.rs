@@ -100,7 +100,13 @@ impl Flags {
         }
         let export = self.export.as_deref().map(std::path::absolute).transpose();
         let export = export.map_err(|error| Failure::usage(format!("--export: {error}")))?;
-        Ok(crate::engine::Job { config, export, resume: self.resume, headless: true })
+        Ok(crate::engine::Job {
+            config,
+            export,
+            resume: self.resume,
+            headless: true,
+            run_dir: None,
+        })
     }
 }
 

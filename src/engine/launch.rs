@@ -32,6 +32,8 @@ pub struct Job {
     pub resume: bool,
     /// Nobody is there to look, so endless non-finite steps end the run instead of pausing it.
     pub headless: bool,
+    /// The run's folder, if all ranks are on its host.
+    pub run_dir: Option<PathBuf>,
 }
 
 /// What `prepare` found; the supervisor passes it on unread.

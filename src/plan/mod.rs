@@ -1,1 +1,5 @@
-//! Pure planning: the rank grid, stages, shards and schedules.
+//! How work and weights are divided among ranks. Pure: no tensors, no I/O.
+
+pub mod schedule;
+pub mod shards;
+pub mod stages;

@@ -133,6 +133,10 @@ impl Rank {
     pub fn set_status(&mut self, status: &Status) -> bool {
         let old = std::mem::replace(&mut self.status, status.clone());
         self.step = self.step.max(status.resumed_from.unwrap_or(0));
+        if let (Some(held), Some(Sample { bytes, .. })) = (status.bytes, &mut self.latest) {
+            (bytes.params, bytes.grads, bytes.optimizer) =
+                (held.params, held.grads, held.optimizer);
+        }
         (old.unsharded != status.unsharded || old.plan_hash != status.plan_hash) && self.restart()
     }
 

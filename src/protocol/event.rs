@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Finding, Gpu, ModuleDetail, Outcome, Sample, Step, TraceSpan};
+use super::{Bytes, Finding, Gpu, ModuleDetail, Outcome, Sample, Step, TraceSpan};
 use crate::failure::Failure;
 
 /// An event as the supervisor saw it: the reducer's only input, and one line of a recording.
@@ -181,6 +181,8 @@ pub struct Status {
     pub resumed_from: Option<u64>,
     /// The shard plan's hash, on which all ranks agree.
     pub plan_hash: Option<String>,
+    /// What is held now, since a command can change it while no step runs.
+    pub bytes: Option<Bytes>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -153,7 +153,7 @@ pub struct HookCost {
     pub calls: u64,
     /// Since it was attached.
     pub cost_ns: u64,
-    /// In the sampled step.
+    /// Per step, since the sample before.
     pub step_cost_ns: u64,
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use corpus::{Codec, Corpus, Samples};
+pub use model::weights::check as check_safetensors;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
 

@@ -131,6 +131,7 @@ impl Launcher for Ranks {
 
     fn start(&mut self, site: Site) -> Result<(), Failure> {
         self.job.headless = site.headless;
+        self.job.run_dir = self.hosts.is_none().then(|| site.dir.clone());
         for note in &self.job.config.notes {
             site.link.event(None, Event::Log(note.clone()));
         }

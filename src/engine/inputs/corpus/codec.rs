@@ -58,7 +58,7 @@ impl Codec {
         texts.join("\u{fffd}")
     }
 
-    pub(super) fn is_bytes(&self) -> bool {
+    pub fn is_bytes(&self) -> bool {
         self.tokenizer.is_none()
     }
 

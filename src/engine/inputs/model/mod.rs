@@ -4,7 +4,7 @@ mod architecture;
 mod fields;
 mod hub;
 mod rotary;
-mod weights;
+pub mod weights;
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};

@@ -1,0 +1,155 @@
+//! The process groups of a rank, over libtorch's c10d.
+
+mod group;
+mod link;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{ToSocketAddrs, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+pub use group::{Group, Pending};
+pub use link::{Direction, Label, Link};
+
+use super::Rendezvous;
+use super::device::Hardware;
+use super::ffi::c10d::{Backend, Store};
+use crate::config::Config;
+use crate::plan::shards::ShardPlan;
+
+/// A rank's place in the grid.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub stage: u32,
+    pub stages: u32,
+    pub replica: u32,
+    pub replicas: u32,
+}
+
+impl Seat {
+    pub fn new(rank: u32, config: &Config) -> Self {
+        let (stages, replicas) = (config.parallel.pipeline, config.parallel.data);
+        Self { stage: rank / replicas, stages, replica: rank % replicas, replicas }
+    }
+
+    pub fn rank(self) -> u32 {
+        self.rank_at(self.stage, self.replica)
+    }
+
+    pub fn rank_at(self, stage: u32, replica: u32) -> u32 {
+        stage * self.replicas + replica
+    }
+}
+
+pub struct Groups {
+    pub world: Group,
+    /// The replicas of this stage.
+    pub replicas: Group,
+    /// The stages of this replica.
+    pub stages: Group,
+    /// For each set of stages that share a weight with this one.
+    pub ties: BTreeMap<Vec<u32>, Group>,
+    pub previous: Option<Link>,
+    pub next: Option<Link>,
+}
+
+impl Groups {
+    /// All ranks join their groups in one order, so none waits for a rank that waits for it.
+    pub fn join(
+        rendezvous: &Rendezvous,
+        seat: Seat,
+        plan: &ShardPlan,
+        hardware: &Hardware,
+    ) -> Result<Self> {
+        let network = Network::open(rendezvous)?;
+        let Seat { stage, stages, replica, replicas } = seat;
+        let world = network.group("world", seat.rank(), stages * replicas, None)?;
+        // NCCL refuses two ranks on one GPU; then every rank uses Gloo through host memory.
+        let without_nccl = world.sum(&[f64::from(!hardware.has_own_gpu())])?[0] > 0.0;
+        let nccl = (!without_nccl).then_some(hardware);
+        let link = |boundary: u32| -> Result<Link> {
+            let group = |direction| {
+                network.group(
+                    &format!("{direction}/{boundary}/{replica}"),
+                    stage - boundary,
+                    2,
+                    nccl,
+                )
+            };
+            Ok(Link::new(group("forward")?, group("backward")?, hardware.device, stages))
+        };
+        let tied = plan.entries.iter().map(|entry| &entry.stages).filter(|tied| tied.len() > 1);
+        let tie = |tied: &Vec<u32>| {
+            let place = tied.iter().position(|&holder| holder == stage)? as u32;
+            let group =
+                network.group(&format!("tie/{tied:?}/{replica}"), place, tied.len() as u32, nccl);
+            Some(group.map(|group| (tied.clone(), group)))
+        };
+        Ok(Self {
+            replicas: network.group(&format!("replicas/{stage}"), replica, replicas, nccl)?,
+            stages: network.group(&format!("stages/{replica}"), stage, stages, None)?,
+            previous: stage.checked_sub(1).map(link).transpose()?,
+            next: (stage + 1 < stages).then(|| link(stage)).transpose()?,
+            ties: tied
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .filter_map(tie)
+                .collect::<Result<_>>()?,
+            world,
+        })
+    }
+}
+
+struct Network {
+    store: Store,
+    interface: String,
+    address: String,
+    one_host: bool,
+}
+
+impl Network {
+    fn open(rendezvous: &Rendezvous) -> Result<Self> {
+        Ok(match rendezvous {
+            Rendezvous::File(path) => Self {
+                store: Store::file(path)?,
+                interface: String::new(),
+                address: "127.0.0.1".into(),
+                one_host: true,
+            },
+            Rendezvous::Tcp { host, port } => Self {
+                store: Store::tcp(host, *port, false, Duration::from_secs(1800))?,
+                interface: std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default(),
+                address: address_towards(host, *port)?,
+                one_host: false,
+            },
+        })
+    }
+
+    fn group(&self, name: &str, rank: u32, size: u32, nccl: Option<&Hardware>) -> Result<Group> {
+        if size == 1 {
+            return Ok(Group::alone());
+        }
+        let (rank, size) = (rank as usize, size as usize);
+        // torchrun keeps its store when it restarts the ranks, and old addresses with it.
+        let attempt = std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
+        let store =
+            |backend| self.store.within(&format!("dstop-groups/{attempt}/{name}/{backend}"));
+        let gloo = Backend::gloo(&store("gloo")?, rank, size, &self.interface, &self.address)
+            .context("the ranks could not connect; across hosts, set GLOO_SOCKET_IFNAME to the interface that joins them")?;
+        let nccl = match nccl.and_then(Hardware::gpu) {
+            Some(gpu) => Some(gpu.nccl(&store("nccl")?, rank, size, self.one_host)?),
+            None => None,
+        };
+        Ok(Group::new(rank, size, gloo, nccl))
+    }
+}
+
+/// This host's address on the route to another. Connecting a UDP socket sends nothing.
+fn address_towards(host: &str, port: u16) -> Result<String> {
+    let mut targets: Vec<_> = (host, port).to_socket_addrs()?.collect();
+    targets.sort_by_key(|target| target.is_ipv6());
+    let target = targets.first().with_context(|| format!("{host} has no address"))?;
+    let socket = UdpSocket::bind(if target.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })?;
+    socket.connect(target)?;
+    Ok(socket.local_addr()?.ip().to_string())
+}

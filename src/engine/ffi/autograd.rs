@@ -1,0 +1,149 @@
+//! The backward pass, and this thread's view of the nodes and operations that run.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char};
+use std::rc::Weak;
+use std::sync::Once;
+
+use anyhow::Result;
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use super::{Error, RawTensors, TensorList, check};
+
+/// Running totals of this thread. Mirrors flops.h.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct FlopCounter {
+    pub flops: u64,
+    uncounted: u64,
+    pub cost_ns: u64,
+}
+
+/// Mirrors `Callbacks` in autograd.cpp.
+#[repr(C)]
+struct Callbacks {
+    node: extern "C" fn(u64),
+    op: unsafe extern "C" fn(*const c_char, u64, bool, u64),
+    gradient: unsafe extern "C" fn(u32, *mut C_tensor),
+    bad_node: extern "C" fn(u64),
+}
+
+unsafe extern "C" {
+    fn dstop_set_callbacks(callbacks: Callbacks);
+    fn dstop_backward(outputs: RawTensors, gradients: RawTensors) -> Error;
+    fn dstop_take_gradient(leaf: *const C_tensor) -> *mut C_tensor;
+    safe fn dstop_next_sequence() -> u64;
+    safe fn dstop_watch_nodes(on: bool);
+    safe fn dstop_watch_ops(on: bool);
+    fn dstop_watch_gradient(output: *const C_tensor, module: u32) -> Error;
+    fn dstop_watch_graph(outputs: RawTensors) -> Error;
+    fn dstop_flops_count(on: bool) -> Error;
+    safe fn dstop_flops_read() -> FlopCounter;
+}
+
+/// Runs backward from pairs of an output and its gradient.
+pub fn backward(roots: &[(&Tensor, &Tensor)]) -> Result<()> {
+    let outputs = TensorList::new(roots.iter().map(|root| root.0));
+    let gradients = TensorList::new(roots.iter().map(|root| root.1));
+    // SAFETY: both lists outlive the call.
+    unsafe { check(dstop_backward(outputs.raw(), gradients.raw())) }
+}
+
+/// Moves the gradient out of a leaf.
+pub fn take_gradient(leaf: &Tensor) -> Option<Tensor> {
+    // SAFETY: the shim returns null, or a new tensor that is ours to free.
+    unsafe {
+        let gradient = dstop_take_gradient(leaf.as_ptr());
+        (!gradient.is_null()).then(|| Tensor::from_ptr(gradient))
+    }
+}
+
+/// The number that the next autograd node will get.
+pub fn next_sequence() -> u64 {
+    dstop_next_sequence()
+}
+
+pub fn count_flops(on: bool) -> Result<()> {
+    // SAFETY: it changes this thread's dispatch keys only.
+    unsafe { check(dstop_flops_count(on)) }
+}
+
+pub fn flop_counter() -> FlopCounter {
+    dstop_flops_read()
+}
+
+/// Turns `Observer::node` on or off.
+pub fn watch_nodes(on: bool) {
+    dstop_watch_nodes(on);
+}
+
+/// Turns `Observer::op` on or off.
+pub fn watch_ops(on: bool) {
+    dstop_watch_ops(on);
+}
+
+/// Has `Observer::gradient` called with this output's gradient.
+pub fn watch_gradient(output: &Tensor, module: u32) -> Result<()> {
+    // SAFETY: the tensor is alive, and the hook keeps no pointer.
+    unsafe { check(dstop_watch_gradient(output.as_ptr(), module)) }
+}
+
+/// Has `Observer::bad_node` called for the nodes behind these outputs.
+pub fn watch_graph(outputs: &[Tensor]) -> Result<()> {
+    // SAFETY: the list outlives the call.
+    unsafe { check(dstop_watch_graph(TensorList::new(outputs).raw())) }
+}
+
+pub trait Observer {
+    /// A backward node starts.
+    fn node(&mut self, sequence: u64);
+    /// An outermost operation has ended; `flops` is `None` where it has no formula.
+    fn op(&mut self, name: &str, flops: Option<u64>, time_ns: u64);
+    fn gradient(&mut self, module: u32, gradient: &Tensor);
+    /// A backward node has made a non-finite gradient.
+    fn bad_node(&mut self, sequence: u64);
+}
+
+thread_local! {
+    static OBSERVER: RefCell<Option<Weak<RefCell<dyn Observer>>>> = const { RefCell::new(None) };
+}
+
+/// Must come before anything is watched.
+pub fn observe_with(observer: Weak<RefCell<dyn Observer>>) {
+    static SET: Once = Once::new();
+    let callbacks =
+        Callbacks { node: on_node, op: on_op, gradient: on_gradient, bad_node: on_bad_node };
+    // SAFETY: written once, before any of them can be called.
+    SET.call_once(|| unsafe { dstop_set_callbacks(callbacks) });
+    OBSERVER.set(Some(observer));
+}
+
+/// An observer that is busy is running operations of its own, which it need not hear of.
+fn notify(event: impl FnOnce(&mut dyn Observer)) {
+    if let Some(observer) = OBSERVER.with_borrow(|weak| weak.as_ref()?.upgrade())
+        && let Ok(mut observer) = observer.try_borrow_mut()
+    {
+        // A panic must not unwind into C++, and a probe's fault must not end the training.
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| event(&mut *observer)));
+    }
+}
+
+extern "C" fn on_node(sequence: u64) {
+    notify(|observer| observer.node(sequence));
+}
+
+unsafe extern "C" fn on_op(name: *const c_char, flops: u64, uncounted: bool, time_ns: u64) {
+    // SAFETY: the name is a C string that outlives the call.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+    notify(|observer| observer.op(&name, (!uncounted).then_some(flops), time_ns));
+}
+
+unsafe extern "C" fn on_gradient(module: u32, gradient: *mut C_tensor) {
+    // SAFETY: the gradient is alive for the call, and the clone is a reference of our own.
+    notify(|observer| observer.gradient(module, &unsafe { Tensor::clone_from_ptr(gradient) }));
+}
+
+extern "C" fn on_bad_node(sequence: u64) {
+    notify(|observer| observer.bad_node(sequence));
+}

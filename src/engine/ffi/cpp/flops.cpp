@@ -1,0 +1,117 @@
+// Counts FLOPs in the dispatcher.
+//
+// Kernels for the few heavy operations sit on a dispatch key that libtorch leaves unused. It lies
+// below autograd, so it sees backward operations and every spelling after decomposition. All other
+// operations fall through at no cost, which a RecordFunction callback with inputs cannot offer.
+#include "flops.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <chrono>
+#include <mutex>
+
+#include "shim.h"
+
+thread_local FlopCounter flop_counter;
+
+namespace {
+
+constexpr auto kKey = c10::DispatchKey::Fake;
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+// The results are given too, since a convolution's work follows from its output.
+using Formula = int64_t (*)(Arguments inputs, Arguments results);
+
+// [.., m, k] × [.., k, n], or a vector on the right.
+template <size_t first>
+int64_t product(Arguments inputs, Arguments) {
+  const auto& right = inputs[first + 1].toTensor();
+  return 2 * inputs[first].toTensor().numel() * (right.dim() > 1 ? right.size(-1) : 1);
+}
+
+// Query, key and value are [batch, heads, length, width]; grouped keys change nothing.
+template <size_t first, int passes>
+int64_t attention(Arguments inputs, Arguments) {
+  const auto& query = inputs[first].toTensor();
+  const auto& value = inputs[first + 2].toTensor();
+  const int64_t rows = c10::multiply_integers(query.sizes().slice(0, query.dim() - 1));
+  return passes * 2 * rows * value.size(-2) * (query.size(-1) + value.size(-1));
+}
+
+// Each position of the output (of the input, when transposed) meets the whole weight once.
+int64_t convolve(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& output, bool transposed) {
+  const auto& swept = transposed ? input : output;
+  return 2 * swept.size(0) * c10::multiply_integers(swept.sizes().slice(2)) * weight.numel();
+}
+
+int64_t convolution(Arguments inputs, Arguments results) {
+  return convolve(inputs[0].toTensor(), inputs[1].toTensor(), results[0].toTensor(), inputs[6].toBool());
+}
+
+int64_t convolution_backward(Arguments inputs, Arguments) {
+  const auto wanted = inputs[10].toBoolList();
+  return (int{wanted[0]} + int{wanted[1]}) *
+         convolve(inputs[1].toTensor(), inputs[2].toTensor(), inputs[0].toTensor(), inputs[7].toBool());
+}
+
+template <Formula formula>
+void count(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  using Clock = std::chrono::steady_clock;
+  const auto start = Clock::now();
+  const auto& schema = op.schema();
+  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+  const c10::SmallVector<c10::IValue, 12> inputs(arguments.begin(), arguments.end());
+  const auto before = Clock::now();
+  {
+    // Only the outermost counts: a convolution may run as a matrix product.
+    const c10::impl::ExcludeDispatchKeyGuard outermost(kKey);
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+  }
+  const auto after = Clock::now();
+  const int64_t flops = formula(inputs, torch::jit::last(*stack, schema.returns().size()));
+  flops < 0 ? ++flop_counter.uncounted : flop_counter.flops += flops;
+  flop_counter.cost_ns += std::chrono::nanoseconds((before - start) + (Clock::now() - after)).count();
+}
+
+int64_t no_formula(Arguments, Arguments) { return -1; }
+
+template <Formula formula>
+void add(torch::Library& library, std::initializer_list<const char*> names) {
+  for (const char* name : names) library.impl(name, torch::CppFunction::makeFromBoxedFunction<&count<formula>>());
+}
+
+void register_kernels() {
+  (new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__))
+      ->fallback(torch::CppFunction::makeFallthrough());
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  add<product<0>>(aten, {"mm", "mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "vdot", "_int_mm", "_scaled_mm"});
+  add<product<1>>(aten, {"addmm", "addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out",
+                         "addbmm", "addbmm_", "addmv", "addmv_", "addmv.out"});
+  add<convolution>(aten, {"convolution"});
+  add<convolution_backward>(aten, {"convolution_backward"});
+  add<attention<0, 1>>(aten, {"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention",
+                              "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"});
+  add<attention<1, 2>>(
+      aten, {"_scaled_dot_product_flash_attention_for_cpu_backward", "_scaled_dot_product_flash_attention_backward",
+             "_scaled_dot_product_efficient_attention_backward", "_scaled_dot_product_cudnn_attention_backward"});
+  add<no_formula>(aten, {"_cdist_forward", "_cdist_backward", "_fft_c2c", "_fft_c2r", "_fft_r2c", "_linalg_svd",
+                         "_linalg_eigh", "_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_qr",
+                         "linalg_solve_triangular", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", "_cudnn_rnn",
+                         "_cudnn_rnn_backward", "_sparse_addmm", "_grouped_mm"});
+}
+
+}  // namespace
+
+extern "C" {
+
+Error dstop_flops_count(bool on) {
+  return guarded([&] {
+    static std::once_flag registered;
+    if (on) std::call_once(registered, register_kernels);
+    c10::impl::tls_set_dispatch_key_included(kKey, on);
+  });
+}
+
+FlopCounter dstop_flops_read() { return flop_counter; }
+}

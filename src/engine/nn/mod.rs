@@ -1,0 +1,18 @@
+//! Describes a model for one device. dstop adds sharding, the pipeline and hooks from outside.
+//!
+//! A [`Module`] holds no tensor, only the shapes of its [`Param`]s, so no rank ever has to hold
+//! the whole model. Its forward function gets the weights from a [`Call`].
+
+mod call;
+mod layers;
+mod model;
+mod module;
+mod tree;
+
+pub use call::Call;
+pub(crate) use call::{Cache, Run, Watcher, Weights};
+pub use layers::{conv2d, group_norm, linear};
+pub use model::{Batch, DataError, Model};
+pub(crate) use model::{Data, Glue, LayerSpec, Loss};
+pub use module::{Init, Module, Param};
+pub(crate) use tree::{Parameter, Tree};

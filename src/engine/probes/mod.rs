@@ -1,0 +1,114 @@
+//! Measures a step from outside the model: the code behind the `flops`, `time`, `memory` and
+//! `numerics` hooks. Probes only read, so they cannot change a bit of the training.
+
+mod census;
+mod hunt;
+mod ledger;
+mod numerics;
+mod recorder;
+mod sample;
+mod tape;
+mod timeline;
+
+use std::cell::{RefCell, RefMut};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+pub use hunt::Origin;
+pub use recorder::{Depth, Recorder};
+pub use sample::ParameterNorms;
+use tape::Place;
+use tch::Tensor;
+
+use super::blueprint::Blueprint;
+use super::ffi::autograd::{self, Observer};
+use super::ffi::cuda::Gpu;
+use super::hooks::Kind;
+use super::nn::Watcher;
+use super::reporter::{Activity, Wait};
+use crate::protocol::Phase;
+
+/// The recorder, shared by the executor, ZeRO and libtorch's callbacks.
+#[derive(Clone)]
+pub struct Probes {
+    recorder: Rc<RefCell<Recorder>>,
+    activity: Arc<Activity>,
+}
+
+impl Probes {
+    pub fn new(blueprint: Rc<Blueprint>, gpu: Option<&Rc<Gpu>>, activity: Arc<Activity>) -> Self {
+        let recorder = Rc::new(RefCell::new(Recorder::new(blueprint, gpu, activity.clone())));
+        let observer: Rc<RefCell<dyn Observer>> = recorder.clone();
+        autograd::observe_with(Rc::downgrade(&observer));
+        Self { recorder, activity }
+    }
+
+    /// Not to be held while a module or the backward pass runs.
+    pub fn recorder(&self) -> RefMut<'_, Recorder> {
+        self.recorder.borrow_mut()
+    }
+
+    pub fn has(&self, node: usize, kind: Kind) -> bool {
+        self.recorder().hooks.has(node, kind)
+    }
+
+    pub fn phase(&self, phase: Phase, micro_batch: Option<u32>) {
+        self.recorder().switch(Place::new(phase, micro_batch, None));
+    }
+
+    /// Runs one of the engine's own hooks, if it is attached.
+    pub fn fire<T>(
+        &self,
+        node: usize,
+        kind: Kind,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
+        if !self.has(node, kind) {
+            return Ok(None);
+        }
+        let start = Instant::now();
+        let result = body()?;
+        if let Some(hook) = self.recorder().hooks.get(node, kind) {
+            hook.calls += 1;
+            hook.cost_ns += start.elapsed().as_nanos() as u64;
+        }
+        Ok(Some(result))
+    }
+
+    /// Runs what may block on other ranks, on behalf of a module.
+    pub fn wait<T>(
+        &self,
+        wait: Wait,
+        phase: Phase,
+        node: Option<usize>,
+        body: impl FnOnce() -> T,
+    ) -> T {
+        let before = self.recorder().place;
+        self.recorder().switch(Place::new(phase, before.micro_batch, node));
+        self.activity.set_module(node);
+        self.activity.set_waiting(Some(wait));
+        let result = body();
+        self.activity.set_waiting(None);
+        self.recorder().switch(before);
+        result
+    }
+
+    /// Notes bytes sent or received for a module.
+    pub fn moved(&self, node: Option<usize>, bytes: u64) {
+        if let Some(node) = node {
+            self.recorder().counts[node].bytes_moved += bytes;
+        }
+    }
+}
+
+impl Watcher for Probes {
+    fn enter(&self, node: usize, inputs: &[Tensor]) {
+        self.recorder().enter(node, inputs);
+    }
+
+    fn exit(&self, node: usize, outputs: &[Tensor]) {
+        self.recorder().exit(node, outputs);
+    }
+}

@@ -1,0 +1,219 @@
+//! The `numerics` hook: statistics of outputs and their gradients. It never reads a weight, so
+//! sharding does not concern it.
+
+use std::collections::HashMap;
+
+use tch::{Kind, Tensor};
+
+use crate::engine::ffi::autograd;
+use crate::engine::ffi::tensors::with_floats;
+use crate::engine::squares::read_rows;
+use crate::protocol::{Distribution, Real};
+
+const BINS: usize = 16;
+const HISTOGRAM_SAMPLES: usize = 256;
+
+#[derive(Clone, Default, Debug, PartialEq)]
+struct Tally {
+    count: u64,
+    sum: f64,
+    squares: f64,
+    max_abs: f64,
+    zeros: u64,
+    non_finite: u64,
+    histogram: [u64; BINS],
+}
+
+impl Tally {
+    fn add_values(&mut self, values: &[f32]) {
+        self.count += values.len() as u64;
+        for block in values.chunks(4096) {
+            let (rows, rest) = block.as_chunks::<8>();
+            if !self.add_finite_rows(rows) {
+                rows.as_flattened().iter().for_each(|&value| self.add_one(value));
+            }
+            rest.iter().for_each(|&value| self.add_one(value));
+        }
+        for value in values.iter().step_by(stride(values.len())) {
+            if value.is_finite() && *value != 0.0 {
+                let exponent = (value.to_bits() >> 23 & 0xff) as i64 - 127;
+                self.histogram[((exponent + 24) / 2).clamp(0, BINS as i64 - 1) as usize] += 1;
+            }
+        }
+    }
+
+    /// The vectorised way. It adds nothing, and says so, if a value or a square is not finite.
+    fn add_finite_rows(&mut self, rows: &[[f32; 8]]) -> bool {
+        let (mut sums, mut squares, mut most, mut zeros) =
+            ([0.0_f32; 8], [0.0_f32; 8], [0.0_f32; 8], [0_u32; 8]);
+        for row in rows {
+            for lane in 0..8 {
+                let value = row[lane];
+                sums[lane] += value;
+                squares[lane] += value * value;
+                most[lane] = if value.abs() < most[lane] { most[lane] } else { value.abs() };
+                zeros[lane] += u32::from(value == 0.0);
+            }
+        }
+        let total = |lanes: [f32; 8]| lanes.into_iter().map(f64::from).sum::<f64>();
+        let finite = total(squares).is_finite();
+        if finite {
+            self.sum += total(sums);
+            self.squares += total(squares);
+            self.max_abs = most.into_iter().map(f64::from).fold(self.max_abs, f64::max);
+            self.zeros += u64::from(zeros.iter().sum::<u32>());
+        }
+        finite
+    }
+
+    fn add_one(&mut self, value: f32) {
+        let value = f64::from(value);
+        if !value.is_finite() {
+            self.non_finite += 1;
+            return;
+        }
+        self.sum += value;
+        self.squares += value * value;
+        self.max_abs = self.max_abs.max(value.abs());
+        self.zeros += u64::from(value == 0.0);
+    }
+
+    /// Takes in what `device_row` made.
+    fn add_row(&mut self, row: &[f64]) {
+        self.sum += row[0];
+        self.squares += row[1] * row[1];
+        self.max_abs = self.max_abs.max(row[2]);
+        self.zeros += row[3] as u64;
+        self.non_finite += row[4] as u64;
+        self.histogram.iter_mut().zip(&row[5..]).for_each(|(bin, more)| *bin += *more as u64);
+    }
+
+    fn distribution(&self, scale: f64) -> Distribution {
+        let finite = (self.count - self.non_finite).max(1) as f64;
+        let mean = self.sum / finite;
+        let std = (self.squares / finite - mean * mean).max(0.0).sqrt();
+        let mut histogram = vec![0; BINS];
+        let shift = (scale.log2() / 2.0).round() as i64;
+        for (bin, count) in (0_i64..).zip(self.histogram) {
+            histogram[bin.saturating_add(shift).clamp(0, BINS as i64 - 1) as usize] += count;
+        }
+        Distribution {
+            count: self.count,
+            mean: Real(mean * scale),
+            std: Real(std * scale),
+            max_abs: Real(self.max_abs * scale),
+            zeros: self.zeros,
+            non_finite: self.non_finite,
+            histogram,
+        }
+    }
+}
+
+/// Odd, so that it does not stay in one channel.
+fn stride(count: usize) -> usize {
+    (count / HISTOGRAM_SAMPLES) | 1
+}
+
+/// The same figures by tensor operations, none of which makes the host wait.
+fn device_row(values: &Tensor) -> Tensor {
+    let values = values.flatten(0, -1);
+    let finite = values.nan_to_num(0.0, 0.0, 0.0);
+    let sample =
+        finite.slice(0, 0, None, stride(values.numel()) as i64).abs().to_kind(Kind::Double);
+    let bins =
+        ((sample.log2() + 24.0) / 2.0).floor().clamp(0.0, BINS as f64 - 1.0).to_kind(Kind::Int64);
+    let empty = Tensor::zeros([BINS as i64], (Kind::Double, values.device()));
+    let scalars = [
+        finite.sum(Kind::Float),
+        finite.to_kind(Kind::Float).norm(),
+        finite.abs().max(),
+        values.eq(0).sum(Kind::Int64),
+        values.isfinite().logical_not().sum(Kind::Int64),
+    ];
+    let scalars = Tensor::stack(&scalars.map(|scalar| scalar.to_kind(Kind::Double)), 0);
+    Tensor::cat(&[scalars, empty.index_add(0, &bins, &sample.ne(0).to_kind(Kind::Double))], 0)
+}
+
+/// A node, and whether its gradient is meant.
+type Key = (usize, bool);
+
+#[derive(Default)]
+pub struct Tallies {
+    tallies: HashMap<Key, Tally>,
+    queued: Vec<(Key, Tensor)>,
+}
+
+impl Tallies {
+    /// Looks at the first float output. A recomputed one is watched for its gradient only.
+    pub fn note_outputs(&mut self, node: usize, outputs: &[Tensor], first_pass: bool) {
+        let Some(output) = outputs.iter().find(|output| output.is_floating_point()) else { return };
+        if first_pass {
+            self.add((node, false), output);
+        }
+        // If this fails the gradient stays unknown, and training goes on.
+        let _ = autograd::watch_gradient(output, node as u32);
+    }
+
+    pub fn note_gradient(&mut self, node: usize, gradient: &Tensor) {
+        self.add((node, true), gradient);
+    }
+
+    fn add(&mut self, key: Key, tensor: &Tensor) {
+        let tally = self.tallies.entry(key).or_default();
+        if with_floats(tensor, |values| tally.add_values(values)).is_some() || tensor.numel() == 0 {
+            return;
+        }
+        let values = tensor.detach();
+        if values.device().is_cuda() {
+            tally.count += values.numel() as u64;
+            self.queued.push((key, device_row(&values)));
+        } else {
+            with_floats(&values.to_kind(Kind::Float).contiguous(), |values| {
+                tally.add_values(values)
+            });
+        }
+    }
+
+    /// Reads what was queued on the GPU, once the step is over.
+    pub fn settle(&mut self) {
+        let rows = read_rows(&self.queued.iter().map(|queued| &queued.1).collect::<Vec<_>>());
+        for ((key, _), row) in self.queued.drain(..).zip(rows.chunks(5 + BINS)) {
+            self.tallies.entry(key).or_default().add_row(row);
+        }
+    }
+
+    pub fn output(&self, node: usize) -> Option<Distribution> {
+        Some(self.tallies.get(&(node, false))?.distribution(1.0))
+    }
+
+    /// `scale` turns the gradients that ran into those of the mean loss.
+    pub fn gradient(&self, node: usize, scale: f64) -> Option<Distribution> {
+        Some(self.tallies.get(&(node, true))?.distribution(scale))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_and_device_give_the_same_figures() {
+        let mut values = [3.0, -3.0, 0.0, 0.5].repeat(50);
+        values.extend([f32::NAN, f32::NEG_INFINITY, 0.0, -4.0, 4.0]);
+        let mut host = Tally::default();
+        host.add_values(&values[..200]);
+        host.add_values(&values[200..]);
+        let mut device = Tally { count: 205, ..Tally::default() };
+        device.add_row(&read_rows(&[&device_row(&Tensor::from_slice(&values))]));
+        for tally in [host, device] {
+            let found = tally.distribution(1.0);
+            assert_eq!(
+                (found.count, found.zeros, found.non_finite, found.max_abs.0),
+                (205, 51, 2, 4.0)
+            );
+            assert!((found.mean.0 - 25.0 / 203.0).abs() < 1e-6);
+            assert!((found.std.0.powi(2) + found.mean.0.powi(2) - 944.5 / 203.0).abs() < 1e-4);
+            assert_eq!(found.histogram[11..14], [50, 100, 2]);
+        }
+    }
+}

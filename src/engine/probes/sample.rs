@@ -1,0 +1,167 @@
+//! Folds the last step's tape into the figures that are reported.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::{Recorder, timeline};
+use crate::engine::hooks::Kind;
+use crate::protocol::{
+    Bytes, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample, TraceSpan,
+    Traffic,
+};
+
+/// Sums of squares over this rank's share of a module's parameters.
+#[derive(Clone, Copy, Default)]
+pub struct ParameterNorms {
+    pub gradient: Option<f64>,
+    pub weight: Option<f64>,
+    pub update: Option<f64>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Inclusive {
+    flops: Passes,
+    time_ns: Passes,
+    traffic: Traffic,
+}
+
+impl Recorder {
+    /// `gradient_scale` turns the gradients that ran into those of the mean loss.
+    pub fn sample(
+        &mut self,
+        step: u64,
+        bytes: Bytes,
+        gradient_scale: f64,
+        norms: impl Fn(usize) -> ParameterNorms,
+    ) -> Result<Sample> {
+        let start = Instant::now();
+        self.finished.settle()?;
+        self.tallies.settle();
+        let modules = self.modules(gradient_scale, norms);
+        self.book_expenses(start.elapsed().as_nanos() as u64);
+
+        let tape = &self.finished;
+        let mut phases = BTreeMap::new();
+        for segment in &tape.segments {
+            let phase = if segment.place.overhead { Phase::Other } else { segment.place.phase };
+            *phases.entry(phase).or_default() += segment.time_ns;
+        }
+        let highest = tape.segments.iter().rev().max_by_key(|segment| segment.peak);
+        Ok(Sample {
+            step,
+            start_ns: tape.start_unix_ns,
+            time_ns: tape.time_ns(),
+            phases,
+            spans: timeline::lane(tape),
+            modules,
+            hooks: self.hooks.costs(std::mem::take(&mut self.steps_since_sample)),
+            bytes: Bytes { peak: highest.map(|segment| segment.peak), ..bytes },
+            peak_at: highest.map(|segment| Moment {
+                phase: segment.place.phase,
+                micro_batch: segment.place.micro_batch,
+                module: segment.place.module.map(|node| self.blueprint.path(node).into()),
+            }),
+        })
+    }
+
+    /// Of the step that was just sampled.
+    pub fn trace(&self, step: u64) -> Vec<TraceSpan> {
+        timeline::trace(&self.finished, &self.blueprint.tree, step)
+    }
+
+    pub fn details(&mut self) -> Vec<ModuleDetail> {
+        let mut details = self.census.take();
+        // With no hook the counter is off, and every operation would seem to cost nothing.
+        if !self.hooks.any(Kind::Flops) {
+            details.iter_mut().for_each(|detail| detail.ops.clear());
+        }
+        details
+    }
+
+    fn inclusive(&self) -> Vec<Inclusive> {
+        let nodes = &self.blueprint.tree.nodes;
+        let mut totals = vec![Inclusive::default(); nodes.len()];
+        for segment in &self.finished.segments {
+            let Some(own) = segment.place.module.map(|node| &mut totals[node]) else { continue };
+            if let Some(pass) = segment.place.pass() {
+                *own.flops.of(pass) += segment.flops;
+                *own.time_ns.of(pass) += segment.time_ns;
+            } else if !segment.place.overhead {
+                own.traffic.blocked_ns += segment.time_ns;
+            }
+        }
+        for (id, node) in nodes.iter().enumerate().rev() {
+            totals[id].traffic.bytes += self.counts[id].bytes_moved;
+            let child = totals[id];
+            if let Some(parent) = node.parent.map(|parent| &mut totals[parent]) {
+                parent.flops += child.flops;
+                parent.time_ns += child.time_ns;
+                parent.traffic.bytes += child.traffic.bytes;
+                parent.traffic.blocked_ns += child.traffic.blocked_ns;
+            }
+        }
+        totals
+    }
+
+    fn modules(
+        &self,
+        gradient_scale: f64,
+        norms: impl Fn(usize) -> ParameterNorms,
+    ) -> Vec<ModuleSample> {
+        let numerics = |node| {
+            let (norms, root) = (norms(node), |squares: f64| Real(squares.sqrt()));
+            Box::new(Numerics {
+                output: self.tallies.output(node),
+                gradient: self.tallies.gradient(node, gradient_scale),
+                grad_norm: norms.gradient.map(|squares| root(squares * gradient_scale.powi(2))),
+                weight_norm: norms.weight.map(root),
+                update_norm: norms.update.map(root),
+            })
+        };
+        let row = |(node, totals): (usize, Inclusive)| {
+            let has = |kind| self.hooks.has(node, kind);
+            let (hooked, calls) = (Kind::USER.into_iter().any(has), self.counts[node].calls);
+            let traffic = Some(totals.traffic).filter(|traffic| *traffic != Traffic::default());
+            let is_container = calls == 0 && !self.blueprint.tree.nodes[node].has_forward();
+            (hooked || traffic.is_some()).then(|| ModuleSample {
+                module: node as u32,
+                calls: (hooked && !is_container).then_some(calls),
+                flops: has(Kind::Flops).then_some(totals.flops),
+                time_ns: has(Kind::Time).then_some(totals.time_ns),
+                memory: self.ledger.figures.get(node).copied().filter(|_| has(Kind::Memory)),
+                numerics: has(Kind::Numerics).then(|| numerics(node)),
+                traffic,
+            })
+        };
+        self.inclusive().into_iter().enumerate().filter_map(row).collect()
+    }
+
+    /// Charges the hooks with what they have cost since the last sample.
+    fn book_expenses(&mut self, folding_ns: u64) {
+        let mut counting_elsewhere_ns = 0;
+        for node in 0..self.expenses.len() {
+            let spent = std::mem::take(&mut self.expenses[node]);
+            let has_memory = self.hooks.has(node, Kind::Memory);
+            for (kind, calls, cost_ns) in [
+                (Kind::Flops, spent.fired, spent.counting_ns),
+                (Kind::Time, spent.fired, 0),
+                (Kind::Memory, spent.fired_in_depth, spent.memory_ns),
+                (Kind::Numerics, spent.fired_in_depth, spent.numerics_ns),
+            ] {
+                match self.hooks.get(node, kind) {
+                    Some(hook) => {
+                        (hook.calls, hook.cost_ns) = (hook.calls + calls, hook.cost_ns + cost_ns)
+                    }
+                    None if kind == Kind::Flops => counting_elsewhere_ns += cost_ns,
+                    None => {}
+                }
+            }
+            let shared_ns = spent.switching_ns + if has_memory { 0 } else { spent.memory_ns };
+            self.hooks.share(node..node + 1, &Kind::USER, shared_ns);
+        }
+        self.hooks.share_among_all(Kind::Flops, counting_elsewhere_ns);
+        self.hooks.share(0..self.expenses.len(), &Kind::USER, folding_ns);
+    }
+}

@@ -1,0 +1,65 @@
+//! A tape as spans: coarse ones for the Timeline view, nested ones for a trace.
+
+use super::tape::Tape;
+use crate::engine::nn::Tree;
+use crate::protocol::{Phase, Span, TraceSpan};
+
+/// No screen shows a span that is shorter than this part of the step.
+const RESOLUTION: u64 = 1000;
+
+pub fn lane(tape: &Tape) -> Vec<Span> {
+    let shortest = tape.time_ns() / RESOLUTION;
+    let mut spans: Vec<Span> = Vec::new();
+    for run in tape.segments.chunk_by(|a, b| {
+        (a.place.phase, a.place.micro_batch) == (b.place.phase, b.place.micro_batch)
+    }) {
+        let (phase, micro_batch) = (run[0].place.phase, run[0].place.micro_batch);
+        let time_ns = run.iter().map(|segment| segment.time_ns).sum();
+        match spans.last_mut() {
+            Some(last)
+                if time_ns < shortest || (last.phase, last.micro_batch) == (phase, micro_batch) =>
+            {
+                last.time_ns += time_ns;
+            }
+            _ => spans.push(Span { phase, micro_batch, start_ns: run[0].start_ns, time_ns }),
+        }
+    }
+    spans
+}
+
+pub fn trace(tape: &Tape, tree: &Tree, step: u64) -> Vec<TraceSpan> {
+    let span = |name, phase, start_ns: u64| TraceSpan {
+        name,
+        phase,
+        start_ns: tape.start_unix_ns + start_ns,
+        time_ns: 0,
+    };
+    let mut spans =
+        vec![TraceSpan { time_ns: tape.time_ns(), ..span(format!("step {step}"), None, 0) }];
+    // The spans that are open, outermost first: the phase's, which has no node, then the modules'.
+    let mut open: Vec<((Phase, Option<u32>, Option<usize>), usize)> = Vec::new();
+    for segment in &tape.segments {
+        let (phase, micro_batch) = (segment.place.phase, segment.place.micro_batch);
+        let modules = segment.place.module.into_iter().flat_map(|node| tree.lineage(node));
+        // The root's span would only repeat the phase's.
+        let mut wanted: Vec<_> = modules.map(|node| Some(node).filter(|&node| node != 0)).collect();
+        if wanted.is_empty() {
+            wanted.push(None);
+        }
+        for (depth, node) in wanted.iter().rev().copied().enumerate() {
+            if open.get(depth).is_none_or(|held| held.0 != (phase, micro_batch, node)) {
+                let name = match (node, micro_batch) {
+                    (Some(node), _) => tree.nodes[node].path.clone(),
+                    (None, Some(micro_batch)) => format!("{} {micro_batch}", phase.name()),
+                    (None, None) => phase.name().into(),
+                };
+                open.truncate(depth);
+                open.push(((phase, micro_batch, node), spans.len()));
+                spans.push(span(name, Some(phase), segment.start_ns));
+            }
+            spans[open[depth].1].time_ns += segment.time_ns;
+        }
+        open.truncate(wanted.len());
+    }
+    spans
+}

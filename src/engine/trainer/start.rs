@@ -1,0 +1,184 @@
+//! Brings a rank to its first step.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Trainer;
+use crate::engine::Launch;
+use crate::engine::comm::{Groups, Seat};
+use crate::engine::device::Hardware;
+use crate::engine::ffi::memory;
+use crate::engine::hooks::Kind;
+use crate::engine::itinerary::itinerary;
+use crate::engine::prepare::{first_hooks, lay_out};
+use crate::engine::probes::Probes;
+use crate::engine::reporter::Reporter;
+use crate::engine::storage::checkpoint::Pieces;
+use crate::engine::storage::load::{Pretrained, fill_at_random};
+use crate::engine::storage::manifest::Manifest;
+use crate::engine::zero::Zero;
+use crate::failure::Failure;
+use crate::plan::schedule::instructions;
+use crate::protocol::{Event, Progress, RunInfo};
+
+impl<'a> Trainer<'a> {
+    pub fn start(launch: &'a Launch, reporter: &'a Reporter) -> Result<Self> {
+        let (config, prepared) = (&launch.job.config, &launch.prepared);
+        let seat = Seat::new(launch.rank, config);
+        let hardware = Hardware::open(config, launch.local_rank, launch.local_ranks)?;
+        // A program's own data source may draw from libtorch's generator as it is made.
+        tch::manual_seed(config.train.seed as i64);
+        let (blueprint, data) = lay_out(config, prepared.inputs.as_ref())?;
+        let blueprint = Rc::new(blueprint);
+        let tree = &blueprint.tree;
+        reporter.activity.name_modules(tree.nodes.iter().map(|node| node.path.clone()).collect());
+
+        let mut plan = blueprint.shard_plan(config)?;
+        let manifest = prepared
+            .checkpoint
+            .as_ref()
+            .map(|dir| Manifest::read(dir, config, tree))
+            .transpose()?;
+        manifest.iter().for_each(|manifest| manifest.restore_trainable(config, tree, &mut plan));
+        let groups = Rc::new(Groups::join(&launch.rendezvous, seat, &plan, &hardware)?);
+        reporter.send(Event::Device(hardware.describe()?));
+        let probes = Probes::new(blueprint.clone(), hardware.gpu(), reporter.activity.clone());
+        let zero = Zero::new(
+            &blueprint,
+            plan,
+            config.parallel.zero,
+            seat,
+            &hardware,
+            groups.clone(),
+            probes.clone(),
+        )?;
+        let counters = manifest.as_ref().map(|manifest| manifest.counters);
+        let mut trainer = Self {
+            launch,
+            config,
+            reporter,
+            seat,
+            hardware,
+            groups,
+            probes,
+            data,
+            codec: None,
+            itinerary: Vec::new(),
+            first_backward_layer: 0,
+            counters: counters.unwrap_or_default(),
+            resumed_from: counters.map(|counters| counters.step),
+            saved: counters.map(|counters| (counters.step, zero.plan.digest())),
+            sampling: Default::default(),
+            orders: Default::default(),
+            vigil: Default::default(),
+            zero,
+            blueprint,
+        };
+        let model = prepared.inputs.as_ref().map(|inputs| inputs.model.name.clone());
+        let model = model.unwrap_or_else(|| trainer.blueprint.tree.nodes[0].type_name().into());
+        trainer.tell(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
+        trainer.load(manifest)?;
+        trainer.zero.start()?;
+        trainer.follow_plan()?;
+        trainer.attach_first_hooks()?;
+        memory::release_unused();
+        // So that the first step's time is not the slowest rank's loading.
+        trainer.groups.world.sum(&[0.0])?;
+        Ok(trainer)
+    }
+
+    fn load(&mut self, manifest: Option<Manifest>) -> Result<(), Failure> {
+        let (prepared, tree) = (&self.launch.prepared, &self.blueprint.tree);
+        let pieces = prepared
+            .checkpoint
+            .as_ref()
+            .zip(manifest.as_ref())
+            .map(|(dir, manifest)| Pieces::open(dir, manifest))
+            .transpose()?;
+        let files = prepared
+            .inputs
+            .as_ref()
+            .map(|inputs| &inputs.model.weights)
+            .filter(|files| !files.is_empty() && pieces.is_none());
+        let pretrained = files.map(|files| Pretrained::open(files, tree)).transpose()?;
+        for change in manifest.iter().flat_map(|manifest| manifest.changes(self.config)) {
+            self.tell(Event::Log(change));
+        }
+        let unused = pretrained.as_ref().map(|files| files.unused(tree)).unwrap_or_default();
+        if let Some(first) = unused.first() {
+            self.tell(Event::Log(format!(
+                "the model has no place for {} stored tensors, such as `{first}`",
+                unused.len()
+            )));
+        }
+        let total = self.zero.weights.values().map(|weight| 4 * weight.master.numel() as u64).sum();
+        let (mut done, mut shown) = (0, None::<Instant>);
+        let began = Instant::now();
+        for (&id, weight) in &mut self.zero.weights {
+            match (&pieces, &pretrained) {
+                (Some(pieces), _) => {
+                    pieces.fill(&tree.parameters[id], &self.config.optimizer, weight)?
+                }
+                (None, Some(pretrained)) => pretrained.fill(id, weight)?,
+                (None, None) => {
+                    fill_at_random(&tree.parameters[id], self.config.train.seed, weight)
+                }
+            }
+            done += 4 * weight.master.numel() as u64;
+            let due = shown.unwrap_or(began).elapsed() > Duration::from_millis(100);
+            if self.seat.rank() == 0 && (due || done == total && shown.is_some()) {
+                shown = Some(Instant::now());
+                self.reporter.send(Event::Progress(Progress {
+                    label: "loading weights".into(),
+                    done,
+                    total: Some(total),
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Rebuilds all that follows from the shard plan, once every rank is known to have the same.
+    pub(super) fn follow_plan(&mut self) -> Result<()> {
+        let (plan, parallel, seat) = (&self.zero.plan, &self.config.parallel, self.seat);
+        // The top 52 bits fit a float exactly.
+        let digests = self.groups.world.exchange((plan.digest() >> 12) as f64)?;
+        if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
+            let problem = format!(
+                "ranks 0 and {rank} have different shard plans; give every host the same config and model"
+            );
+            return Err(Failure::run(problem).into());
+        }
+        self.first_backward_layer = self.blueprint.first_backward_layer(plan);
+        let layers = self.blueprint.stages[seat.stage as usize].clone();
+        let backward = layers.start.max(self.first_backward_layer)..layers.end;
+        let list =
+            instructions(parallel.schedule, seat.stage, seat.stages, self.config.micro_batches());
+        self.itinerary =
+            itinerary(&list, layers.clone(), backward, &self.zero.units, plan, parallel);
+
+        let edge = |layer: usize| self.blueprint.layers[layer].uses[0];
+        let (first, last) = (edge(layers.start), edge(layers.end - 1));
+        let (has_previous, has_next) = (seat.stage > 0, seat.stage + 1 < seat.stages);
+        let wanted = [
+            (first, Kind::Receive, has_previous),
+            (last, Kind::Send, has_next),
+            (last, Kind::Receive, has_next && self.first_backward_layer < layers.end),
+            (first, Kind::Send, has_previous && self.first_backward_layer < layers.start),
+        ];
+        for (node, kind, _) in wanted {
+            self.probes.recorder().hooks.set(node, kind, wanted.contains(&(node, kind, true)));
+        }
+        self.reporter.send(Event::Modules(self.blueprint.module_infos(plan)));
+        Ok(())
+    }
+
+    fn attach_first_hooks(&mut self) -> Result<()> {
+        for (kind, nodes) in first_hooks(self.config, &self.blueprint)? {
+            self.set_user_hooks(kind, &nodes, true);
+        }
+        self.hooks_changed()
+    }
+}
