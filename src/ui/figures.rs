@@ -2,7 +2,7 @@
 
 use ratatui::text::Span;
 
-use super::theme::{dim, plain};
+use super::theme::{BAD, dim, plain, strong};
 use crate::protocol::Passes;
 use crate::units;
 
@@ -15,6 +15,7 @@ pub const DASH: &str = "–";
 pub fn figure<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> Span<'static> {
     match value.map(show) {
         Some(text) if matches!(text.split([' ', '%']).next(), Some("0")) => dim(text),
+        Some(text) if matches!(&text[..], "NaN" | "inf" | "-inf") => strong(text, BAD),
         Some(text) => plain(text),
         None => dim(DASH),
     }

@@ -46,11 +46,11 @@ pub fn phase_colour(phase: Phase) -> Color {
         Phase::Data => Color::LightRed,
         Phase::Forward => Color::Cyan,
         Phase::Backward => Color::Blue,
-        Phase::Recompute => Color::LightCyan,
+        Phase::Recompute => Color::LightMagenta,
         Phase::Optimizer => Color::Green,
         Phase::Gather => Color::Yellow,
         Phase::Reduce => Color::Magenta,
-        Phase::Idle | Phase::Other => RULE,
+        Phase::Idle | Phase::Other => Color::Reset,
     }
 }
 

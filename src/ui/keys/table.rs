@@ -109,11 +109,11 @@ pub const SECTIONS: &[Section] = &[
         key(Place::Quit, "On quitting: stop training", &[(Char('s'), Run(Errand::Stop))])
             .needs(Need::Running).hint("stop training", 9),
         key(Place::Quit, "On quitting: leave it running", &[(Char('l'), Leave), (Char('q'), Leave)])
-            .hint("leave it running", 9),
+            .needs(Need::From(Origin::Live)).hint("leave it running", 9),
         key(Place::Form, "Confirm", &[(Enter, Run(Errand::Submit))]).hint("confirm", 9),
         key(Place::Fields, "Next or previous field; ← → choose", &[
             (Tab, Focus(true)), (Down, Focus(true)), (BackTab, Focus(false)), (Up, Focus(false)),
-        ]).hint("next field", 8),
+        ]).needs(Need::From(Origin::Live)).hint("next field", 8),
         key(Place::Samples, "Scroll generated text", PAGES).needs(Verb("generate")).hint("scroll", 5),
         key(Place::Help, "Close the help", &[(Char('?'), Back), (Char('q'), Back)]),
         key(Place::Dialog, "Close any dialog", &[(Esc, Back)]).hint("close", 9),

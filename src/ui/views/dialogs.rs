@@ -19,8 +19,8 @@ use crate::ui::widgets::lines::{
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::{Line, row};
 
-const KEYS_WIDTH: usize = 18;
-const HELP_COLUMN: usize = 60;
+const KEYS_WIDTH: usize = 19;
+const HELP_COLUMN: usize = 69;
 const LABEL_WIDTH: usize = 13;
 
 pub fn draw(app: &App, screen: &mut Buffer, area: Area) {

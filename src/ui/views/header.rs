@@ -105,7 +105,12 @@ fn state(app: &App) -> Line {
             format!(" {word} {}/{} ", (replay.frame + 1).min(replay.frames), replay.frames)
         }
     };
-    row![inverse(badge, WARNING), blank(1), strong(word, colour)]
+    // A file tells how the run ended, but must not look as if it were going on.
+    match app.origin == Origin::Live || matches!(app.latest.state, State::Finished | State::Failed)
+    {
+        true => row![inverse(badge, WARNING), blank(1), strong(word, colour)],
+        false => row![inverse(badge, WARNING)],
+    }
 }
 
 fn loading(progress: &Progress, width: usize) -> Vec<(u8, Line)> {

@@ -54,8 +54,9 @@ pub fn lines(numerics: &Numerics, width: usize) -> Vec<Line> {
         ("weight norm", weight),
         ("update/weight", update.map(|(update, weight)| update.0 / weight)),
     ];
-    let norms =
-        norms.into_iter().filter_map(|(name, norm)| Some(labelled(name, plain(real(norm?)))));
+    let norms = norms
+        .into_iter()
+        .filter_map(|(name, norm)| Some(labelled(name, figure(Some(norm?), real))));
     lines.extend(flow(norms, 3, width));
     lines
 }

@@ -1,5 +1,7 @@
 //! Where a step's time goes, by phase.
 
+use ratatui::style::Color;
+
 use crate::profile::Snapshot;
 use crate::protocol::Phase;
 use crate::ui::figures::{figure, percent, ratio};
@@ -29,7 +31,13 @@ pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: boo
     };
     let full = micro_batch.map_or(phase.name().into(), |number| format!("{letter}{number}"));
     let label = if full.len() <= width { &full } else { letter };
-    inverse(format!("{:width$}", if labelled { label } else { "" }), phase_colour(phase))
+    // Two shades set neighbouring micro-batches apart.
+    let colour = match (phase, micro_batch.map(|number| number % 2)) {
+        (Phase::Forward, Some(1)) => Color::LightCyan,
+        (Phase::Backward, Some(1)) => Color::LightBlue,
+        _ => phase_colour(phase),
+    };
+    inverse(format!("{:width$}", if labelled { label } else { "" }), colour)
 }
 
 /// Also the timeline's legend.

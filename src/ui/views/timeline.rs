@@ -9,7 +9,8 @@ use crate::profile::{Lane, RankRow, Snapshot};
 use crate::protocol::Phase;
 use crate::ui::figures::{figure, module_name, percent, ratio};
 use crate::ui::state::App;
-use crate::ui::theme::{RULE, WARNING, bold, dim, plain, tint};
+use crate::ui::theme::{RULE, WARNING, bold, dim, phase_colour, plain, tint};
+use crate::ui::widgets::bars::meter;
 use crate::ui::widgets::lines::{blank, heading, join, labelled, left, remark, right, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
@@ -39,7 +40,7 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     }
     let width = area.width().saturating_sub(GUTTER) / 2;
     let moved = traffic(app, width, area.height());
-    if !moved.is_empty() && width >= 28 {
+    if !moved.is_empty() && width >= 35 {
         area.cut_left(width).paint(screen, phases::lines(snapshot, width));
         area.cut_left(GUTTER);
         area.paint(screen, moved);
@@ -178,7 +179,11 @@ fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
         let time =
             move |row: usize| figure(ranks[row].phases.get(&phase).copied(), units::duration);
         let minor = matches!(phase, Phase::Data | Phase::Other);
-        columns.push(Column::number(phase.name(), 7, time).priority(if minor { 1 } else { 3 }));
+        columns.push(Column::number(&phase.name().to_uppercase(), 7, time).priority(if minor {
+            1
+        } else {
+            3
+        }));
     }
     let table = Table::new(columns, width).lines(0..rows);
     [vec![heading("Ranks", row![dim(note)], width)], table].concat()
@@ -195,11 +200,16 @@ fn traffic(app: &App, width: usize, height: usize) -> Vec<Line> {
     }
     moved.sort_by_key(|(traffic, _)| Reverse(traffic.blocked_ns));
     let columns = vec![
-        Column::text("MODULE", 10..40, |row, width| {
+        Column::text("MODULE", 18..32, |row, width| {
             row![plain(tail(module_name(moved[row].1), width))]
         }),
         Column::number("MOVED", 8, |row| plain(units::bytes(moved[row].0.bytes))),
         Column::number("BLOCKED", 7, |row| plain(units::duration(moved[row].0.blocked_ns))),
+        Column::text("", 16..width, |row, width| {
+            let share = ratio(moved[row].0.blocked_ns, moved[0].0.blocked_ns);
+            meter(share.unwrap_or_default(), width, phase_colour(Phase::Gather))
+        })
+        .priority(1),
     ];
     let room = height.saturating_sub(2);
     let rows = if moved.len() > room { room.saturating_sub(1) } else { moved.len() };

@@ -106,7 +106,11 @@ impl Chart {
             false => row == rows / 2 && self.bounds().is_some(),
         };
         let value = high - (high - low) * (row as f64 / (rows - 1).max(1) as f64);
-        let label = if marked { (self.label)(value) } else { String::new() };
+        let label = match marked {
+            true if value == 0.0 => "0".into(),
+            true => (self.label)(value),
+            false => String::new(),
+        };
         let mut line = right(row![dim(label)], LABEL_WIDTH);
         line.push_span(tint(if marked { " ┤" } else { " │" }, RULE));
         line
