@@ -85,7 +85,8 @@ class Terminal:
         self.wait(f"`{expected}`", lambda screen: expected in screen)
         time.sleep(1)
         screen = self.tmux("capture-pane", "-epN")
-        screen = screen.replace(f"{self.folder}/", "").replace(socket.gethostname(), "localhost")
+        screen = screen.replace(f"{self.folder}/", "")
+        screen = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "localhost", screen)
         (HERE / f"{name}.svg").write_text(render(screen, COLUMNS, rows), encoding="utf-8")
         print(f"drew {name}.svg", flush=True)
 

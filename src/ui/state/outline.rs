@@ -181,20 +181,26 @@ impl Outline {
         !self.tree.nodes[module].children.is_empty() && self.filter.is_empty() && !self.is_flat()
     }
 
-    /// Opens whole levels while they fit or the screen is half empty, then the first branches.
+    /// Opens whole levels while they fit, then the first branches. Only a long list of layers
+    /// may overflow, where the screen would otherwise be half empty.
     fn fold_to_fit(&mut self) {
         if self.folded_by_hand {
             return;
         }
         let nodes = &self.tree.nodes;
-        let mut widths = vec![0; nodes.iter().map(|node| node.depth + 1).max().unwrap_or(0)];
-        nodes.iter().for_each(|node| widths[node.depth] += 1);
-        let (mut rows, mut levels) = (0, 0);
-        for width in widths {
-            if levels > 1 && rows + width > self.room && rows * 2 > self.room {
+        // For each level, the children that it has in all and in its largest family.
+        let mut below = vec![(0, 0); nodes.iter().map(|node| node.depth + 1).max().unwrap_or(0)];
+        for node in nodes {
+            let (all, largest) = &mut below[node.depth];
+            (*all, *largest) = (*all + node.children.len(), node.children.len().max(*largest));
+        }
+        let (mut rows, mut levels) = (self.tree.roots.len(), 1);
+        for (all, largest) in below {
+            let stuck = rows * 2 <= self.room && rows + largest > self.room;
+            if levels > 1 && rows + all > self.room && !stuck {
                 break;
             }
-            (rows, levels) = (rows + width, levels + 1);
+            (rows, levels) = (rows + all, levels + 1);
         }
         for (index, node) in nodes.iter().enumerate() {
             let listed = node.parent.is_none_or(|parent| self.open[parent]);

@@ -112,3 +112,13 @@ fn replay_keys_add_up_before_the_answer_and_play_stops_at_the_end() {
     assert!(screen.app.tick() && !screen.app.awaits_tick());
     screen.line_with("replay 50/50");
 }
+
+#[test]
+fn the_tree_starts_as_deep_as_fits_but_always_shows_the_layers() {
+    for (blocks, height, overflows) in [(4, 24, false), (6, 48, false), (32, 24, true)] {
+        let snapshot = Snapshot { modules: fixture::modules(blocks), ..fixture::engine() };
+        let mut screen = Screen::of(Origin::Live, snapshot, 80, height);
+        screen.line_with("h.3");
+        assert_eq!(!screen.text().contains("lm_head"), overflows, "{blocks} blocks");
+    }
+}

@@ -164,7 +164,7 @@ pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<L
         Pass::Recompute => ("redo", phase_colour(Phase::Recompute)),
     };
     let columns = vec![
-        Column::text("OPERATION", 14..30, |row, _| {
+        Column::text("OPERATION", 20..44, |row, _| {
             row![plain(ops[row].name.trim_start_matches("aten::"))]
         }),
         Column::text("PASS", 4..4, |row, _| row![tint(pass(row).0, pass(row).1)]),
@@ -174,7 +174,7 @@ pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<L
             flops => figure(flops, |flops| units::flop(flops as f64)),
         }),
         Column::number("TIME", 7, |row| figure(ops[row].time_ns, units::duration)).priority(4),
-        Column::text("", 6..12, |row, width| {
+        Column::text("", 8..8, |row, width| {
             let share = ops[row].time_ns.and_then(|time| ratio(time, longest));
             share.map_or(row![], |share| meter(share, width, pass(row).1))
         })

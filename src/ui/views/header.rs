@@ -17,6 +17,8 @@ use crate::units;
 const ONE_LINE: usize = 150;
 /// From this height on, the header can afford blank lines.
 const TALL: usize = 32;
+/// The share of the step from which the hooks' cost stands out.
+const COSTLY_HOOKS: f64 = 0.1;
 
 /// Without a failure's message.
 pub fn height(width: usize, screen_height: usize) -> usize {
@@ -168,7 +170,11 @@ fn rates(snapshot: &Snapshot) -> Vec<(u8, Line)> {
     let utilisation = rates
         .utilisation
         .map(|share| with_unit(format!("{} of {}peak", percent(share), peak_origin(snapshot))));
-    let hooks = (snapshot.step > 0).then(|| labelled("hooks", figure(rates.hook_share, percent)));
+    let hooks = match rates.hook_share {
+        Some(share @ COSTLY_HOOKS..) => strong(percent(share), WARNING),
+        share => figure(share, percent),
+    };
+    let hooks = (snapshot.step > 0).then(|| labelled("hooks", hooks));
     let dropped = format!("{} dropped", counted(snapshot.dropped as usize, "sample"));
     let parts = [
         (2, rates.step_ns.map(|step| with_unit(format!("{}/step", units::duration(step.mean))))),
@@ -203,21 +209,14 @@ fn tabs(app: &App, width: usize) -> Line {
         }
         let name = format!(" {name}").trim_end().to_owned();
         match view == app.view {
-            true => row![inverse(format!(" {digit}{name} "), ACCENT)],
+            true => row![inverse(format!("{pad}{digit}{name}{pad}"), ACCENT)],
             false if alarm => row![strong(format!("{pad}{digit}{name}{pad}"), WARNING)],
             false => row![tint(format!("{pad}{digit}"), ACCENT), plain(name + pad)],
         }
     };
     let offered: Vec<_> = (1..).zip(View::ALL).filter(|&(_, view)| app.offers(view)).collect();
     let forms = [(" ", 9), ("", 9), ("", 4), ("", 0)].into_iter().map(|(pad, letters)| {
-        let mut line = Line::default();
-        for (index, &entry) in offered.iter().enumerate() {
-            // The selected tab brings its own margins, which serve as gaps where room is short.
-            let touches = [entry.1, offered[index.saturating_sub(1)].1].contains(&app.view);
-            line.push_span(blank(usize::from(if pad.is_empty() { !touches } else { index > 0 })));
-            line.spans.extend(tab(entry, pad, letters).spans);
-        }
-        line
+        join(offered.iter().map(|&entry| tab(entry, pad, letters)), blank(1))
     });
     let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
     let mut line = line.unwrap_or_default();

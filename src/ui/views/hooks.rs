@@ -18,7 +18,7 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let totals = totals(&app.snapshot.hooks);
     let foreign = totals.iter().any(|total| total.owner == Owner::Foreign);
     let mut summary =
-        flow(settings(app).into_iter().chain(totals.iter().map(Total::line)), 3, area.width());
+        flow(settings(app).into_iter().chain(totals.iter().map(Total::line)), 2, area.width());
     summary.truncate(area.height() / 4);
     area.stack(screen, summary);
     if inventory.len() == 0 {
@@ -57,7 +57,7 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
     let each = move |row| hook(row).cost_ns?.checked_div(hook(row).calls?);
     let mut columns = vec![
         Column::text("KIND", 14..if foreign { 20 } else { 14 }, kind).sorted(by(HookSort::Kind)),
-        Column::text("MODULE", 22..48, move |row, width| {
+        Column::text("MODULE", if foreign { 22 } else { 26 }..48, move |row, width| {
             row![plain(tail(module_name(&hook(row).info.module), width))]
         }),
         Column::text("OWNER", 8..8, move |row, _| {

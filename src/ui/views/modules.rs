@@ -16,6 +16,7 @@ use crate::ui::widgets::{Line, row};
 use crate::units;
 
 const PANEL_HEIGHT: usize = 12;
+const PHASES_WIDTH: usize = 39;
 
 /// How many modules a body of this size lists.
 pub fn rows_in(width: usize, height: usize) -> usize {
@@ -158,10 +159,10 @@ fn share_column(app: &App, longest_ns: u64, width: usize) -> Column<'_> {
 
 fn panels(app: &App, screen: &mut Buffer, mut area: Area) {
     area.cut_top(1);
-    let (width, height) = ((area.width() - 2 * GUTTER) / 3, area.height());
-    area.cut_left(width).paint(screen, metrics::lead(&app.snapshot, width, height));
+    let width = (area.width() - 2 * GUTTER - PHASES_WIDTH) * 9 / 20;
+    area.cut_left(width).paint(screen, metrics::lead(&app.snapshot, width, area.height()));
     area.cut_left(GUTTER);
-    area.cut_left(width).paint(screen, phases::lines(&app.snapshot, width));
+    area.cut_left(PHASES_WIDTH).paint(screen, phases::lines(&app.snapshot, PHASES_WIDTH));
     area.cut_left(GUTTER);
     if let Some(module) = app.outline.selected() {
         let title = heading("Operations", detail::scope(app, module), area.width());

@@ -120,7 +120,7 @@ pub fn caption(app: &App) -> Line {
         let arrow = if outline.reversed { "↑" } else { "↓" };
         parts.push(tint(format!("{:?} {arrow}", outline.sort).to_lowercase(), WARNING));
     }
-    if parts.len() == 1 {
+    if parts.len() == 1 && outline.baseline.is_none() {
         parts.push(dim(counted(app.snapshot.modules.len(), "module")));
     }
     join(parts.into_iter().map(Line::from), dim(" · "))
