@@ -86,7 +86,9 @@ fn title(app: &App, width: usize) -> Line {
 }
 
 fn state(app: &App) -> Line {
+    let early = app.latest.run.total_steps.is_some_and(|total| app.latest.step < total);
     let (word, colour) = match app.latest.state {
+        State::Finished if early => ("■ stopped", GOOD),
         State::Finished => ("✓ finished", GOOD),
         State::Failed => ("✗ failed", BAD),
         _ if app.origin == Origin::Live && app.closed => ("✗ disconnected", BAD),

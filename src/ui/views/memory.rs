@@ -18,6 +18,9 @@ use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, row};
 use crate::units;
 
+/// From this width on, each rank has a bar beside its figures.
+const PICTURED: usize = 100;
+
 type Part = (&'static str, &'static str, Color, fn(&Bytes) -> Option<u64>);
 
 const PARTS: [Part; 4] = [
@@ -57,7 +60,8 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
     let mut ranks: Vec<_> = snapshot.ranks.iter().collect();
     let legend =
         PARTS.map(|(name, glyph, colour, _)| row![tint(glyph, colour), dim(format!(" {name}"))]);
-    let mut note = join(legend, blank(2));
+    let pictured = width >= PICTURED;
+    let mut note = if pictured { join(legend, blank(2)) } else { row![dim("bytes held")] };
     if ranks.len() > room {
         ranks.sort_by_key(|rank| Reverse(rank.bytes.peak));
         ranks.truncate(room);
@@ -73,17 +77,11 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
         let cell = move |row: usize| figure(part(&ranks[row].bytes), units::bytes);
         columns.push(Column::number(&name.to_uppercase(), 8, cell).priority(4));
     }
-    columns.extend([
-        Column::number("PEAK", 8, |row| figure(ranks[row].bytes.peak, units::bytes)),
-        Column::text("", 6..width / 4, |row, width| {
-            picture(ranks[row], highest.unwrap_or(0), width)
-        })
-        .priority(2),
-        Column::text("PEAK FELL IN", 20..60, |row, width| {
-            moment(ranks[row].peak_at.as_ref(), width)
-        })
-        .priority(3),
-    ]);
+    columns.push(Column::number("PEAK", 8, |row| figure(ranks[row].bytes.peak, units::bytes)));
+    let bar = |row: usize, width| picture(ranks[row], highest.unwrap_or(0), width);
+    columns.extend(pictured.then(|| Column::text("", 10..width / 4, bar)));
+    let place = |row: usize, width| moment(ranks[row].peak_at.as_ref(), width);
+    columns.push(Column::text("PEAK FELL IN", 26..60, place).priority(3));
     [vec![heading("Ranks", note, width)], Table::new(columns, width).lines(0..ranks.len())].concat()
 }
 
