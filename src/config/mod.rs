@@ -1,9 +1,16 @@
 //! train.toml: its types, loading, validation and diagnostics.
 
+mod deepspeed;
 mod keys;
+mod listing;
 mod resolve;
 mod schedule;
+#[cfg(test)]
+mod schema;
 mod settings;
+mod starter;
+#[cfg(test)]
+mod tests;
 pub mod text;
 mod types;
 pub mod value;
@@ -12,6 +19,7 @@ use std::path::{Path, PathBuf};
 
 pub use keys::nearest;
 use settings::Settings;
+pub use starter::starter;
 pub use types::*;
 
 use crate::failure::Failure;
@@ -78,6 +86,9 @@ fn current_dir() -> Result<PathBuf, Failure> {
 
 /// Where dstop keeps what it can make again.
 pub fn cache_dir() -> PathBuf {
+    if cfg!(test) {
+        return Path::new(env!("OUT_DIR")).join("test-cache");
+    }
     let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
     let usual = || std::env::home_dir().unwrap_or_default().join(".cache");
     let root = chosen.filter(|path| path.is_absolute()).unwrap_or_else(usual);

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::keys::{Fallback, KEYS};
 use super::settings::{DEFAULT, Settings, parse_value};
-use super::{Config, OptimizerKind, Workload, text, value};
+use super::{Config, OptimizerKind, Workload, deepspeed, text, value};
 use crate::failure::Failure;
 
 pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Failure> {
@@ -16,6 +16,7 @@ pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Fai
         "data" => workload == Workload::Configured,
         _ => true,
     };
+    let extras = deepspeed::merge(&mut settings)?;
     match workload {
         Workload::Configured => settle_workload(&mut settings)?,
         Workload::Custom => refuse_workload(&mut settings)?,
@@ -31,14 +32,13 @@ pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Fai
 
     let mut tree = json!({ "model": { "config": {} } });
     for (name, value) in &settings.values {
-        if let Some((table, key)) = name.split_once('.') {
-            tree[table][key] = value.clone();
-        }
+        *name.split('.').fold(&mut tree, |table, key| &mut table[key]) = value.clone();
     }
     tree["origins"] = json!(settings.origins);
     tree["notes"] = json!(settings.notes);
     let mut config = serde_json::from_value(tree)
         .map_err(|error| Failure::usage(format!("{}: {error}", settings.file)))?;
+    extras.apply(&mut config);
     check(&mut config)?;
     Ok(config)
 }
@@ -100,8 +100,7 @@ fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
     let unit = micro * replicas;
     let global = global.unwrap_or(16u64.next_multiple_of(unit));
     if !global.is_multiple_of(unit) {
-        let (below, above) = (global / unit * unit, global.next_multiple_of(unit));
-        let choices = if below == 0 { above.to_string() } else { format!("{below} or {above}") };
+        let choices = nearest_multiples(global, unit);
         let problem = format!(
             "{global} is not a multiple of micro_batch × replicas ({micro} × {replicas} = {unit}); \
              use {choices}"
@@ -110,6 +109,12 @@ fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
     }
     settings.fall_back("train.micro_batch", micro)?;
     settings.fall_back("train.global_batch", global)
+}
+
+/// `252 or 266`.
+pub fn nearest_multiples(size: u64, unit: u64) -> String {
+    let (below, above) = (size / unit * unit, size.next_multiple_of(unit));
+    if below == 0 { above.to_string() } else { format!("{below} or {above}") }
 }
 
 fn check(config: &mut Config) -> Result<(), Failure> {

@@ -8,7 +8,11 @@ impl Optimizer {
     /// The rate of the update that follows `updates` earlier ones, in a run of `steps` steps.
     pub fn lr_at(&self, updates: u64, steps: u64) -> f64 {
         if let Some(curve) = &self.deepspeed_curve {
-            return self.deepspeed_lr(curve, updates);
+            return match self.warmup_steps {
+                // DeepSpeed stretches this to 2.
+                1 => Self { warmup_steps: 2, ..self.clone() }.deepspeed_lr(curve, updates),
+                _ => self.deepspeed_lr(curve, updates),
+            };
         }
         if updates < self.warmup_steps {
             return self.lr * (updates as f64 / self.warmup_steps as f64);
@@ -31,7 +35,11 @@ impl Optimizer {
         let between = |low: f64, share: f64| low + (self.lr - low) * share;
         // DeepSpeed's schedulers start at iteration -1, and so run one update behind.
         let Some(iteration) = updates.checked_sub(1) else {
-            return if self.schedule == LrSchedule::Cosine { 0.0 } else { curve.start_lr };
+            return match self.schedule {
+                _ if self.warmup_steps == 0 => self.lr,
+                LrSchedule::Cosine => 0.0,
+                _ => curve.start_lr,
+            };
         };
         if iteration < self.warmup_steps {
             let (done, whole) = (iteration as f64, self.warmup_steps as f64);

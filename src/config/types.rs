@@ -9,6 +9,9 @@ use crate::failure::Failure;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
+    /// The DeepSpeed config that has been merged in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deepspeed: Option<PathBuf>,
     pub model: Model,
     /// `None` only where a Rust program brings its own model and data.
     pub data: Option<Data>,

@@ -66,7 +66,7 @@ pub fn choice(value: &Value, choices: &[&'static str]) -> Result<&'static str, S
         "gpu" => "cuda",
         word => word,
     };
-    choices.iter().copied().find(|choice| *choice == word).ok_or_else(|| {
+    choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(word)).ok_or_else(|| {
         format!("{} is not supported; choose from {}", quoted(value), choices.join(", "))
     })
 }

@@ -3,6 +3,8 @@
 mod corpus;
 mod model;
 mod spec;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};

@@ -7,6 +7,8 @@ mod files;
 mod order;
 mod pieces;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::path::Path;

@@ -1,0 +1,137 @@
+//! The `optimizer` and `scheduler` sections, with DeepSpeed's defaults where they are not ours.
+
+use super::Merger;
+use super::document::Entry;
+use crate::config::keys::MAX_STEPS;
+use crate::config::{Config, DeepSpeedCurve, LrSchedule, value};
+use crate::failure::Failure;
+
+const DEFAULT_LR: f64 = 1e-3;
+
+pub struct Curve {
+    log_warmup: bool,
+    /// Rates; under a cosine, shares of the peak.
+    start: f64,
+    end: f64,
+    steps: Option<u64>,
+}
+
+impl Curve {
+    pub fn settle(self, config: &Config) -> DeepSpeedCurve {
+        let optimizer = &config.optimizer;
+        let unit = if optimizer.schedule == LrSchedule::Cosine { optimizer.lr } else { 1.0 };
+        DeepSpeedCurve {
+            log_warmup: self.log_warmup,
+            start_lr: self.start * unit,
+            end_lr: self.end * unit,
+            steps: self.steps.unwrap_or(config.train.steps),
+        }
+    }
+}
+
+impl Merger<'_> {
+    pub(super) fn optimizer_and_scheduler(&mut self) -> Result<Option<Curve>, Failure> {
+        let mut lr = self.take_or_auto("optimizer.params.lr");
+        let curve = self.scheduler(&mut lr)?;
+        if let Some(entry) = lr.as_ref().filter(|entry| !entry.is_auto()) {
+            self.offer(entry, "optimizer.lr", entry.value.clone())?;
+        }
+        let decay_is_stated = self.has("optimizer.params.weight_decay");
+        for key in ["betas", "eps", "momentum", "weight_decay"] {
+            self.copy(&format!("optimizer.params.{key}"), &format!("optimizer.{key}"))?;
+        }
+        let decoupled = self.flag("optimizer.params.adam_w_mode")?.is_none_or(|(on, _)| on);
+        let from_torch = self.flag("optimizer.params.torch_adam")?.is_some_and(|(on, _)| on);
+        let Some(entry) = self.take("optimizer.type") else { return Ok(curve) };
+        let kind = match entry.parse(|given| value::choice(given, &["adam", "adamw", "sgd"]))? {
+            "adam" if decoupled => "adamw",
+            kind => kind,
+        };
+        self.offer(&entry, "optimizer.type", kind)?;
+        if lr.is_none() {
+            self.assume(&entry, "optimizer.lr", DEFAULT_LR)?;
+        }
+        if from_torch && kind == "adamw" && !decay_is_stated {
+            self.assume(&entry, "optimizer.weight_decay", 0.01)?;
+        }
+        Ok(curve)
+    }
+
+    /// Takes `lr` away if the scheduler's peak replaces it.
+    fn scheduler(&mut self, lr: &mut Option<Entry>) -> Result<Option<Curve>, Failure> {
+        let Some(kind) = self.take("scheduler.type") else { return Ok(None) };
+        let kinds = ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"];
+        let schedule = match kind.parse(|given| value::choice(given, &kinds))? {
+            "WarmupLR" => "constant",
+            "WarmupDecayLR" => "linear",
+            _ => "cosine",
+        };
+        self.offer(&kind, "optimizer.schedule", schedule)?;
+        if !self.has("scheduler.params.warmup_num_steps") {
+            self.assume(&kind, "optimizer.warmup_steps", 1000.0)?;
+        }
+        self.copy("scheduler.params.warmup_num_steps", "optimizer.warmup_steps")?;
+        let shape = self.take("scheduler.params.warmup_type");
+        let shape =
+            shape.map(|entry| entry.parse(|given| value::choice(given, &["log", "linear"])));
+        let log_warmup = shape.transpose()? != Some("linear");
+        let mut steps = None;
+        if let Some(entry) = self.take("scheduler.params.total_num_steps") {
+            let total = entry.parse(|given| value::count(given, 1, MAX_STEPS))?;
+            self.assume(&entry, "train.steps", total as f64)?;
+            steps = Some(total);
+        }
+        if schedule == "cosine" {
+            let start = self.rate("warmup_min_ratio", 0.0)?;
+            return Ok(Some(Curve {
+                log_warmup,
+                start,
+                end: self.rate("cos_min_ratio", 1e-4)?,
+                steps,
+            }));
+        }
+        match self.take_or_auto("scheduler.params.warmup_max_lr") {
+            Some(peak) if !peak.is_auto() => {
+                self.offer(&peak, "optimizer.lr", peak.value.clone())?;
+                self.replace_lr(lr, "the scheduler's warmup_max_lr");
+            }
+            None if schedule == "linear" && !self.settings.values.contains_key("optimizer.lr") => {
+                self.assume(&kind, "optimizer.lr", DEFAULT_LR)?;
+                self.replace_lr(lr, "the default warmup_max_lr of WarmupDecayLR");
+            }
+            _ => {}
+        }
+        let floor = self.rate("warmup_min_lr", 0.0)?;
+        Ok(Some(Curve { log_warmup, start: floor, end: floor, steps }))
+    }
+
+    fn replace_lr(&mut self, lr: &mut Option<Entry>, by: &str) {
+        let peak = self.settings.get::<f64>("optimizer.lr").unwrap_or_default();
+        let differs = |entry: &Entry| !entry.is_auto() && value::number(&entry.value) != Ok(peak);
+        if let Some(Entry { origin, key, .. }) = lr.take().filter(differs)
+            && !self.is_forced("optimizer.lr")
+        {
+            let note =
+                format!("{origin}: {key} has no effect: as in DeepSpeed, {by} ({peak}) wins");
+            self.settings.notes.push(note);
+        }
+    }
+
+    fn has(&self, key: &str) -> bool {
+        self.entries.iter().any(|entry| entry.key == key)
+    }
+
+    fn rate(&mut self, key: &str, default: f64) -> Result<f64, Failure> {
+        let entry = self.take(&format!("scheduler.params.{key}"));
+        entry.map_or(Ok(default), |entry| entry.parse(value::non_negative))
+    }
+
+    /// A default that `entry` brings along, and that train.toml may overrule.
+    fn assume(&mut self, entry: &Entry, name: &str, default: f64) -> Result<(), Failure> {
+        if self.settings.values.contains_key(name) {
+            Ok(())
+        } else {
+            self.offer(entry, name, default)
+        }
+    }
+}

@@ -1,0 +1,174 @@
+use std::io::Write;
+use std::sync::Arc;
+
+use parquet::data_type::{ByteArray, ByteArrayType};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::parser::parse_message_type;
+
+use super::*;
+
+fn read(name: &str, content: impl AsRef<[u8]>, keys: &str) -> Result<Vec<i64>, Failure> {
+    let scratch = Scratch::new();
+    scratch.write(name, content);
+    Ok(stream(&corpus(&scratch, 300, &format!("path = '{name}'\n{keys}"))?))
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(unit).collect()
+}
+
+fn parquet(rows: &[Option<&str>]) -> Vec<u8> {
+    let schema =
+        Arc::new(parse_message_type("message m { optional binary text (UTF8); }").unwrap());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, Default::default()).unwrap();
+    for rows in rows.chunks(2) {
+        let values: Vec<ByteArray> = rows.iter().flatten().map(|text| (*text).into()).collect();
+        let levels: Vec<_> = rows.iter().map(|row| i16::from(row.is_some())).collect();
+        let mut group = writer.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None).unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+    }
+    writer.into_inner().unwrap()
+}
+
+fn npy(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '{descr}', 'fortran_order': False, 'shape': ({shape}), }}\n");
+    [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
+}
+
+#[test]
+fn text_reads_the_same_in_every_encoding_and_compression() {
+    // Long enough for characters and surrogate pairs to straddle every kind of block.
+    let text = "é 🙂 注\r\n.".repeat(12_000);
+    let (plain, marked) = (text.as_bytes(), format!("\u{feff}{text}"));
+    for (name, content) in [
+        ("a.txt", plain.to_vec()),
+        ("mark.txt", marked.clone().into_bytes()),
+        ("little.txt", utf16(&marked, u16::to_le_bytes)),
+        ("big.txt.gz", gzip(&utf16(&marked, u16::to_be_bytes))),
+        ("two-members", [gzip(&plain[..1001]), gzip(&plain[1001..])].concat()),
+        ("a.zst", zstd::encode_all(plain, 1).unwrap()),
+    ] {
+        assert!(read(name, content, "").unwrap() == bytes(&text), "{name}");
+    }
+}
+
+#[test]
+fn records_are_joined_by_a_separator() {
+    let lines = "{\"text\": \"one\"}\r\n\n{\"text\": \"\"}\n{\"id\": 2, \"text\": \"t\\u00e9\"}";
+    for (name, content, keys) in [
+        ("a.jsonl", lines.into(), ""),
+        ("a.json.gz", gzip(lines.as_bytes()), ""),
+        ("records.txt", lines.into(), ""),
+        ("a.jsonl", r#"{"a": {"b": "one\nté"}}"#.into(), "field = 'a.b'"),
+        ("a.parquet", parquet(&[Some("one"), Some(""), Some("té")]), ""),
+    ] {
+        assert_eq!(read(name, content, keys).unwrap(), bytes("one\nté\n"), "{name}");
+    }
+}
+
+#[test]
+fn token_files_are_read_in_their_own_type() {
+    let tokens = [1u16, 299, 0, 7, 256, 3];
+    let narrow: Vec<_> = tokens.iter().flat_map(|it| it.to_le_bytes()).collect();
+    let wide: Vec<_> = tokens.iter().flat_map(|it| u32::from(*it).to_le_bytes()).collect();
+    let big: Vec<_> = tokens.iter().flat_map(|it| i64::from(*it).to_be_bytes()).collect();
+    let mut llmc: Vec<_> = [20240520u32, 1, 6].iter().flat_map(|it| it.to_le_bytes()).collect();
+    llmc.resize(1024, 0);
+    for (name, content, keys) in [
+        ("a.bin", narrow.clone(), ""),
+        ("a.bin", wide.clone(), "dtype = 'uint32'"),
+        ("a.bin", [llmc, narrow.clone()].concat(), ""),
+        ("a.npy", npy("<u2", "6,", &narrow), ""),
+        ("a.npy", npy(">i8", "2, 3", &big), ""),
+    ] {
+        assert_eq!(read(name, content, keys).unwrap(), tokens.map(i64::from), "{name} {keys}");
+    }
+    assert_refused(read("a.bin", wide, ""), "every second token is 0");
+}
+
+#[test]
+fn folders_and_globs_give_their_files_in_order() {
+    let scratch = Scratch::new();
+    for (name, text) in [("d/b.txt", "2"), ("d/a.txt", "1"), ("d/c/x.md", "3"), ("d/.hidden", "0")]
+    {
+        scratch.write(name, text);
+    }
+    scratch.write("t/1.bin", [1, 0]);
+    scratch.write("t/2.bin", []);
+    scratch.write("t/3.bin", [2, 0, 3, 0]);
+    let read = |path| corpus(&scratch, 256, &format!("path = '{path}'")).map(|it| stream(&it));
+    assert_eq!(read("d").unwrap(), bytes("123"));
+    assert_eq!(read("d/**/*.txt").unwrap(), bytes("12"));
+    assert_eq!(read("t").unwrap(), [1, 2, 3]);
+    assert_refused(read("d/*.csv"), "has no files");
+    assert_refused(read("e"), "train.toml:5: data.path");
+    scratch.write("d/z.jsonl", "{}");
+    assert_refused(read("d"), "holds plain text but");
+}
+
+#[test]
+fn nothing_is_misread_in_silence() {
+    let packed = gzip(DEMO_TEXT.repeat(3).as_bytes());
+    let squeezed = zstd::encode_all(DEMO_TEXT.as_bytes(), 1).unwrap();
+    let good = "{\"text\": \"one\"}\n";
+    for (name, content, words) in [
+        ("a.txt", b"one\ncaf\xe9\n".to_vec(), "a.txt:2: is not UTF-8"),
+        ("a.txt", utf16(DEMO_TEXT, u16::to_le_bytes), "UTF-16 without a byte-order mark"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n".into(), "Git LFS pointer"),
+        ("a.txt", b"PK\x03\x04".into(), "zip archive"),
+        ("a.txt", Vec::new(), "has 0 tokens"),
+        ("a.csv", b"id,text\n".into(), "JSON Lines or Parquet"),
+        ("a.gz", packed[..packed.len() - 20].into(), "a.gz: cannot be read"),
+        ("a.zst", squeezed[..squeezed.len() - 20].into(), "a.zst: cannot be read"),
+        (
+            "a.jsonl",
+            format!("{good}{{\"body\": \"x\"}}").into(),
+            "a.jsonl:2: has no field \"text\"; set data.field to one of [\"body\"]",
+        ),
+        ("a.jsonl", format!("{good}\n{{\"text\": null}}").into(), "a.jsonl:3: \"text\" is null"),
+        ("a.jsonl", format!("{good}{{\"text\": \"tw").into(), "a.jsonl:2: is not JSON"),
+        ("a.json", format!("[{good}]").into(), "is an array"),
+        ("a.parquet", parquet(&[Some("a"), Some("b"), None]), "row 3 is null"),
+        ("a.parquet", parquet(&[Some("one")])[..60].into(), "a.parquet: cannot be read"),
+        ("a.bin", vec![1, 0, 44, 1], "token 300 at index 1 is beyond the model's vocabulary"),
+        ("a.bin", vec![1, 0, 2], "no whole number of 2-byte tokens"),
+        ("a.npy", npy("<i2", "2,", &[1, 0, 156, 255]), "token -100 at index 1"),
+        ("a.npy", npy("<f4", "1,", &[0; 4]), "not integers"),
+        ("a.npy", npy("<u2", "9,", &[0; 4]), "is truncated"),
+    ] {
+        assert_refused(read(name, content, ""), words);
+    }
+    assert_refused(read("a.parquet", parquet(&[Some("a")]), "field = 'b'"), "one of [\"text\"]");
+    let scratch = Scratch::new();
+    scratch.write("a.txt", "one\ntwo\né");
+    assert_refused(corpus(&scratch, 128, "path = 'a.txt'"), "a.txt:3: token 195");
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_damaged_file_is_read_or_refused(kind in 0..4usize, at in 0..400usize, byte: u8) {
+        let (name, mut content) = match kind {
+            0 => ("a.npy", npy("<u2", "2, 2", &[1; 8])),
+            1 => ("a.parquet", parquet(&[Some("one"), Some("two")])),
+            2 => ("a.jsonl.gz", gzip(b"{\"text\": \"one\"}")),
+            _ => ("a.txt", utf16("\u{feff}one 🙂", u16::to_le_bytes)),
+        };
+        let at = at % content.len();
+        content[at] = byte;
+        match read(name, content, "") {
+            Ok(tokens) => prop_assert!(tokens.iter().all(|token| (0..300).contains(token))),
+            Err(failure) => prop_assert_eq!(failure.code, 2),
+        }
+    }
+}
