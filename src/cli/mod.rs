@@ -6,6 +6,7 @@ mod diff;
 mod flags;
 mod ls;
 mod manual;
+mod run;
 mod show;
 mod table;
 mod train;
@@ -57,6 +58,9 @@ enum Command {
     /// Train a built-in model on built-in text: 2 stages × 2 replicas, ZeRO-3, no download
     Demo(train::Flags),
 
+    /// Watch an unmodified PyTorch or DeepSpeed job, and exit with its code
+    Run(run::Args),
+
     /// Be one rank of a job on several hosts, under `torchrun --no-python` or Slurm
     Rank(train::RankArgs),
 
@@ -85,6 +89,7 @@ enum Command {
 fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
     match command {
         Command::Demo(flags) => train::run(Settings::Demo, &flags),
+        Command::Run(args) => run::run(args),
         Command::Rank(args) => train::run_rank(&args, workload),
         Command::Ls => ls::run(),
         Command::Attach(args) => attach::run(args),

@@ -210,11 +210,15 @@ impl Profile {
         let mut completed = BTreeMap::new();
         for rank in self.ranks.values_mut() {
             while let Some(step) = rank.ahead.pop_front_if(|step| step.step <= reached) {
-                let merged = completed.entry(step.step).or_insert_with(|| step.clone());
+                let first = Step { step: step.step, time_ns: step.time_ns, ..Step::default() };
+                let (merged, losses) = completed.entry(step.step).or_insert((first, 0));
+                if rank.hello.source == Source::Python {
+                    series::add_share(merged, losses, &step);
+                }
                 series::fill_in(merged, &step);
             }
         }
-        completed.into_values().for_each(|step| self.series.push(step));
+        completed.into_values().for_each(|(step, _)| self.series.push(step));
         self.find_ranks_behind();
     }
 

@@ -149,11 +149,36 @@ impl Rank {
             self.step = self.step.max(step.step);
         }
         let Some(sample) = &report.sample else { return false };
-        self.earlier = self.latest.take().filter(|old| old.step < sample.step).map(|old| Counts {
-            step: old.step,
-            modules: old.modules.iter().map(|row| (row.module, row.calls, row.flops)).collect(),
-        });
+        self.earlier =
+            self.latest.as_ref().filter(|old| old.step < sample.step).map(|old| Counts {
+                step: old.step,
+                modules: old.modules.iter().map(|row| (row.module, row.calls, row.flops)).collect(),
+            });
+        if self.hello.source == Source::Python && sample.phases.is_empty() {
+            self.recount(sample);
+            return false;
+        }
         self.take_in(sample.clone())
+    }
+
+    /// A step that was counted but not timed changes only the calls and FLOPs.
+    fn recount(&mut self, counted: &Sample) {
+        let Some(latest) = &mut self.latest else { return };
+        latest.step = counted.step;
+        for new in &counted.modules {
+            let Some(&hooked @ [flops, ..]) = self.hooked.get(new.module as usize) else {
+                continue;
+            };
+            let place = latest.modules.partition_point(|row| row.module < new.module);
+            if latest.modules.get(place).is_none_or(|row| row.module != new.module) {
+                latest
+                    .modules
+                    .insert(place, ModuleSample { module: new.module, ..Default::default() });
+            }
+            let row = &mut latest.modules[place];
+            row.calls = new.calls.filter(|_| hooked.contains(&true));
+            row.flops = new.flops.filter(|_| flops);
+        }
     }
 
     pub fn set_details(&mut self, mut details: Vec<ModuleDetail>) {

@@ -48,6 +48,17 @@ pub fn fill_in(step: &mut Step, other: &Step) {
     step.skipped |= other.skipped;
 }
 
+/// A Python job's rank knows only its own samples, tokens and loss. `losses` counts those so far.
+pub fn add_share(step: &mut Step, losses: &mut u32, share: &Step) {
+    step.samples = stats::add(step.samples, share.samples);
+    step.tokens = stats::add(step.tokens, share.tokens);
+    if let Some(Real(loss)) = share.loss {
+        let sum = step.loss.map_or(0.0, |mean| mean.0) * f64::from(*losses) + loss;
+        *losses += 1;
+        step.loss = Some(Real(sum / f64::from(*losses)));
+    }
+}
+
 fn bucket_of(step: &Step) -> Bucket {
     let point = |value: Option<Real>| {
         let value = value.filter(|value| value.0.is_finite())?;

@@ -210,7 +210,7 @@ pub struct Progress {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    /// Every step since the last report.
+    /// Every step since the last report. From Python, with the rank's own loss, samples and tokens.
     pub steps: Vec<Step>,
     /// The full figures of the last of them. The engine's ranks all sample the same steps.
     pub sample: Option<Sample>,

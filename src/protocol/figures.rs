@@ -32,7 +32,7 @@ pub struct Sample {
     /// Unix time, by the source's clock.
     pub start_ns: u64,
     pub time_ns: u64,
-    /// Sums to `time_ns`.
+    /// Sums to `time_ns`. The Python agent leaves it empty for a step that it only counted.
     pub phases: BTreeMap<Phase, u64>,
     /// In order, and not overlapping.
     pub spans: Vec<Span>,

@@ -8,6 +8,7 @@ mod journal;
 pub mod launcher;
 mod live;
 pub mod plain;
+pub mod python;
 #[cfg(feature = "engine")]
 pub mod ranks;
 pub mod recording;

@@ -1,0 +1,31 @@
+"""Watches a PyTorch job from inside and speaks dstop's protocol (src/protocol) to its supervisor.
+
+Nothing is stored on the job's modules, tensors or optimizers. `patches` wraps a few of torch's
+entry points, `tracker` follows the step through them, and `agent` reports between steps.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .imports import after_import
+
+OLDEST_TORCH = (2, 4)
+
+
+def arm(socket: str) -> None:
+    """Does nothing more until the job imports torch, which many of its processes never do."""
+    after_import("torch", lambda torch: _start(socket, str(torch.__version__)))
+
+
+def _start(socket: str, version: str) -> None:
+    try:
+        if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
+            raise RuntimeError(f"it needs torch 2.4 or later, and the job has {version}")
+        from . import agent, patches
+
+        patches.install(agent.Agent(socket))
+    except Exception as error:
+        if guard := sys.modules.get(f"{__name__}.guard"):
+            guard.switch.turn_off()
+        print(f"dstop: the agent could not start, and the job goes on: {error}", file=sys.stderr)

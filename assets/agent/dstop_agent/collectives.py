@@ -1,0 +1,63 @@
+"""Sees when a rank waits for others, and how much it exchanges with them."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from . import tensors
+from .tracker import Tracker
+from .wrapping import around
+
+#: By a word in the name of a process group's method: the operation and the phase.
+_OPERATIONS = {
+    "gather": ("gather", "gather"),
+    "reduce": ("reduce", "reduce"),
+    "send": ("send", "idle"),
+    "recv": ("receive", "idle"),
+    "broadcast": ("broadcast", "other"),
+    "barrier": ("barrier", "other"),
+}
+_REMEMBERED = 4096
+
+
+def install(tracker: Tracker) -> None:
+    if not torch.distributed.is_available():
+        return
+    unfinished: dict[int, tuple[str, str]] = {}
+
+    def begin(operation: tuple[str, str] | None, *args: Any, **kwargs: Any) -> Any:
+        if operation is None or not tracker.is_ours():
+            return None
+        step, earlier = tracker.step, (operation, tracker.phase, tracker.owner)
+        tracker.waiting = operation[0]
+        if step.timeline is not None:
+            owner = tracker.owner or tracker.models.nodes[0]
+            step.bytes_moved[owner] += max(map(_size, args), default=0)
+            tracker.move(operation[1], owner)
+        return earlier
+
+    def end(earlier: Any, work: Any) -> None:
+        tracker.waiting = None
+        tracker.move(*earlier[1:])
+        if isinstance(work, torch.distributed.Work):
+            if len(unfinished) > _REMEMBERED:
+                unfinished.clear()
+            unfinished[id(work)] = earlier[0]
+
+    def begin_waiting(work: Any, *args: Any, **kwargs: Any) -> Any:
+        return begin(unfinished.pop(id(work), None))
+
+    group = torch.distributed.ProcessGroup
+    for name in list(vars(group)):
+        for word, operation in _OPERATIONS.items():
+            if word in name and type(vars(group)[name]).__name__ == "instancemethod":
+                around(group, name, functools.partial(begin, operation), end)
+                break
+    around(torch.distributed.Work, "wait", begin_waiting, end)
+
+
+def _size(argument: Any) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.within(argument))

@@ -1,0 +1,148 @@
+"""Sees the operations that torch runs, through a dispatch key that torch itself leaves unused.
+
+A `TorchDispatchMode` would do, but it sends every operation through Python, steers some of them
+to other code with other rounding, and keeps `torch.compile` from compiling. With a key of our own
+only the chosen operations come here, only on the thread that has switched the key on, and only
+after autocast and autograd have had their say.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, Callable, Protocol
+
+import torch
+
+from . import flops
+from .guard import fail, shielded, switch
+
+if TYPE_CHECKING:
+    from .flops import Formula
+
+_C: Any = torch._C
+_KEY_NAME = "Fake"
+_KEY = _C._dispatch_key_parse(_KEY_NAME)
+_BELOW = _C._dispatch_keyset_full_after(_KEY)
+_HEAVY_CUSTOM = re.compile("attn|attention|gemm|matmul|conv|scan")
+_NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
+
+intercept: Callable[[bool], None] = functools.partial(
+    _C._dispatch_tls_set_dispatch_key_included, _KEY
+)
+is_intercepting: Callable[[], bool] = functools.partial(
+    _C._dispatch_tls_is_dispatch_key_included, _KEY
+)
+
+
+class Observer(Protocol):
+    def heavy_op(
+        self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
+    ) -> None: ...
+
+    def other_op(self, result: Any) -> None: ...
+
+
+class Kernels:
+    """The registrations, which last as long as this object."""
+
+    def __init__(self, observer: Observer) -> None:
+        if _C._dispatch_has_backend_fallback(_KEY):
+            raise RuntimeError("another library (torchdistx?) uses torch's Fake dispatch key")
+        self._observer = observer
+        self._fallthrough = _C._dispatch_library("IMPL", "_", _KEY_NAME)
+        self._fallthrough.fallback_fallthrough()
+        self._heavy: dict[str, Any] = {}
+        self._allocating: Any = None
+        self.add_heavy_ops()
+
+    def add_heavy_ops(self) -> None:
+        """Again takes in the operations that libraries have defined since."""
+        for name in _C._dispatch_get_all_op_names():
+            space, _, rest = name.partition("::")
+            short, _, overload = rest.partition(".")
+            if space == "aten":
+                formula = None if "out" in overload else flops.FORMULAS.get(short)
+            else:
+                custom = name in torch._library.custom_ops.OPDEFS and _HEAVY_CUSTOM.search(name)
+                formula, short = flops.uncounted if custom else None, name
+            if formula and name not in self._heavy and not _is_composite(name):
+                library = self._heavy[name] = _library(space)
+                kernel = self._heavy_kernel(_operator(name), short, formula)
+                library.impl(rest, kernel, _KEY_NAME, with_keyset=True)
+
+    def see_allocations(self, on: bool) -> None:
+        """Adds or removes a kernel for every other operation that makes a tensor."""
+        if self._allocating is not None and not on:
+            self._allocating._destroy()
+            self._allocating = None
+        if self._allocating is None and on:
+            self._allocating = _library("aten")
+            for name in _C._dispatch_get_all_op_names():
+                if name.startswith("aten::") and name not in self._heavy and _allocates(name):
+                    kernel = self._allocating_kernel(_operator(name))
+                    self._allocating.impl(name.partition("::")[2], kernel, _KEY_NAME)
+
+    def _heavy_kernel(self, operator: Any, name: str, formula: Formula) -> Callable[..., Any]:
+        go_on, observe = operator._handle.redispatch_boxed, self._observer.heavy_op
+
+        @shielded
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            intercept(False)
+            try:
+                began = perf_counter_ns()
+                result = go_on(keys & _BELOW, *args, **kwargs)
+                try:
+                    observe(name, formula, args, result, began)
+                except Exception as error:
+                    fail(error)
+                return result
+            finally:
+                intercept(switch.on)
+
+        return kernel
+
+    def _allocating_kernel(self, operator: Any) -> Callable[..., Any]:
+        # Unlike a redispatch, a fresh call accepts the plain numbers that stand for tensors here.
+        call, observe = operator._op, self._observer.other_op
+
+        @shielded
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            intercept(False)
+            try:
+                with _C.DisableTorchFunction():
+                    result = call(*args, **kwargs)
+                try:
+                    observe(result)
+                except Exception as error:
+                    fail(error)
+                return result
+            finally:
+                intercept(switch.on)
+
+        return kernel
+
+
+def _library(space: str) -> Any:
+    return torch.library.Library(space, "IMPL")
+
+
+def _operator(name: str) -> Any:
+    space, _, rest = name.partition("::")
+    short, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, space), short), overload or "default")
+
+
+def _is_composite(name: str) -> bool:
+    """Made of other operations, which are seen one by one."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"))
+
+
+def _allocates(name: str) -> bool:
+    if _is_composite(name):
+        return False
+    short, _, overload = name.partition(".")
+    schema = _C._get_schema(short, overload)
+    fresh = any("Tensor" in str(out.type) and out.alias_info is None for out in schema.returns)
+    return fresh and not _NOT_ALLOCATING.search(str(schema))

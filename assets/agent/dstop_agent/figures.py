@@ -1,0 +1,144 @@
+"""Turns what a step gathered into the protocol's rows, one for each module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from .step import Step
+from .timeline import PASSES, Stretch
+from .tracker import COMPILED_OP
+from .tree import Node
+
+_COLUMN = {name: index for index, name in enumerate(PASSES)}
+
+
+def _inclusive(nodes: list[Node], own: Iterable[tuple[Node, int, int]]) -> list[list[int]]:
+    """Adds up (node, column, amount) from children to parents."""
+    sums = {node: [0, 0, 0] for node in nodes}
+    for node, column, amount in own:
+        if node in sums:
+            sums[node][column] += amount
+    for node in reversed(nodes):
+        if node.parent:
+            above, here = sums[node.parent], sums[node]
+            above[0] += here[0]
+            above[1] += here[1]
+            above[2] += here[2]
+    return list(sums.values())
+
+
+def mark_compiled(nodes: list[Node], step: Step, compiled_outside: bool) -> bool:
+    """Marks modules that hold weights but are never seen to run, beside a compiled function."""
+    for node in step.calls:
+        if not node.ever_called:
+            for above in node.chain:
+                above.ever_called = True
+    beside = {node for node, name, _ in step.uncounted if name == COMPILED_OP}
+    suspects = [child for node in beside for child in node.children.values()]
+    suspects += nodes[:1] if compiled_outside else []
+    found = [n for n in suspects if not (n.ever_called or n.compiled) and _has_weights(n)]
+    for node in found:
+        node.compiled = True
+    return bool(found)
+
+
+def _has_weights(node: Node) -> bool:
+    return any(below.own_parameters() for below in node.walk())
+
+
+def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dict[str, Any]]:
+    """`ModuleSample`s. What a compiled region hides is left out, as is any sum that lacks it."""
+    regions = [node for node in nodes if node.compiled]
+    tops = regions + [node for node in nodes if node.is_scripted()]
+    hidden = {below for node in tops for below in node.walk() if below is not node}
+    hidden.update(node for node in regions if not node.ever_called)
+    blind = hidden.union(regions, *(node.chain for node in regions if _has_weights(node)))
+    flops = _inclusive(nodes, ((n, _COLUMN[p], count) for (n, _, p), count in step.flops.items()))
+    owned = [stretch for stretch in stretches if stretch.node is not None]
+    times = _inclusive(
+        nodes,
+        ((s.node, _COLUMN[s.phase], s.net_ns) for s in owned if s.node and s.phase in _COLUMN),
+    )
+    traffic = None
+    if step.bytes_moved:
+        waits = [(s.node, 1, s.time_ns) for s in owned if s.node and s.phase not in _COLUMN]
+        traffic = _inclusive(nodes, [*waits, *((n, 0, b) for n, b in step.bytes_moved.items())])
+    rows = []
+    for node in nodes:
+        row: dict[str, Any] = {"module": node.index}
+        if node.hooks and step.follows and node not in hidden:
+            row["calls"] = step.calls.get(node, 0)
+            if step.times_modules and "time" in node.hooks:
+                row["time_ns"] = dict(zip(PASSES, times[node.index]))
+        if step.counts and "flops" in node.hooks and node not in blind:
+            row["flops"] = dict(zip(PASSES, flops[node.index]))
+        if step.memory is not None and "memory" in node.hooks and node not in blind:
+            held = step.memory.activations[node]
+            row["memory"] = {"activations": held, "peak": step.memory.rise.get(node)}
+        if step.numerics is not None and "numerics" in node.hooks:
+            row["numerics"] = step.numerics.read(node)
+        if traffic and any(traffic[node.index]):
+            row["traffic"] = dict(zip(("bytes", "blocked_ns"), traffic[node.index]))
+        if len(row) > 1:
+            rows.append(row)
+    return rows
+
+
+def details(nodes: list[Node], step: Step) -> list[dict[str, Any]]:
+    """`ModuleDetail`s. A module with no hook gives its operations to the nearest one above."""
+    ops: dict[Node | None, dict[tuple[str, str], dict[str, Any]]] = {}
+    on_host = step.timeline is not None and not step.timeline.on_cuda
+    for key, calls in step.op_calls.items():
+        node, name, phase = key
+        owner = next((above for above in reversed(node.chain) if above.hooks), None)
+        time = 0 if on_host and key in step.op_ns else None
+        op = ops.setdefault(owner, {}).setdefault(
+            (name, phase), {"name": name, "pass": phase, "calls": 0, "flops": 0, "time_ns": time}
+        )
+        op["calls"] += calls
+        known = key not in step.uncounted and op["flops"] is not None
+        op["flops"] = op["flops"] + step.flops.get(key, 0) if known else None
+        if op["time_ns"] is not None:
+            op["time_ns"] += step.op_ns.get(key, 0)
+    shapes = step.shapes or {}
+    return [
+        {
+            "module": node.index,
+            "inputs": shapes.get(node, ([], []))[0],
+            "outputs": shapes.get(node, ([], []))[1],
+            "ops": list(ops.get(node, {}).values()),
+        }
+        for node in nodes
+        if node.hooks and (node in shapes or node in ops)
+    ]
+
+
+def hook_costs(nodes: list[Node], step: Step, steps: int) -> dict[tuple[Node, str], dict[str, int]]:
+    """`HookCost`s. A step's cost is the mean over the `steps` since the last sample.
+
+    The root's time includes work for the whole model, so it is shared among the hooks of its kind,
+    and so is that of modules that are only followed for the sake of others.
+    """
+    hooked: dict[str, int] = {}
+    common: dict[str, int] = {}
+    for node in nodes:
+        for kind, spent in node.spent.items():
+            hooked[kind] = hooked.get(kind, 0) + (kind in node.hooks)
+            if spent and (node.parent is None or kind not in node.hooks):
+                common[kind] = common.get(kind, 0) + spent
+                node.spent[kind] = 0
+    costs = {}
+    for node in nodes:
+        for kind, hook in node.hooks.items():
+            spent = node.spent[kind] + common.get(kind, 0) // hooked[kind]
+            node.spent[kind] = 0
+            hook.cost_ns += spent
+            hook.calls += node.fired if kind == "flops" else step.calls.get(node, 0)
+            costs[node, kind] = {
+                "calls": hook.calls,
+                "cost_ns": hook.cost_ns,
+                "step_cost_ns": spent // max(steps, 1),
+            }
+        node.fired = 0
+    return costs

@@ -1,0 +1,123 @@
+"""FLOPs of torch's heavy operations, by the conventions of docs/hooks.md."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, Callable
+
+if TYPE_CHECKING:
+    #: From an operation's arguments and its result; `None` where the shapes do not tell.
+    Formula = Callable[[tuple[Any, ...], Any], int | None]
+
+
+def _product(first: int) -> Formula:
+    """Of a matrix or a batch of them, at that place in the arguments, with the next one."""
+
+    def formula(args: tuple[Any, ...], result: Any) -> int | None:
+        left, right = args[first], args[first + 1]
+        if left.layout is not right.layout or left.is_sparse or left.is_nested:
+            return None
+        return int(2 * left.numel() * right.shape[-1])
+
+    return formula
+
+
+def _with_vector(first: int) -> Formula:
+    return lambda args, result: None if args[first].is_sparse else int(2 * args[first].numel())
+
+
+def _outer(args: tuple[Any, ...], result: Any) -> int:
+    return int(2 * result.numel())
+
+
+def _grouped(args: tuple[Any, ...], result: Any) -> int:
+    """Experts' products: an operand with two dimensions is the groups' shares, side by side."""
+    left, right = args[:2]
+    rows = left.shape[-2] if right.dim() == 2 else left.numel() // max(left.shape[-1], 1)
+    return int(2 * rows * left.shape[-1] * right.shape[-1])
+
+
+def _sliding(image: Any, weight: Any, output: Any, transposed: bool) -> int:
+    places = image if transposed else output
+    return int(2 * places.shape[0] * math.prod(places.shape[2:]) * weight.numel())
+
+
+def _convolution(args: tuple[Any, ...], result: Any) -> int:
+    return _sliding(args[0], args[1], result, transposed=args[6])
+
+
+def _convolution_backward(args: tuple[Any, ...], result: Any) -> int:
+    gradients = int(args[10][0] + args[10][1])
+    return gradients * _sliding(args[1], args[2], args[0], transposed=args[7])
+
+
+def _attention(first: int, times: int) -> Formula:
+    def formula(args: tuple[Any, ...], result: Any) -> int | None:
+        query, key, value = args[first : first + 3]
+        if query.is_nested:
+            return None
+        *rows, depth = query.shape
+        return int(times * 2 * math.prod(rows) * key.shape[-2] * (depth + value.shape[-1]))
+
+    return formula
+
+
+def _lstm(times: int) -> Formula:
+    """One layer and direction, of which the CPU's fused backward computes every gradient."""
+
+    def formula(args: tuple[Any, ...], result: Any) -> int:
+        rows = math.prod(args[0].shape[:-1])
+        return int(times * 2 * rows * (args[1].numel() + args[2].numel()))
+
+    return formula
+
+
+def uncounted(args: tuple[Any, ...], result: Any) -> None:
+    return None
+
+
+_FUSED_ATTENTION = [
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_fused_attention_overrideable",
+]
+
+_WITHOUT_FORMULA = """
+    _cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward _lstm_mps lstm_mps_backward
+    _flash_attention_forward _flash_attention_backward _native_multi_head_attention
+    _efficient_attention_forward _efficient_attention_backward _transformer_encoder_layer_fwd
+    _cudnn_attention_forward _cudnn_attention_backward linear_backward matmul_backward
+    _trilinear _cdist_forward _cdist_backward conv_tbc _fft_c2c _fft_c2r _fft_r2c
+    _sparse_addmm _sparse_sparse_matmul _cslt_sparse_mm _weight_int4pack_mm _weight_int8pack_mm
+    _linalg_svd _linalg_eigh _linalg_solve_ex linalg_qr linalg_inv_ex linalg_cholesky_ex
+    linalg_solve_triangular linalg_matrix_exp
+"""
+
+#: By the operation's name in `aten`. Only the outermost of nested ones is counted.
+FORMULAS: dict[str, Formula] = {
+    **dict.fromkeys(["mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"], _product(0)),
+    **dict.fromkeys(["addmm", "addmm_", "_addmm_activation"], _product(1)),
+    **dict.fromkeys(["baddbmm", "baddbmm_", "addbmm", "addbmm_"], _product(1)),
+    **dict.fromkeys(["mv", "dot", "vdot"], _with_vector(0)),
+    **dict.fromkeys(["addmv", "addmv_"], _with_vector(1)),
+    **dict.fromkeys(["addr", "addr_"], _outer),
+    **dict.fromkeys(["_grouped_mm", "_scaled_grouped_mm"], _grouped),
+    **dict.fromkeys(["convolution", "_convolution"], _convolution),
+    "convolution_backward": _convolution_backward,
+    "mkldnn_rnn_layer": _lstm(1),
+    "mkldnn_rnn_layer_backward": _lstm(2),
+    "_scaled_dot_product_attention_math_for_mps": _attention(0, 1),
+    **dict.fromkeys(_FUSED_ATTENTION, _attention(0, 1)),
+    **{f"{name}_backward": _attention(1, 2) for name in _FUSED_ATTENTION},
+    **dict.fromkeys(_WITHOUT_FORMULA.split(), uncounted),
+}
+
+
+def local_share(flops: int, result: Any) -> int:
+    """A distributed tensor has the whole tensor's shape, but a rank computes only its shard."""
+    for dimension, placement in enumerate(getattr(result, "placements", ())):
+        if not placement.is_replicate():
+            flops //= result.device_mesh.size(dimension)
+    return flops

@@ -1,0 +1,111 @@
+"""Keeps the agent's errors from the job, and the agent's code from `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+import os
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from types import CodeType
+from typing import Any, Callable, TypeVar
+
+import torch
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_set_eval_frame: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+class Switch:
+    """Once it is off, every patch only passes its call on."""
+
+    def __init__(self) -> None:
+        self.on = True
+        self.when_off: Callable[[str | None], None] = lambda reason: None
+
+    def turn_off(self, reason: str | None = None) -> None:
+        if self.on:
+            self.on = False
+            with suppress(Exception):
+                self.when_off(reason)
+
+
+switch = Switch()
+
+
+def fail(error: Exception) -> None:
+    """Turns the agent off and says so, unless the error is the job's own."""
+    if _raised_by_signal_handler(error):
+        raise error
+    if not switch.on:
+        return
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [frame for frame in frames if frame.filename.startswith(os.path.dirname(__file__))]
+    place = f" at {os.path.basename(ours[-1].filename)}:{ours[-1].lineno}" if ours else ""
+    reason = f"the agent turned itself off after {type(error).__name__}{place}: {error}"
+    with suppress(Exception):
+        print(f"dstop: {reason}. The job goes on unwatched.", file=sys.stderr, flush=True)
+    switch.turn_off(reason)
+
+
+def _raised_by_signal_handler(error: Exception) -> bool:
+    """Python runs the job's handlers wherever it happens to be, the agent's code included."""
+    handlers = {code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def code_of(function: Any) -> CodeType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if not hasattr(function, "__code__") and callable(function):
+        function = function.__call__
+    return getattr(function, "__code__", None)
+
+
+_shielded: list[CodeType] = []
+_skip_code: Callable[[CodeType], None] = _shielded.append
+
+
+def shielded(function: F) -> F:
+    """After a graph break `torch.compile` compiles each function called; not so this one."""
+    _skip_code(function.__code__)
+    return function
+
+
+def shield_from(eval_frame: Any) -> None:
+    """Takes `torch._dynamo.eval_frame`, which is slow to import and so is left to the job."""
+    global _skip_code
+    _skip_code = eval_frame.skip_code
+    for code in _shielded:
+        _skip_code(code)
+
+
+def guarded(function: Callable[..., T]) -> Callable[..., T | None]:
+    """The way into the agent from the job. It gives `None` after an error, or when off."""
+
+    def entry(*args: Any, **kwargs: Any) -> T | None:
+        if not switch.on:
+            return None
+        compiler = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            fail(error)
+            return None
+        finally:
+            _set_eval_frame(compiler)
+
+    entry._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return shielded(entry)
+
+
+def is_traced() -> bool:
+    """Whether torch is running the job's code to record it, rather than to compute."""
+    return (
+        torch._guards.TracingContext.try_get() is not None
+        or torch._C._get_tracing_state() is not None
+        or torch.compiler.is_compiling()
+    )

@@ -1,0 +1,122 @@
+"""What this process is and what it runs on."""
+
+from __future__ import annotations
+
+import os
+import platform
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Callable
+
+import torch
+
+from . import dispatch
+from .tree import Node
+
+PROTOCOL_VERSION = 1
+_LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate")
+
+
+def rank_and_world() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    with suppress(KeyError, ValueError):
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def hello(kinds: list[str]) -> dict[str, Any]:
+    rank, world = rank_and_world()
+    versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
+    versions["python"] = platform.python_version()
+    # Ranks get an order at different steps, and one that paused would hang the others.
+    pausing = ["pause", "step", "resume"] if world == 1 else []
+    return {
+        "version": PROTOCOL_VERSION,
+        "source": "python",
+        "rank": rank,
+        "world": world,
+        "stage": 0,
+        "replica": rank,
+        "pid": os.getpid(),
+        "host": platform.node(),
+        "clock_ns": time.time_ns(),
+        "kinds": kinds,
+        "verbs": ["attach", "detach", "trace", *pausing, "stop"],
+        "versions": {name: str(version) for name, version in versions.items() if version},
+    }
+
+
+def device_of(nodes: list[Node]) -> torch.device:
+    devices = {p.device for node in nodes for p in node.own_parameters() if not p.is_meta}
+    if accelerators := [device for device in devices if device.type != "cpu"]:
+        return min(accelerators, key=str)  # type: ignore[no-any-return]
+    if torch.cuda.is_initialized() and rank_and_world()[1] > 1:  # weights that are offloaded
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def describe(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
+    """The protocol's `Device`. A CPU's peak is that of a product in the job's own type."""
+    if device.type != "cpu":
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return {"id": str(device), "name": name}
+    size = 384
+    with _by_ourselves():
+        square = torch.ones(size, size, dtype=dtype or torch.float32, device=device)
+        fastest = _fastest(lambda: torch.mm(square, square), 20)
+    return {
+        "id": "cpu",
+        "name": _cpu_name(),
+        "threads": torch.get_num_threads(),
+        "peak_flops": 2 * size**3 * 10**9 // fastest,
+        "peak_origin": "measured",
+    }
+
+
+def detour_ns() -> int:
+    """How much longer an operation takes for being seen."""
+    with _by_ourselves():
+        one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
+        plain = _fastest(lambda: torch.mm(one, one), 20)
+        dispatch.intercept(True)
+        try:
+            return max(_fastest(lambda: torch.mm(one, one), 20) - plain, 0)
+        finally:
+            dispatch.intercept(False)
+
+
+@contextmanager
+def _by_ourselves() -> Iterator[None]:
+    core: Any = torch._C
+    with core.DisableTorchFunction(), core._DisableTorchDispatch(), core._DisableAutocast():
+        yield
+
+
+def _fastest(work: Callable[[], object], tries: int) -> int:
+    """Of as many tries as fit into 30 ms."""
+    times: list[int] = []
+    while len(times) < tries and sum(times[1:]) < 30_000_000:
+        began = time.perf_counter_ns()
+        work()
+        times.append(time.perf_counter_ns() - began)
+    return max(min(times), 1)
+
+
+def _cpu_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo", errors="replace") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def sharding(nodes: list[Node], wrappers: set[str]) -> str | None:
+    classes = {cls.__name__ for node in nodes for cls in type(node.module()).__mro__}
+    if "FSDPModule" in classes:
+        return "FSDP2"
+    if "FullyShardedDataParallel" in classes:
+        return "FSDP"
+    return "DDP" if "DistributedDataParallel" in wrappers else None

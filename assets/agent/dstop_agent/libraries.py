@@ -1,0 +1,52 @@
+"""What only DeepSpeed and the Hugging Face Trainer can tell."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .agent import Agent
+from .guard import guarded
+from .imports import after_import
+from .wrapping import around
+
+
+def install(agent: Agent) -> None:
+    after_import("deepspeed.runtime.engine", guarded(lambda module: _deepspeed(agent, module)))
+    after_import("transformers.trainer_callback", guarded(lambda module: _trainer(agent, module)))
+
+
+def _deepspeed(agent: Agent, module: Any) -> None:
+    """Its engine scales the loss, and may step the optimizer it wraps many times, or never."""
+    updates = agent.updates
+
+    def backward(engine: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
+        updates.has_optimizer = True
+        divides = kwargs.get("scale_wrt_gas", True)
+        agent.backward.announced = (
+            loss,
+            1 / engine.gradient_accumulation_steps() if divides else 1,
+        )
+
+    def begin_update(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        updates.begin(engine.optimizer)
+        return engine
+
+    def end_update(engine: Any, result: Any) -> None:
+        stage = int(engine.zero_optimization_stage())
+        agent.run_info["sharding"] = f"ZeRO-{stage}"
+        step = agent.tracker.step
+        step.skipped = bool(getattr(engine.optimizer, "overflow", False))
+        if (norm := engine.get_global_grad_norm()) is not None:
+            step.note("grad_norm", norm)
+        updates.end(engine.optimizer)
+
+    around(module.DeepSpeedEngine, "backward", backward)
+    around(module.DeepSpeedEngine, "_take_model_step", begin_update, end_update)
+
+
+def _trainer(agent: Agent, module: Any) -> None:
+    def train_begin(handler: Any, arguments: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+        done = agent.tracker.step.number - 1
+        agent.run_info["total_steps"] = max(done + int(state.max_steps - state.global_step), 0)
+
+    around(module.CallbackHandler, "on_train_begin", train_begin)

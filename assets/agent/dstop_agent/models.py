@@ -1,0 +1,166 @@
+"""Finds the job's models from the modules that it calls, and joins them into one tree."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any, Callable
+
+import torch
+from torch.nn import Module
+
+from . import pattern, tree
+from .tree import Hook, Node
+
+#: By class, the field that holds the user's model.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+}
+#: A search looks at every object of the process, so a job that keeps making models gets no more.
+_SEARCHES = 16
+_FORGOTTEN_AFTER_STEPS = 20
+
+
+class Models:
+    def __init__(self) -> None:
+        #: Each model's top, with the last step that called it.
+        self.tops: dict[Node, int] = {}
+        self.nodes: list[Node] = []
+        #: Counts the changes of `nodes`.
+        self.version = 0
+        self.wrappers: set[str] = set()
+        self.kinds: set[str] = set()
+        self._by_id: dict[int, list[Node]] = {}
+        self._joint = Node(None)
+        self._passing: dict[int, int] = {}
+        self._searches = 0
+        #: Every attach and detach in order, for modules that turn up later.
+        self._rules = [(True, "flops", "**"), (True, "time", "**")]
+
+    def unwrap(self, module: Module) -> Module:
+        for cls in type(module).__mro__:
+            field = _WRAPPERS.get(cls.__name__)
+            if field and (inner := module._modules.get(field)) is not None:
+                self.wrappers.add(cls.__name__)
+                return self.unwrap(inner)
+        return module
+
+    def candidates(self, module: Module, caller: Node | None) -> list[Node]:
+        """The module's nodes that lie closest to the caller: several only among siblings."""
+        nodes = self._by_id.get(id(module))
+        if not nodes or nodes[0].module() is not module:
+            added = caller and any(module is m for _, m in _submodules_of(caller))
+            if not (added and self.refresh()):
+                return []
+            nodes = self._by_id.get(id(module), [])
+        if caller is None or len(nodes) < 2:
+            return nodes
+        closeness = [(len(set(node.chain) & set(caller.chain)), -len(node.chain)) for node in nodes]
+        return [node for node, near in zip(nodes, closeness) if near == max(closeness)]
+
+    def admit(self, module: Module, step: int) -> bool:
+        """Takes in a model that is trained, or that two steps in a row use, as a teacher is.
+
+        An averaged copy that is evaluated now and then stays out, and so renames no path.
+        """
+        if not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
+            if len(self._passing) > 1000:
+                self._passing.clear()
+            last, self._passing[id(module)] = self._passing.get(id(module)), step
+            if last != step - 1:
+                return False
+        self._add(self._outermost(lambda other: other is module) or module, step)
+        return True
+
+    def admit_holder_of(self, parameter: Any, step: int) -> None:
+        """For a model that is trained but never seen to be called."""
+        holder = self._outermost(lambda m: any(p is parameter for p in m._parameters.values()))
+        if holder is not None:
+            self._add(holder, step)
+
+    def note_call(self, node: Node, step: int) -> None:
+        self.tops[node.chain[node.chain[0] is self._joint]] = step
+
+    def refresh(self) -> bool:
+        """Catches up with the job's changes to its models, and says whether there were any."""
+        newest = max(self.tops.values(), default=0)
+        changed = sum(top.grow() for top in self.tops)
+        inner = {id(node.module()) for top in self.tops for node in top.walk() if node is not top}
+        kept = {
+            top: step
+            for top, step in self.tops.items()
+            if top.module() is not None
+            and id(top.module()) not in inner
+            and step > newest - _FORGOTTEN_AFTER_STEPS
+        }
+        if not kept or not (changed or len(kept) < len(self.tops) or any(t.is_new for t in kept)):
+            return False
+        self.tops = kept
+        self.nodes = tree.number(self._root())
+        self._by_id = {}
+        for node in self.nodes:
+            self._by_id.setdefault(id(node.module()), []).append(node)
+        new = [node for node in self.nodes if node.is_new]
+        for rule in self._rules:
+            self._apply(*rule, new)
+        for node in new:
+            node.is_new = False
+        self.version += 1
+        return True
+
+    def set_hooks(self, attach: bool, kind: str, paths: str) -> int:
+        """Returns the number of hooks that this added or removed."""
+        rule = (attach, kind, paths)
+        self._rules = [old for old in self._rules if old[1:] != rule[1:]] + [rule]
+        return self._apply(*rule, self.nodes)
+
+    def _apply(self, attach: bool, kind: str, paths: str, nodes: list[Node]) -> int:
+        changes = 0
+        for node in nodes:
+            if (kind in node.hooks) != attach and pattern.matches(paths, node.path):
+                changes += 1
+                if attach:
+                    node.hooks[kind] = Hook()
+                else:
+                    del node.hooks[kind]
+        self.kinds = {kind for node in self.nodes for kind in node.hooks}
+        return changes
+
+    def _add(self, model: Module, step: int) -> None:
+        if not any(top.module() is model for top in self.tops):
+            self.tops[Node(model)] = step
+        self.refresh()
+
+    def _root(self) -> Node:
+        if len(self.tops) == 1:
+            return next(iter(self.tops))
+        children = self._joint.children = {}
+        for top in self.tops:
+            name = stem = type(top.module()).__name__
+            copies = 1
+            while name in children:
+                copies += 1
+                name = f"{stem}_{copies}"
+            children[name] = top
+        return self._joint
+
+    def _outermost(self, is_wanted: Callable[[Module], bool]) -> Module | None:
+        """Modules do not know their parents, and a job may call only the parts of its model."""
+        self._searches += 1
+        if self._searches > _SEARCHES:
+            return None
+        # `isinstance` would ask lazy proxies for their class, and so wake them.
+        modules = [o for o in gc.get_objects() if issubclass(type(o), Module)]
+        modules = [m for m in modules if "_modules" in vars(m) and "_parameters" in vars(m)]
+        parents = {id(child): m for m in modules for _, child in tree.submodules(m)}
+        found = next(filter(is_wanted, modules), None)
+        while id(found) in parents:
+            found = parents.pop(id(found))
+        return None if found is None else self.unwrap(found)
+
+
+def _submodules_of(node: Node) -> list[tuple[str, Module]]:
+    module = node.module()
+    return [] if module is None else list(module.named_modules())

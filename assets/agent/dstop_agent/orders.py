@@ -1,0 +1,81 @@
+"""Carries out the supervisor's commands, between steps."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from . import pattern
+from .link import Link
+from .models import Models
+
+
+class Orders:
+    def __init__(
+        self, link: Link, models: Models, kinds: list[str], hooks_changed: Callable[[], None]
+    ) -> None:
+        self._link = link
+        self._models = models
+        self._kinds = kinds
+        self._hooks_changed = hooks_changed
+        self.paused = False
+        #: The last step to trace.
+        self.trace_until = 0
+        #: The id and the answer of each order that is due once some step has been reported.
+        self._due: list[tuple[int, int, str]] = []
+        self._one_more = False
+
+    def reported(self, step: int) -> None:
+        for _, order, text in (due for due in self._due if due[0] <= step):
+            self._reply(order, text)
+        self._due = [due for due in self._due if due[0] > step]
+
+    def obey(self, step: int, settle: Callable[[], None]) -> bool:
+        """Stays here while paused. Says whether there was an order, after this many steps."""
+        any_order, self._one_more = False, False
+        while not self._link.orders.empty() or (self.paused and not self._one_more):
+            if self.paused and not self._one_more:
+                settle()
+            order = self._link.orders.get()
+            if order is None:
+                self.paused = False
+                break
+            any_order = True
+            self._carry_out(order["id"], order["command"], step)
+        return any_order
+
+    def _carry_out(self, order: int, command: dict[str, Any], step: int) -> None:
+        verb = command["verb"]
+        if verb in ("attach", "detach"):
+            self._set_hooks(order, verb, command["kind"], command["pattern"])
+        elif verb == "trace":
+            self.trace_until = max(self.trace_until, step + command["steps"])
+            self._due.append((step + command["steps"], order, "traced"))
+        elif verb in ("pause", "step", "resume"):
+            self.paused, self._one_more = verb != "resume", verb == "step"
+            self._link.send({"status": {"state": "paused" if self.paused else "training"}})
+            if verb == "step":
+                self._due.append((step + 1, order, f"paused after step {step + 1}"))
+            else:
+                self._reply(order, f"paused after step {step}" if self.paused else "resumed")
+        else:
+            self._refuse(order, f"a Python job does not offer `{verb}`")
+
+    def _set_hooks(self, order: int, verb: str, kind: str, paths: str) -> None:
+        kinds = self._kinds if (verb, kind) == ("detach", "all") else [kind]
+        known = ", ".join(self._kinds)
+        if kinds[0] not in self._kinds:
+            left_alone = "; the job's own hooks are never removed" if verb == "detach" else ""
+            self._refuse(order, f"`{kind}` is no kind of hook here: use one of {known}{left_alone}")
+        elif refusal := pattern.refusal(paths, [node.path for node in self._models.nodes]):
+            self._refuse(order, refusal)
+        else:
+            count = sum(self._models.set_hooks(verb == "attach", each, paths) for each in kinds)
+            self._hooks_changed()
+            self._reply(order, f"{verb}ed {count} hook{'' if count == 1 else 's'}")
+
+    def _reply(self, order: int, text: str) -> None:
+        self._link.send({"reply": {"id": order, "outcome": {"Ok": {"text": text}}}})
+
+    def _refuse(self, order: int, message: str) -> None:
+        outcome = {"Err": {"code": 2, "message": message}}
+        self._link.send({"reply": {"id": order, "outcome": outcome}})

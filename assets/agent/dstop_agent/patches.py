@@ -1,0 +1,132 @@
+"""Wraps the few entry points of torch through which every job goes.
+
+Hooks on the modules would do for some of this, but they would be copied and pickled with the
+model, steer `nn.TransformerEncoderLayer` off its fast path, and be traced by `torch.compile`.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from . import collectives, libraries
+from .agent import Agent
+from .guard import fail, guarded, shield_from, shielded, switch
+from .imports import after_import
+from .tracker import Place
+from .wrapping import around
+
+
+def install(agent: Agent) -> None:
+    _module_calls(agent)
+    _backward(agent)
+    _updates(agent)
+    _data(agent)
+    collectives.install(agent.tracker)
+    libraries.install(agent)
+    after_import("torch._dynamo.eval_frame", guarded(lambda module: _compiled(agent, module)))
+
+
+def _module_calls(agent: Agent) -> None:
+    """Written out, not made by `around`: it runs for every module in every step."""
+    tracker, call = agent.tracker, torch.nn.Module.__call__
+
+    @functools.wraps(call)
+    def watched_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not (tracker.watching and switch.on):
+            return call(self, *args, **kwargs)
+        entered = output = None
+        try:
+            entered = tracker.enter(self, args, kwargs)
+        except Exception as error:
+            fail(error)
+        if entered is None:
+            return call(self, *args, **kwargs)
+        try:
+            output = call(self, *args, **kwargs)
+            return output
+        finally:
+            try:
+                if switch.on:
+                    tracker.leave(entered, output)
+            except Exception as error:
+                fail(error)
+
+    torch.nn.Module.__call__ = shielded(watched_call)
+
+
+def _backward(agent: Agent) -> None:
+    def begin(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not agent.tracker.is_ours() or agent.connect() is None:
+            return None
+        return agent.backward.begin(outputs, args[2], kwargs.get("accumulate_grad", False))
+
+    def end(running: Any, result: Any) -> None:
+        agent.backward.end(running)
+        if running.ends_micro_batch:
+            agent.updates.after_backward()
+
+    around(torch.autograd, "_engine_run_backward", begin, end)
+
+
+def _updates(agent: Agent) -> None:
+    tracker, updates = agent.tracker, agent.updates
+    register_optimizer_step_pre_hook(guarded(lambda optimizer, *_: updates.begin(optimizer)))
+    register_optimizer_step_post_hook(guarded(lambda optimizer, *_: updates.end(optimizer)))
+
+    def made_optimizer(*args: Any, **kwargs: Any) -> None:
+        updates.has_optimizer = True
+
+    def begin_clipping(*args: Any, **kwargs: Any) -> Place | None:
+        return updates.enter_phase() if tracker.is_ours() else None
+
+    def end_clipping(place: Place, norm: Any) -> None:
+        tracker.restore(place)
+        tracker.step.note("grad_norm", norm)
+
+    def scaling(scaler: Any, outputs: Any) -> None:
+        if agent.backward.announced is None and tracker.is_ours():
+            agent.backward.announced = (outputs, None)
+
+    around(torch.optim.Optimizer, "__init__", made_optimizer)
+    around(torch.nn.utils, "clip_grad_norm_", begin_clipping, end_clipping)
+    around(torch.amp.GradScaler, "scale", scaling)
+    around(torch.amp.GradScaler, "update", lambda *args, **kwargs: updates.after_scaler())
+
+
+def _data(agent: Agent) -> None:
+    tracker = agent.tracker
+
+    def begin(iterator: Any) -> Place | None:
+        if tracker.step.timeline is None or not tracker.is_ours():
+            return None
+        place = tracker.place()
+        tracker.watching = False  # Transforms are often modules, but no part of the model.
+        tracker.move("data", None)
+        return place
+
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    around(iterator, "__next__", begin, lambda place, batch: tracker.restore(place))
+
+
+def _compiled(agent: Agent, eval_frame: Any) -> None:
+    """Has every compiled function tell us as it is entered and left."""
+    shield_from(eval_frame)
+    enter, restore = guarded(agent.tracker.enter_compiled), guarded(agent.tracker.restore)
+
+    @shielded
+    def step_aside() -> Callable[[], object]:
+        place = enter()
+        return tuple if place is None else functools.partial(restore, place)
+
+    def add_hook(context: Any, result: Any) -> None:
+        context.enter_exit_hooks.append(step_aside)
+
+    around(eval_frame.OptimizeContext, "__init__", lambda context, *a, **k: context, add_hook)

@@ -1,0 +1,128 @@
+"""Tells the supervisor of finished steps, and of whatever else has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from time import monotonic
+from typing import Any
+
+from . import figures, timeline, tree
+from .foreign import Inventory
+from .link import REPORT_EVERY_S, Link
+from .models import Models
+from .step import Step
+from .tree import KINDS, Node
+
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
+
+
+class Reporter:
+    def __init__(self, link: Link, models: Models) -> None:
+        self.link = link
+        self.inventory = Inventory()
+        self._models = models
+        self._modules: list[dict[str, Any]] = []
+        self._hooks: list[dict[str, Any]] | None = None
+        self._listed: list[tuple[Node, str] | None] = []
+        self._version = 0
+        self._run: dict[str, Any] = {}
+        self._findings: list[dict[str, Any]] = []
+        #: The last step whose counts were sent, and a later one that differs from it.
+        self._counted = Step(0)
+        self._unsent: Step | None = None
+        self._counted_at = 0.0
+        self._last_sample = 0
+
+    def run(self, **fields: Any) -> None:
+        if news := {k: v for k, v in fields.items() if v is not None and self._run.get(k) != v}:
+            self._run.update(news)
+            self.link.send({"run": news})
+
+    def is_outdated(self) -> bool:
+        return self._version != self._models.version
+
+    def structure(self, optimizers: Iterable[Any], hooks_changed: bool = False) -> None:
+        """Sends the tree, the inventory and its findings, each only if it has changed."""
+        self._models.refresh()
+        nodes = self._models.nodes
+        if any(node.module() is None for node in nodes[1:] or nodes):
+            return  # the job is done with its model
+        if (modules := tree.describe(nodes)) != self._modules:
+            self._modules = modules
+            self.link.send({"modules": modules})
+            self.run(model=modules[0]["type"])
+        renumbered, self._version = self._version != self._models.version, self._models.version
+        if self.inventory.scan(nodes, optimizers) or renumbered or hooks_changed:
+            self._send_hooks(nodes)
+            self._send_findings()
+
+    def _send_hooks(self, nodes: list[Node]) -> None:
+        hooks: list[dict[str, Any]] = []
+        self._listed = []
+        for node in nodes:
+            ours = [kind for kind in KINDS if kind in node.hooks]
+            theirs = self.inventory.rows.get(node, [])
+            hooks += [{"kind": kind, "module": node.path, "owner": "user"} for kind in ours]
+            hooks += [{**row, "module": node.path} for row in theirs]
+            self._listed += [(node, kind) for kind in ours]
+            self._listed += [None] * len(theirs)
+        if hooks != self._hooks:
+            self._hooks = hooks
+            self.link.send({"hooks": hooks})
+
+    def _send_findings(self) -> None:
+        old, new = self._findings, self.inventory.findings
+        standing = {(finding["kind"], finding["module"]) for finding in new}
+        cleared = {f["kind"] for f in old if (f["kind"], f["module"]) not in standing}
+        for kind in cleared:
+            self.link.send({"cleared": {"kind": kind}})
+        for finding in new:
+            if finding not in old or finding["kind"] in cleared:
+                self.link.send({"finding": finding})
+        self._findings = new
+
+    def step(self, step: Step) -> None:
+        self.link.report_step(step.row())
+        if step.timeline is not None and step.timeline.is_whole:
+            self._sample(step, step.timeline.stretches())
+        elif step.counts:
+            same = step.flops == self._counted.flops and step.calls == self._counted.calls
+            self._unsent = None if same else step
+            if not same and monotonic() - self._counted_at >= REPORT_EVERY_S:
+                self.counts()
+
+    def counts(self) -> None:
+        """Every step is counted but few are timed, so a change goes out as a sample of its own."""
+        if (step := self._unsent) is not None:
+            rows = figures.modules(self._models.nodes, step, [])
+            self._send(step, {"step": step.number, "modules": rows})
+
+    def _send(self, step: Step, sample: dict[str, Any]) -> None:
+        self.link.report_sample(sample)
+        self._counted, self._unsent, self._counted_at = step, None, monotonic()
+
+    def _sample(self, step: Step, stretches: list[timeline.Stretch]) -> None:
+        nodes = self._models.nodes
+        costs = figures.hook_costs(nodes, step, step.number - self._last_sample)
+        self._last_sample = step.number
+        sample = {
+            "step": step.number,
+            "start_ns": step.unix_ns,
+            "time_ns": sum(stretch.time_ns for stretch in stretches),
+            "phases": timeline.phases(stretches),
+            "spans": timeline.spans(stretches),
+            "modules": figures.modules(nodes, step, stretches),
+            "hooks": [key and costs.get(key) for key in self._listed],
+            "bytes": step.held,
+        }
+        if step.memory is not None:
+            step.held["activations"] = step.memory.most_held
+            step.held["peak"] = (step.memory.base or 0) + step.memory.peak
+            sample["peak_at"] = step.memory.peak_at
+        self._send(step, sample)
+        self.run(micro_batches=step.micro_batches or None)
+        if step.shapes is not None and not self.link.is_behind:
+            self.link.send({"details": figures.details(nodes, step)})
+            self.run(precision=_PRECISIONS.get(str(step.main_type()).rpartition(".")[2]))
+        if step.is_traced:
+            self.link.send({"trace": timeline.trace(stretches, step.number, step.unix_ns)})

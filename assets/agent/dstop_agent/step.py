@@ -1,0 +1,108 @@
+"""Everything that one step gathers."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from typing import Any
+
+from torch import Tensor
+
+from . import tensors
+from .link import real
+from .memory import Memory
+from .numerics import Numerics
+from .timeline import Timeline
+from .tree import Node
+
+#: Of a step that holds more backward passes, the loss is that of the first so many.
+_LOSSES = 4096
+
+
+class Step:
+    def __init__(self, number: int, began: int | None = None) -> None:
+        self.number = number
+        self.began = began or time.perf_counter_ns()
+        self.unix_ns = time.time_ns()
+        self.time_ns = 0
+        #: The CUDA event after which everything here can be read.
+        self.finished: Any = None
+        self.counts = False
+        #: Whether calls inside the model are followed at all.
+        self.follows = False
+        self.timeline: Timeline | None = None
+        self.times_modules = False
+        self.memory: Memory | None = None
+        self.numerics: Numerics | None = None
+        self.shapes: dict[Node, tuple[list[str], list[str]]] | None = None
+        self.is_traced = False
+        self.calls: dict[Node, int] = defaultdict(int)
+        self.recalls: dict[Node, int] = defaultdict(int)
+        #: By module, operation and pass.
+        self.flops: dict[tuple[Node, str, str], int] = defaultdict(int)
+        self.uncounted: set[tuple[Node, str, str]] = set()
+        self.op_calls: dict[tuple[Node, str, str], int] = defaultdict(int)
+        self.op_ns: dict[tuple[Node, str, str], int] = defaultdict(int)
+        self.flops_by_type: dict[Any, int] = defaultdict(int)
+        self.bytes_moved: dict[Node, int] = defaultdict(int)
+        self.held: dict[str, int] = {}
+        self.overhead_ns = 0
+        self.micro_batches = 0
+        self.samples: int | None = None
+        self.tokens: int | None = None
+        self.skipped = False
+        self._batches_seen = 0
+        self._losses: list[tuple[Tensor, float | None]] = []
+        self._scalars: dict[str, Any] = {}
+
+    def main_type(self) -> Any:
+        """The type of number in which most of the work was done, if that was looked at."""
+        return max(self.flops_by_type, key=self.flops_by_type.__getitem__, default=None)
+
+    def note_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """From the first call of a micro-batch, whose first dimension is taken for the samples."""
+        if self._batches_seen > self.micro_batches:
+            return
+        self._batches_seen = self.micro_batches + 1
+        batch = next(tensors.within([kwargs.get("input_ids"), args, kwargs]), None)
+        if batch is not None and batch.dim() and not batch.is_nested:
+            self.samples = (self.samples or 0) + batch.shape[0]
+            if batch.dim() == 2 and not batch.is_floating_point():
+                self.tokens = (self.tokens or 0) + batch.numel()
+
+    def note_loss(self, loss: Any, weight: float | None = None) -> None:
+        """Without a weight, a loss that was just divided counts whole, and any other as a mean."""
+        share = tensors.local(loss) if isinstance(loss, Tensor) else None
+        if share is None or share.numel() != 1 or not share.is_floating_point():
+            return
+        if weight is None and type(loss.grad_fn).__name__.startswith(("Div", "Mul")):
+            weight = 1.0
+        if len(self._losses) < _LOSSES and (value := tensors.to_host(share)) is not None:
+            self._losses.append((value, weight))
+
+    def note(self, name: str, value: Any) -> None:
+        """`lr` or `grad_norm`, as a number or a tensor."""
+        if isinstance(value, Tensor):
+            is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
+            share = None if is_partial or value.numel() != 1 else tensors.local(value)
+            value = None if share is None else tensors.to_host(share)
+        self._scalars[name] = value
+
+    def is_readable(self) -> bool:
+        return (self.finished is None or self.finished.query()) and (
+            self.timeline is None or self.timeline.is_readable()
+        )
+
+    def row(self) -> dict[str, Any]:
+        """The protocol's `Step`, with this rank's own loss, samples and tokens."""
+        even = 1 / max(len(self._losses), 1)
+        terms = [loss.item() * (weight or even) for loss, weight in self._losses]
+        return {
+            "step": self.number,
+            "loss": real(sum(terms)) if terms else None,
+            "skipped": self.skipped,
+            "time_ns": self.time_ns,
+            "samples": self.samples,
+            "tokens": self.tokens,
+            **{name: real(float(v)) for name, v in self._scalars.items() if v is not None},
+        }

@@ -1,0 +1,71 @@
+"""What the agent needs to know of tensors, however the job has sharded or wrapped them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+
+
+def within(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    """The tensors in a call's arguments or result."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and isinstance(value, (tuple, list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from within(item, depth - 1)
+
+
+def label(tensor: Tensor) -> str:
+    """For example `f32[2, 128, 768]`."""
+    name = str(tensor.dtype).rpartition(".")[2]
+    family = name.rstrip("0123456789")
+    shape = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
+    return f"{_SHORT.get(family, family)}{name[len(family) :]}[{shape}]"
+
+
+def whole_size(parameter: Any) -> int:
+    if isinstance(parameter, torch.nn.parameter.UninitializedParameter):
+        return 0
+    fields = vars(parameter)
+    if "_unpadded_unsharded_size" in fields:  # FSDP's first version
+        return int(parameter._unpadded_unsharded_size.numel())
+    return int(fields["ds_numel"] if "ds_numel" in fields else parameter.numel())
+
+
+def local(tensor: Any) -> Tensor | None:
+    """This rank's share as an ordinary dense tensor, if there is one."""
+    if tensor is None:
+        return None
+    fields = vars(tensor)
+    share = fields.get("ds_tensor")
+    tensor = share if share is not None else fields.get("_local_tensor", tensor)
+    return tensor if is_dense(tensor) else None
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it has storage and values of its own, with no code of a subclass in the way."""
+    return (
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def storages(tensors: Iterable[Any]) -> dict[int, int]:
+    """Bytes by storage, so that views of one flat buffer count once."""
+    found = (share.untyped_storage() for share in map(local, tensors) if share is not None)
+    return {storage._cdata: storage.nbytes() for storage in found}
+
+
+def to_host(tensor: Tensor) -> Tensor | None:
+    """A copy that can be read once the device has finished the step; this never waits for it."""
+    if tensor.is_cuda:
+        return tensor.detach().to("cpu", non_blocking=True)
+    return tensor.detach().clone() if tensor.is_cpu else None

@@ -1,0 +1,286 @@
+"""Follows a step as it runs: which module and phase each moment and each operation belongs to.
+
+This is the hot path. Everything that can wait for the end of the step is in `report`.
+"""
+
+from __future__ import annotations
+
+import functools
+from threading import get_ident
+from time import perf_counter_ns
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from . import dispatch, flops, tensors
+from .graph import Owners, running_node
+from .guard import guarded, is_traced
+from .models import Models
+from .step import Step
+from .tree import Node
+
+if TYPE_CHECKING:
+    from .flops import Formula
+
+COMPILED_OP = "torch.compile region"
+_SHAPES_SHOWN = 8
+_running_graph: Callable[[], int] = torch._C._current_graph_task_id
+
+
+class Place(NamedTuple):
+    """What to restore at the end of an outermost call, a backward pass or a compiled region."""
+
+    node: Node | None
+    here: Node | None
+    phase: str
+    owner: Node | None
+    watching: bool
+    intercepting: bool
+
+
+class Tracker:
+    def __init__(self, models: Models, before_call: Callable[[], None]) -> None:
+        self.models = models
+        self.step = Step(1)
+        #: False inside whatever is not looked into, so that calls there cost next to nothing.
+        self.watching = True
+        self.thread = 0
+        #: The innermost module being called.
+        self.here: Node | None = None
+        #: What the present moment is charged to.
+        self.phase = "other"
+        self.owner: Node | None = None
+        self.waiting: str | None = None
+        #: The kind of hook that pays for following calls in this step.
+        self.payer = "flops"
+        self.owners = Owners()
+        self.compiled_outside = False
+        #: For each backward pass under way: whose nodes it runs, and whether it builds a graph.
+        self.passes: list[tuple[Owners, bool]] = []
+        #: What an operation's way into Python and back costs, which it cannot see itself.
+        self.detour_ns = 0
+        self._before_call = before_call
+        self._on_gradient = guarded(self._gradient_arrived)
+
+    def is_ours(self) -> bool:
+        """Whether this is the training thread, or one of autograd's working for it."""
+        return get_ident() == self.thread or (bool(self.passes) and _running_graph() != -1)
+
+    def move(self, phase: str, owner: Node | None) -> None:
+        self.phase, self.owner = phase, owner
+        step = self.step
+        if step.timeline is not None:
+            step.timeline.mark(phase, owner, step.micro_batches, step.overhead_ns)
+
+    def charge(self, node: Node | None, kind: str, since: int) -> int:
+        """Books the agent's own time."""
+        now = perf_counter_ns()
+        self.step.overhead_ns += now - since
+        if node is not None:
+            node.spent[kind] += now - since
+        return now
+
+    def measure(self, kind: str, work: Callable[..., object], *args: Any) -> None:
+        """Does work for all hooks of a kind."""
+        began = perf_counter_ns()
+        work(*args)
+        self.charge(self.models.nodes[0], kind, began)
+
+    def place(self, node: Node | None = None) -> Place:
+        intercepting = dispatch.is_intercepting()
+        return Place(node, self.here, self.phase, self.owner, self.watching, intercepting)
+
+    def restore(self, place: Place) -> None:
+        self.here, self.watching = place.here, place.watching
+        self.owners.from_now(place.here)
+        dispatch.intercept(place.intercepting)
+        self.move(place.phase, place.owner)
+
+    def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns what `leave` needs, or `None` if there is nothing to undo."""
+        caller = self.here
+        if caller is None:
+            return self._enter_outermost(module, args, kwargs)
+        if get_ident() != self.thread and not self.is_ours():
+            return None
+        began = perf_counter_ns()
+        nodes = caller.callees.get(id(module))
+        if not nodes or nodes[0].module() is not module:
+            nodes = self.models.candidates(module, caller)
+            if not nodes:
+                return None
+            caller.callees[id(module)] = nodes
+        node = nodes[0] if len(nodes) == 1 else self._next_of(nodes)
+        self._begin(node, self.phase, args, kwargs, began)
+        return node, caller
+
+    def leave(self, entered: Any, output: Any) -> None:
+        began = perf_counter_ns()
+        node, caller = entered[0], entered[1]
+        if len(entered) > 2:
+            self.restore(entered)
+            if node is None:
+                return
+        else:
+            self.here = caller
+            self.owners.from_now(caller)
+            self.move(self.phase, caller)
+        step = self.step
+        if step.timeline is not None and not self.passes:
+            began = self._inspect(node, output, self.charge(node, self.payer, began))
+        self.charge(node, self.payer, began)
+
+    def _next_of(self, nodes: list[Node]) -> Node:
+        """One module under several names of one parent takes them in turn."""
+        calls = self.step.recalls if self.passes else self.step.calls
+        return min(nodes, key=lambda node: calls.get(node, 0))
+
+    def _begin(
+        self, node: Node, phase: str, args: tuple[Any, ...], kwargs: dict[str, Any], began: int
+    ) -> None:
+        step = self.step
+        self.here = node
+        self.owners.from_now(node)
+        self.move(phase, node)
+        node.fired += 1
+        if phase == "recompute":
+            step.recalls[node] += 1
+        else:
+            step.calls[node] += 1
+            if step.shapes is not None and node not in step.shapes:
+                step.shapes[node] = (_labels([args, kwargs]), [])
+            if step.memory is not None:
+                step.memory.enter()
+        self.charge(node, self.payer, began)
+
+    def _enter_outermost(
+        self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Place | None:
+        if self.thread and not self.is_ours():
+            return None
+        model = self.models.unwrap(module)
+        is_compiled = type(module).__name__ == "OptimizedModule"
+        if model is not module and not is_compiled:
+            return None
+        caller = self.backward_owner() if self.passes else None
+        nodes = self.models.candidates(model, caller)
+        if not nodes and next(model.parameters(), None) is None:
+            return None
+        ignored = is_traced() or torch.utils.data.get_worker_info() is not None
+        if not nodes and not ignored and self.models.admit(model, self.step.number):
+            nodes = self.models.candidates(model, caller)
+            self.thread = self.thread or get_ident()
+        if ignored or not nodes:
+            place = self.place()
+            self.watching = False
+            dispatch.intercept(False)
+            return place
+        if not self.passes:
+            self._before_call()
+        began = perf_counter_ns()
+        node, step = self._next_of(nodes), self.step
+        node.compiled |= is_compiled and _compiles(module)
+        place = self.place(node)
+        if not self.passes:
+            self.models.note_call(node, step.number)
+            self.owners.limit()
+            if torch.is_grad_enabled():
+                step.note_batch(args, kwargs)
+        self.watching = step.follows and not node.compiled
+        dispatch.intercept(step.counts or step.memory is not None)
+        self._begin(node, "recompute" if self.passes else "forward", args, kwargs, began)
+        return place
+
+    def _inspect(self, node: Node, output: Any, began: int) -> int:
+        """What only sampled steps do at the end of a forward call."""
+        step = self.step
+        if step.shapes is not None and node in step.shapes and not step.shapes[node][1]:
+            step.shapes[node][1].extend(_labels(output))
+        if step.memory is not None:
+            step.memory.leave(node)
+        if step.numerics is not None and "numerics" in node.hooks:
+            tensor = step.numerics.add_output(node, output)
+            # A hook on a leaf, such as a parameter that a module returns, would outlive the step.
+            if tensor is not None and tensor.grad_fn is not None and tensors.is_dense(tensor):
+                tensor.register_hook(functools.partial(self._on_gradient, node))
+            return self.charge(node, "numerics", began)
+        return began
+
+    def _gradient_arrived(self, node: Node, gradient: Tensor | None) -> None:
+        began = perf_counter_ns()
+        if self.step.numerics is not None:
+            self.step.numerics.add_gradient(node, gradient)
+        self.charge(node, "numerics", began)
+
+    def enter_compiled(self) -> Place | None:
+        """Steps aside for a function made by `torch.compile`, which must see no sign of us."""
+        if self.thread and not self.is_ours():
+            return None
+        place = self.place()
+        self.watching = False
+        dispatch.intercept(False)
+        if self.here is None:
+            self.compiled_outside = True
+        elif place.watching:
+            key = (self.here, COMPILED_OP, self.phase)
+            self.step.uncounted.add(key)
+            self.step.op_calls[key] += 1
+        return place
+
+    def backward_owner(self) -> Node | None:
+        running = running_node()
+        return None if running is None else self.passes[-1][0].of(running._sequence_nr())
+
+    def _locate(self) -> tuple[Node | None, str]:
+        """The module and the pass of the operation that is running."""
+        if self.here is not None or not self.passes:
+            return self.here, self.phase
+        running = running_node()
+        if running is None or type(running).__name__ == "CompiledFunctionBackward":
+            return None, "backward"
+        owners, builds_graph = self.passes[-1]
+        # Only recomputation records gradients inside a backward pass that builds no graph.
+        recomputes = torch.is_grad_enabled() and not builds_graph
+        return owners.of(running._sequence_nr()), "recompute" if recomputes else "backward"
+
+    def heavy_op(
+        self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
+    ) -> None:
+        ended = perf_counter_ns()
+        step = self.step
+        node, phase = self._locate()
+        if step.counts and node is not None and not node.compiled:
+            key = (node, name, phase)
+            count = formula(args, result)
+            if count is None:
+                step.uncounted.add(key)
+            elif type(args[0]) is Tensor:
+                step.flops[key] += count
+            else:
+                step.flops[key] += flops.local_share(count, next(tensors.within(result), None))
+            if step.shapes is not None:
+                step.op_calls[key] += 1
+                step.op_ns[key] += ended - began
+                step.flops_by_type[args[0].dtype] += count or 0
+            self.charge(node, "flops", ended - self.detour_ns)
+        if step.memory is not None:
+            self.other_op(result)
+
+    def other_op(self, result: Any) -> None:
+        began = perf_counter_ns()
+        step = self.step
+        node, phase = self._locate()
+        if step.memory is not None:
+            step.memory.note(result, node, phase, step.micro_batches)
+        self.charge(node, "memory", began - self.detour_ns)
+
+
+def _labels(value: Any) -> list[str]:
+    return [tensors.label(t) for t, _ in zip(tensors.within(value), range(_SHAPES_SHOWN))]
+
+
+def _compiles(module: Module) -> bool:
+    """`torch.compiler.disable` wraps a module in the same class."""
+    return type(module.dynamo_ctx).__name__ != "DisableContext"

@@ -1,0 +1,117 @@
+"""Decides where one step ends: after the update, and with several optimizers after the last."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Callable
+
+from . import dispatch
+from .tracker import Place, Tracker
+
+
+class Updates:
+    def __init__(self, tracker: Tracker, end_step: Callable[[], None], world: Callable[[], int]):
+        self._tracker = tracker
+        self._end_step = end_step
+        self._world = world
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: If not, the job updates its weights by hand, and each backward pass makes a step.
+        self.has_optimizer = False
+        self._in_backward = False
+        #: Optimizers wrap one another; this is how deep in them the job is.
+        self._depth = 0
+        self._outermost = (0, 0)
+        self._place: Place | None = None
+        self._last: Callable[[], Any] = lambda: None
+        self._stepped: set[int] = set()
+
+    def begin(self, optimizer: Any) -> None:
+        tracker, step = self._tracker, self._tracker.step
+        if tracker.passes:
+            self._in_backward = True
+            return
+        if self._outermost[0] == id(optimizer) and self._outermost[1] != step.micro_batches:
+            self._depth = 0  # its last update ended in an exception
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._outermost = (id(optimizer), step.micro_batches)
+        if not tracker.models.nodes and (trained := _trained(optimizer)):
+            tracker.models.admit_holder_of(trained[0], step.number)
+        groups = getattr(optimizer, "param_groups", None)
+        step.note("lr", groups[0].get("lr") if groups else None)
+        self._place = self.enter_phase()
+
+    def enter_phase(self) -> Place:
+        """For all that belongs to the update, clipping included."""
+        tracker, step = self._tracker, self._tracker.step
+        place = tracker.place()
+        tracker.move("optimizer", None)
+        if step.numerics is not None:
+            tracker.measure(
+                "numerics", step.numerics.before_update, tracker.models.nodes, self._world()
+            )
+        dispatch.intercept(tracker.watching and step.memory is not None)
+        return place
+
+    def end(self, optimizer: Any) -> None:
+        tracker = self._tracker
+        if tracker.passes or not self._depth:
+            return
+        self._depth -= 1
+        if self._depth or self._place is None:
+            return
+        tracker.restore(self._place)
+        self._outermost = (0, 0)
+        step = tracker.step
+        did_work = bool(step.calls or step.micro_batches or tracker.compiled_outside)
+        if tracker.models.nodes and self._is_last(optimizer, did_work):
+            self._close()
+
+    def after_backward(self) -> None:
+        if self._in_backward:
+            self._close()
+
+    def after_scaler(self) -> None:
+        """A gradient scaler leaves the optimizer out of a step that overflowed."""
+        step = self._tracker.step
+        if step.micro_batches and not self._stepped:
+            step.skipped = True
+            self._close()
+
+    def after_update_by_hand(self) -> None:
+        if not self.has_optimizer and self._tracker.step.micro_batches:
+            self._close()
+
+    def _close(self) -> None:
+        self._in_backward = False
+        self._stepped.clear()
+        self._end_step()
+
+    def _is_last(self, optimizer: Any, did_work: bool) -> bool:
+        """The one that joined last ends the step, until another comes twice before it."""
+        last = self._last()
+        is_new = optimizer not in self.optimizers
+        if not did_work and last is None:
+            return False  # a step that only makes the optimizer's state
+        self.optimizers.add(optimizer)
+        if is_new or last is None or id(optimizer) in self._stepped:
+            self._last = weakref.ref(optimizer)
+            if is_new and last is not None and not _overlap(optimizer, last):
+                return False  # the rest of a step that has been counted
+        elif optimizer is not last:
+            self._stepped.add(id(optimizer))
+            return False
+        return did_work
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
+
+
+def _trained(optimizer: Any) -> list[Any]:
+    return [p for p in _parameters(optimizer) if p.grad is not None]
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    return not set(map(id, _parameters(one))).isdisjoint(map(id, _parameters(other)))

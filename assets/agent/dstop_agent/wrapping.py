@@ -1,0 +1,35 @@
+"""Puts the agent's code before and after a function of the job's libraries."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from torch.compiler import is_dynamo_compiling
+
+from .guard import guarded, shielded
+
+
+def around(
+    owner: Any,
+    name: str,
+    before: Callable[..., Any],
+    after: Callable[[Any, Any], None] | None = None,
+) -> None:
+    """`before` gets the arguments. Unless it gives `None`, `after` gets that and the result."""
+    original = getattr(owner, name)
+    begin, end = guarded(before), after and guarded(after)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        token, result = begin(*args, **kwargs), None
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            if end and token is not None:
+                end(token, result)
+
+    setattr(owner, name, shielded(wrapper))

@@ -1,0 +1,24 @@
+//! `dstop run`: watches an unmodified Python job.
+
+use std::ffi::OsString;
+
+use clap::ValueHint;
+
+use super::flags::RunFlags;
+use crate::failure::Failure;
+use crate::session::launcher::Kind;
+use crate::session::python::PythonJob;
+use crate::session::start;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    flags: RunFlags,
+    /// The job, as in `python train.py` or `torchrun --nproc-per-node 2 train.py`
+    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    start(&args.flags.options()?, Kind::Job, || Ok(PythonJob::new(args.command)))
+}

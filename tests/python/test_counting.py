@@ -1,0 +1,158 @@
+"""FLOPs and parameters, against figures worked out from the formulas."""
+
+import pytest
+import torch
+from support import Calls, linear, trainer
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+
+def one_step(run, model, *inputs, **options):
+    run.start_agent()
+    trainer(model, *inputs, **options)()
+    return run.finish()
+
+
+def test_a_shared_module_counts_under_the_path_of_each_call(run):
+    shared = linear(100, 100)
+    model = nn.Sequential(*(nn.Sequential(shared) for _ in range(3)), shared, shared)
+    snapshot = one_step(run, model, torch.ones(1, 100))
+    for path in ["0", "1", "2", "0.0", "1.0", "2.0", "3", "4"]:
+        assert (snapshot.flops(path)[0], snapshot.rows[path]["calls"]) == (20_000, 1)
+    assert snapshot.flops("0") == (20_000, 20_000) and snapshot.flops("2") == (20_000, 40_000)
+    assert snapshot.flops() == (100_000, 180_000)
+    assert snapshot.rows[""]["params"] == 10_000
+    assert snapshot.rows["1.0"]["shared"] and not snapshot.rows["1"]["shared"]
+
+
+def test_every_spelling_has_its_formula(run):
+    def attention(function, heads=4):
+        query, other = torch.rand(2, 4, 8, 16), torch.rand(2, heads, 8, 16)
+        return Calls(lambda m: function(m.q, m.k, m.v), q=query, k=other, v=other.clone())
+
+    def product(function, *shape):
+        return Calls(lambda m: function(m.a, m.b), a=torch.rand(4, 8), b=torch.rand(*shape))
+
+    def image(layer):
+        return Calls(lambda m: m.layer(m.x), layer=layer, x=torch.rand(1, 4, 8, 8))
+
+    def grouped(query, *others):
+        if torch.__version__ >= "2.5":
+            return fused(query, *others, enable_gqa=True)
+        return fused(query, *(other.repeat_interleave(2, 1) for other in others))
+
+    fused = functional.scaled_dot_product_attention
+    lstm = Calls(lambda m: m.layer(m.x)[0], layer=nn.LSTM(8, 6), x=torch.rand(5, 2, 8))
+    cases = {
+        "fused": (attention(fused), 32_768),
+        "written_out": (attention(lambda q, k, v: (q @ k.mT).softmax(-1) @ v), 32_768),
+        "grouped": (attention(grouped, heads=2), 32_768),
+        "matmul": (product(torch.matmul, 8, 6), 384),
+        "einsum": (product(lambda a, b: torch.einsum("ij,jk", a, b), 8, 6), 384),
+        "linear": (product(lambda a, b: functional.linear(a, b, b[:, 0]), 6, 8), 384),
+        "tensordot": (product(lambda a, b: torch.tensordot(a, b, 1), 8, 6), 384),
+        "batched": (product(torch.matmul, 5, 8, 6), 1_920),
+        "convolution": (image(nn.Conv2d(4, 8, 3, groups=2)), 10_368),
+        "transposed": (image(nn.ConvTranspose2d(4, 8, 3, stride=2, groups=2)), 18_432),
+        "lstm": (lstm, 2 * 10 * 24 * (8 + 6)),
+    }
+    parts = {name: module for name, (module, _) in cases.items()}
+    parts["vector"] = product(torch.matmul, 8)
+    parts["fourier"] = product(lambda a, b: torch.fft.rfft(a).abs(), 1)
+    model = Calls(lambda m: sum(part().sum() for part in m.children()), **parts)
+    snapshot = one_step(run, model)
+    for name, (_, forward) in cases.items():
+        assert snapshot.flops(name) == (forward, 2 * forward), name
+    assert snapshot.flops("vector")[0] == 64
+    assert ("_fft_r2c", None) in [(o["name"], o["flops"]) for o in snapshot.rows["fourier"]["ops"]]
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_lookup_is_free_and_a_tied_weight_counts_once(run, tied):
+    model = nn.Sequential(nn.Embedding(100, 16), linear(16, 100))
+    if tied:
+        model[1].weight = model[0].weight
+    snapshot = one_step(run, model, torch.arange(8)[None])
+    assert (snapshot.flops("0")[0], snapshot.flops("1")[0]) == (0, 25_600)
+    assert snapshot.rows[""]["params"] == (1_600 if tied else 3_200)
+    assert snapshot.rows["1"]["tied"] == tied
+    assert (snapshot["steps"][0]["samples"], snapshot["steps"][0]["tokens"]) == (1, 8)
+    assert snapshot.rows["1"]["inputs"] == ["f32[1, 8, 16]"]
+    assert snapshot.rows["1"]["outputs"] == ["f32[1, 8, 100]"]
+    ops = [(op["pass"], op["calls"], op["flops"]) for op in snapshot.rows["1"]["ops"]]
+    assert ops == [("forward", 1, 25_600), ("backward", 2, 51_200)]
+
+
+@pytest.mark.parametrize(
+    ("change", "total"), [("none", 2_560), ("freeze", 2_048), ("longer", 5_120), ("skip", 1_024)]
+)
+def test_a_change_shows_in_the_very_step_that_has_it(run, change, total):
+    model = Calls(lambda m, x: m.second(m.first(x)), first=linear(), second=linear())
+    batch = torch.rand(4, 8)
+    run.start_agent()
+    step = trainer(model, batch)
+    for _ in range(42):
+        step()
+    if change == "freeze":
+        model.second.requires_grad_(False)
+    elif change == "longer":
+        batch.data = torch.rand(8, 8)
+    elif change == "skip":
+        model.function = lambda m, x: m.first(x)
+    step()
+    snapshot = run.finish()
+    assert (snapshot["step"], sum(snapshot.flops())) == (43, total)
+    assert snapshot.rows["first"]["time_ns"]["backward"] > 0
+    assert snapshot.rows[""]["trainable"] == (64 if change == "freeze" else 128)
+    if change == "skip":
+        assert (snapshot.rows["second"]["calls"], snapshot.flops("second")) == (0, (0, 0))
+
+
+@pytest.mark.parametrize("sizes", [[1] * 8, [4, 4], [5, 1, 2]], ids=str)
+def test_the_split_into_micro_batches_changes_no_count(run, sizes):
+    model = nn.Sequential(linear(), linear())
+    run.start_agent()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batch = torch.rand(8, 8)
+    for part in batch.split(sizes):
+        (model(part).square().sum() / 8).backward()
+    optimizer.step()
+    snapshot = run.finish()
+    assert sum(snapshot.flops()) == 5_120
+    assert (snapshot["steps"][0]["samples"], snapshot["run"]["micro_batches"]) == (8, len(sizes))
+    assert snapshot.losses == [pytest.approx(model(batch).square().sum().item() / 8)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_recomputation_is_a_figure_of_its_own(run, reentrant):
+    def forward(m, x):
+        x = checkpoint(m.block, m.first(x), use_reentrant=reentrant)
+        return checkpoint(lambda x: (x @ m.weight).tanh(), x, use_reentrant=reentrant)
+
+    block = nn.Sequential(linear(), linear(), nn.Tanh())
+    model = Calls(forward, first=linear(), block=block, weight=torch.rand(8, 8))
+    rows = one_step(run, model, torch.rand(4, 8)).rows
+    assert rows["block.1"]["flops"] == {"forward": 512, "backward": 1024, "recompute": 512}
+    assert rows[""]["flops"] == {"forward": 2048, "backward": 3584, "recompute": 1536}
+    assert rows["block.1"]["calls"] == 1 and all(rows["block.1"]["time_ns"].values())
+
+
+def test_autocast_counts_once_and_names_the_precision(run):
+    def forward(m, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return m.layers(x)
+
+    model = Calls(forward, layers=nn.Sequential(linear(), linear()))
+    snapshot = one_step(run, model, torch.rand(4, 8))
+    assert (sum(snapshot.flops()), snapshot["run"]["precision"]) == (2_560, "bf16")
+
+
+def test_a_second_derivative_belongs_to_its_module(run):
+    model, batch = nn.Sequential(linear(), nn.Tanh()), torch.rand(4, 8, requires_grad=True)
+
+    def penalty(output):
+        return torch.autograd.grad(output.sum(), batch, create_graph=True)[0].square().sum()
+
+    # One product for the first derivative, two for its own, and two back through the forward.
+    assert one_step(run, model, batch, loss=penalty).flops("0") == (512, 5 * 512)
