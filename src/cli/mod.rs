@@ -4,8 +4,10 @@ mod attach;
 mod ctl;
 mod diff;
 mod flags;
+mod init;
 mod ls;
 mod manual;
+mod plan;
 mod run;
 mod show;
 mod table;
@@ -79,6 +81,12 @@ enum Command {
     /// Compare two snapshots by phase, module and setting
     Diff(diff::Args),
 
+    /// Predict FLOPs, memory, traffic and the bubble, on this layout and others, without training
+    Plan(plan::Args),
+
+    /// Write a commented train.toml that runs
+    Init(init::Args),
+
     /// Print a script that completes dstop's arguments in a shell
     Completions { shell: clap_complete::Shell },
 
@@ -96,6 +104,8 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
         Command::Ctl(args) => ctl::run(args),
         Command::Show(args) => show::run(args),
         Command::Diff(args) => diff::run(args),
+        Command::Plan(args) => plan::run(args),
+        Command::Init(args) => init::run(args),
         Command::Completions { shell } => manual::completions(shell, definition(workload)),
         Command::Man => manual::man(definition(workload)),
     }

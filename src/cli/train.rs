@@ -74,8 +74,11 @@ pub fn run_rank(args: &RankArgs, workload: Workload) -> Result<(), Failure> {
     }
     let place = Place::from_environment()?;
     let settings = Settings::File(args.config.as_deref(), workload);
-    let job = args.flags.job(settings)?;
+    let mut job = args.flags.job(settings)?;
     place.check(&job.config)?;
+    let first = place.rank.saturating_sub(place.local_rank);
+    job.neighbours =
+        Some(first..place.world.min(first + place.local_ranks.unwrap_or(place.local_rank + 1)));
     if place.rank > 0 {
         return member::run(place, job);
     }
@@ -104,6 +107,7 @@ impl Flags {
             config,
             export,
             resume: self.resume,
+            neighbours: None,
             headless: true,
             run_dir: None,
         })

@@ -1,8 +1,8 @@
 //! train.toml: its types, loading, validation and diagnostics.
 
 mod deepspeed;
+mod describe;
 mod keys;
-mod listing;
 mod resolve;
 mod schedule;
 #[cfg(test)]
@@ -78,7 +78,7 @@ fn finish(mut settings: Settings, sets: &[String], workload: Workload) -> Result
     resolve::resolve(settings, workload)
 }
 
-fn current_dir() -> Result<PathBuf, Failure> {
+pub fn current_dir() -> Result<PathBuf, Failure> {
     std::env::current_dir().map_err(|error| {
         Failure::usage(format!("the current folder cannot be read: {error}; change to another"))
     })

@@ -9,6 +9,8 @@ use super::settings::{DEFAULT, Settings, parse_value};
 use super::{Config, OptimizerKind, Workload, deepspeed, text, value};
 use crate::failure::Failure;
 
+const MAX_RANKS: u32 = 1 << 16;
+
 pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Failure> {
     let with_checkpoints = settings.tables.contains("checkpoint");
     let wanted = |table| match table {
@@ -118,6 +120,11 @@ pub fn nearest_multiples(size: u64, unit: u64) -> String {
 }
 
 fn check(config: &mut Config) -> Result<(), Failure> {
+    if config.ranks() > MAX_RANKS {
+        let problem =
+            format!("makes {} ranks with the stages; the limit is {MAX_RANKS}", config.ranks());
+        return Err(config.error("parallel.data", problem));
+    }
     let (stages, cuts) = (config.parallel.pipeline, config.parallel.split.len());
     if cuts != 0 && cuts + 1 != stages as usize {
         let problem = format!(

@@ -172,6 +172,13 @@ pub fn host_room() -> Option<u64> {
         // Cached files count as used, but give way.
         Some(read("memory.max", "")?.saturating_sub(read("memory.stat", "anon ")?))
     });
+    // Version 1 of control groups; there a container sees its own group at the root.
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own = groups.lines().find_map(|line| Some(line.split_once(":memory:")?.1));
+    let limited = limited.chain([own.unwrap_or_default(), ""].into_iter().filter_map(|group| {
+        let read = |name| number(&format!("/sys/fs/cgroup/memory{group}/memory.stat"), name);
+        Some(read("hierarchical_memory_limit ")?.saturating_sub(read("total_rss ")?))
+    }));
     limited.chain(number("/proc/meminfo", "MemAvailable").map(|kib| kib << 10)).min()
 }
 

@@ -30,6 +30,8 @@ pub struct Job {
     /// An absolute path.
     pub export: Option<PathBuf>,
     pub resume: bool,
+    /// In a job on several hosts, the ranks that are known to share this one.
+    pub neighbours: Option<std::ops::Range<u32>>,
     /// Nobody is there to look, so endless non-finite steps end the run instead of pausing it.
     pub headless: bool,
     /// The run's folder, if all ranks are on its host.

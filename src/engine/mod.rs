@@ -5,6 +5,7 @@ mod comm;
 mod device;
 mod executor;
 mod ffi;
+pub mod forecast;
 mod guard;
 mod hooks;
 pub mod inputs;

@@ -11,7 +11,7 @@ use super::storage::checkpoint::Pieces;
 use super::storage::export;
 use super::storage::load::Pretrained;
 use super::storage::manifest::{self, Manifest};
-use super::{Job, Prepared, device};
+use super::{Job, Prepared, device, forecast};
 use crate::config::Config;
 use crate::failure::Failure;
 
@@ -29,11 +29,19 @@ pub fn prepare(job: &Job, on_progress: OnProgress) -> Result<Prepared, Failure> 
     let config = &job.config;
     device::gpus_for(config)?;
     let checkpoint = manifest::choose(config, job.resume)?;
+    if CUSTOM.get().is_none() {
+        // Before the weights are downloaded.
+        let spec = inputs::describe(config)?.spec;
+        forecast::refuse_if_too_large(job, &forecast::lay_out(&spec, config)?, Some(&spec))?;
+    }
     let inputs =
         CUSTOM.get().is_none().then(|| inputs::prepare(config, on_progress)).transpose()?;
     let model = inputs.as_ref().map(|inputs| &inputs.model);
     let (blueprint, _) = super::guard::caught(|| Ok(lay_out(config, inputs.as_ref())?))?;
     blueprint.shard_plan(config)?;
+    if inputs.is_none() {
+        forecast::refuse_if_too_large(job, &blueprint, None)?;
+    }
     first_hooks(config, &blueprint)?;
     if let Some(dir) = &checkpoint {
         Pieces::open(dir, &Manifest::read(dir, config, &blueprint.tree)?)?;

@@ -19,31 +19,7 @@ pub fn run_info(config: &Config, default_name: &str) -> RunInfo {
         replicas: Some(config.parallel.data),
         micro_batches: Some(config.micro_batches()),
         sharding: (zero > 0).then(|| format!("ZeRO-{zero}")),
-        config: Some(resolved(config)),
+        config: Some(config.resolved()),
         origins: Some(config.origins.clone()),
     }
-}
-
-/// Shaped like train.toml.
-pub fn resolved(config: &Config) -> serde_json::Value {
-    let mut resolved = serde_json::to_value(config).unwrap_or_default();
-    if let Some(tables) = resolved.as_object_mut() {
-        tables.retain(|key, _| key != "origins" && key != "notes");
-    }
-    resolved
-}
-
-/// The settings that would make a rank smaller, leaving out those that are used up.
-pub fn memory_remedy(config: &Config) -> String {
-    let parallel = &config.parallel;
-    let options = [
-        (config.train.micro_batch > 1, "lower train.micro_batch"),
-        (!config.model.recompute, "set model.recompute = true"),
-        (parallel.data > 1 && parallel.zero < 3, "set parallel.zero = 3"),
-        (config.data.is_some(), "shorten data.seq_len"),
-    ];
-    let options: String =
-        options.iter().filter(|(open, _)| *open).map(|(_, text)| format!("{text}, ")).collect();
-    let or = if options.is_empty() { "" } else { "or " };
-    format!("{options}{or}spread the model over more devices (`dstop plan` compares layouts)")
 }

@@ -47,7 +47,7 @@ struct Hosts {
 impl Ranks {
     pub fn new(job: Job, default_name: &str) -> Self {
         Self {
-            fates: Fates::new(job.config.ranks(), describe::memory_remedy(&job.config)),
+            fates: Fates::new(job.config.ranks(), job.config.memory_remedy()),
             job,
             default_name: default_name.into(),
             site: None,

@@ -9,6 +9,7 @@ use crate::engine::inputs::{Activation, Family, Gpt2, Llama, ModelSpec};
 use crate::failure::Failure;
 
 const MAX_LAYERS: u64 = 10_000;
+const MAX_WIDTH: u64 = 1 << 20;
 
 /// What sets the members of the Llama family apart.
 struct Relative {
@@ -82,7 +83,7 @@ fn gpt2(fields: &mut Fields) -> Result<ModelSpec, Failure> {
             fields.put(key, given);
         }
     }
-    let (width, heads) = (fields.size("n_embd", 768)?, fields.size("n_head", 12)?);
+    let (width, heads) = (fields.bounded("n_embd", 768, MAX_WIDTH)?, fields.size("n_head", 12)?);
     divides(fields, ("n_head", heads), ("n_embd", width))?;
     let vocab = fields.size("vocab_size", 50257)?;
     Ok(ModelSpec {
@@ -91,7 +92,7 @@ fn gpt2(fields: &mut Fields) -> Result<ModelSpec, Failure> {
         layers: fields.bounded("n_layer", 12, MAX_LAYERS)?,
         heads,
         head_width: width / heads,
-        mlp_width: fields.size("n_inner", 4 * width)?,
+        mlp_width: fields.bounded("n_inner", 4 * width, MAX_WIDTH)?,
         positions: fields.size("n_positions", 1024)?,
         activation: activation(fields, "activation_function", Activation::GeluTanh)?,
         norm_eps: fields.number("layer_norm_epsilon", 1e-5)?,
@@ -109,7 +110,7 @@ fn gpt2(fields: &mut Fields) -> Result<ModelSpec, Failure> {
 }
 
 fn llama(fields: &mut Fields, relative: &Relative) -> Result<ModelSpec, Failure> {
-    let width = fields.size("hidden_size", 4096)?;
+    let width = fields.bounded("hidden_size", 4096, MAX_WIDTH)?;
     let heads = fields.size("num_attention_heads", 32)?;
     let stated = fields.raw("num_key_value_heads").is_some();
     let kv_default = relative.kv_heads.filter(|_| !stated).unwrap_or(heads);
@@ -120,9 +121,10 @@ fn llama(fields: &mut Fields, relative: &Relative) -> Result<ModelSpec, Failure>
         divides(fields, ("num_attention_heads", heads), ("hidden_size", width))?;
     }
     let head_width = fields.size("head_dim", width / heads)?;
-    if head_width % 2 != 0 || head_width > 1 << 16 {
-        let problem =
-            format!("{head_width} will not do; rotary heads need an even width up to 65536");
+    if head_width % 2 != 0 || (heads * head_width) as u64 > MAX_WIDTH {
+        let problem = format!(
+            "{head_width} will not do; it must be even, and all heads at most {MAX_WIDTH} wide"
+        );
         return Err(fields.error("head_dim", problem));
     }
     let vocab = fields.size("vocab_size", relative.vocab)?;
@@ -136,7 +138,7 @@ fn llama(fields: &mut Fields, relative: &Relative) -> Result<ModelSpec, Failure>
         layers,
         heads,
         head_width,
-        mlp_width: fields.size("intermediate_size", relative.mlp_width)?,
+        mlp_width: fields.bounded("intermediate_size", relative.mlp_width, MAX_WIDTH)?,
         positions: rotary.positions.min(window(fields, relative, layers)?.unwrap_or(i64::MAX)),
         activation: activation(fields, "hidden_act", Activation::Silu)?,
         norm_eps: fields.number("rms_norm_eps", 1e-6)?,

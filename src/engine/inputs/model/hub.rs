@@ -2,12 +2,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::error::Error;
+use std::fs::File;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use crossbeam_channel::{Sender, unbounded};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
+use crate::config::cache_dir;
 use crate::engine::inputs::OnProgress;
 use crate::failure::Failure;
 use crate::protocol::Progress;
@@ -49,9 +52,11 @@ impl Hub {
     /// `None` if the model has no such file, or if the hub is out of reach and the cache has none.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
         let offline = self.offline.borrow().is_some();
-        let label = format!("downloading {name}");
-        let request = self.repository.download_file().filename(name).local_files_only(offline);
-        let result = request.progress(Reporter { label, sink: self.on_progress.clone() }).send();
+        let Some(result) = self.request(name, offline) else {
+            let why = "the hub does not answer; check the network and HF_ENDPOINT, then try again";
+            self.offline.replace(Some(why.into()));
+            return self.file(name);
+        };
         self.certain.set(!matches!(result, Err(HFError::LocalEntryNotFound { .. })));
         let id = &self.id;
         match result {
@@ -84,6 +89,50 @@ impl Hub {
                 self.file(name)
             }
         }
+    }
+
+    /// `None` if the hub falls silent, which its client would wait out for ever.
+    fn request(&self, name: &str, offline: bool) -> Option<Result<PathBuf, HFError>> {
+        let request = self.repository.download_file().filename(name);
+        if offline {
+            return Some(request.local_files_only(true).send());
+        }
+        let _turn = self.wait_for_turn();
+        let (sender, news) = unbounded();
+        let (repository, file) = (self.repository.clone(), name.to_owned());
+        std::thread::spawn(move || {
+            let request = repository.download_file().filename(file);
+            let _ = sender.send(News::End(request.progress(Reporter(sender.clone())).send()));
+        });
+        // The variables are those of the Python client.
+        let patience = |name, default| {
+            let seconds = variable(name).and_then(|it| it.parse::<u32>().ok()).unwrap_or(default);
+            Duration::from_secs(seconds.into())
+        };
+        let (mut limit, mut shown) = (patience("HF_HUB_ETAG_TIMEOUT", 20), Instant::now());
+        loop {
+            match news.recv_timeout(limit).ok()? {
+                News::End(result) => return Some(result),
+                News::Bytes(done, total)
+                    if shown.elapsed() > Duration::from_millis(100) && done > 0 =>
+                {
+                    shown = Instant::now();
+                    let (label, total) =
+                        (format!("downloading {name}"), (total > 0).then_some(total));
+                    (self.on_progress)(Progress { label, done, total });
+                }
+                News::Bytes(..) => {}
+            }
+            limit = patience("HF_HUB_DOWNLOAD_TIMEOUT", 300);
+        }
+    }
+
+    /// The client has a lock too, but whoever gets that next downloads the same file again.
+    fn wait_for_turn(&self) -> std::io::Result<File> {
+        let folder = cache_dir().join("hub-locks");
+        std::fs::create_dir_all(&folder)?;
+        let turn = File::create(folder.join(self.id.replace('/', "--")))?;
+        turn.lock().and(Ok(turn))
     }
 
     /// Why a file is not there, unless it is simply that the model has none.
@@ -121,29 +170,26 @@ fn cause(error: &HFError) -> String {
     }
 }
 
-struct Reporter {
-    label: String,
-    sink: OnProgress,
+enum News {
+    /// Done, and in all.
+    Bytes(u64, u64),
+    End(Result<PathBuf, HFError>),
 }
+
+struct Reporter(Sender<News>);
 
 impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
-        let (done, total) = match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => match files.last() {
-                Some(file) => (file.bytes_completed, file.total_bytes),
-                None => return,
-            },
-            ProgressEvent::Download(DownloadEvent::AggregateProgress {
-                bytes_completed,
-                total_bytes,
-                ..
-            }) => (*bytes_completed, *total_bytes),
-            _ => return,
-        };
-        (self.sink)(Progress {
-            label: self.label.clone(),
-            done,
-            total: (total > 0).then_some(total),
+        let ProgressEvent::Download(event) = event else { return };
+        let _ = self.0.send(match event {
+            DownloadEvent::Progress { files } => {
+                let file = files.last();
+                file.map_or(News::Bytes(0, 0), |it| News::Bytes(it.bytes_completed, it.total_bytes))
+            }
+            DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. } => {
+                News::Bytes(*bytes_completed, *total_bytes)
+            }
+            _ => News::Bytes(0, 0),
         });
     }
 }

@@ -87,7 +87,7 @@ fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
         ("--resume".into(), json!(job.resume)),
         ("--export".into(), json!(job.export.is_some())),
     ]);
-    let config = super::describe::resolved(&job.config);
+    let config = job.config.resolved();
     for (table, keys) in config.as_object().into_iter().flatten() {
         for (key, value) in keys.as_object().into_iter().flatten() {
             settings.insert(format!("{table}.{key}"), value.clone());

@@ -1,0 +1,39 @@
+//! `dstop init`.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+
+use clap::ValueHint;
+
+use crate::config::{self, DEMO_TEXT};
+use crate::failure::Failure;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A hub id or a model's folder to fine-tune; without it, a small model that needs no download
+    #[arg(value_hint = ValueHint::DirPath)]
+    model: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    let here = config::current_dir()?;
+    if !create("train.toml", &config::starter(args.model.as_deref(), &here)?)? {
+        return Err(Failure::usage("train.toml exists already; move it, or use another folder"));
+    }
+    let corpus = match create("corpus.txt", DEMO_TEXT)? {
+        true => " and a sample corpus.txt; point data.path at your own text",
+        false => ", for the corpus.txt that is here",
+    };
+    super::print(&format!("Wrote train.toml{corpus}.\nTrain with: dstop train.toml\n"))
+}
+
+/// False if the file exists, which is then left alone.
+fn create(name: &str, text: &str) -> Result<bool, Failure> {
+    match File::create_new(name).and_then(|mut file| file.write_all(text.as_bytes())) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => {
+            Err(Failure::run(format!("cannot write {name}: {error}; use another folder")))
+        }
+    }
+}

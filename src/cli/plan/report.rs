@@ -1,0 +1,238 @@
+//! A forecast as text and as JSON.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::cli::table;
+use crate::config::{Config, Precision};
+use crate::engine::forecast::{Flops, Forecast, Room, StageForecast};
+use crate::engine::inputs;
+use crate::failure::Failure;
+use crate::text::printable;
+use crate::units::{bytes, count, flop};
+
+pub struct Report<'a> {
+    config: &'a Config,
+    name: String,
+    gpu: bool,
+    room: Option<Room>,
+    own: Forecast,
+    layouts: Vec<Forecast>,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(config: &'a Config, memory: Option<u64>) -> Result<Self, Failure> {
+        let (model, (gpu, here)) = (inputs::describe(config)?, Room::here(config));
+        let own = Forecast::of(&model.spec, config, gpu)?;
+        let layouts = Forecast::of_all_layouts(&model.spec, config, gpu)?;
+        let room = memory.map(Room::Given).or(here);
+        Ok(Self { config, name: model.name, gpu, room, own, layouts })
+    }
+
+    fn device(&self) -> &'static str {
+        if self.gpu { "cuda" } else { "cpu" }
+    }
+
+    fn fits(&self, forecast: &Forecast) -> Option<bool> {
+        self.room.map(|room| room.fits(forecast))
+    }
+
+    /// The settings come first, so that the answer is what stays on the screen.
+    pub fn text(&self) -> String {
+        let settings = table::render(["SETTING", "VALUE", "FROM"], self.settings());
+        let notes = self.config.notes.iter().map(|note| format!("note: {}\n", printable(note)));
+        let mut parts = vec![settings + &notes.collect::<String>(), self.summary(), self.stages()];
+        if self.layouts.len() > 1 {
+            parts.push(self.comparison());
+        }
+        parts.push(self.verdict());
+        parts.join("\n")
+    }
+
+    fn settings(&self) -> Vec<[String; 3]> {
+        let here = crate::config::current_dir().map(|here| format!("\"{}/", here.display()));
+        let mut rows = self.config.listing();
+        for [_, value, _] in &mut rows {
+            if let Some(relative) = here.as_ref().ok().and_then(|here| value.strip_prefix(here)) {
+                *value = format!("\"{relative}");
+            }
+        }
+        rows
+    }
+
+    fn summary(&self) -> String {
+        let (own, train) = (&self.own, &self.config.train);
+        let precision = if train.precision == Precision::Bf16 { "bf16" } else { "fp32" };
+        let trained = match own.trainable < own.params {
+            true => format!(" ({} trained)", count(own.trainable)),
+            false => String::new(),
+        };
+        let Flops { forward, backward, recompute } = own.flops;
+        let passes = [(forward, "forward"), (backward, "backward"), (recompute, "recomputed")];
+        let passes = passes.iter().filter(|pass| pass.0 > 0);
+        let passes: Vec<_> =
+            passes.map(|(flops, pass)| format!("{} {pass}", flop(*flops as f64))).collect();
+        let seq_len = self.config.data.as_ref().map_or(0, |data| data.seq_len);
+        let mut text = format!(
+            "{} · {} parameters{trained} · {} {precision} · {}\n\
+             A step   {} samples of {seq_len} tokens, {} × {} on each replica\n\
+             Work     {}; {} in the run\n",
+            printable(&self.name),
+            count(own.params),
+            self.device(),
+            own.layout(),
+            train.global_batch,
+            own.micro_batches,
+            own.micro_batch,
+            passes.join(", "),
+            flop(own.flops.total() as f64 * train.steps as f64),
+        );
+        if own.stages.len() > 1 {
+            let (bubble, ideal) = (percent(own.bubble), percent(own.ideal_bubble));
+            text +=
+                &format!("Bubble   about {bubble} of a step; {ideal} if the stages were even\n");
+        }
+        text
+    }
+
+    fn stages(&self) -> String {
+        let replicas = self.own.parallel.data;
+        let row = |(first, stage): (u32, &StageForecast)| {
+            let ranks = match replicas {
+                1 => first.to_string(),
+                _ => format!("{first}-{}", first + replicas - 1),
+            };
+            let short =
+                stage.layers.each_ref().map(|it| it.split_once('.').map_or(&**it, |it| it.1));
+            let layers = if short[0] == short[1] { short[0].into() } else { short.join("…") };
+            let held = stage.bytes;
+            let [params, grads, state, activations, peak, traffic] = [
+                held.params,
+                held.grads,
+                held.optimizer,
+                held.activations,
+                held.peak,
+                stage.traffic,
+            ]
+            .map(bytes);
+            [ranks, layers, params, grads, state, activations, peak, traffic]
+        };
+        let rows = (0..).step_by(replicas as usize).zip(&self.own.stages).map(row).collect();
+        let headings = [
+            "RANKS",
+            "LAYERS",
+            ">PARAMS",
+            ">GRADS",
+            ">OPTIMIZER",
+            ">ACTIVATIONS",
+            ">PEAK",
+            ">TRAFFIC",
+        ];
+        format!(
+            "Estimates for each rank, with its traffic in a step:\n{}",
+            table::render(headings, rows)
+        )
+    }
+
+    fn comparison(&self) -> String {
+        let row = |forecast: &Forecast| {
+            let mut layout = forecast.layout();
+            let mark = if layout == self.own.layout() { "▸" } else { "" };
+            if forecast.micro_batch != self.own.micro_batch {
+                layout += &format!(", micro-batch {}", forecast.micro_batch);
+            }
+            let held = forecast.fullest().bytes;
+            let traffic = forecast.stages.iter().map(|stage| stage.traffic).max().unwrap_or(0);
+            let [params, state, activations, peak, traffic] =
+                [held.params, held.optimizer, held.activations, held.peak, traffic].map(bytes);
+            let fits = self.fits(forecast).map_or("?", |fits| if fits { "yes" } else { "no" });
+            [
+                mark.into(),
+                layout,
+                params,
+                state,
+                activations,
+                peak,
+                traffic,
+                percent(forecast.bubble),
+                fits.into(),
+            ]
+        };
+        let headings = [
+            "",
+            "LAYOUT",
+            ">PARAMS",
+            ">OPTIMIZER",
+            ">ACTIVATIONS",
+            ">PEAK",
+            ">TRAFFIC",
+            ">BUBBLE",
+            "FITS",
+        ];
+        let table = table::render(headings, self.layouts.iter().map(row).collect());
+        format!("Layouts of {} ranks, each by its fullest rank:\n{table}", self.config.ranks())
+    }
+
+    fn verdict(&self) -> String {
+        let Some(room) = self.room else {
+            return "This machine has no GPU; to see what fits one, give --memory 80GiB.\n".into();
+        };
+        let (needed, fits) = (room.needed(&self.own, 0..self.config.ranks()), room.fits(&self.own));
+        let verb = if fits { "fits" } else { "does not fit" };
+        let hint = match room {
+            Room::Host(_) | Room::Gpus(..) if !fits => " For other machines, give --memory.",
+            _ => "",
+        };
+        format!(
+            "This layout {verb} in {}: it needs about {}.{hint}\n",
+            room.describe(),
+            bytes(needed)
+        )
+    }
+
+    pub fn json(&self) -> Result<String, Failure> {
+        /// FLOPs may pass 64 bits, which a `Value` cannot hold.
+        #[derive(Serialize)]
+        struct Document {
+            schema: &'static str,
+            flops: Flops,
+            #[serde(flatten)]
+            rest: Value,
+        }
+        let (own, replicas) = (&self.own, self.own.parallel.data);
+        let rank = |rank: u32| {
+            let StageForecast { layers, bytes, traffic } = &own.stages[(rank / replicas) as usize];
+            json!({
+                "rank": rank, "stage": rank / replicas, "replica": rank % replicas,
+                "layers": layers, "bytes": bytes, "traffic": traffic,
+            })
+        };
+        let layout = |other: &Forecast| {
+            json!({
+                "parallel": other.parallel, "micro_batch": other.micro_batch,
+                "bubble": other.bubble, "fits": self.fits(other), "stages": other.stages,
+            })
+        };
+        let rest = json!({
+            "model": self.name,
+            "device": self.device(),
+            "params": own.params,
+            "trainable": own.trainable,
+            "bubble": own.bubble,
+            "ideal_bubble": own.ideal_bubble,
+            "memory": self.room.map(Room::bytes),
+            "fits": self.fits(own),
+            "ranks": (0..self.config.ranks()).map(rank).collect::<Value>(),
+            "layouts": self.layouts.iter().map(layout).collect::<Value>(),
+            "config": self.config.resolved(),
+            "origins": self.config.origins,
+            "notes": self.config.notes,
+        });
+        let document = Document { schema: "dstop.plan/1", flops: own.flops, rest };
+        Ok(serde_json::to_string_pretty(&document).map_err(anyhow::Error::from)? + "\n")
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", 100.0 * share)
+}

@@ -1,0 +1,55 @@
+//! What can be said of a resolved config.
+
+use serde_json::{Value, json};
+
+use super::Config;
+use super::keys::KEYS;
+
+impl Config {
+    /// Every value that is set, as its key, its spelling in TOML and its origin.
+    pub fn listing(&self) -> Vec<[String; 3]> {
+        let tree = json!(self);
+        let mut rows = Vec::new();
+        let mut add = |key: String, value: &Value| {
+            if let Some(origin) = self.origins.get(&key).filter(|_| !value.is_null()) {
+                rows.push([key, value.to_string(), origin.clone()]);
+            }
+        };
+        for key in KEYS {
+            let (table, name) = key.parts();
+            match if table.is_empty() { &tree[name] } else { &tree[table][name] } {
+                Value::Object(settings) => {
+                    settings
+                        .iter()
+                        .for_each(|(name, value)| add(format!("{}.{name}", key.name), value));
+                }
+                value => add(key.name.into(), value),
+            }
+        }
+        rows
+    }
+
+    /// Shaped like train.toml.
+    pub fn resolved(&self) -> serde_json::Value {
+        let mut resolved = serde_json::to_value(self).unwrap_or_default();
+        if let Some(tables) = resolved.as_object_mut() {
+            tables.retain(|key, _| key != "origins" && key != "notes");
+        }
+        resolved
+    }
+
+    /// The settings that would make a rank smaller, leaving out those that are used up.
+    pub fn memory_remedy(&self) -> String {
+        let parallel = &self.parallel;
+        let options = [
+            (self.train.micro_batch > 1, "lower train.micro_batch"),
+            (!self.model.recompute, "set model.recompute = true"),
+            (parallel.data > 1 && parallel.zero < 3, "set parallel.zero = 3"),
+            (self.data.is_some(), "shorten data.seq_len"),
+        ];
+        let options: String =
+            options.iter().filter(|(open, _)| *open).map(|(_, text)| format!("{text}, ")).collect();
+        let or = if options.is_empty() { "" } else { "or " };
+        format!("{options}{or}spread the model over more devices (`dstop plan` compares layouts)")
+    }
+}

@@ -1,0 +1,136 @@
+//! Against a stand-in for the hub on loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::{fs, thread};
+
+use crate::support::{Output, Sandbox, finish};
+
+const TOKEN: &str = "hf_madeUpForThisTest";
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+struct Hub {
+    sandbox: Sandbox,
+    endpoint: String,
+    downloads: Arc<Mutex<Vec<String>>>,
+}
+
+impl Hub {
+    /// Serves the sandbox's `served/NAME` as `org/NAME`; `org/gated` only with the token.
+    fn start() -> Self {
+        let sandbox = Sandbox::tiny();
+        sandbox.train(&["--steps=1", "--export=model"]);
+        fs::create_dir(sandbox.path("served")).unwrap();
+        for name in ["served/open", "served/gated"] {
+            std::os::unix::fs::symlink(sandbox.path("model"), sandbox.path(name)).unwrap();
+        }
+        sandbox.write("served/bert/config.json", r#"{"model_type": "bert"}"#);
+        sandbox.write("served/pickled/config.json", sandbox.read("model/config.json"));
+        sandbox
+            .write("hub.toml", "data = { path = 'corpus.txt', tokenizer = 'bytes', seq_len = 8 }");
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let (root, downloads) = (sandbox.path("served"), Arc::default());
+        let log = Arc::clone(&downloads);
+        thread::spawn(move || listener.incoming().flatten().for_each(|it| answer(it, &root, &log)));
+        Self { sandbox, endpoint, downloads }
+    }
+
+    fn train(&self, model: &str, variables: &[(&str, &str)]) -> Output {
+        let source = format!("--set=model.source=org/{model}");
+        let mut command = self.sandbox.command(&["hub.toml", &source, "--steps=1"]);
+        let inherited = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+        for name in inherited.filter(|name| name.contains("HF_") || name.contains("HUGGING")) {
+            command.env_remove(name);
+        }
+        command.env("HF_ENDPOINT", &self.endpoint).env("HF_HOME", self.sandbox.path("hf"));
+        command.env("NO_PROXY", "127.0.0.1").env_remove("TRANSFORMERS_OFFLINE");
+        command.envs(variables.iter().copied());
+        finish(command)
+    }
+}
+
+fn answer(mut stream: TcpStream, root: &Path, downloads: &Mutex<Vec<String>>) {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let words: Vec<_> = request.iter().take(1).flat_map(|line| line.split([' ', '/'])).collect();
+    let [method, "", "org", model, "resolve", "main", file, ..] = words[..] else { return };
+    let allowed = model != "gated" || request.iter().any(|line| line.ends_with(TOKEN));
+    let (status, body) = match fs::read(root.join(model).join(file)) {
+        _ if !allowed => ("401 Unauthorized", Vec::new()),
+        Ok(body) => ("200 OK", body),
+        Err(_) => ("404 Not Found", Vec::new()),
+    };
+    let (length, tag) = (body.len(), xxhash_rust::xxh3::xxh3_128(&body));
+    let _ = write!(
+        stream,
+        "HTTP/1.1 {status}\r\nETag: \"{tag:032x}\"\r\nX-Repo-Commit: {COMMIT}\r\n\
+         Content-Length: {length}\r\nConnection: close\r\n\r\n"
+    );
+    if method == "GET" {
+        downloads.lock().unwrap().push(format!("{model}/{file}"));
+        let _ = stream.write_all(&body);
+    }
+}
+
+fn files_below(path: PathBuf) -> Vec<PathBuf> {
+    match path.read_dir() {
+        Ok(entries) => entries.flat_map(|entry| files_below(entry.unwrap().path())).collect(),
+        Err(_) => vec![path],
+    }
+}
+
+#[test]
+fn a_model_is_downloaded_once_into_the_standard_cache_and_then_works_offline() {
+    let (hub, offline) = (Hub::start(), [("HF_HUB_OFFLINE", "1")]);
+    assert!(
+        hub.train("open", &offline)
+            .fails(2)
+            .contains("not in the cache, and HF_HUB_OFFLINE is set")
+    );
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| hub.train("open", &[]).ok());
+        }
+    });
+    assert_eq!(*hub.downloads.lock().unwrap(), ["open/config.json", "open/model.safetensors"]);
+    assert_eq!(hub.sandbox.read("hf/hub/models--org--open/refs/main"), COMMIT);
+    let cached = format!("hf/hub/models--org--open/snapshots/{COMMIT}/model.safetensors");
+    assert!(hub.sandbox.path(&cached).is_file());
+    hub.train("open", &offline).ok();
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", silent.local_addr().unwrap());
+    let unreachable = [("HF_ENDPOINT", endpoint.as_str()), ("HF_HUB_ETAG_TIMEOUT", "1")];
+    hub.train("open", &unreachable).ok();
+    assert!(hub.train("other", &unreachable).fails(2).contains("the hub does not answer"));
+}
+
+#[test]
+fn gated_missing_and_unsupported_models_get_plain_messages() {
+    let hub = Hub::start();
+    for (model, words) in [
+        ("gated", "set HF_TOKEN"),
+        ("absent", "check the spelling"),
+        ("bert", "\"bert\" is not supported; choose from gpt2, llama"),
+        ("pickled", "org/pickled has no model.safetensors"),
+    ] {
+        let message = hub.train(model, &[]).fails(2);
+        assert!(message.contains(words), "{message}");
+    }
+}
+
+#[test]
+fn a_token_opens_a_gated_model_and_is_stored_nowhere() {
+    let hub = Hub::start();
+    let output = hub.train("gated", &[("HF_TOKEN", TOKEN)]);
+    assert!(!format!("{output:?}").contains(TOKEN));
+    output.ok();
+    let files = files_below(hub.sandbox.dir().into());
+    assert!(files.iter().any(|file| file.ends_with("recording.jsonl")));
+    for file in files {
+        assert!(!String::from_utf8_lossy(&fs::read(&file).unwrap()).contains(TOKEN), "{file:?}");
+    }
+}
