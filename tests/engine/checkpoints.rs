@@ -1,0 +1,180 @@
+//! Saving and resuming.
+
+use std::fs;
+use std::path::Path;
+
+use rustix::process::Signal;
+
+use crate::support::{ENDLESS, Sandbox, findings, module, wait_for};
+use crate::trained::{DROPOUT, GRID, Trained, read, train};
+
+/// Every part of the state matters here: moments, schedule, dropout and the shuffled data.
+fn settings(more: &str) -> String {
+    format!(
+        "{DROPOUT} data.shuffle=true optimizer.lr=0.003 optimizer.schedule=cosine optimizer.warmup_steps=2 train.steps=6 {more}"
+    )
+}
+
+fn saved_steps(sandbox: &Sandbox) -> Vec<String> {
+    let entries = fs::read_dir(sandbox.path("saved")).into_iter().flatten();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+fn resume_from_step_3(sandbox: &Sandbox, layout: &str) -> Trained {
+    fs::remove_dir_all(sandbox.path("saved/step-6")).unwrap();
+    let resumed = train(sandbox, &settings(&format!("checkpoint.dir=saved --resume {layout}")));
+    assert_eq!(
+        (&resumed.snapshot["resumed_from"], resumed.column("step")),
+        (&3.into(), vec![4.into(), 5.into(), 6.into()])
+    );
+    resumed
+}
+
+#[test]
+fn a_run_resumes_bit_for_bit_on_its_layout_and_correctly_on_others() {
+    let sandbox = Sandbox::tiny();
+    let unbroken =
+        train(&sandbox, &settings(&format!("checkpoint.dir=saved checkpoint.every=3 {GRID}")));
+    resume_from_step_3(&sandbox, GRID).assert_like(&unbroken, 0.0, GRID);
+    for layout in ["", "parallel.pipeline=3", "parallel.data=4 parallel.zero=1", "parallel.data=2"]
+    {
+        resume_from_step_3(&sandbox, layout).assert_like(&unbroken, 1e-4, layout);
+    }
+}
+
+#[test]
+fn the_last_few_are_kept_and_no_run_mixes_with_anothers() {
+    let sandbox = Sandbox::tiny();
+    let refusal = |more: &[&str]| {
+        sandbox.dstop(&[&["train.toml", "--set=checkpoint.dir=saved"], more].concat()).fails(2)
+    };
+    assert!(refusal(&["--resume"]).contains("holds no checkpoint"));
+    train(&sandbox, "checkpoint.dir=saved checkpoint.every=2 checkpoint.keep=2 train.steps=7");
+    assert_eq!(saved_steps(&sandbox), ["step-6", "step-7"]);
+    assert!(refusal(&[]).contains("add --resume"));
+    assert!(refusal(&["--resume", "--set=optimizer.type=sgd"]).contains("holds the state of Adam"));
+    assert!(
+        refusal(&["--resume", "--set=model.config.n_embd=32"])
+            .contains("is [256, 16], not [256, 32]")
+    );
+
+    let tensors = fs::read(sandbox.path("saved/step-7/rank-0.safetensors")).unwrap();
+    sandbox.write("saved/step-7/rank-0.safetensors", &tensors[..tensors.len() - 1]);
+    assert!(refusal(&["--resume"]).contains("is truncated"));
+    let manifest = sandbox.read("saved/step-7/checkpoint.json");
+    sandbox.write("saved/step-7/checkpoint.json", manifest.replace("checkpoint/1", "checkpoint/2"));
+    assert!(refusal(&["--resume"]).contains("install a newer dstop"));
+}
+
+#[test]
+fn stopping_saves_and_what_was_frozen_stays_so() {
+    let sandbox = Sandbox::tiny();
+    let mut run = sandbox.start(
+        "stopped",
+        &[
+            &ENDLESS[..],
+            &["--set=checkpoint.dir=saved", "--set=checkpoint.every=0", "--snapshot=stopped.json"],
+        ]
+        .concat(),
+    );
+    run.ctl(&["freeze", "**.wpe.*"]).ok();
+    run.signal_group(Signal::TERM);
+    assert_eq!(run.wait(), Some(0));
+    let step = sandbox.json("stopped.json")["step"].as_u64().unwrap();
+    assert_eq!(saved_steps(&sandbox), [format!("step-{step}")]);
+    let resumed =
+        train(&sandbox, &format!("checkpoint.dir=saved --resume train.steps={}", step + 1));
+    assert_eq!(module(&resumed.snapshot, "transformer.wpe")["trainable"], 0);
+}
+
+#[test]
+fn a_kill_during_a_save_leaves_the_one_before_whole() {
+    let sandbox = Sandbox::tiny();
+    let saving = "--set=checkpoint.dir=saved --set=checkpoint.every=1 --set=checkpoint.keep=1 --set=parallel.data=2";
+    let mut run =
+        sandbox.start("killed", &[&ENDLESS[..], &saving.split(' ').collect::<Vec<_>>()].concat());
+    let pids = crate::support::rank_pids(&run.after_steps(2));
+    let signal_ranks = |signal| pids.iter().for_each(|&pid| crate::support::signal(pid, signal));
+    wait_for("a save under way", || {
+        signal_ranks(Signal::STOP);
+        let caught = sandbox.path("saved/partial").exists();
+        signal_ranks(if caught { Signal::KILL } else { Signal::CONT });
+        caught.then_some(())
+    });
+    assert_eq!(run.wait(), Some(1));
+    let step = saved_steps(&sandbox)
+        .iter()
+        .filter_map(|name| name.strip_prefix("step-")?.parse::<u64>().ok())
+        .max()
+        .unwrap();
+    let steps = format!("train.steps={}", step + 1);
+    train(&sandbox, &format!("{saving} --resume {steps}")).assert_like(
+        &train(&sandbox, &format!("parallel.data=2 {steps}")),
+        0.0,
+        "resumed",
+    );
+}
+
+#[test]
+fn a_full_disk_costs_neither_the_run_nor_the_checkpoint_before() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+    let sandbox = Sandbox::tiny();
+    // A file size limit fails writes as a full disk does, once its signal is ignored.
+    let mut shell = sandbox.program("sh");
+    shell.args(["-c", r#"trap "" XFSZ; exec "$@""#, "sh", crate::support::DSTOP]).args(ENDLESS);
+    shell.args([
+        "--name=full",
+        "--set=checkpoint.dir=saved",
+        "--set=checkpoint.every=5",
+        "--set=parallel.data=2",
+    ]);
+    let mut run = sandbox.spawn("full", shell);
+    run.wait_until_ready();
+    let pid = Pid::from_raw(crate::support::rank_pids(&run.after_steps(6))[1] as i32);
+    let limit = |current| prlimit(pid, Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
+    limit(Some(1000));
+    run.snapshot_when("the finding", |snapshot| {
+        !findings(snapshot, "checkpoint_failed").is_empty()
+    });
+    run.ctl(&["pause"]).ok();
+    run.ctl(&["checkpoint"]).fails(1);
+    let whole = saved_steps(&sandbox);
+    assert!(!whole.is_empty());
+    for name in whole {
+        assert!(!read(&sandbox.path(&format!("saved/{name}/rank-1.safetensors"))).is_empty());
+    }
+    limit(None);
+    run.ctl(&["checkpoint"]).ok();
+    assert!(findings(&run.snapshot(), "checkpoint_failed").is_empty());
+}
+
+/// The fixture was saved at step 2 of the run below, on 2 stages × 2 replicas with ZeRO-3.
+#[test]
+fn a_checkpoint_of_format_1_resumes() {
+    let sandbox = Sandbox::new();
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-1");
+    for entry in fs::read_dir(fixture.join("step-2")).unwrap().flatten() {
+        sandbox.write(
+            &format!("step-2/{}", entry.file_name().display()),
+            fs::read(entry.path()).unwrap(),
+        );
+    }
+    let settings = "train.steps=4 optimizer.type=adamw optimizer.lr=0.01 optimizer.schedule=linear";
+    let resumed = crate::trained::case(
+        "odd-sizes",
+        &format!("{settings} checkpoint.dir={} --resume", sandbox.dir().display()),
+    );
+    assert_eq!(resumed.snapshot["resumed_from"], 2);
+    for (name, expected) in read(&fixture.join("after-step-4.safetensors")) {
+        assert!(
+            resumed.weights[&name]
+                .iter()
+                .zip(&expected)
+                .all(|(found, expected)| (found - expected).abs() < 1e-5),
+            "{name}"
+        );
+    }
+}

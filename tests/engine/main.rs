@@ -1,0 +1,15 @@
+//! The training engine, through the binary and the public API.
+
+#![cfg(feature = "engine")]
+
+mod checkpoints;
+mod counting;
+mod example;
+mod faults;
+mod layouts;
+mod pipeline;
+mod probes;
+mod sharding;
+#[path = "../support/mod.rs"]
+mod support;
+mod trained;
