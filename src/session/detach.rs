@@ -45,7 +45,7 @@ pub fn start_and_view(kind: Kind) -> Ending {
         .stderr(errors.try_clone().map_err(failed)?)
         .spawn()
         .map_err(failed)?;
-    if let Some(ending) = viewer::view(ours, kind == Kind::Ranks) {
+    if let Some(ending) = viewer::view(ours, Some(kind)) {
         return ending;
     }
     let status = supervisor.wait().map_err(failed)?;
@@ -53,6 +53,9 @@ pub fn start_and_view(kind: Kind) -> Ending {
     let _ = errors.rewind().and_then(|()| errors.take(1 << 20).read_to_string(&mut text));
     let text = text.trim();
     Err(match (status.code(), text.strip_prefix("error: ")) {
+        // It ended in good order while this process was suspended.
+        (Some(0), _) => return Ok(()),
+        (Some(code), None) if text.is_empty() => Failure { code: code as u8, message: text.into() },
         (Some(code), Some(message)) => Failure { code: code as u8, message: message.into() },
         _ => Failure::run(format!("the supervisor ended unexpectedly ({status})\n{text}")),
     })

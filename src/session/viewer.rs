@@ -5,12 +5,12 @@ use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
 use std::thread;
 
-use crossbeam_channel::{Receiver, bounded, select};
+use crossbeam_channel::{Receiver, bounded, never, select};
 use signal_hook::consts::SIGINT;
 
 use super::client::Client;
 use super::feed::{Feed, Update};
-use super::launcher::Ending;
+use super::launcher::{Ending, Kind};
 use super::live::{self, Watch};
 use super::plain::{self, say};
 use super::wire::Ask;
@@ -24,18 +24,20 @@ use crate::ui::{self, Exit};
 const STOP: Ask = Ask::Command { ticket: u64::MAX, command: Command::Stop };
 
 pub fn attach(name: &str) -> Ending {
-    view(Client::connect(name)?.stream, false).unwrap_or_else(|| {
-        Err(Failure::run(format!("the supervisor of `{name}` is gone: it was probably killed")))
+    view(Client::connect(name)?.stream, None).unwrap_or_else(|| {
+        Err(Failure::run(format!("lost contact with `{name}`: it has ended, or was killed")))
     })
 }
 
-/// `None` if the supervisor vanished. A run that is still loading may yet be refused, so with
-/// `after_loading` the terminal stays plain until then, and a refusal reads like any other error.
-pub(super) fn view(stream: UnixStream, after_loading: bool) -> Option<Ending> {
+/// `None` if the supervisor vanished. `started` is the kind of run, if this command started it.
+pub(super) fn view(stream: UnixStream, started: Option<Kind>) -> Option<Ending> {
     let (feed, watch) = live::open(stream);
-    let signals = super::stop_signals();
+    // Until its screen opens, a visitor dies of a signal as any command would.
+    let signals = if started.is_some() { super::stop_signals() } else { never() };
+    // Ranks may yet refuse the run while they load, and that should read like any other error.
+    let after_loading = started == Some(Kind::Ranks);
     let exit = match first_snapshot(&feed, &watch, &signals, after_loading) {
-        Some(first) => show(feed, first),
+        Some(first) => show(feed, first, started.is_some()),
         None => {
             drop(feed);
             Ok(Exit::Ended)
@@ -60,7 +62,7 @@ pub(super) fn view(stream: UnixStream, after_loading: bool) -> Option<Ending> {
         Ok(Exit::LeftRunning) => {}
         Err(failure) => say(&failure.message),
     }
-    let ending = await_end(&watch, &signals)?;
+    let ending = await_end(&watch)?;
     if ending.is_ok() {
         say(&watch.closing_line());
     }
@@ -105,22 +107,24 @@ fn rewrite_line(text: &str) {
     let _ = io::stdout().write_all(line.as_bytes()).and_then(|()| io::stdout().flush());
 }
 
-fn show(feed: Feed, first: Box<Snapshot>) -> Result<Exit, Failure> {
+fn show(feed: Feed, first: Box<Snapshot>, own: bool) -> Result<Exit, Failure> {
     let (sender, updates) = bounded(1);
     let rest = feed.updates;
     thread::spawn(move || {
         [Update::Snapshot(first)].into_iter().chain(rest).all(|update| sender.send(update).is_ok())
     });
     let feed = Feed { updates, ..feed };
-    match panic::catch_unwind(AssertUnwindSafe(|| ui::run(feed))) {
+    match panic::catch_unwind(AssertUnwindSafe(
+        || if own { ui::run(feed) } else { ui::visit(feed) },
+    )) {
         Ok(exit) => Ok(exit?),
         Err(_) => Err(Failure::run("the screen failed")),
     }
 }
 
-fn await_end(watch: &Watch, signals: &Receiver<i32>) -> Option<Ending> {
-    // The screen has acted on those that came while it was open.
-    signals.try_iter().for_each(drop);
+fn await_end(watch: &Watch) -> Option<Ending> {
+    // Afresh: the screen has acted on those that came while it was open.
+    let signals = super::stop_signals();
     if let Ok(ending) = watch.ended.recv_timeout(std::time::Duration::from_millis(300)) {
         return ending;
     }

@@ -70,7 +70,7 @@ pub struct Summary {
     pub state: State,
     pub step: u64,
     pub total_steps: Option<u64>,
-    pub ranks: usize,
+    pub ranks: u32,
     pub model: Option<String>,
     pub dir: Option<String>,
 }

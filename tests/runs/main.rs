@@ -4,3 +4,12 @@
 mod support;
 
 mod commands;
+#[cfg(feature = "engine")]
+mod faults;
+#[cfg(feature = "engine")]
+mod hosts;
+#[cfg(feature = "engine")]
+mod lifecycle;
+mod supervisor;
+#[cfg(feature = "engine")]
+mod terminals;

@@ -13,7 +13,7 @@ use crate::session::launcher::Ending;
 use crate::session::wire::Tell;
 
 /// How long the end of a run waits for clients to take their last lines.
-const FAREWELL: Duration = Duration::from_secs(1);
+const FAREWELL: Duration = Duration::from_secs(2);
 
 /// Who is owed a reply.
 #[derive(Clone, Copy, Debug, PartialEq)]

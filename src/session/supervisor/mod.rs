@@ -225,15 +225,15 @@ impl Supervisor<'_> {
     fn take(&mut self, peer: PeerId, ask: Ask) {
         match ask {
             Ask::Summary => {
-                let snapshot = self.journal.snapshot();
+                let profile = self.journal.profile();
                 let summary = Summary {
                     pid: std::process::id(),
-                    state: snapshot.state,
-                    step: snapshot.step,
-                    total_steps: snapshot.run.total_steps,
-                    ranks: snapshot.ranks.len(),
-                    model: snapshot.run.model.clone(),
-                    dir: snapshot.run.dir.clone(),
+                    state: profile.state(),
+                    step: profile.step(),
+                    total_steps: profile.run().total_steps,
+                    ranks: self.sources.world(),
+                    model: profile.run().model.clone(),
+                    dir: profile.run().dir.clone(),
                 };
                 self.clients.tell(peer, Tell::Summary(summary));
             }

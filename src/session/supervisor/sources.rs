@@ -91,6 +91,11 @@ impl Sources {
         Ok(())
     }
 
+    /// 0 before the first hello.
+    pub fn world(&self) -> u32 {
+        self.world
+    }
+
     pub fn rank(&self, peer: PeerId) -> Option<u32> {
         self.ranks.get(&peer).copied()
     }

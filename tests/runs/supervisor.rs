@@ -1,0 +1,166 @@
+//! The supervisor's side of the protocol, with the test itself playing the ranks.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use serde_json::{Value, json};
+
+use crate::support::{PATIENCE, Run, Sandbox, wait_for};
+
+/// A run whose job does nothing, so that its only sources are the test's.
+fn idle_run(sandbox: &Sandbox) -> Run<'_> {
+    sandbox.spawn("idle", sandbox.command(&["run", "--name", "idle", "--", "sleep", "600"]))
+}
+
+struct Peer(BufReader<UnixStream>);
+
+impl Peer {
+    fn connect(sandbox: &Sandbox) -> Self {
+        let socket = sandbox.runtime_dir().join("idle.run/socket");
+        let stream = wait_for("the socket", || UnixStream::connect(&socket).ok());
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        Self(BufReader::new(stream))
+    }
+
+    fn rank(sandbox: &Sandbox, rank: u32, world: u32) -> Self {
+        let mut peer = Self::connect(sandbox);
+        peer.send(json!({"hello": {
+            "version": 1, "source": "python", "rank": rank, "world": world, "stage": 0,
+            "replica": rank, "pid": 1000 + rank, "host": "here", "clock_ns": 0, "kinds": ["flops"],
+            "verbs": ["attach", "pause"], "versions": {},
+        }}));
+        peer.send(json!({"modules": [{"path": "", "type": "Net"}, {"path": "a\u{1b}[2J注"}]}));
+        peer.send(json!({"hooks": [{"kind": "flops", "module": "a\u{1b}[2J注", "owner": "user"}]}));
+        peer
+    }
+
+    fn send(&mut self, message: Value) {
+        self.0.get_mut().write_all(format!("{message}\n").as_bytes()).unwrap();
+    }
+
+    /// `null` once the supervisor has closed the connection.
+    fn read(&mut self) -> Value {
+        let mut line = String::new();
+        self.0.read_line(&mut line).unwrap();
+        serde_json::from_str(&line).unwrap_or_default()
+    }
+
+    fn reply(&mut self, order: &Value, outcome: Value) {
+        self.send(json!({"reply": {"id": order["id"], "outcome": outcome}}));
+    }
+}
+
+fn wait_for_log(run: &Run, text: &str) {
+    wait_for(text, || run.log().contains(text).then_some(()));
+}
+
+#[test]
+fn every_rank_gets_the_same_orders_and_the_last_reply_ends_a_verb() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let (mut first, mut second) = (Peer::rank(&sandbox, 0, 2), Peer::rank(&sandbox, 1, 2));
+    let remote = sandbox.remote("idle");
+    thread::scope(|scope| {
+        let verbs = ["a", "b", "c"].map(|pattern| {
+            let remote = &remote;
+            scope.spawn(move || remote.ctl(&["attach", "flops", pattern]))
+        });
+        let orders = [(); 3].map(|()| first.read());
+        assert_eq!(orders, [(); 3].map(|()| second.read()));
+        orders.iter().for_each(|order| first.reply(order, json!({"Ok": {"text": "from 0"}})));
+
+        // The second rank is stuck: these answer all the same, and the verbs do not.
+        assert_eq!(run.hooks().len(), 1);
+        assert_eq!(run.snapshot()["ranks"].as_array().unwrap().len(), 2);
+        assert!(!verbs.iter().any(|verb| verb.is_finished()));
+
+        for order in &orders {
+            match order["command"]["pattern"].as_str().unwrap() {
+                "a" => second.reply(order, json!({"Ok": {"text": "from 1"}})),
+                "b" => second.reply(order, json!({"Err": {"code": 2, "message": "no match"}})),
+                _ => {}
+            }
+        }
+        drop(second);
+        let [a, b, c] = verbs.map(|verb| verb.join().unwrap());
+        assert_eq!(a.ok(), "from 0\n");
+        assert!(b.fails(2).contains("no match"));
+        assert!(c.fails(1).contains("rank 1 ended before it could answer"));
+    });
+}
+
+#[test]
+fn a_verb_that_the_source_lacks_is_refused() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let _rank = Peer::rank(&sandbox, 0, 1);
+    let message = run.ctl(&["unshard"]).fails(1);
+    assert!(message.contains("does not offer `unshard`; it offers: attach, pause"), "{message}");
+}
+
+#[test]
+fn escape_codes_in_names_and_logs_stay_text() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    rank.send(json!({"log": "\u{1b}]0;title\u{7}注意"}));
+    wait_for_log(&run, r"\x1b]0;title\x07注意");
+    let table = run.ctl(&["hooks"]).ok();
+    assert!(table.contains(r"a\x1b[2J注") && !(table + &run.log()).contains('\x1b'));
+}
+
+#[test]
+fn bad_sources_are_turned_away_and_the_run_goes_on() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    run.hooks();
+    rank.send(json!({"no_such_event": 1}));
+    rank.send(json!({"log": "still heard"}));
+    wait_for_log(&run, "still heard");
+    assert!(run.log().contains("from rank 0, a message cannot be understood"));
+
+    assert_eq!(Peer::rank(&sandbox, 0, 1).read(), Value::Null);
+    wait_for_log(&run, "another process is rank 0 already");
+    assert_eq!(Peer::rank(&sandbox, 7, u32::MAX).read(), Value::Null);
+
+    let endless = vec![b' '; 1 << 20];
+    assert!((0..100).any(|_| rank.0.get_mut().write_all(&endless).is_err()));
+    wait_for_log(&run, "longer than the limit of 64.0 MiB");
+    assert_eq!(run.snapshot()["ranks"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_viewer_that_stops_reading_holds_nothing_up_and_nothing_piles_up() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    let mut viewer = Peer::connect(&sandbox);
+    viewer.send(json!({"client": {"version": 1}}));
+    viewer.send(json!("watch"));
+    assert!(viewer.read()["snapshot"].is_object());
+    viewer.send(json!("watch"));
+
+    for step in 1..=3000 {
+        rank.send(json!({"report": {"steps": [{"step": step, "time_ns": 1000}]}}));
+        if step % 500 == 0 {
+            run.snapshot_when("the step", |snapshot| snapshot["step"] == step);
+        }
+    }
+    // All that waits for it is the one snapshot that it asked for.
+    viewer.send(json!("summary"));
+    assert!(viewer.read()["snapshot"].is_object());
+    assert_eq!(viewer.read()["summary"]["step"], 3000);
+}
+
+#[test]
+fn only_its_user_can_enter_a_runs_private_folder() {
+    let sandbox = Sandbox::new();
+    let _run = idle_run(&sandbox);
+    Peer::connect(&sandbox);
+    for folder in [sandbox.runtime_dir(), sandbox.runtime_dir().join("idle.run")] {
+        assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
+    }
+}
