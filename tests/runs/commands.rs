@@ -14,6 +14,7 @@ fn slips_are_usage_errors_with_a_remedy() {
     for (args, remedy) in [
         (&["atach"][..], "did you mean `attach`?"),
         (&["--headless", "demo"], "flags go after the command"),
+        (&["ctrl", "x", "hooks"], "did you mean `ctl`?"),
         (&["--headless"], "name a config"),
         (&["demo", "--name", "../up"], "a name has at most"),
         (&["ctl", "x", "pase"], "pause"),

@@ -18,7 +18,7 @@ struct Hosts<'a> {
 impl<'a> Hosts<'a> {
     /// `None` on a machine that does not let its users make namespaces.
     fn new(sandbox: &'a Sandbox) -> Option<Self> {
-        let probe = "unshare -rn ip link add a type veth peer name b && command -v nsenter";
+        let probe = "unshare -rn ip link add type veth && command -v nsenter";
         if !Command::new("sh").args(["-c", probe]).output().unwrap().status.success() {
             eprintln!("skipped: `{probe}` fails on this machine");
             return None;

@@ -11,7 +11,10 @@ use crate::support::{PATIENCE, Run, Sandbox, wait_for};
 
 /// A run whose job does nothing, so that its only sources are the test's.
 fn idle_run(sandbox: &Sandbox) -> Run<'_> {
-    sandbox.spawn("idle", sandbox.command(&["run", "--name", "idle", "--", "sleep", "600"]))
+    let command = sandbox.command(&["run", "--name", "idle", "--", "sleep", "600"]);
+    let mut run = sandbox.spawn("idle", command);
+    run.wait_until_it_answers(&["snapshot", "first.json"]);
+    run
 }
 
 struct Peer(BufReader<UnixStream>);
@@ -19,7 +22,7 @@ struct Peer(BufReader<UnixStream>);
 impl Peer {
     fn connect(sandbox: &Sandbox) -> Self {
         let socket = sandbox.runtime_dir().join("idle.run/socket");
-        let stream = wait_for("the socket", || UnixStream::connect(&socket).ok());
+        let stream = UnixStream::connect(socket).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(BufReader::new(stream))
     }
@@ -159,7 +162,6 @@ fn a_viewer_that_stops_reading_holds_nothing_up_and_nothing_piles_up() {
 fn only_its_user_can_enter_a_runs_private_folder() {
     let sandbox = Sandbox::new();
     let _run = idle_run(&sandbox);
-    Peer::connect(&sandbox);
     for folder in [sandbox.runtime_dir(), sandbox.runtime_dir().join("idle.run")] {
         assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
     }

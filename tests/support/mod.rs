@@ -270,9 +270,14 @@ impl Run<'_> {
 
     #[track_caller]
     pub fn wait_until_ready(&mut self) {
-        wait_for("the run's first inventory", || {
+        self.wait_until_it_answers(&["hooks"]);
+    }
+
+    #[track_caller]
+    pub fn wait_until_it_answers(&mut self, verb: &[&str]) {
+        wait_for("the run's first answer", || {
             assert!(self.process.try_wait().unwrap().is_none(), "the run ended:\n{}", self.log());
-            (self.ctl(&["hooks"]).code == Some(0)).then_some(())
+            (self.ctl(verb).code == Some(0)).then_some(())
         });
     }
 
