@@ -146,14 +146,18 @@ fn definition(workload: Workload) -> clap::Command {
 }
 
 fn run(workload: Workload) -> Result<(), Failure> {
-    let matches = definition(workload).try_get_matches().or_else(|error| -> Result<_, Failure> {
-        let first = std::env::args_os().nth(1).unwrap_or_default();
-        let word = first.to_string_lossy();
-        if !word.starts_with('-') && word != "help" && Cli::command().find_subcommand(&first).is_none() {
-            refuse_mistaken_command(first.as_ref())?;
-        }
-        error.exit()
-    })?;
+    let matches =
+        definition(workload).try_get_matches().or_else(|error| -> Result<_, Failure> {
+            let first = std::env::args_os().nth(1).unwrap_or_default();
+            let word = first.to_string_lossy();
+            if !word.starts_with('-')
+                && word != "help"
+                && Cli::command().find_subcommand(&first).is_none()
+            {
+                refuse_mistaken_command(first.as_ref())?;
+            }
+            error.exit()
+        })?;
     if let Some(name) = matches.subcommand_name().filter(|name| BUILT_IN_ONLY.contains(name))
         && workload == Workload::Custom
     {

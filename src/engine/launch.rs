@@ -50,5 +50,6 @@ pub enum Rendezvous {
     /// One host: a file that does not exist yet, in the private folder. All traffic is on loopback.
     File(PathBuf),
     /// Several hosts: a c10d store that is already listening.
-    Tcp { host: String, port: u16 },
+    /// `attempt` keeps this start's keys apart: torchrun keeps its store over restarts.
+    Tcp { host: String, port: u16, attempt: String },
 }

@@ -10,6 +10,7 @@ mod faults;
 mod hosts;
 #[cfg(feature = "engine")]
 mod lifecycle;
+mod manual;
 mod supervisor;
 #[cfg(feature = "engine")]
 mod terminals;

@@ -50,8 +50,8 @@ device = "cpu"
 threads = 1
 "#;
 
-/// Arguments for a run that goes on until it is stopped.
-pub const ENDLESS: [&str; 3] = ["train.toml", "--steps", "100000000"];
+/// Arguments for a run that goes on until it is stopped, or for minutes if its test is killed.
+pub const ENDLESS: [&str; 3] = ["train.toml", "--steps", "500000"];
 /// Arguments for 2 stages × 2 replicas with ZeRO-3.
 pub const GRID: [&str; 3] =
     ["--set=parallel.data=2", "--set=parallel.pipeline=2", "--set=parallel.zero=3"];

@@ -116,8 +116,9 @@ impl Network {
                 address: "127.0.0.1".into(),
                 one_host: true,
             },
-            Rendezvous::Tcp { host, port } => Self {
-                store: Store::tcp(host, *port, false, Duration::from_secs(1800))?,
+            Rendezvous::Tcp { host, port, attempt } => Self {
+                store: Store::tcp(host, *port, false, Duration::from_secs(1800))?
+                    .within(attempt)?,
                 interface: std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default(),
                 address: address_towards(host, *port)?,
                 one_host: false,
@@ -130,10 +131,7 @@ impl Network {
             return Ok(Group::alone());
         }
         let (rank, size) = (rank as usize, size as usize);
-        // torchrun keeps its store when it restarts the ranks, and old addresses with it.
-        let attempt = std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap_or_default();
-        let store =
-            |backend| self.store.within(&format!("dstop-groups/{attempt}/{name}/{backend}"));
+        let store = |backend| self.store.within(&format!("dstop-groups/{name}/{backend}"));
         let gloo = Backend::gloo(&store("gloo")?, rank, size, &self.interface, &self.address)
             .context("the ranks could not connect; across hosts, set GLOO_SOCKET_IFNAME to the interface that joins them")?;
         let nccl = match nccl.and_then(Hardware::gpu) {

@@ -49,8 +49,9 @@ impl Trainer<'_> {
         if !self.orders.any_due() && !self.orders.paused {
             return Ok(());
         }
+        let stepped = self.orders.stepping.take();
         self.announce(self.state());
-        if let Some(id) = self.orders.stepping.take() {
+        if let Some(id) = stepped {
             self.reply(id, Ok(Answer::new(format!("took step {}", self.counters.step))));
         }
         while (self.orders.any_due() || self.orders.paused)

@@ -87,7 +87,7 @@ impl Ranks {
             Some(Hosts { place, welcome: Some(welcome), .. }) => (
                 place.local_rank..place.local_rank + 1,
                 place.local_ranks.unwrap_or(welcome.neighbours),
-                place.rendezvous(),
+                place.rendezvous(welcome),
             ),
         };
         let Some(prepared) = finished(preparing).transpose()? else { return Ok(()) };

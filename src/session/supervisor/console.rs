@@ -58,7 +58,9 @@ impl Console {
                 let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));
                 text.lines().for_each(|line| self.print(format!("{prefix}{line}")));
             }
-            (Event::Finding(_) | Event::Status(_), _) => self.next_look = Instant::now(),
+            (Event::Finding(_) | Event::Cleared { .. } | Event::Status(_), _) => {
+                self.next_look = Instant::now()
+            }
             _ => {}
         }
     }
@@ -98,13 +100,17 @@ impl Console {
         if !std::mem::replace(&mut self.paused, paused) && paused {
             self.print("paused".into());
         }
-        let earlier = std::mem::take(&mut self.findings);
         for finding in &snapshot.findings {
-            let key = (finding.kind.clone(), finding.module.clone(), finding.rank);
-            if !earlier.contains(&key) {
+            if self.findings.insert((finding.kind.clone(), finding.module.clone(), finding.rank)) {
                 self.print(plain::finding_line(finding));
             }
-            self.findings.insert(key);
+        }
+        // Other findings are printed once, but every stall is news, and so is its end.
+        let is_stall = |kind: &String| kind == super::stall::KIND;
+        if !snapshot.findings.iter().any(|finding| is_stall(&finding.kind))
+            && self.findings.extract_if(|(kind, ..)| is_stall(kind)).count() > 0
+        {
+            self.print("the stall is over".into());
         }
     }
 

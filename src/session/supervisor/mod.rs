@@ -2,6 +2,7 @@
 
 mod clients;
 mod console;
+mod ending;
 mod gpus;
 mod socket;
 mod sources;
@@ -33,8 +34,6 @@ use crate::protocol::{Answer, Command, Event, Hello, Order};
 const TICK: Duration = Duration::from_millis(200);
 /// When this fills, sockets do, and then ranks drop samples; nothing grows without bound.
 const INBOX: usize = 1024;
-/// How long the end of a run waits for streams that a stray grandchild may be holding open.
-const DRAIN: Duration = Duration::from_secs(1);
 
 pub enum Inbound {
     Source { peer: PeerId, hello: Hello, orders: Sender<Order> },
@@ -141,18 +140,6 @@ impl Supervisor<'_> {
             self.answer();
             if let Some(console) = &mut self.console {
                 console.tick(&mut self.journal);
-            }
-        }
-    }
-
-    /// Takes in what the sources sent before they ended.
-    fn drain(&mut self, inbox: &Receiver<Inbound>, link: &Link) {
-        let began = Instant::now();
-        while (link.is_reading() && began.elapsed() < DRAIN)
-            || (!inbox.is_empty() && began.elapsed() < DRAIN * 10)
-        {
-            if let Ok(message) = inbox.recv_deadline(began + DRAIN) {
-                self.handle(message);
             }
         }
     }
@@ -287,64 +274,5 @@ impl Supervisor<'_> {
             Ok(Answer::new(format!("wrote {}", file.display())))
         });
         self.clients.reply(asker, outcome, &mut self.journal);
-    }
-
-    fn finish(
-        mut self,
-        mut ending: Ending,
-        home: Home,
-        snapshot_file: Option<PathBuf>,
-        inbox: &Receiver<Inbound>,
-    ) -> Ending {
-        self.answer();
-        self.record(None, ending.clone().map_or_else(Event::Failed, |()| Event::Done));
-        if let Some(complaint) = self.journal.finish() {
-            self.record(None, Event::Log(complaint));
-        }
-        let snapshot = self.journal.snapshot();
-        let refused = self.kind == Kind::Ranks
-            && snapshot.steps.is_empty()
-            && ending.as_ref().is_err_and(|failure| failure.code == 2);
-        if refused {
-            home.discard();
-        } else {
-            for file in [home.dir.join("snapshot.json")].into_iter().chain(snapshot_file) {
-                ending = both(ending, export::write_snapshot(&file, &snapshot));
-            }
-        }
-        // The name is free before anybody hears of the end, so a script can start the next run.
-        drop(home);
-        inbox.try_iter().take(INBOX).for_each(|message| {
-            if let Inbound::Client { peer, tells, writer } = message {
-                self.clients.add(peer, tells, writer);
-            }
-        });
-        let stopped = match &ending {
-            Err(failure) if self.kind == Kind::Ranks => Err(failure.clone()),
-            _ => Ok(Answer::new(format!("stopped at step {}", snapshot.step))),
-        };
-        for asker in self.stoppers {
-            self.clients.reply(asker, stopped.clone(), &mut self.journal);
-        }
-        for asker in self.sources.abandon() {
-            let failure = Failure::run("the run ended before the command could take effect");
-            self.clients.reply(asker, Err(failure), &mut self.journal);
-        }
-        self.clients.close(&ending, &mut self.journal);
-        if let Some(console) = self.console {
-            console.close(&snapshot, ending.is_ok());
-        }
-        ending
-    }
-}
-
-/// The first failure's code, and both messages.
-fn both(first: Ending, second: Ending) -> Ending {
-    match (first, second) {
-        (Err(first), Err(second)) => {
-            Err(Failure { message: format!("{first}\n{second}").trim().into(), ..first })
-        }
-        (Ok(()), Err(second)) => Err(Failure::run(second.message)),
-        (first, Ok(())) => first,
     }
 }

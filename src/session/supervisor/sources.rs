@@ -177,8 +177,14 @@ impl Sources {
                 (request.awaited.insert(BTreeSet::new()), request.order.command.verb());
             let lacks = |source: &&Source| !source.verbs.iter().any(|offered| offered == verb);
             if let Some(source) = self.connected.values().find(lacks) {
+                let why = match (self.kind, verb) {
+                    (Kind::Ranks, "unshard" | "reshard") => {
+                        ", which needs ZeRO-3 and two replicas or more"
+                    }
+                    _ => "",
+                };
                 let verbs = source.verbs.join(", ");
-                let refusal = format!("this run does not offer `{verb}`; it offers: {verbs}");
+                let refusal = format!("this run does not offer `{verb}`{why}; it offers: {verbs}");
                 request.outcomes.insert(0, Err(Failure::run(refusal)));
                 continue;
             }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::protocol::{Activity, Event, Finding, State};
 use crate::units;
 
-const KIND: &str = "stall";
+pub const KIND: &str = "stall";
 /// How far past its usual time a step may go, on top of a quarter of that time.
 const GRACE: Duration = Duration::from_secs(3);
 /// Ten heartbeats.

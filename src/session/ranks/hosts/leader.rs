@@ -147,7 +147,9 @@ impl Relay {
         for join in self.members.values().map(|member| &member.join).chain([&self.own]) {
             *hosts.entry(join.host.clone()).or_default() += 1;
         }
-        let welcome = |join: &Join| Welcome { neighbours: hosts[&join.host] };
+        let attempt = &self.own.token;
+        let welcome =
+            |join: &Join| Welcome { neighbours: hosts[&join.host], attempt: attempt.clone() };
         for member in self.members.values_mut() {
             member.down.push(&Down::Welcome(welcome(&member.join)))?;
         }

@@ -123,7 +123,7 @@ impl Member {
             rank: self.place.rank,
             local_rank: self.place.local_rank,
             local_ranks: self.place.local_ranks.unwrap_or(welcome.neighbours),
-            rendezvous: self.place.rendezvous(),
+            rendezvous: self.place.rendezvous(welcome),
             job: self.job.clone(),
             prepared,
         })?;

@@ -56,6 +56,8 @@ enum Down {
 pub struct Welcome {
     /// How many ranks have the same host name as this one.
     pub neighbours: u32,
+    /// Different each time that the job starts.
+    attempt: String,
 }
 
 impl Join {

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::Welcome;
 use crate::config::Config;
 use crate::engine::{Rendezvous, Store};
 use crate::failure::Failure;
@@ -77,8 +78,12 @@ impl Place {
         })
     }
 
-    pub fn rendezvous(&self) -> Rendezvous {
-        Rendezvous::Tcp { host: self.host.clone(), port: self.port }
+    pub fn rendezvous(&self, welcome: &Welcome) -> Rendezvous {
+        Rendezvous::Tcp {
+            host: self.host.clone(),
+            port: self.port,
+            attempt: welcome.attempt.clone(),
+        }
     }
 }
 
