@@ -90,7 +90,7 @@ fn several_screens_watch_at_once_and_a_visitors_ctrl_c_stops_nothing() {
     run.ctl(&["resume"]).ok();
     run.after_steps(2);
     run.ctl(&["stop"]).ok();
-    named.wait_for("finished");
+    named.wait_for("stopped");
     named.press("q");
     assert_eq!(named.wait(), 0);
 }
