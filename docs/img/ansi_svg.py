@@ -117,14 +117,20 @@ def shapes(screen: list[Cell]) -> Iterator[str]:
     for cell in screen:
         style = cell.style
         opacity = SHADES.get(cell.character, 1) * (0.55 if style.dim else 1)
-        layers = [(paint(BACKGROUND if style.reverse else style.colour, opacity), boxes(cell.character))]
+        layers = [
+            (paint(BACKGROUND if style.reverse else style.colour, opacity), boxes(cell.character))
+        ]
         if style.reverse:
             layers.insert(0, (paint(style.colour, 0.99 * opacity), [(0, 0, WIDTH, HEIGHT)]))
         for fill, parts in layers:
             for dx, dy, width, height in parts:
                 x, y, path = cell.x * WIDTH + dx, cell.y * HEIGHT + dy, paths[fill]
                 # A box that continues the last one lengthens it, which keeps the file small.
-                while path and path[-1][1::2] == (y, height) and path[-1][0] <= x <= path[-1][0] + path[-1][2]:
+                while (
+                    path
+                    and path[-1][1::2] == (y, height)
+                    and path[-1][0] <= x <= path[-1][0] + path[-1][2]
+                ):
                     start = path.pop()[0]
                     x, width = start, x + width - start
                 path.append((x, y, width, height))
@@ -155,7 +161,8 @@ def render(screen: str, columns: int, rows: int) -> str:
     width, height = columns * WIDTH + 2 * MARGIN, rows * HEIGHT + 2 * MARGIN
     drawn = list(cells(screen))
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}"',
+        f'  viewBox="0 0 {width} {height}">',
         f'<rect width="{width}" height="{height}" rx="8" fill="{BACKGROUND}"/>',
         f'<g transform="translate({MARGIN} {MARGIN})" font-family="{FONTS}" font-size="15">',
         *shapes(drawn),

@@ -58,7 +58,14 @@ class Terminal:
 
     def run(self, *command: object, check: bool = True) -> str:
         words = [str(word) for word in command]
-        return subprocess.run(words, cwd=self.folder, env=self.environment, check=check, text=True, stdout=subprocess.PIPE).stdout
+        return subprocess.run(
+            words,
+            cwd=self.folder,
+            env=self.environment,
+            check=check,
+            text=True,
+            stdout=subprocess.PIPE,
+        ).stdout
 
     def tmux(self, *arguments: object) -> str:
         return self.run("tmux", "-u", "-f", os.devnull, "-S", self.folder / "tmux", *arguments)
@@ -69,16 +76,20 @@ class Terminal:
     def press(self, *keys: str) -> None:
         for key in keys:
             self.tmux("send-keys", key)
+            time.sleep(0.2)  # An Esc that arrives with the next key could read as a sequence.
 
     def wait(self, what: str, seen: Callable[[str], object]) -> None:
         deadline = time.monotonic() + PATIENCE_S
         while not seen(screen := self.tmux("capture-pane", "-p")):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or re.search("✗ failed|✓ finished|■ stopped", screen):
                 raise SystemExit(f"gave up waiting for {what}:\n{screen}")
             time.sleep(0.5)
 
     def wait_for_step(self, step: int) -> None:
-        self.wait(f"step {step}", lambda screen: any(int(n) >= step for n in re.findall(r"step (\d+)/", screen)))
+        self.wait(
+            f"step {step}",
+            lambda screen: any(int(n) >= step for n in re.findall(r"step (\d+)/", screen)),
+        )
 
     def picture(self, name: str, rows: int, expected: str) -> None:
         self.tmux("resize-window", "-x", COLUMNS, "-y", rows)
@@ -105,14 +116,12 @@ def tour(terminal: Terminal, steps: int) -> None:
 
     terminal.press("4", "m")
     terminal.picture("memory", 36, "one micro-batch")
-    terminal.press("1", "/", "h.0.mlp", "Enter", "Escape", "N", "Enter")
-    terminal.wait("numerics", lambda screen: "LARGEST" in screen)
-    terminal.press("g")
-    terminal.picture("detail", 44, "Per step")
+    terminal.press("1", "/", "h.0.attn", "Enter", "Escape", "N", "Enter")
+    terminal.picture("detail", 42, "LARGEST")
     terminal.press("1", "i", "A profiler is", "Enter")
     terminal.picture("generate", 28, "done generate")
-    terminal.press("Escape", "7")
-    terminal.picture("log", 16, "Output")
+    terminal.press("Escape", "c")
+    terminal.wait("a checkpoint", lambda screen: "✓ done" in screen)
 
     # A healthy run has no findings, so hold one rank up.
     terminal.ctl("snapshot", "now.json")
@@ -120,9 +129,11 @@ def tour(terminal: Terminal, steps: int) -> None:
     os.kill(rank, signal.SIGSTOP)
     try:
         terminal.press("6")
-        terminal.picture("findings", 20, "! stall")
+        terminal.picture("findings", 12, "! stall")
     finally:
         os.kill(rank, signal.SIGCONT)
+    terminal.press("7")
+    terminal.picture("log", 12, "Output")
 
 
 def main() -> None:
@@ -135,7 +146,18 @@ def main() -> None:
         (folder / "train.toml").write_text(CONFIG)
         shutil.copy(HERE.parents[1] / "assets/demo.txt", folder / "corpus.txt")
         terminal = Terminal(arguments.dstop.resolve(), folder)
-        terminal.tmux("new-session", "-d", "-x", COLUMNS, "-y", 42, terminal.dstop, "train.toml", "--name", NAME)
+        terminal.tmux(
+            "new-session",
+            "-d",
+            "-x",
+            COLUMNS,
+            "-y",
+            42,
+            terminal.dstop,
+            "train.toml",
+            "--name",
+            NAME,
+        )
         try:
             terminal.tmux("set-option", "status", "off")
             tour(terminal, arguments.steps)

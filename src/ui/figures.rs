@@ -81,8 +81,10 @@ impl Unit {
         Self::choose(largest, &["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"])
     }
 
+    /// Seconds would round most modules to nothing, so milliseconds may take five digits.
     pub fn of_time(largest_ns: f64) -> Self {
-        Self::choose(largest_ns, &["ns", "µs", "ms", "s"])
+        let names = ["ns", "µs", "ms", "s"];
+        Self::choose(largest_ns, &names[..if largest_ns < 99.9995e9 { 3 } else { 4 }])
     }
 
     /// The smallest unit in which the largest value takes four digits or fewer.

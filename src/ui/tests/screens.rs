@@ -77,6 +77,11 @@ fn loading_and_failure_are_in_the_header() {
         screen.line_with(text);
     }
     screen.press("6").line_with("Lower train.micro_batch.");
+
+    let mut stalled = fixture::engine();
+    stalled.findings[0].kind = "stall".into();
+    screen.show(stalled).line_with("! stalled");
+    screen.show(Snapshot { state: State::Finished, ..fixture::engine() }).line_with("■ stopped");
 }
 
 #[test]

@@ -87,12 +87,14 @@ fn title(app: &App, width: usize) -> Line {
 
 fn state(app: &App) -> Line {
     let early = app.latest.run.total_steps.is_some_and(|total| app.latest.step < total);
+    let stalled = app.latest.findings.iter().any(|finding| finding.kind == "stall");
     let (word, colour) = match app.latest.state {
         State::Finished if early => ("■ stopped", GOOD),
         State::Finished => ("✓ finished", GOOD),
         State::Failed => ("✗ failed", BAD),
         _ if app.origin == Origin::Live && app.closed => ("✗ disconnected", BAD),
         _ if app.stopping.is_some() => ("■ stopping", WARNING),
+        State::Training if stalled => ("! stalled", BAD),
         State::Loading => ("○ loading", ACCENT),
         State::Training => ("● training", GOOD),
         State::Paused => ("‖ paused", WARNING),

@@ -19,7 +19,7 @@ pub fn lines(numerics: &Numerics, width: usize) -> Vec<Line> {
     let sides = &sides;
     // With no finite value there is no mean, whatever the field holds.
     let number = |title, value: fn(&Distribution) -> f64| {
-        Column::number(title, 8, move |row| {
+        Column::number(title, 9, move |row| {
             let side = Some(sides[row].1).filter(|side| side.count > side.non_finite);
             figure(side.map(value), real)
         })
@@ -32,7 +32,7 @@ pub fn lines(numerics: &Numerics, width: usize) -> Vec<Line> {
         Column::number("ZEROS", 5, |row| {
             figure(ratio(sides[row].1.zeros, sides[row].1.count), percent)
         })
-        .priority(1),
+        .priority(2),
         Column::number("NON-FINITE", 6, |row| match sides[row].1.non_finite {
             0 => dim("0"),
             count => strong(units::count(count), BAD),

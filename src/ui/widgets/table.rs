@@ -51,7 +51,8 @@ impl<'a> Column<'a> {
         Self { right: true, ..Self::text(title, width..width, move |row, _| row![cell(row)]) }
     }
 
-    /// The lowest goes first when room is short, and equal ones go together.
+    /// The lowest goes first when room is short, and equal ones go together. Priority 1 goes
+    /// even before the gaps narrow.
     pub fn priority(self, priority: u8) -> Self {
         Self { priority, ..self }
     }
@@ -75,6 +76,9 @@ impl<'a> Table<'a> {
         let needed = |columns: &[Column], gap: usize| {
             columns.iter().map(|column| column.width + gap).sum::<usize>().saturating_sub(gap)
         };
+        if needed(&columns, 2) > width {
+            columns.retain(|column| column.priority > 1);
+        }
         let least_gap = if width < 100 { 1 } else { 2 };
         while needed(&columns, least_gap) > width {
             let lowest = columns.iter().map(|column| column.priority).min();
@@ -165,8 +169,8 @@ mod tests {
         let titles = |width| {
             let columns = vec![
                 Column::text("NAME", 4..8, |_, _| Line::default()),
-                Column::number("A", 3, |_| plain("")).priority(1),
-                Column::number("B", 3, |_| plain("")).priority(2),
+                Column::number("A", 3, |_| plain("")).priority(2),
+                Column::number("B", 3, |_| plain("")).priority(3),
             ];
             Table::new(columns, width).titles().to_string()
         };
