@@ -94,7 +94,7 @@ pub const KEYS: &[Key] = &[
 
     key("profile.hooks", Hooks, Is("[\"flops:**\", \"time:**\"]"), "Hooks at the start, each KIND:PATTERN. Kinds: flops, time, memory, numerics."),
 
-    key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table none is written."),
+    key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table one is written only on request, in the run's folder."),
     key("checkpoint.every", Count(0, MAX_STEPS), Is("100"), "Steps between checkpoints; 0 saves only on request and at the end."),
     key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept."),
 ];

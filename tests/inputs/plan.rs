@@ -53,6 +53,10 @@ fn a_plan_comes_true_on_one_rank() {
     assert_plan_comes_true(GPT2, "train.micro_batch=6");
     assert_plan_comes_true(GPT2, &format!("{NO_DROPOUT} model.recompute=true optimizer.type=sgd"));
     assert_plan_comes_true(LLAMA, "train.precision=bf16 train.micro_batch=4");
+    assert_plan_comes_true(
+        GPT2,
+        "train.precision=bf16 model.config.vocab_size=20000 data.seq_len=4",
+    );
     assert_plan_comes_true(LLAMA, "model.freeze=model.embed*.*,**.0.**,**.up_proj.*");
 }
 
@@ -87,9 +91,7 @@ fn layouts_of_a_large_model_are_compared_with_a_given_memory() {
     };
     assert_eq!([fits(1, 0), fits(16, 3)], [false, true]);
     let text = sandbox.dstop(&[&["plan"], &args[..]].concat()).ok();
-    assert!(
-        text.contains("▸  8 stages × 64 replicas") && text.contains("does not fit in 80.0 GiB")
-    );
+    assert!(text.contains("▸ 8×64") && text.contains("does not fit in 80.0 GiB"));
     assert!(
         text.lines().any(|line| line.starts_with("train.steps") && line.ends_with("train.toml:3"))
     );

@@ -118,16 +118,8 @@ impl<'a> Report<'a> {
             [ranks, layers, params, grads, state, activations, peak, traffic]
         };
         let rows = (0..).step_by(replicas as usize).zip(&self.own.stages).map(row).collect();
-        let headings = [
-            "RANKS",
-            "LAYERS",
-            ">PARAMS",
-            ">GRADS",
-            ">OPTIMIZER",
-            ">ACTIVATIONS",
-            ">PEAK",
-            ">TRAFFIC",
-        ];
+        let headings =
+            ["RANKS", "LAYERS", ">PARAMS", ">GRADS", ">OPTIM", ">ACTIV", ">PEAK", ">TRAFFIC"];
         format!(
             "Estimates for each rank, with its traffic in a step:\n{}",
             table::render(headings, rows)
@@ -136,19 +128,17 @@ impl<'a> Report<'a> {
 
     fn comparison(&self) -> String {
         let row = |forecast: &Forecast| {
-            let mut layout = forecast.layout();
-            let mark = if layout == self.own.layout() { "▸" } else { "" };
-            if forecast.micro_batch != self.own.micro_batch {
-                layout += &format!(", micro-batch {}", forecast.micro_batch);
-            }
-            let held = forecast.fullest().bytes;
+            let mark = if forecast.layout() == self.own.layout() { "▸" } else { "" };
+            let (parallel, held) = (&forecast.parallel, forecast.fullest().bytes);
             let traffic = forecast.stages.iter().map(|stage| stage.traffic).max().unwrap_or(0);
             let [params, state, activations, peak, traffic] =
                 [held.params, held.optimizer, held.activations, held.peak, traffic].map(bytes);
+            let grid = format!("{mark:1} {}×{}", parallel.pipeline, parallel.data);
+            let zero = forecast.sharding().replace("by ", "");
             let fits = self.fits(forecast).map_or("?", |fits| if fits { "yes" } else { "no" });
             [
-                mark.into(),
-                layout,
+                grid,
+                zero,
                 params,
                 state,
                 activations,
@@ -159,18 +149,22 @@ impl<'a> Report<'a> {
             ]
         };
         let headings = [
-            "",
-            "LAYOUT",
-            ">PARAMS",
-            ">OPTIMIZER",
-            ">ACTIVATIONS",
-            ">PEAK",
-            ">TRAFFIC",
-            ">BUBBLE",
-            "FITS",
+            "  GRID", "ZeRO", ">PARAMS", ">OPTIM", ">ACTIV", ">PEAK", ">TRAFFIC", ">BUBBLE", "FITS",
         ];
-        let table = table::render(headings, self.layouts.iter().map(row).collect());
-        format!("Layouts of {} ranks, each by its fullest rank:\n{table}", self.config.ranks())
+        let mut text = format!(
+            "Layouts of {} ranks (stages × replicas), each by its fullest rank:\n{}",
+            self.config.ranks(),
+            table::render(headings, self.layouts.iter().map(row).collect())
+        );
+        let smaller = self.layouts.iter().filter(|it| it.micro_batch < self.own.micro_batch);
+        let mut smaller: Vec<_> = smaller.map(|it| (it.parallel.data, it.micro_batch)).collect();
+        smaller.dedup();
+        for (replicas, size) in smaller {
+            text += &format!(
+                "With {replicas} replicas the micro-batch is {size}, to divide the batch.\n"
+            );
+        }
+        text
     }
 
     fn verdict(&self) -> String {
@@ -179,15 +173,19 @@ impl<'a> Report<'a> {
         };
         let (needed, fits) = (room.needed(&self.own, 0..self.config.ranks()), room.fits(&self.own));
         let verb = if fits { "fits" } else { "does not fit" };
-        let hint = match room {
-            Room::Host(_) | Room::Gpus(..) if !fits => " For other machines, give --memory.",
-            _ => "",
-        };
-        format!(
-            "This layout {verb} in {}: it needs about {}.{hint}\n",
+        let mut text = format!(
+            "This layout {verb} in {}: it needs about {}.\n",
             room.describe(),
             bytes(needed)
-        )
+        );
+        if !self.config.model.recompute && !self.layouts.iter().any(|other| room.fits(other)) {
+            text += "To hold fewer activations, try --set model.recompute=true.\n";
+        }
+        if !fits && !matches!(room, Room::Given(_)) {
+            text +=
+                "To plan for other machines, give the memory of a rank, as in --memory 80GiB.\n";
+        }
+        text
     }
 
     pub fn json(&self) -> Result<String, Failure> {

@@ -136,17 +136,25 @@ impl Forecast {
         self.stages.iter().max_by_key(|stage| stage.bytes.peak).expect("there is a stage")
     }
 
-    /// `2 stages × 4 replicas, ZeRO-3 by step`, with only what makes a difference.
+    /// The ZeRO stage, with `reshard` where that makes a difference: `1`, `3 by step`.
+    pub fn sharding(&self) -> String {
+        match (self.parallel.data, self.parallel.zero, self.parallel.reshard) {
+            (1, ..) => "0".into(),
+            (_, zero @ (0 | 1), _) => zero.to_string(),
+            (_, zero, Reshard::Layer) => format!("{zero} by layer"),
+            (_, zero, Reshard::Step) => format!("{zero} by step"),
+        }
+    }
+
+    /// `2 stages × 4 replicas, ZeRO-3 by step`.
     pub fn layout(&self) -> String {
-        let Parallel { pipeline, data, zero, reshard, .. } = self.parallel;
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let sharding = match (data, zero, reshard) {
-            (1, ..) | (_, 0, _) => String::new(),
-            (_, 1, _) => ", ZeRO-1".into(),
-            (_, _, Reshard::Layer) => format!(", ZeRO-{zero} by layer"),
-            (_, _, Reshard::Step) => format!(", ZeRO-{zero} by step"),
-        };
-        format!("{} × {}{sharding}", counted(pipeline, "stage"), counted(data, "replica"))
+        let Parallel { pipeline, data, .. } = self.parallel;
+        let grid = format!("{} × {}", counted(pipeline, "stage"), counted(data, "replica"));
+        match self.sharding().as_str() {
+            "0" => grid,
+            sharding => format!("{grid}, ZeRO-{sharding}"),
+        }
     }
 }
 
