@@ -11,7 +11,6 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::libtorch::Libtorch;
 use crate::{Result, SHIM, failed_at, run};
 
-const TORCH_LIBRARIES: [&str; 2] = ["torch_cpu", "c10"];
 /// Each compiler process takes up to 2 GB.
 const MOST_JOBS: usize = 4;
 
@@ -105,22 +104,24 @@ impl<'a> Compiler<'a> {
     }
 
     /// A shared library whose own name is its full path, and which finds libtorch by itself.
-    fn shared_library(
+    pub fn shared_library(
         &self,
         stem: &str,
         objects: &[PathBuf],
         libraries: &[&str],
-    ) -> Result<String> {
-        let name = format!("{stem}-{:016x}", xxh3_64(format!("{objects:?}").as_bytes()));
-        let file = format!("lib{name}.so");
+    ) -> Result<PathBuf> {
+        let file = format!("lib{stem}-{:016x}.so", xxh3_64(format!("{objects:?}").as_bytes()));
         let lib_dir = self.libtorch.lib_dir();
         self.stored(&file, |command| {
-            command.args(["-shared", "-s"]).args(objects).arg("-L").arg(&lib_dir);
+            command
+                .args(["-shared", "-s", "-Wl,-Bsymbolic-functions"])
+                .args(objects)
+                .arg("-L")
+                .arg(&lib_dir);
             command.args(libraries.iter().map(|library| format!("-l{library}")));
             command.arg(format!("-Wl,-rpath,{}", lib_dir.display()));
             command.arg(format!("-Wl,-soname,{}", self.store.join(&file).display()));
-        })?;
-        Ok(name)
+        })
     }
 
     /// Writes the plug-in that the binary embeds; an empty one where libtorch has no CUDA.
@@ -131,41 +132,12 @@ impl<'a> Compiler<'a> {
         let mut flags = includes.map(|dir| format!("-isystem{}", dir.display())).to_vec();
         flags.push(format!("-idirafter{SHIM}/cuda/stand_ins"));
         let object = self.object(source, &flags)?;
-        let name = self.shared_library(
+        let library = self.shared_library(
             "cuda_plugin",
             &[object],
             &["torch_cuda", "c10_cuda", "torch_cpu", "c10"],
         )?;
-        fs::copy(self.store.join(format!("lib{name}.so")), destination)
-            .map_err(failed_at(destination))?;
-        Ok(())
-    }
-
-    /// Our own binaries need nothing but libtorch, so they can be carried to another machine.
-    pub fn link_statically(&self, objects: &[PathBuf], out: &Path) -> Result<()> {
-        let archive = out.join("libdstop_shim.a");
-        let _ = fs::remove_file(&archive);
-        run(
-            Command::new("ar").arg("crs").arg(&archive).args(objects),
-            "dstop needs `ar`: install binutils (Debian and Ubuntu: apt install binutils).",
-        )?;
-        let lib_dir = self.libtorch.lib_dir();
-        println!("cargo::rustc-link-search=native={}", out.display());
-        println!("cargo::rustc-link-search=native={}", lib_dir.display());
-        println!("cargo::rustc-link-lib=static:-bundle=dstop_shim");
-        for library in TORCH_LIBRARIES.iter().chain(&["stdc++"]) {
-            println!("cargo::rustc-link-lib={library}");
-        }
-        println!("cargo::rustc-link-arg=-Wl,-rpath,{}", lib_dir.display());
-        Ok(())
-    }
-
-    /// Cargo passes no rpath on to a crate that depends on this one, so its binaries get a shared
-    /// library that carries the path instead.
-    pub fn link_for_dependents(&self, objects: &[PathBuf]) -> Result<()> {
-        let name = self.shared_library("dstop_shim", objects, &TORCH_LIBRARIES)?;
-        println!("cargo::rustc-link-search=native={}", self.store.display());
-        println!("cargo::rustc-link-lib={name}");
+        fs::copy(library, destination).map_err(failed_at(destination))?;
         Ok(())
     }
 }

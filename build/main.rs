@@ -5,6 +5,7 @@
 
 mod compile;
 mod libtorch;
+mod link;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -46,7 +47,7 @@ fn build_engine() -> Result<()> {
     let libtorch = Libtorch::find_or_install(&cache)?;
     // A cleared cache must trigger a new download, not a binary that cannot start.
     println!("cargo::rerun-if-changed={}", libtorch.lib_dir().join("libc10.so").display());
-    let compiler = Compiler::new(program, &libtorch, &cache)?;
+    let compiler = Compiler::new(program.clone(), &libtorch, &cache)?;
 
     let bindings = torch_sys_dir()?.join("libtch");
     let mut sources =
@@ -56,11 +57,12 @@ fn build_engine() -> Result<()> {
 
     let out = PathBuf::from(env::var_os("OUT_DIR").ok_or("cargo did not set OUT_DIR")?);
     compiler.cuda_plugin(&Path::new(SHIM).join("cuda/plugin.cpp"), &out.join("cuda_plugin.so"))?;
-    if option_env!("CARGO_PRIMARY_PACKAGE").is_some() {
-        compiler.link_statically(&objects, &out)
-    } else {
-        compiler.link_for_dependents(&objects)
+    let shim = compiler.shared_library("dstop_shim", &objects, &["torch_cpu", "c10"])?;
+    if env::var("CARGO_CFG_TARGET_ARCH").as_deref() == Ok("x86_64") {
+        return link::lazily(&program, &shim, &out);
     }
+    link::directly(&shim);
+    Ok(())
 }
 
 fn cache_dir() -> Result<PathBuf> {

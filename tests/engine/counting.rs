@@ -89,7 +89,7 @@ fn gpt2_has_the_flops_of_its_formula_however_the_batch_is_cut() {
 fn hooks_come_and_go_without_a_trace() {
     let sandbox = Sandbox::tiny();
     let run = sandbox.start(
-        "hooks",
+        "live",
         &strs(&flags(&format!("--steps=100000000 profile.hooks=[] {GRID}")))
             .into_iter()
             .chain(["train.toml"])

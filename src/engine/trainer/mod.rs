@@ -113,7 +113,6 @@ impl Trainer<'_> {
     fn finish(mut self) -> Result<()> {
         self.flush_steps(None);
         self.answer_the_waiting();
-        self.zero.drop_gradients();
         let saved =
             self.config.checkpoint.as_ref().map(|settings| self.save(settings)).transpose()?;
         if let Some(dir) = &self.launch.job.export {
