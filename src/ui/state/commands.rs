@@ -96,8 +96,8 @@ impl App {
             return self.effects.push(Effect::Exit(Exit::Ended));
         }
         let label = match self.role {
-            Role::Owner => "stop after this step (Ctrl-C ends it at once)",
-            Role::Visitor => "stop after this step",
+            Role::Owner => "stop (Ctrl-C ends the run at once)",
+            Role::Visitor => "stop",
         };
         self.stopping = self.send(label.into(), vec![Command::Stop]).pop();
     }

@@ -5,7 +5,7 @@ use ratatui::style::Color;
 use super::{Screen, fixture};
 use crate::failure::Failure;
 use crate::profile::Snapshot;
-use crate::protocol::{Op, Pass, Progress, State};
+use crate::protocol::{Op, Pass, Phase, Progress, State};
 use crate::session::feed::Origin;
 
 fn at_both_sizes(name: &str, snapshot: &Snapshot, arrange: impl Fn(&mut Screen) -> &mut Screen) {
@@ -99,6 +99,15 @@ fn unknown_is_a_dash_and_zero_is_a_zero() {
     };
     assert_eq!(cells(screen.line_with("lm_head")), "––––");
     assert_eq!(cells(screen.line_with("wte")), "001.002.00");
+}
+
+#[test]
+fn a_lane_with_no_measured_waits_is_not_called_busy() {
+    let mut snapshot = fixture::engine();
+    let rank = &mut snapshot.ranks[0];
+    rank.phases.retain(|&phase, _| phase == Phase::Forward);
+    rank.timeline.as_mut().unwrap().spans.retain(|span| span.phase == Phase::Forward);
+    assert!(Screen::new(snapshot).press("3").line_with("rank 0").ends_with("░░░    –"));
 }
 
 #[test]

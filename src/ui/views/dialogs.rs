@@ -6,6 +6,7 @@ use ratatui::style::Modifier;
 use super::GUTTER;
 use super::names::TRAITS;
 use crate::pattern;
+use crate::protocol::Source;
 use crate::text::printable;
 use crate::ui::figures::counted;
 use crate::ui::keys::SECTIONS;
@@ -61,7 +62,8 @@ fn quit(app: &App, width: usize) -> Vec<Line> {
         "Leave it running; `{}` brings this screen back",
         format!("dstop attach {name}").trim()
     );
-    let stop = choice("s", "Stop training after this step");
+    let job = app.latest.source == Some(Source::Python);
+    let stop = choice("s", if job { "Stop the job" } else { "Stop training after this step" });
     let stop = if app.is_running() { stop } else { remark("The run has ended.", width) };
     [stop, choice("l", &leave), choice("Esc", "Stay")].concat()
 }

@@ -90,7 +90,7 @@ fn lanes(app: &App, screen: &mut Buffer, mut area: Area, thickness: usize) {
                 None => blank(width),
             });
             let blocks = left(blocks.collect(), cells);
-            let busy = right(row![figure(lane.and_then(busy), percent)], BUSY_WIDTH);
+            let busy = right(row![figure(busy(rank), percent)], BUSY_WIDTH);
             match line {
                 0 => join([left(name(rank), name_width), blocks, busy], blank(0)),
                 1 => join([row![blank(name_width)], blocks], blank(0)),
@@ -126,13 +126,18 @@ fn runs(lane: &Lane, from_ns: f64, length_ns: f64, cells: usize) -> Vec<(Activit
     }
     let largest =
         |held: Vec<(Activity, f64)>| held.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0;
-    let cells: Vec<_> = shares.into_iter().map(largest).collect();
+    let mut cells: Vec<_> = shares.into_iter().map(largest).collect();
+    // Time within the step that no span claims counts as "other" in the phases too.
+    for cell in &mut cells[place(0).round() as usize..place(lane.time_ns).round() as usize] {
+        cell.get_or_insert((Phase::Other, None));
+    }
     cells.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect()
 }
 
-/// The share of the step in which the rank waited for no other.
-fn busy(lane: &Lane) -> Option<f64> {
+/// The share of the step in which the rank waited for no other, if its waits are measured at all.
+fn busy(rank: &RankRow) -> Option<f64> {
     let waits = |phase| matches!(phase, Phase::Idle | Phase::Gather | Phase::Reduce);
+    let lane = rank.timeline.as_ref().filter(|_| rank.phases.keys().copied().any(waits))?;
     let waited = lane.spans.iter().filter(|span| waits(span.phase)).map(|span| span.time_ns);
     ratio(lane.time_ns.saturating_sub(waited.fold(0, u64::saturating_add)), lane.time_ns)
 }
