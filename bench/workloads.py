@@ -12,7 +12,7 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class Workload:
-    """GPT-2 with an untied head and no dropout."""
+    """GPT-2 with no dropout."""
 
     layers: int
     heads: int
@@ -20,6 +20,7 @@ class Workload:
     tokens: int
     vocabulary: int = 256
     global_batch: int = 4
+    tied: bool = False
 
 
 WORKLOADS = {
@@ -91,6 +92,8 @@ def gpt2(workload: Workload) -> nn.Sequential:
         nn.LayerNorm(workload.width),
         nn.Linear(workload.width, workload.vocabulary, bias=False),
     )
+    if workload.tied:
+        model[-1].weight = model.get_parameter("0.wte.weight")
     for parameter in model.parameters():
         if parameter.dim() > 1:
             nn.init.normal_(parameter, std=0.02)

@@ -1,0 +1,149 @@
+"""Runs dstop and its peers in turn, and prints medians, quartiles and ratios as Markdown."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import peers
+import scale
+from engine import DSTOP, paused_run
+from turns import Series, Turn, alternate, heading, row
+from workloads import WORKLOADS, Workload
+
+GPT2_124M = Workload(12, 12, 768, tokens=1024, vocabulary=50257, global_batch=8, tied=True)
+ZERO3 = ["parallel.data=2", "parallel.zero=3", "train.micro_batch=2"]
+#: Each layout's settings and peers.
+LAYOUTS = {
+    "One rank": ([], ["PyTorch eager"]),
+    "ZeRO-3, 2 replicas": (ZERO3, ["FSDP2", "DeepSpeed"]),
+    "1F1B, 2 stages": (["parallel.pipeline=2", "train.micro_batch=1"], ["torch.distributed.pipelining"]),
+}
+HOOK_SETS = {
+    "none": [],
+    "`flops` and `time`": ["flops", "time"],
+    "All four kinds": ["flops", "time", "memory", "numerics"],
+}
+
+
+@dataclass
+class Options:
+    device: str
+    rounds: int
+    workloads: dict[str, Workload]
+
+
+def turn_seconds(workload: Workload) -> float:
+    return 0.5 if workload == WORKLOADS["tiny"] else 1.2
+
+
+def steps(options: Options) -> None:
+    heading("Step time", "Workload", "dstop, ms", "Peer", "Peer, ms", "dstop ÷ peer")
+    for layout, (settings, names) in list(LAYOUTS.items())[: 1 if options.device == "cuda" else None]:
+        for name, workload in options.workloads.items():
+            with ExitStack() as stack:
+                run = stack.enter_context(paused_run(workload, *settings, device=options.device))
+                contenders: dict[str, Callable[[float], float]] = {"dstop": run.turn}
+                for peer in names:
+                    contenders[peer] = stack.enter_context(peers.started(peer, workload, options.device))
+                turns: dict[str, Turn] = {
+                    who: functools.partial(train, turn_seconds(workload)) for who, train in contenders.items()
+                }
+                times = alternate(turns, options.rounds)
+            for peer in names:
+                ours, theirs = times["dstop"], times[peer]
+                row(layout, name, ours.show(1, 1e3), peer, theirs.show(1, 1e3), ours.over(theirs).show(3))
+
+
+def hooks(options: Options) -> None:
+    heading("Hooks on every module", "Workload", "÷ no hooks", "As the Hooks view claims")
+    for name, workload in options.workloads.items():
+        measure_hooks(name, workload, options)
+
+
+def measure_hooks(name: str, workload: Workload, options: Options) -> None:
+    claims = {label: Series([]) for label in HOOK_SETS}
+    with (
+        paused_run(workload, device=options.device) as run,
+        paused_run(workload, "profile.hooks=[]", device=options.device) as never_hooked,
+    ):
+
+        def turn(label: str) -> float:
+            run.ctl("detach", "all", "**")
+            for kind in HOOK_SETS[label]:
+                run.ctl("attach", kind, "**")
+            seconds = run.turn(turn_seconds(workload))
+            claims[label].values.append(1 / (1 - (run.snapshot()["rates"]["hook_share"] or 0)))
+            return seconds
+
+        turns: dict[str, Turn] = {label: functools.partial(turn, label) for label in HOOK_SETS}
+        times = alternate(turns, 3 * options.rounds)
+        fresh = functools.partial(never_hooked.turn, turn_seconds(workload))
+        after = alternate({"none": turns["none"], "never": fresh}, options.rounds)
+    for label in list(HOOK_SETS)[1:]:
+        row(label, name, times[label].over(times["none"]).show(4), f"{claims[label].median:.4f}")
+    row("Detached ÷ never attached", name, after["none"].over(after["never"]).show(4), "")
+
+
+def generate(options: Options) -> None:
+    heading("64 tokens on 2 replicas", "Hooks on, ms", "Unsharded, ms", "Times as fast")
+    for name, workload in options.workloads.items():
+        with paused_run(workload, *ZERO3, device=options.device) as run:
+
+            def turn(*flags: str, ctl: Callable[..., str] = run.ctl) -> float:
+                began = time.perf_counter()
+                ctl("generate", "a", "--tokens=64", *flags)
+                return time.perf_counter() - began
+
+            times = alternate({"on": functools.partial(turn, "--sharded"), "off": turn}, options.rounds)
+        row(name, times["on"].show(0, 1e3), times["off"].show(0, 1e3), times["on"].over(times["off"]).show(1))
+
+
+def python_agent(options: Options) -> None:
+    print(flush=True)
+    script = str(Path(__file__).with_name("python_agent.py"))
+    command = [sys.executable, "-B", script, f"--dstop={DSTOP}", f"--rounds={options.rounds}"]
+    subprocess.run([*command, *options.workloads], check=True)
+
+
+PARTS: dict[str, Callable[[Options], None]] = {
+    "steps": steps,
+    "hooks": hooks,
+    "generate": generate,
+    "python-agent": python_agent,
+    "screen": lambda _: scale.screen(),
+    "large-screen": lambda _: scale.large_screen(),
+    "long-run": lambda _: scale.long_run(),
+    "large-corpus": lambda _: scale.large_corpus(),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"all by default: {', '.join(PARTS)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--workload", choices=WORKLOADS, help="both by default")
+    parser.add_argument("--rounds", type=int, default=10)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"{unknown.pop()} is no part: choose from {', '.join(PARTS)}")
+    workloads = {name: it for name, it in WORKLOADS.items() if arguments.workload in (None, name)}
+    parts = arguments.parts or list(PARTS)
+    if arguments.device == "cuda":
+        workloads, parts = {"GPT-2 124M": GPT2_124M}, arguments.parts or ["steps", "hooks"]
+    with paused_run(scale.SPECK, device=arguments.device) as run:
+        print(f"{run.snapshot()['hardware']['devices'][0]}, {len(os.sched_getaffinity(0))} cores")
+    for part in parts:
+        PARTS[part](Options(arguments.device, max(arguments.rounds, 2), workloads))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""What grows with the size of a model, a run or a corpus, and must not."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import pty
+import random
+import struct
+import subprocess
+import tempfile
+import termios
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from engine import DSTOP, Run, paused_run, write_config
+from turns import heading, row
+from workloads import WORKLOADS, Workload
+
+MIB = 1 << 20
+#: So small that 100,000 steps take minutes.
+SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
+ALL_HOOKS = 'profile.hooks=["flops:**", "time:**", "memory:**", "numerics:**"]'
+
+
+def status_mib(pid: int, field: str) -> float:
+    text = Path(f"/proc/{pid}/status").read_text()
+    return int(text.split(f"{field}:")[1].split()[0]) / 1024
+
+
+def cpu_seconds(pid: int) -> float:
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+@contextmanager
+def screen_of(run: Run) -> Iterator[int]:
+    """Attaches on a terminal of 160×48, and gives the screen's process id."""
+    near, far = pty.openpty()
+    fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
+
+    def drain() -> None:
+        with suppress(OSError):
+            while os.read(near, MIB):
+                pass
+        os.close(near)
+
+    environment = os.environ | {"TERM": "xterm-256color"}
+    with subprocess.Popen(
+        [DSTOP, "attach", run.name],
+        stdin=far,
+        stdout=far,
+        stderr=far,
+        env=environment,
+        start_new_session=True,
+    ) as screen:
+        os.close(far)
+        threading.Thread(target=drain, daemon=True).start()
+        try:
+            yield screen.pid
+        finally:
+            screen.kill()
+
+
+def screen() -> None:
+    heading("Share of a core", "Screen", "Supervisor")
+    for name, workload in [("tiny", WORKLOADS["tiny"]), ("speck", SPECK)]:
+        with paused_run(workload) as run, screen_of(run) as viewer:
+            for verb in ("resume", "pause"):
+                run.ctl(verb)
+                time.sleep(5)
+                step, before = run.snapshot()["step"], [*map(cpu_seconds, [viewer, run.process.pid])]
+                time.sleep(10)
+                used = map(cpu_seconds, [viewer, run.process.pid])
+                shares = [f"{(now - then) / 10:.2%}" for now, then in zip(used, before)]
+                row(f"{name}, {(run.snapshot()['step'] - step) / 10:.0f} steps/s", *shares)
+
+
+def large_screen() -> None:
+    print(flush=True)
+    test = ["cargo", "test", "--quiet", "--release", "--lib", "screen_benchmark"]
+    subprocess.run([*test, "--", "--ignored", "--nocapture"], check=True)
+
+
+def long_run() -> None:
+    heading("Step", "Rank MiB", "Supervisor MiB", "Screen MiB", "Snapshot MiB", "Recording MiB")
+    with paused_run(SPECK, ALL_HOOKS) as run, screen_of(run) as viewer:
+        run.ctl("resume")
+        for goal in range(20_000, 100_001, 20_000):
+            while (snapshot := run.snapshot())["step"] < goal:
+                time.sleep(1)
+            pids = [snapshot["ranks"][0]["pid"], run.process.pid, viewer]
+            files = [run.folder / "now.json", run.folder / "dstop-runs" / run.name / "recording.jsonl"]
+            sizes = [status_mib(pid, "VmRSS") for pid in pids]
+            sizes += [file.stat().st_size / MIB for file in files]
+            row(f"{snapshot['step']:,}", *(f"{size:.2f}" for size in sizes))
+
+
+def large_corpus() -> None:
+    """With GPT-2's tokenizer, from the hub, and a cache folder that starts empty."""
+    letters = "etaoinshrdlu"
+    words = ["".join(random.choices(letters, k=random.randint(2, 8))) for _ in range(5000)]
+    block = "".join(" ".join(random.choices(words, k=12)) + "\n" for _ in range(15_000)).encode()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_config(folder, Workload(layers=1, heads=1, width=8, tokens=64, vocabulary=50257))
+        settings = ["model.source=distilbert/distilgpt2", "data.tokenizer=model"]
+        command = [DSTOP, "train.toml", "--steps=1", *(f"--set={it}" for it in settings)]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        with (folder / "corpus.txt").open("wb") as corpus:
+            corpus.writelines([block] * (10**9 // len(block) + 1))
+        home = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
+        environment = os.environ | {"HF_HOME": home, "XDG_CACHE_HOME": str(folder / "cache")}
+        began = time.perf_counter()
+        quiet = subprocess.DEVNULL
+        run = subprocess.Popen(command, cwd=folder, env=environment, stdout=quiet, stderr=quiet)
+        _, status, usage = os.wait4(run.pid, 0)
+        run.returncode = os.waitstatus_to_exitcode(status)
+        if run.returncode:
+            raise SystemExit(f"training on the large corpus ended with code {run.returncode}")
+        heading("Corpus", "Start to the end of step 1", "Largest process")
+        row("1 GB of text", f"{time.perf_counter() - began:.1f} s", f"{usage.ru_maxrss / 1024:.0f} MiB")

@@ -1,0 +1,52 @@
+"""Contenders take short turns, so that a drift of the machine hits them all alike."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+#: Trains for a while and gives the mean step time in seconds.
+Turn = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One value for each round."""
+
+    values: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def over(self, other: Series) -> Series:
+        return Series([mine / theirs for mine, theirs in zip(self.values, other.values)])
+
+    def show(self, digits: int, scale: float = 1.0) -> str:
+        """The median, and the quartiles around it."""
+        low, middle, high = (scale * value for value in statistics.quantiles(self.values))
+        return f"{middle:.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
+
+
+def alternate(turns: Mapping[str, Turn], rounds: int) -> dict[str, Series]:
+    """The first round warms up. The order rotates, so that no contender always follows another."""
+    names = list(turns)
+    results = {name: Series([]) for name in names}
+    for number in range(rounds + 1):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            seconds = turns[name]()
+            if number:
+                results[name].values.append(seconds)
+    return results
+
+
+def row(*cells: str) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
