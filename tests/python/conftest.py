@@ -19,6 +19,7 @@ os.environ.update(
 
 import pytest
 import torch._dynamo  # Every optimizer imports it.
+
 from support import PATIENCE_S, Run
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "assets/agent"))
@@ -27,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "assets/agent"))
 @pytest.fixture(autouse=True)
 def sandbox(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path_factory.mktemp("run")))
+    monkeypatch.setenv("DSTOP_RUNTIME_DIR", str(tmp_path_factory.mktemp("run") / "r"))
 
 
 @pytest.fixture

@@ -36,8 +36,7 @@ def _deepspeed(agent: Agent, module: Any) -> None:
         agent.run_info["sharding"] = f"ZeRO-{stage}"
         step = agent.tracker.step
         step.skipped = bool(getattr(engine.optimizer, "overflow", False))
-        if (norm := engine.get_global_grad_norm()) is not None:
-            step.note("grad_norm", norm)
+        step.note_norm(engine.get_global_grad_norm())
         updates.end(engine.optimizer)
 
     around(module.DeepSpeedEngine, "backward", backward)

@@ -89,14 +89,16 @@ def _updates(agent: Agent) -> None:
 
     def end_clipping(place: Place, norm: Any) -> None:
         tracker.restore(place)
-        tracker.step.note("grad_norm", norm)
+        tracker.step.note_norm(norm)
 
     def scaling(scaler: Any, outputs: Any) -> None:
         if agent.backward.announced is None and tracker.is_ours():
             agent.backward.announced = (outputs, None)
 
     around(torch.optim.Optimizer, "__init__", made_optimizer)
-    around(torch.nn.utils, "clip_grad_norm_", begin_clipping, end_clipping)
+    for name in ("clip_grad_norm_", "get_total_norm"):
+        if hasattr(torch.nn.utils, name):
+            around(torch.nn.utils, name, begin_clipping, end_clipping)
     around(torch.amp.GradScaler, "scale", scaling)
     around(torch.amp.GradScaler, "update", lambda *args, **kwargs: updates.after_scaler())
 

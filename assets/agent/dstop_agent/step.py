@@ -53,7 +53,8 @@ class Step:
         self.skipped = False
         self._batches_seen = 0
         self._losses: list[tuple[Tensor, float | None]] = []
-        self._scalars: dict[str, Any] = {}
+        self._norms: list[Any] = []
+        self._rate: Any = None
 
     def main_type(self) -> Any:
         """The type of number in which most of the work was done, if that was looked at."""
@@ -80,13 +81,12 @@ class Step:
         if len(self._losses) < _LOSSES and (value := tensors.to_host(share)) is not None:
             self._losses.append((value, weight))
 
-    def note(self, name: str, value: Any) -> None:
-        """`lr` or `grad_norm`, as a number or a tensor."""
-        if isinstance(value, Tensor):
-            is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
-            share = None if is_partial or value.numel() != 1 else tensors.local(value)
-            value = None if share is None else tensors.to_host(share)
-        self._scalars[name] = value
+    def note_rate(self, rate: Any) -> None:
+        self._rate = _scalar(rate)
+
+    def note_norm(self, norm: Any) -> None:
+        if len(self._norms) < _LOSSES and (value := _scalar(norm)) is not None:
+            self._norms.append(value)
 
     def is_readable(self) -> bool:
         return (self.finished is None or self.finished.query()) and (
@@ -97,6 +97,7 @@ class Step:
         """The protocol's `Step`, with this rank's own loss, samples and tokens."""
         even = 1 / max(len(self._losses), 1)
         terms = [loss.item() * (weight or even) for loss, weight in self._losses]
+        norms = {real(float(norm)) for norm in self._norms}
         return {
             "step": self.number,
             "loss": real(sum(terms)) if terms else None,
@@ -104,5 +105,16 @@ class Step:
             "time_ns": self.time_ns,
             "samples": self.samples,
             "tokens": self.tokens,
-            **{name: real(float(v)) for name, v in self._scalars.items() if v is not None},
+            "lr": None if self._rate is None else real(float(self._rate)),
+            # Norms that differ are those of parts, and none of them is the model's.
+            "grad_norm": norms.pop() if len(norms) == 1 else None,
         }
+
+
+def _scalar(value: Any) -> Any:
+    """Something that `float` can read once the step is over."""
+    if not isinstance(value, Tensor):
+        return value
+    is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
+    share = None if is_partial or value.numel() != 1 else tensors.local(value)
+    return None if share is None else tensors.to_host(share)

@@ -42,9 +42,8 @@ def local(tensor: Any) -> Tensor | None:
     """This rank's share as an ordinary dense tensor, if there is one."""
     if tensor is None:
         return None
-    fields = vars(tensor)
-    share = fields.get("ds_tensor")
-    tensor = share if share is not None else fields.get("_local_tensor", tensor)
+    share = getattr(tensor, "ds_tensor", None)
+    tensor = share if share is not None else getattr(tensor, "_local_tensor", tensor)
     return tensor if is_dense(tensor) else None
 
 

@@ -39,7 +39,7 @@ class Updates:
         if not tracker.models.nodes and (trained := _trained(optimizer)):
             tracker.models.admit_holder_of(trained[0], step.number)
         groups = getattr(optimizer, "param_groups", None)
-        step.note("lr", groups[0].get("lr") if groups else None)
+        step.note_rate(groups[0].get("lr") if groups else None)
         self._place = self.enter_phase()
 
     def enter_phase(self) -> Place:

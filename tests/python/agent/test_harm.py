@@ -7,10 +7,11 @@ import threading
 
 import pytest
 import torch
-from support import Calls, dstop, linear, trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
+
+from support import Calls, dstop, linear, trainer
 
 BATCH = torch.ones(4, 8)
 

@@ -6,8 +6,9 @@ import weakref
 
 import pytest
 import torch
-from support import Calls, linear, trainer
 from torch import nn
+
+from support import Calls, linear, trainer
 
 BATCH = torch.ones(4, 8)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import DSTOP, NAME, Calls, linear, trainer, wait_for
 from torch import nn
+
+from support import DSTOP, NAME, Calls, linear, trainer, wait_for
 
 PAUSE_NS = 50_000_000
 

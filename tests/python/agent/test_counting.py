@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support import Calls, linear, trainer
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+
+from support import Calls, linear, trainer
 
 
 def one_step(run, model, *inputs, **options):

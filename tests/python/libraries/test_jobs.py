@@ -52,6 +52,7 @@ def test_the_hugging_face_trainer_under_accelerate_launch():
 )
 def test_two_ranks_make_one_tree(form, family, launcher, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
+    monkeypatch.setenv("LOCAL_SIZE", "2")
     monkeypatch.setenv("PATH", f"{PROGRAMS}:{os.environ['PATH']}")
     folder = save_model(family)
     snapshot, _ = watch(*launcher, JOBS / "parallel.py", form, folder)

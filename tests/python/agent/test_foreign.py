@@ -3,8 +3,9 @@
 import functools
 
 import torch
-from support import linear, trainer
 from torch import nn
+
+from support import linear, trainer
 
 BATCH = torch.ones(4, 8)
 
