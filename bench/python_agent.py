@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -35,12 +36,13 @@ STEPS = {"tiny": 64, "small": 8}
 def agent_taken_out() -> Iterator[None]:
     """Leaves only a few calls a step that pass straight through."""
     switch = importlib.import_module("dstop_agent.guard").switch
-    watched = torch.nn.Module.__call__
-    switch.on, torch.nn.Module.__call__ = False, vars(watched)["__wrapped__"]
+    module: Any = torch.nn.Module
+    watched = module.__call__
+    switch.on, module.__call__ = False, watched.__wrapped__
     try:
         yield
     finally:
-        switch.on, torch.nn.Module.__call__ = True, watched
+        switch.on, module.__call__ = True, watched
 
 
 class Job:

@@ -10,22 +10,8 @@ use super::ffi::cuda::{Gpu, gpu_count};
 use super::ffi::memory;
 use crate::config::{Config, DeviceChoice, Precision};
 use crate::failure::Failure;
+use crate::plan::peak::datasheet_peak;
 use crate::protocol::{self, PeakOrigin};
-
-/// TFLOP/s in fp32 (without TF32, which libtorch leaves off) and in dense bf16, from NVIDIA's
-/// datasheets. The first entry whose words are all in the GPU's name applies.
-const DATASHEETS: [(&[&str], f64, f64); 10] = [
-    (&["B200"], 75.0, 2250.0),
-    (&["H200", "NVL"], 60.0, 835.0),
-    (&["H200"], 67.0, 989.0),
-    (&["H100", "NVL"], 60.0, 835.0),
-    (&["H100", "PCIe"], 51.0, 756.0),
-    (&["H100"], 67.0, 989.0),
-    (&["A100"], 19.5, 312.0),
-    (&["A10"], 31.2, 125.0),
-    (&["L40S"], 91.6, 362.0),
-    (&["L4"], 30.3, 121.0),
-];
 
 /// The GPUs that a run will use on this host: none means the CPU.
 pub fn gpus_for(config: &Config) -> Result<usize, Failure> {
@@ -86,7 +72,8 @@ impl Hardware {
             (Some(gpu), Device::Cuda(index)) => (format!("cuda:{index}"), gpu.name()?, None),
             _ => ("cpu".into(), cpu_name(), Some(self.threads)),
         };
-        let (peak, origin) = match datasheet_peak(&name, self.kind).filter(|_| self.gpu.is_some()) {
+        let listed = datasheet_peak(&name, self.kind != Kind::Float);
+        let (peak, origin) = match listed.filter(|_| self.gpu.is_some()) {
             Some(peak) => (peak, PeakOrigin::Datasheet),
             None => (self.measure_peak(), PeakOrigin::Measured),
         };
@@ -135,13 +122,6 @@ impl Hardware {
     }
 }
 
-fn datasheet_peak(name: &str, kind: Kind) -> Option<f64> {
-    let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
-    let (_, fp32, bf16) = DATASHEETS.iter().find(|entry| entry.0.iter().all(has))?;
-    // A MIG slice has only a part of its card.
-    (!has(&"MIG")).then_some(1e12 * if kind == Kind::Float { fp32 } else { bf16 })
-}
-
 fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
 }
@@ -186,21 +166,4 @@ pub fn host_room() -> Option<u64> {
 fn address_room() -> Option<u64> {
     let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;
     Some(limit.saturating_sub(number("/proc/self/status", "VmSize")? << 10))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_gpu_is_known_by_whole_words() {
-        let bf16 = |name| datasheet_peak(name, Kind::BFloat16);
-        assert_eq!(bf16("NVIDIA H100 80GB HBM3"), Some(989e12));
-        assert_eq!(bf16("NVIDIA H100 PCIe"), Some(756e12));
-        assert_eq!(datasheet_peak("NVIDIA A100-SXM4-80GB", Kind::Float), Some(19.5e12));
-        assert_eq!(
-            [bf16("NVIDIA L40"), bf16("NVIDIA A10G"), bf16("NVIDIA H100 MIG 1g.10gb")],
-            [None; 3]
-        );
-    }
 }

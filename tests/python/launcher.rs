@@ -74,7 +74,8 @@ fn a_signal_that_nohup_ignores_stays_ignored() {
 #[test]
 fn stop_ends_a_script_and_what_it_started() {
     let sandbox = Sandbox::new();
-    let (mut run, shell) = started(&sandbox, "sh -c 'echo $$ >inner; exec sleep 900' & echo $$ >pid; wait");
+    let (mut run, shell) =
+        started(&sandbox, "sh -c 'echo $$ >inner; exec sleep 900' & echo $$ >pid; wait");
     let inner = pid_in(&sandbox, "inner");
     run.ctl(&["stop"]).ok();
     assert_eq!(run.wait(), Some(0));

@@ -183,6 +183,7 @@ class Agent:
         self.tracker.detour_ns = host.detour_ns()
         if self._kernels is not None:
             self._kernels.add_heavy_ops()
+        reporter.run(precision=host.precision(self._device, step.main_type()))
         reporter.link.send({"device": host.describe(self._device, step.main_type())})
         self.run_info.setdefault("sharding", host.sharding(self.models.nodes, self.models.wrappers))
         reporter.run(**self.run_info)

@@ -16,6 +16,7 @@ from . import dispatch
 from .tree import Node
 
 PROTOCOL_VERSION = 1
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate")
 
 
@@ -56,6 +57,16 @@ def device_of(nodes: list[Node]) -> torch.device:
     if torch.cuda.is_initialized() and rank_and_world()[1] > 1:  # weights that are offloaded
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def precision(device: torch.device, dtype: torch.dtype | None) -> str | None:
+    if dtype is torch.float32 and device.type == "cuda":
+        matmul = torch.backends.cuda.matmul
+        # Where the newer setting exists, reading the older one can raise.
+        newer = getattr(matmul, "fp32_precision", None)
+        if newer == "tf32" or (newer is None and matmul.allow_tf32):
+            return "tf32"
+    return _PRECISIONS.get(str(dtype).rpartition(".")[2])
 
 
 def describe(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def _module_calls(agent: Agent) -> None:
             except Exception as error:
                 fail(error)
 
-    torch.nn.Module.__call__ = shielded(watched_call)
+    torch.nn.Module.__call__ = shielded(watched_call)  # type: ignore[method-assign]
 
 
 def _backward(agent: Agent) -> None:

@@ -13,8 +13,6 @@ from .models import Models
 from .step import Step
 from .tree import KINDS, Node
 
-_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
-
 
 class Reporter:
     def __init__(self, link: Link, models: Models) -> None:
@@ -123,6 +121,5 @@ class Reporter:
         self.run(micro_batches=step.micro_batches or None)
         if step.shapes is not None and not self.link.is_behind:
             self.link.send({"details": figures.details(nodes, step)})
-            self.run(precision=_PRECISIONS.get(str(step.main_type()).rpartition(".")[2]))
         if step.is_traced:
             self.link.send({"trace": timeline.trace(stretches, step.number, step.unix_ns)})

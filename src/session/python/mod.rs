@@ -17,7 +17,8 @@ use self::output::Output;
 use self::signals::{Witness, signal_descendants};
 use super::launcher::{Ending, Launcher, Site, Stop};
 use crate::failure::Failure;
-use crate::protocol::{Event, RunInfo};
+use crate::plan::peak::datasheet_peak;
+use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
 
 const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or later, a backward \
     pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container)";
@@ -28,6 +29,7 @@ pub struct PythonJob {
     signals: &'static [i32],
     running: Option<Running>,
     has_source: bool,
+    precision: String,
     /// What `stop` sent.
     stopped_with: Option<Signal>,
 }
@@ -49,6 +51,7 @@ impl PythonJob {
             signals: signals::passed_on().leak(),
             running: None,
             has_source: false,
+            precision: String::new(),
             stopped_with: None,
         }
     }
@@ -111,8 +114,19 @@ impl Launcher for PythonJob {
         true
     }
 
-    fn observe(&mut self, _rank: u32, _event: &Event) {
+    fn observe(&mut self, rank: u32, event: &Event) {
         self.has_source = true;
+        match (event, &self.running) {
+            (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
+                self.precision.clone_from(precision);
+            }
+            (Event::Device(device), Some(running)) if device.peak_flops.is_none() => {
+                if let Some(device) = with_datasheet_peak(device, &self.precision) {
+                    running.site.link.event(Some(rank), Event::Device(device));
+                }
+            }
+            _ => {}
+        }
     }
 
     fn poll(&mut self) -> Option<Ending> {
@@ -131,6 +145,14 @@ impl Launcher for PythonJob {
         failure.message += &output.map(|output| output.last_words()).unwrap_or_default();
         Some(Err(failure))
     }
+}
+
+/// The agent measures no GPU, since that would make the job wait and take its memory.
+fn with_datasheet_peak(device: &Device, precision: &str) -> Option<Device> {
+    let half = matches!(precision, "bf16" | "fp16");
+    let peak = datasheet_peak(&device.name, half).filter(|_| half || precision == "fp32")?;
+    let (peak_flops, peak_origin) = (Some(peak as u64), Some(PeakOrigin::Datasheet));
+    Some(Device { peak_flops, peak_origin, ..device.clone() })
 }
 
 /// With the code that a shell would give.

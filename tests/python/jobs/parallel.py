@@ -36,6 +36,7 @@ losses = []
 for step in range(5):
     if form == "ZeRO-3" and step == 4:
         whole.transformer.drop._forward_pre_hooks.clear()
+        whole.transformer.drop._forward_hooks.clear()
     for _ in range(2):
         tokens = torch.randint(256, (2, 16))
         loss = model(tokens, labels=tokens).loss
