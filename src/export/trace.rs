@@ -58,8 +58,8 @@ fn labels(rank: u32, profile: &Profile) -> [Value; 3] {
     .map(|(name, args)| json!({"ph": "M", "pid": rank, "tid": rank, "name": name, "args": args}))
 }
 
-/// Start, end and span, outer ones first. Viewers drop a span that outlasts the one it starts in,
-/// as times from a GPU's clock can by a hair, so such a span is cut.
+/// Start, end and span, outer ones first. Viewers drop spans that overlap without nesting, as two
+/// readings of a clock can make them by a hair, so the overlap is cut off.
 fn nested(spans: &[TraceSpan], offset_ns: i64) -> Vec<(u64, u64, &TraceSpan)> {
     let placed = spans.iter().map(|span| {
         let start = span.start_ns.saturating_add_signed(offset_ns);
@@ -67,11 +67,15 @@ fn nested(spans: &[TraceSpan], offset_ns: i64) -> Vec<(u64, u64, &TraceSpan)> {
     });
     let mut lane: Vec<_> = placed.collect();
     lane.sort_by_key(|&(start, end, span)| (start, Reverse(end), span.phase.is_some()));
-    let mut open_ends: Vec<u64> = Vec::new();
-    for (start, end, _) in &mut lane {
-        while open_ends.pop_if(|open| *open <= *start).is_some() {}
-        *end = open_ends.last().map_or(*end, |&open| open.min(*end));
-        open_ends.push(*end);
+    let mut open: Vec<usize> = Vec::new();
+    for index in 0..lane.len() {
+        let (start, end, _) = lane[index];
+        let middle = start.midpoint(end);
+        while let Some(earlier) = open.pop_if(|&mut outer| lane[outer].1 <= middle) {
+            lane[earlier].1 = lane[earlier].1.min(start);
+        }
+        lane[index].1 = open.last().map_or(end, |&outer| lane[outer].1.min(end));
+        open.push(index);
     }
     lane
 }
@@ -81,6 +85,16 @@ mod tests {
     use super::*;
     use crate::profile::synthetic::Job;
     use crate::protocol::{Event, Hello, Phase};
+
+    #[test]
+    fn a_step_that_starts_a_hair_early_is_not_taken_for_a_child() {
+        let spans = [(0, 100), (60, 40), (98, 100), (110, 20)].map(|(start_ns, time_ns)| {
+            TraceSpan { name: "".into(), phase: None, start_ns, time_ns }
+        });
+        let bounds: Vec<_> =
+            nested(&spans, 0).iter().map(|&(start, end, _)| (start, end)).collect();
+        assert_eq!(bounds, [(0, 98), (60, 98), (98, 198), (110, 130)]);
+    }
 
     #[test]
     fn ranks_share_one_clock_and_spans_nest() {

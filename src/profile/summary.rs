@@ -68,9 +68,12 @@ impl Profile {
         self.status().and_then(|status| status.resumed_from)
     }
 
-    /// Those since the warm-up step and the last change; failing that, the very last.
+    /// Those since the warm-up step and the last change; failing that, the very last. They go no
+    /// further back than the samples do, so that the phases add up to the step time.
     fn recent_steps(&self) -> Vec<&Step> {
+        let oldest = self.first_rank().and_then(|rank| rank.window.oldest_of_full());
         let after = self.changed_at.max(self.resumed_from().unwrap_or(0).saturating_add(1));
+        let after = after.max(oldest.map_or(0, |tick| tick.step.saturating_sub(1)));
         let mut newest_first = self.steps().iter().rev().take(RECENT_STEPS);
         newest_first.next().into_iter().chain(newest_first.filter(|s| s.step > after)).collect()
     }

@@ -84,6 +84,11 @@ impl Window {
         work != last && (same.count() >= STEADY || tilt > 0.05)
     }
 
+    /// `None` until older ticks have begun to give way.
+    pub fn oldest_of_full(&self) -> Option<&Tick> {
+        self.ticks.iter().nth_back(TICKS - 1)
+    }
+
     pub fn mean(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
         stats::ratio(self.ticks.iter().map(figure).sum(), self.ticks.len() as f64)
     }

@@ -45,6 +45,15 @@ fn rates_follow_from_the_steps_and_a_shared_gpu_counts_once() {
 }
 
 #[test]
+fn the_phases_add_up_to_the_step_time_while_it_drifts() {
+    let mut job = Job::new(1, 1);
+    job.train(200, |_, sample| _ = sample.phases.insert(Phase::Data, sample.step * MS));
+    let snapshot = job.profile.snapshot();
+    let sum: u64 = snapshot.phases.values().map(|phase| phase.mean).sum();
+    assert_eq!(sum, snapshot.rates.step_ns.unwrap().mean);
+}
+
+#[test]
 fn lanes_show_one_step_on_one_clock() {
     let mut job = Job::new(1, 2);
     let (hello, ahead) = (job.profile.hello(1).unwrap().clone(), 7000 * MS);

@@ -1,6 +1,8 @@
 //! A run's events as JSON lines: a header, then records, with a keyframe now and then that stands
 //! in for everything before it.
 
+#[cfg(test)]
+mod compatibility;
 mod ration;
 mod recorder;
 mod replay;

@@ -42,6 +42,8 @@ pub struct Recorder {
     writer: Option<JoinHandle<io::Result<()>>>,
     limits: Limits,
     samples: Ration,
+    /// Samples with counts alone come often, and must not crowd out those with times.
+    counts: Ration,
     details: Ration,
     until_keyframe: u64,
     /// Since the last keyframe, samples were left out by design, or records by a full queue.
@@ -65,6 +67,7 @@ impl Recorder {
             writer: Some(thread::spawn(move || write(tape?, &scalars, &chunks))),
             limits,
             samples: Ration::new(limits.stretch, limits.samples_per_s),
+            counts: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
             details: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
             until_keyframe: limits.stretch,
             thinned: false,
@@ -110,7 +113,8 @@ impl Recorder {
         let (ration, step) = match &record.event {
             _ if self.lost => return None,
             Event::Report(report) if let Some(sample) = &report.sample => {
-                (&mut self.samples, sample.step)
+                let timed = !sample.phases.is_empty();
+                (if timed { &mut self.samples } else { &mut self.counts }, sample.step)
             }
             Event::Details(_) => (&mut self.details, 0),
             _ => return Some(json_line("", record, "")),

@@ -169,6 +169,8 @@ fn distort(value: &mut Value, seed: &mut u64, rarity: u64) {
         Value::String(text) if hit && text.starts_with("h.") => {
             *text = ["", "h", "..", "h.0", "\x1b[2J"][choice % 5].into();
         }
+        Value::String(text) if text == "engine" && choice % 2 == 0 => *text = "python".into(),
+        Value::Object(phases) if phases.contains_key("other") && choice % 16 == 0 => phases.clear(),
         Value::Array(items) if hit => items.truncate(choice % 4),
         Value::Array(items) => items.iter_mut().for_each(|item| distort(item, seed, rarity)),
         Value::Object(table) => table.values_mut().for_each(|item| distort(item, seed, rarity)),
