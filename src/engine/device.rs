@@ -7,7 +7,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::ffi::cuda::{Gpu, gpu_count};
-use super::ffi::memory;
+use super::ffi::{memory, tensors};
 use crate::config::{Config, DeviceChoice, Precision};
 use crate::failure::Failure;
 use crate::plan::peak::datasheet_peak;
@@ -42,6 +42,7 @@ impl Hardware {
         let gpu = index.map(Gpu::open).transpose()?.map(Rc::new);
         if gpu.is_none() {
             memory::count_cpu();
+            tensors::use_fast_kernels()?;
         }
         let threads = config.train.threads.unwrap_or((cores() / local_ranks).max(1));
         tch::set_num_threads(threads as i32);

@@ -1,0 +1,127 @@
+// A faster CPU kernel for GELU's tanh form, where libtorch's takes a seventh of a small GPT-2's step.
+//
+// x/2 · (1 + tanh u) is x · sigmoid(2u), which needs one exponential and one division.
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/gelu_backward_cpu_dispatch.h>
+#include <ATen/ops/gelu_cpu_dispatch.h>
+#include <torch/library.h>
+
+#include "shim.h"
+
+#if defined(__x86_64__)
+#pragma GCC push_options
+#pragma GCC target("avx2,fma")
+
+namespace {
+
+constexpr int64_t kLanes = 8;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+// 2u = x · (kLinear + kCubic · x²)
+constexpr float kLinear = 1.5957691216057308f;
+constexpr float kCubic = kLinear * 0.044715f;
+// Beyond this the sigmoid is taken as 0 or 1, so that no product with it is a slow denormal.
+constexpr float kSaturated = 40;
+
+// eˣ = 2ⁿ · eʳ with |r| ≤ ln 2 / 2, and eʳ by its series, which is then right to fp32's last bit.
+inline Floats exponential(Floats x) {
+  constexpr float kRounder = 12582912;  // Adding 1.5 · 2²³ leaves n in the low bits.
+  const Floats shifted = x * 1.4426950408889634f + kRounder;
+  const Floats n = shifted - kRounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  Floats sum = r * (1.f / 5040) + 1.f / 720;
+  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) sum = sum * r + term;
+  return sum * (Floats)(((Ints)shifted + 127) << 23);
+}
+
+struct Sigmoid {
+  Floats value, complement;
+
+  explicit Sigmoid(Floats x) {
+    const Floats zero{}, z = x * (kLinear + kCubic * x * x);
+    const Floats magnitude = z < 0 ? -z : z;
+    const Floats small = magnitude < kSaturated ? exponential(-magnitude) : zero;
+    const Floats high = 1 / (1 + small), low = small * high;
+    value = z < 0 ? low : high;
+    complement = z < 0 ? high : low;
+  }
+};
+
+inline Floats forward(Floats x, Floats) { return x * Sigmoid(x).value; }
+
+inline Floats backward(Floats x, Floats gradient) {
+  const Sigmoid s(x);
+  return gradient * s.value * (1 + x * s.complement * (kLinear + 3 * kCubic * x * x));
+}
+
+template <Floats formula(Floats, Floats)>
+inline void lanes(float* out, const float* x, const float* gradient, int64_t count) {
+  Floats a{}, b{};
+  memcpy(&a, x, 4 * count);
+  memcpy(&b, gradient, 4 * count);
+  const Floats result = formula(a, b);
+  memcpy(out, &result, 4 * count);
+}
+
+// The last few elements take the same path, so that no bit depends on how threads cut the work.
+template <Floats formula(Floats, Floats)>
+void run(float* out, const float* x, const float* gradient, int64_t count) {
+  int64_t i = 0;
+#pragma GCC unroll 4
+  for (; i + kLanes <= count; i += kLanes) lanes<formula>(out + i, x + i, gradient + i, kLanes);
+  if (i < count) lanes<formula>(out + i, x + i, gradient + i, count - i);
+}
+
+void (*const kForward)(float*, const float*, const float*, int64_t) = run<forward>;
+void (*const kBackward)(float*, const float*, const float*, int64_t) = run<backward>;
+
+}  // namespace
+
+#pragma GCC pop_options
+
+namespace {
+
+bool is_ours(const at::Tensor& tensor, std::string_view approximate) {
+  return approximate == "tanh" && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
+}
+
+at::Tensor apply(decltype(kForward) kernel, const at::Tensor& x, const at::Tensor& gradient) {
+  at::Tensor out;
+  auto iterator = at::TensorIterator::binary_op(out, x, gradient);
+  iterator.for_each([kernel](char** data, const int64_t*, int64_t count) {
+    const auto floats = reinterpret_cast<float**>(data);
+    kernel(floats[0], floats[1], floats[2], count);
+  });
+  return iterator.output();
+}
+
+at::Tensor gelu(const at::Tensor& x, std::string_view approximate) {
+  return is_ours(x, approximate) ? apply(kForward, x, x) : at::cpu::gelu(x, approximate);
+}
+
+at::Tensor gelu_backward(const at::Tensor& gradient, const at::Tensor& x, std::string_view approximate) {
+  const bool ours = is_ours(x, approximate) && is_ours(gradient, approximate) && x.sizes() == gradient.sizes();
+  return ours ? apply(kBackward, x, gradient) : at::cpu::gelu_backward(gradient, x, approximate);
+}
+
+// libtorch warns of any kernel that replaces its own.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+void replace_kernels() {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  aten.impl("gelu", gelu);
+  aten.impl("gelu_backward", gelu_backward);
+}
+
+}  // namespace
+#else
+static void replace_kernels() {}
+#endif
+
+extern "C" Error dstop_use_fast_kernels() { return guarded(replace_kernels); }
