@@ -123,12 +123,6 @@ impl Profile {
         &self.series.steps
     }
 
-    /// The median time of the last few steps.
-    pub fn usual_step_ns(&self) -> Option<u64> {
-        let times = self.steps().iter().rev().take(31).map(|step| step.time_ns as f64);
-        stats::median(times).map(|median| median as u64)
-    }
-
     pub fn hook_rows(&self) -> Vec<HookRow> {
         hooks::rows(&self.ranks)
     }

@@ -23,7 +23,6 @@ pub struct Comparison {
     pub modules: Vec<ModuleChange>,
     pub removed: Vec<String>,
     pub added: Vec<String>,
-    by_path: HashMap<String, usize>,
 }
 
 /// Each is `None` unless both sides have measured it.
@@ -96,18 +95,13 @@ impl Comparison {
             phases,
             removed: only_in(before, after),
             added: only_in(after, before),
-            by_path: modules.iter().map(|module| module.path.clone()).zip(0..).collect(),
             modules,
         }
-    }
-
-    pub fn module(&self, path: &str) -> Option<&ModuleChange> {
-        self.by_path.get(path).map(|&place| &self.modules[place])
     }
 }
 
 /// Over the steps that the snapshot's own rates cover: those since the warm-up and the last change.
-pub fn median_step(snapshot: &Snapshot) -> Option<Mean> {
+fn median_step(snapshot: &Snapshot) -> Option<Mean> {
     let recent = snapshot.rates.step_ns.map_or(usize::MAX, |step| step.count as usize);
     let steps = snapshot.steps.iter().rev().take(recent);
     let times: Vec<_> = steps.map(|step| step.time_ns as f64).collect();
@@ -115,11 +109,14 @@ pub fn median_step(snapshot: &Snapshot) -> Option<Mean> {
     Some(Mean { mean: median as u64, spread: spread as u64, count: times.len() as u32 })
 }
 
+/// Of the module's recent times.
+pub fn noise(module: &ModuleRow) -> Mean {
+    let recent: Vec<_> = module.recent_time_ns.iter().map(|&time| time as f64).collect();
+    stats::mean(&recent).unwrap_or_default()
+}
+
 fn module_change(before: &ModuleRow, after: &ModuleRow) -> ModuleChange {
-    let time = |row: &ModuleRow| {
-        let recent: Vec<_> = row.recent_time_ns.iter().map(|&time| time as f64).collect();
-        Some(Mean { mean: row.time_ns?.total(), ..stats::mean(&recent).unwrap_or_default() })
-    };
+    let time = |row: &ModuleRow| Some(Mean { mean: row.time_ns?.total(), ..noise(row) });
     let flops = |row: &ModuleRow| Some(row.flops?.total());
     let memory = |row: &ModuleRow| Some(row.memory?.activations);
     ModuleChange {

@@ -17,13 +17,17 @@ fn run(extra_ns: u64, jitter_ns: u64) -> Snapshot {
     job.profile.snapshot()
 }
 
+fn change_of<'a>(comparison: &'a Comparison, path: &str) -> &'a ModuleChange {
+    comparison.modules.iter().find(|module| module.path == path).unwrap()
+}
+
 #[test]
 fn the_spread_decides_what_is_noise() {
     for (jitter_ns, within_noise) in [(MS / 10, false), (3 * MS, true)] {
         let comparison = Comparison::new(&run(0, jitter_ns), &run(MS, jitter_ns));
         assert_eq!(comparison.step.unwrap().within_noise, within_noise);
-        assert_eq!(comparison.module("h.1").unwrap().time.unwrap().within_noise, within_noise);
-        assert!(comparison.module("h.0").unwrap().time.unwrap().within_noise);
+        assert_eq!(change_of(&comparison, "h.1").time.unwrap().within_noise, within_noise);
+        assert!(change_of(&comparison, "h.0").time.unwrap().within_noise);
     }
 }
 
@@ -48,6 +52,6 @@ fn the_report_puts_the_largest_first_and_lists_the_settings() {
 fn what_one_side_did_not_measure_is_not_compared() {
     let (before, after) = (run(0, 0), Job::new(1, 1).profile.snapshot());
     let comparison = Comparison::new(&before, &after);
-    assert_eq!((comparison.step, comparison.module("h.0").unwrap().flops), (None, None));
+    assert_eq!((comparison.step, change_of(&comparison, "h.0").flops), (None, None));
     assert!(report(&comparison, &before, &after).contains("No module has"));
 }

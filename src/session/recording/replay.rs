@@ -1,6 +1,7 @@
 //! A recording as frames to step through: one each time every rank has completed more steps.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::{KEYFRAME, SCHEMA};
 use crate::export::check_schema;
@@ -30,6 +31,9 @@ impl Replay {
     pub fn new(bytes: Vec<u8>) -> Result<Self, String> {
         let header = line_at(&bytes, 0);
         check_schema(header, SCHEMA)?;
+        if serde_json::from_slice::<IgnoredAny>(header).is_err() {
+            return Err("is damaged at line 1; a recording has one JSON value a line".into());
+        }
         let mut cursor = Cursor { offset: header.len(), profile: Profile::default() };
         let mut bookmarks = vec![cursor.clone()];
         let spacing = BOOKMARK_BYTES.max(bytes.len() / BOOKMARKS);
@@ -40,7 +44,7 @@ impl Replay {
                 _ if line.is_empty() => break,
                 Ok(()) => {}
                 // The writer died in the middle of a line, or is still at it.
-                Err(_) if cursor.offset + line.len() == bytes.len() => break,
+                Err(_) if !line.ends_with(b"\n") => break,
                 Err(error) => return Err(damage(lines_read, &error)),
             }
             if cursor.profile.step() == step {

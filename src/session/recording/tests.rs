@@ -135,6 +135,8 @@ fn bad_files_are_told_apart() {
         (&recording.replace("recording/1", "recording/12"), "newer format, dstop.recording/12"),
         (&snapshot[..500], "is cut off"),
         (&snapshot.replace(r#""step":2"#, r#""step":-2"#), "is damaged: invalid value"),
+        (&recording.replace('\n', "\r"), "one JSON value a line"),
+        (&recording.replace("\"done", "\"gone"), "unknown variant `gone`"),
         (&deep, "recursion limit"),
         (&recording.replacen("hello", "hallo", 1), "at line 3: unknown variant `hallo`"),
     ] {
@@ -213,7 +215,7 @@ proptest! {
         let header = text.clone();
         for mut line in lines.map(Result::unwrap) {
             distort(&mut line, &mut seed, rarity);
-            if open(format!("{header}{line}\n\n").as_bytes()).is_ok() {
+            if open(format!("{header}{line}\n").as_bytes()).is_ok() {
                 text += &format!("{line}\n");
             }
         }

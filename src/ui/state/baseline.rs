@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::tree::{Figures, Tree};
-use crate::export::diff::Change;
-use crate::profile::{Mean, ModuleRow, Snapshot, stats};
+use crate::export::diff::{Change, noise};
+use crate::profile::{Mean, ModuleRow, Snapshot};
 
 pub struct Baseline {
     pub snapshot: Arc<Snapshot>,
@@ -42,9 +42,4 @@ impl Baseline {
             activations: Change::exact(then.activations, now.activations),
         })
     }
-}
-
-fn noise(module: &ModuleRow) -> Mean {
-    let recent: Vec<_> = module.recent_time_ns.iter().map(|&time| time as f64).collect();
-    stats::mean(&recent).unwrap_or_default()
 }
