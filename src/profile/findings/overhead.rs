@@ -77,7 +77,7 @@ fn waiting_on_data(evidence: &Evidence) -> Option<Verdict> {
         remedy: evidence.remedy(
             "Put data.path on a local disk or tokenise it beforehand; in a data source of your \
              own, prepare batches on another thread.",
-            "Raise the DataLoader's num_workers, or move work between steps out of the loop.",
+            "Raise the DataLoader's num_workers, or prepare the samples beforehand.",
         ),
         ..Verdict::default()
     })
