@@ -3,6 +3,8 @@
 use std::io::Read;
 use std::path::Path;
 
+use serde::de::DeserializeOwned;
+
 use crate::failure::Failure;
 
 pub const CONFIG_BYTES: u64 = 1 << 20;
@@ -71,4 +73,25 @@ pub fn read(path: &Path, limit: u64) -> Result<String, Failure> {
             .map_err(|_| refusal("is broken UTF-16; save it as UTF-8"))?,
     };
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}
+
+/// JSON, or what Python writes for it: a bare `NaN` or `Infinity` is read as null.
+pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
+    serde_json::from_str(text).or_else(|error| {
+        let (mut strict, mut rest) = (String::new(), text);
+        let (mut in_string, mut escaped) = (false, false);
+        while let Some(next) = rest.chars().next() {
+            let word = ["NaN", "Infinity", "-Infinity"].into_iter().find(|it| rest.starts_with(it));
+            if let Some(word) = word.filter(|_| !in_string) {
+                strict.push_str("null");
+                rest = &rest[word.len()..];
+                continue;
+            }
+            in_string ^= next == '"' && !escaped;
+            escaped = next == '\\' && !escaped;
+            strict.push(next);
+            rest = &rest[next.len_utf8()..];
+        }
+        serde_json::from_str(&strict).map_err(|_| error)
+    })
 }

@@ -34,6 +34,9 @@ impl Entry {
 /// Nulls are left out: DeepSpeed reads them as "not set".
 pub fn parse(text: &str, file: &str) -> Result<Vec<Entry>, Failure> {
     const REMEDY: &str = "mend it as JSON or Hjson";
+    if text.trim().is_empty() {
+        return Err(Failure::usage(format!("{file}: is empty; fill it in, or remove `deepspeed`")));
+    }
     let text = &to_ascii(text);
     let Root(root) = deser_hjson::from_str(text).map_err(|error| {
         Failure::usage(match error {

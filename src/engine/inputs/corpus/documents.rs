@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::files::{DataFile, Format};
 use super::stream::{self, Stream};
-use crate::config::text::line_at;
+use crate::config::text::{line_at, parse_json};
 use crate::config::value::quoted;
 use crate::engine::inputs::{bad_file, bad_line, unreadable};
 use crate::failure::Failure;
@@ -125,7 +125,7 @@ fn record(
     if json.starts_with('[') {
         return refusal("is an array; write one object on each line, as `jq -c '.[]'` does");
     }
-    let record: Value = match serde_json::from_str(json) {
+    let record: Value = match parse_json(json) {
         Ok(record) => record,
         Err(error) => {
             let cause = error.to_string().replace("line 1 ", "");

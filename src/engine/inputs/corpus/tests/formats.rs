@@ -67,6 +67,7 @@ fn records_are_joined_by_a_separator() {
     for (name, content, keys) in [
         ("a.jsonl", lines.into(), ""),
         ("a.json.gz", gzip(lines.as_bytes()), ""),
+        ("a.jsonl", r#"{"a": NaN, "b": "\"", "c": [-Infinity], "text": "one\nté"}"#.into(), ""),
         ("records.txt", lines.into(), ""),
         ("a.jsonl", r#"{"a": {"b": "one\nté"}}"#.into(), "field = 'a.b'"),
         ("a.parquet", parquet(&[Some("one"), Some(""), Some("té")]), ""),
