@@ -65,7 +65,6 @@ impl<'a> Stage<'a> {
             }
         }
         let ([peak, activations, traffic], [params, grads, optimizer]) = (figures, self.state());
-        let name = |layer: usize| self.blueprint.path(self.blueprint.layers[layer].uses[0]).into();
         let bytes = Bytes {
             params: params as u64,
             grads: grads as u64,
@@ -73,7 +72,12 @@ impl<'a> Stage<'a> {
             activations: activations as u64,
             peak: (params + optimizer + peak) as u64,
         };
-        let layers = [name(self.layers.start), name(self.layers.end - 1)];
+        let uses = |layer: usize| &self.blueprint.layers[layer].uses;
+        // The head's layer is named after the norm before it.
+        let is_last = self.layers.end == self.blueprint.layers.len();
+        let last = uses(self.layers.end - 1);
+        let ends = [uses(self.layers.start)[0], last[if is_last { last.len() - 1 } else { 0 }]];
+        let layers = ends.map(|node| self.blueprint.path(node).into());
         StageForecast { layers, bytes, traffic: (traffic + self.tie_traffic()) as u64 }
     }
 
