@@ -13,9 +13,15 @@ pub struct Args {
     /// A hub id or a model's folder to fine-tune; without it, a small model that needs no download
     #[arg(value_hint = ValueHint::DirPath)]
     model: Option<String>,
+    /// Print the config's JSON Schema, for an editor, and write nothing
+    #[arg(long, conflicts_with = "model")]
+    schema: bool,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    if args.schema {
+        return super::print(&config::schema());
+    }
     let here = config::current_dir()?;
     if !create("train.toml", &config::starter(args.model.as_deref(), &here)?)? {
         return Err(Failure::usage("train.toml exists already; move it, or use another folder"));

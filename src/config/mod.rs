@@ -8,7 +8,6 @@ mod describe;
 mod keys;
 mod resolve;
 mod schedule;
-#[cfg(test)]
 mod schema;
 mod settings;
 mod starter;
@@ -21,6 +20,7 @@ pub mod value;
 use std::path::{Path, PathBuf};
 
 pub use keys::nearest;
+pub use schema::schema;
 use settings::Settings;
 pub use starter::starter;
 pub use types::*;

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::keys::{Fallback, HOOK_KINDS, KEYS, Key, Kind};
 use super::settings::parse_value;
 
-pub fn schema() -> Value {
+pub fn schema() -> String {
     let table = || json!({ "type": "object", "additionalProperties": false, "properties": {} });
     let mut root = json!({
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -24,7 +24,7 @@ pub fn schema() -> Value {
         }
         holder["properties"][key.parts().1] = property(key);
     }
-    root
+    format!("{root:#}\n")
 }
 
 fn property(key: &Key) -> Value {

@@ -12,6 +12,8 @@ use support::{Sandbox, TINY_CONFIG};
 #[test]
 fn init_writes_a_config_that_runs_and_overwrites_nothing() {
     let sandbox = Sandbox::new();
+    let schema = sandbox.dstop(&["init", "--schema"]).ok();
+    assert_eq!(schema, include_str!("../../assets/config.schema.json"));
     sandbox.dstop(&["init"]).ok();
     assert_eq!(sandbox.train(&["--steps=1", "--export=out"])["step"], 1);
     assert!(sandbox.dstop(&["init", "out"]).fails(2).contains("train.toml exists already"));

@@ -11,7 +11,7 @@ fn blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
 #[test]
 fn the_published_schema_is_current() {
     let path = project("assets/config.schema.json");
-    let schema = format!("{:#}\n", schema::schema());
+    let schema = schema();
     if std::env::var("INSTA_UPDATE").is_ok_and(|update| update == "always") {
         fs::write(&path, &schema).unwrap();
     }

@@ -10,7 +10,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use corpus::{Codec, Corpus, Samples};
+pub use corpus::{Codec, Corpus};
 pub use model::weights::check as check_safetensors;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
