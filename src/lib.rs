@@ -27,6 +27,11 @@ pub use engine::nn;
 #[cfg(feature = "engine")]
 pub use tch;
 
+/// Keeps the manual's example compiling.
+#[cfg(all(doctest, feature = "engine"))]
+#[doc = include_str!("../docs/rust-models.md")]
+struct Manual;
+
 /// Runs the `dstop` command line with this process's arguments.
 pub fn main() -> ExitCode {
     cli::main()

@@ -3,6 +3,7 @@
 mod attach;
 mod ctl;
 mod diff;
+mod doctor;
 mod flags;
 mod init;
 mod ls;
@@ -87,6 +88,9 @@ enum Command {
     /// Write a commented train.toml that runs
     Init(init::Args),
 
+    /// Test this machine: train a little in each way that it offers, and compare the results
+    Doctor,
+
     /// Print a script that completes dstop's arguments in a shell
     Completions { shell: clap_complete::Shell },
 
@@ -106,6 +110,7 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
         Command::Diff(args) => diff::run(args),
         Command::Plan(args) => plan::run(args),
         Command::Init(args) => init::run(args),
+        Command::Doctor => doctor::run(),
         Command::Completions { shell } => manual::completions(shell, definition(workload)),
         Command::Man => manual::man(definition(workload)),
     }

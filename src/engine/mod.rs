@@ -23,6 +23,7 @@ mod trainer;
 mod zero;
 
 pub use ffi::c10d::Store;
+pub use ffi::cuda::gpu_count;
 pub use launch::*;
 pub use prepare::{prepare, use_custom_model};
 pub use rank::run_rank;

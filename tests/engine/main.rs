@@ -4,6 +4,7 @@
 
 mod checkpoints;
 mod counting;
+mod doctor;
 mod example;
 mod faults;
 mod layouts;

@@ -8,6 +8,8 @@ mod numerics;
 mod recorder;
 mod sample;
 mod tape;
+#[cfg(test)]
+mod tests;
 mod timeline;
 
 use std::cell::{RefCell, RefMut};

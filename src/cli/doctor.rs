@@ -1,0 +1,148 @@
+//! `dstop doctor`: trains the demo for a few steps in each way that this machine offers.
+
+use std::process::{Command, Stdio};
+
+use super::print;
+use crate::failure::Failure;
+use crate::session::registry::Registry;
+use crate::text::printable;
+
+pub fn run() -> Result<(), Failure> {
+    let mut report = Report::default();
+    print(&format!("dstop {}\n", env!("CARGO_PKG_VERSION")))?;
+    let runs = Registry::open().and_then(|registry| registry.names());
+    report.check("live runs", runs.map(|names| format!("{} found", names.len())))?;
+    report.line("–", "Python", &python())?;
+    #[cfg(feature = "engine")]
+    training::check(&mut report)?;
+    #[cfg(not(feature = "engine"))]
+    report.line("–", "training", "this build has no engine")?;
+    match report.failures {
+        0 => Ok(()),
+        count => Err(Failure::run(format!("{count} of the checks failed"))),
+    }
+}
+
+#[derive(Default)]
+struct Report {
+    failures: usize,
+}
+
+impl Report {
+    fn line(&self, mark: &str, subject: &str, text: &str) -> Result<(), Failure> {
+        print(&format!("{mark:<5} {subject:<36} {}\n", printable(text)))
+    }
+
+    fn check(&mut self, subject: &str, outcome: Result<String, Failure>) -> Result<(), Failure> {
+        self.failures += usize::from(outcome.is_err());
+        match outcome {
+            Ok(text) => self.line("ok", subject, &text),
+            Err(failure) => self.line("FAIL", subject, &failure.message),
+        }
+    }
+}
+
+/// No verdict: a job may well bring a Python of its own.
+fn python() -> String {
+    let script = "import importlib.metadata as m; print(m.version('torch'))";
+    match Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output() {
+        Ok(output) if output.status.success() => {
+            format!("python3 has torch {}", String::from_utf8_lossy(&output.stdout).trim())
+        }
+        Ok(_) => {
+            "python3 has no torch; `dstop run` takes any Python with torch 2.4 or later".into()
+        }
+        Err(_) => "there is no python3; only `dstop run` and building need one".into(),
+    }
+}
+
+#[cfg(feature = "engine")]
+mod training {
+    use super::*;
+    use crate::export::{parse_snapshot, read_within_limit};
+    use crate::profile::Snapshot;
+    use crate::units;
+
+    const ONE_RANK: &str = "parallel.data=1 parallel.pipeline=1";
+    const ALL_HOOKS: &str = r#"profile.hooks=["flops:**","time:**","memory:**","numerics:**"]"#;
+    /// What each is called, its settings, and how far its losses may be from one CPU rank's.
+    const TRIALS: [(&str, &[&str], f64); 3] = [
+        ("one rank, all hooks", &[ONE_RANK, ALL_HOOKS], 1e-4),
+        ("2 stages × 2 replicas, ZeRO-3", &[], 1e-4),
+        ("bf16", &[ONE_RANK, "train.precision=bf16"], 2e-2),
+    ];
+
+    pub fn check(report: &mut Report) -> Result<(), Failure> {
+        let reference = train("cpu", &[ONE_RANK]);
+        report.check("cpu", reference.as_ref().map(describe).map_err(Failure::clone))?;
+        let Ok(reference) = reference else { return Ok(()) };
+        let gpus = crate::engine::gpu_count();
+        for device in ["cpu", "cuda"].into_iter().take(1 + usize::from(gpus.is_ok())) {
+            for (name, settings, tolerance) in TRIALS {
+                let outcome =
+                    train(device, settings).and_then(|run| compare(&run, &reference, tolerance));
+                report.check(&format!("{device}: {name}"), outcome)?;
+            }
+        }
+        match gpus {
+            Ok(count) => report.line("–", "cuda", &format!("GPUs: {count}; NCCL is tried from 4")),
+            Err(error) => report.line("–", "cuda", &format!("not tried: {error:#}")),
+        }
+    }
+
+    fn train(device: &str, settings: &[&str]) -> Result<Snapshot, Failure> {
+        let failed = |error: std::io::Error| Failure::run(format!("cannot start a trial: {error}"));
+        let folder = tempfile::tempdir().map_err(failed)?;
+        let common = format!(
+            "train.device={device} train.micro_batch=2 optimizer.warmup_steps=0 optimizer.lr=3e-4"
+        );
+        let settings =
+            settings.iter().copied().chain([common.as_str()]).flat_map(str::split_whitespace);
+        let output = Command::new(std::env::current_exe().map_err(failed)?)
+            .args(["demo", "--headless", "--steps=3", "--name=doctor", "--snapshot=end.json"])
+            .args(settings.map(|setting| format!("--set={setting}")))
+            .current_dir(&folder)
+            .env("DSTOP_RUNTIME_DIR", folder.path().join("r"))
+            .stdin(Stdio::null())
+            .output()
+            .map_err(failed)?;
+        if !output.status.success() {
+            let said = String::from_utf8_lossy(&output.stderr);
+            return Err(Failure::run(said.rsplit("error: ").next().unwrap_or_default().trim()));
+        }
+        parse_snapshot(&read_within_limit(&folder.path().join("end.json"))?).map_err(Failure::run)
+    }
+
+    fn describe(run: &Snapshot) -> String {
+        let peak =
+            run.hardware.peak_flops.map(|peak| format!(", peak {}/s", units::flop(peak as f64)));
+        let libtorch = run.versions.get("libtorch").map(|version| format!(", libtorch {version}"));
+        run.hardware.devices.join(", ") + &peak.unwrap_or_default() + &libtorch.unwrap_or_default()
+    }
+
+    fn compare(run: &Snapshot, reference: &Snapshot, tolerance: f64) -> Result<String, Failure> {
+        let losses = |run: &Snapshot| {
+            run.steps
+                .iter()
+                .map(|step| step.loss.map_or(f64::NAN, |loss| loss.0))
+                .collect::<Vec<_>>()
+        };
+        let (found, expected) = (losses(run), losses(reference));
+        let close =
+            |(found, expected): (&f64, &f64)| (found - expected).abs() <= tolerance * expected;
+        if found.len() != expected.len() || !found.iter().zip(&expected).all(close) {
+            return Err(Failure::run(format!(
+                "the losses are {found:.5?}, and on one CPU rank {expected:.5?}"
+            )));
+        }
+        if let Some((row, _)) =
+            run.modules.iter().zip(&reference.modules).find(|(row, same)| row.flops != same.flops)
+        {
+            return Err(Failure::run(format!(
+                "the FLOPs of `{}` are not those on one CPU rank",
+                row.info.path
+            )));
+        }
+        Ok(format!("same losses and FLOPs on {}", run.hardware.devices.join(", ")))
+    }
+}

@@ -1,0 +1,95 @@
+use std::rc::Rc;
+
+use tch::{Device, Kind as Type, Tensor};
+
+use super::{Depth, ParameterNorms, Probes};
+use crate::config::{self, Workload};
+use crate::engine::blueprint::Blueprint;
+use crate::engine::ffi::autograd;
+use crate::engine::guard::caught;
+use crate::engine::hooks::Kind;
+use crate::engine::nn::{Model, Module, Run, Weights};
+use crate::protocol::{Bytes, Phase, Sample};
+
+struct NoWeights;
+
+impl Weights for NoWeights {
+    fn resident(&self, _: usize) -> Option<&Tensor> {
+        None
+    }
+}
+
+/// The product fails unless its input is square.
+fn one_module_under_three_parents() -> Rc<Blueprint> {
+    let shared = Module::new("Square").forward(|_, x| x.mm(x));
+    let parent = || {
+        Module::new("Parent")
+            .child("shared", shared.clone())
+            .forward(|call, x| call.child("shared", x))
+    };
+    let root = Module::new("Root").child("a", parent()).child("b", parent()).child("c", parent());
+    let config = config::load(None, &[], Workload::Custom).unwrap();
+    Rc::new(Blueprint::new(Model::new(root, |_| Err("no data".into())), &config).unwrap().0)
+}
+
+fn step(blueprint: &Blueprint, probes: &Probes, columns: i64) -> anyhow::Result<Sample> {
+    probes.recorder().begin_step(Depth { sampled: true, ..Depth::default() })?;
+    let run =
+        Run { tree: &blueprint.tree, weights: &NoWeights, watcher: Some(probes), cache: None };
+    let mut tensors =
+        vec![Tensor::zeros([4, columns], (Type::Float, Device::Cpu)).set_requires_grad(true)];
+    let passes = caught(|| {
+        for layer in &blueprint.layers {
+            probes.recorder().enter_layer(layer, Phase::Forward, 0);
+            tensors = layer.run(&run, &tensors);
+        }
+        probes.phase(Phase::Backward, Some(0));
+        autograd::backward(&[(&tensors[0], &tensors[0].ones_like())])
+    });
+    probes.recorder().end_step();
+    passes.and(probes.recorder().sample(1, Bytes::default(), 1.0, |_| ParameterNorms::default()))
+}
+
+#[test]
+fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
+    let blueprint = one_module_under_three_parents();
+    let probes = Probes::new(blueprint.clone(), None, Default::default());
+    let set = |pattern, attached| {
+        for node in blueprint.tree.select_modules(pattern).unwrap() {
+            Kind::USER
+                .into_iter()
+                .for_each(|kind| probes.recorder().hooks.set(node, kind, attached));
+        }
+        probes.recorder().arm().unwrap();
+    };
+    for cycle in 0..1000 {
+        ["**", "**", "*.shared"].into_iter().for_each(|pattern| set(pattern, true));
+        assert_eq!(probes.recorder().hooks.inventory(&blueprint).len(), 4 * 7);
+        if cycle % 7 == 0 {
+            step(&blueprint, &probes, 5).unwrap_err();
+        }
+        let modules = step(&blueprint, &probes, 4).unwrap().modules;
+        let flops: Vec<_> = modules
+            .iter()
+            .map(|row| row.flops.map(|flops| (flops.forward, flops.backward)))
+            .collect();
+        assert_eq!(
+            flops,
+            [3, 1, 1, 1, 1, 1, 1].map(|products| Some((128 * products, 256 * products)))
+        );
+
+        set("**", false);
+        assert_eq!(probes.recorder().hooks.inventory(&blueprint), []);
+        let counted = autograd::flop_counter().flops;
+        assert_eq!(step(&blueprint, &probes, 4).unwrap().modules, []);
+        assert_eq!(autograd::flop_counter().flops, counted);
+        assert!(
+            probes
+                .recorder()
+                .finished
+                .segments
+                .iter()
+                .all(|segment| segment.place.module.is_none())
+        );
+    }
+}
