@@ -108,8 +108,7 @@ class Agent:
         sampled, detailed = self._pace.choose(number)
         step = tracker.step = Step(number, began)
         step.is_traced = self._peers is not None and number <= self._peers[1].trace_until
-        step.counts = "flops" in kinds
-        step.follows = step.counts
+        tracker.routine.begin_step(step, "flops" in kinds, sampled or step.is_traced)
         if sampled or step.is_traced:
             step.follows = bool(kinds)
             step.times_modules = "time" in kinds
@@ -137,7 +136,7 @@ class Agent:
         regions = figures.mark_compiled(self.models.nodes, step, tracker.compiled_outside)
         tracker.compiled_outside = False
         new_hooks = step.number <= _CLOSE_WATCH and reporter.inventory.may_have_changed()
-        new_work = self._pace.note_work(sum(step.flops.values()))
+        new_work = step.counts and self._pace.note_work(sum(step.flops.values()))
         if step.timeline is not None or regions or new_hooks or new_work or reporter.is_outdated():
             reporter.structure(self.updates.optimizers)
             reporter.run(**self.run_info)
@@ -160,6 +159,7 @@ class Agent:
         tracker.move("other", None)
         step.time_ns = perf_counter_ns() - step.began
         tracker.owners.end_step()
+        tracker.routine.end_step(step)
         if step.timeline is not None:
             step.held = self._held()
         if self._device.type == "cuda":

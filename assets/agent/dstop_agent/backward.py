@@ -46,6 +46,8 @@ class Backward:
             if step.memory is not None:
                 step.memory.begin_backward(tracker.models.nodes)
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
+        if outermost and place.here is None:
+            tracker.routine.backward(step, owners, outputs, builds_graph)
         tracker.move("backward", None)
         handles = []
         if step.times_modules or (builds_graph and step.follows):
@@ -56,6 +58,7 @@ class Backward:
             self._mark_last_node(outputs, handles)
         tracker.passes.append((owners, builds_graph))
         tracker.owners, tracker.here = Owners(), None
+        tracker.watching &= step.follows
         dispatch.intercept(tracker.watching and (step.counts or step.memory is not None))
         return Running(place, owners, handles, outermost and accumulates)
 
@@ -78,7 +81,7 @@ class Backward:
         if tracker.passes and tracker.passes[-1][1] and get_ident() == tracker.thread:
             # The nodes of a second derivative belong to the module of the first.
             tracker.passes[-1][0].from_now(owner)
-        tracker.charge(owner, "time", began)
+        tracker.charge(owner, "time", began - tracker.detour_ns // 2)
 
     def _reduces_at_the_end(self) -> bool:
         return "DistributedDataParallel" in self._tracker.models.wrappers

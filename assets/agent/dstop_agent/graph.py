@@ -6,7 +6,7 @@ the counter passed its number. Backward runs them from the highest number down.
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from typing import Any, Callable
 
@@ -42,6 +42,18 @@ class Owners:
 
     def of(self, number: int) -> Node | None:
         return self._owners[bisect_right(self._starts, number) - 1] or self.outside
+
+    def since(self, number: int) -> tuple[list[int], list[Node | None]]:
+        """The owners from that number on, with their starts counted from it."""
+        first = max(bisect_right(self._starts, number) - 1, 0)
+        return [max(start - number, 0) for start in self._starts[first:]], self._owners[first:]
+
+    def insert(self, number: int, starts: list[int], owners: list[Node | None]) -> None:
+        """Puts what `since` gave in the place of a call that was not followed."""
+        first = bisect_left(self._starts, number)
+        last = bisect_left(self._starts, number + starts[-1])
+        self._starts[first:last] = [number + start for start in starts[:-1]]
+        self._owners[first:last] = owners[:-1]
 
     def end_step(self) -> None:
         """Forgets the step before this one; a graph may outlive one update, but rarely two."""

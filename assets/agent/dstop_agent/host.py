@@ -88,15 +88,18 @@ def describe(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
 
 
 def detour_ns() -> int:
-    """How much longer an operation takes for being seen."""
+    """How much longer an operation takes for being seen, when real work has emptied the caches."""
+    times: dict[bool, list[int]] = {False: [], True: []}
     with _by_ourselves():
-        one = torch.ones(1, 1, dtype=torch.float32, device="cpu")
-        plain = _fastest(lambda: torch.mm(one, one), 20)
-        dispatch.intercept(True)
-        try:
-            return max(_fastest(lambda: torch.mm(one, one), 20) - plain, 0)
-        finally:
-            dispatch.intercept(False)
+        one, large = (torch.ones(n, dtype=torch.float32, device="cpu") for n in (1, 1 << 20))
+        for seen in (False, True) * 9:
+            large.neg_()
+            dispatch.intercept(seen)
+            try:
+                times[seen].append(_fastest(lambda: torch.dot(one, one), 1))
+            finally:
+                dispatch.intercept(False)
+    return max(sorted(times[True])[4] - sorted(times[False])[4], 0)
 
 
 @contextmanager

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections import deque
 
 _SHORTEST_GAP_NS = 100_000_000
-_LIGHT_SHARE = 0.01
+_LIGHT_SHARE = 0.005
 #: Whoever attaches `memory` or `numerics` wants figures more than speed.
 _HEAVY_SHARE = 0.1
-#: A sample that costs less than this part of its step is taken in every step.
-_NEGLIGIBLE = 0.002
 _DETAILS_EVERY_NS = 10_000_000_000
 _AFTER_A_CHANGE = 3
 _STEADY = 16
@@ -40,7 +38,7 @@ class Pace:
         """Whether to sample the step, and whether in detail."""
         owed, self._owed = self._owed > 0, max(self._owed - 1, 0)
         # Steps may have grown slow since the stride was chosen.
-        overdue = self._stride > 4 and self._since_sample_ns > 8 * self._gap_ns
+        overdue = self._since_sample_ns > 8 * self._gap_ns
         sampled = owed or overdue or step % self._stride == 0
         detailed = owed or (sampled and self._since_details_ns >= _DETAILS_EVERY_NS)
         if detailed:
@@ -58,6 +56,6 @@ class Pace:
         cost, step = min(self._costs), max(min(self._times), 1)
         self._gap_ns = max(_SHORTEST_GAP_NS, int(cost / (_HEAVY_SHARE if heavy else _LIGHT_SHARE)))
         self._since_sample_ns = 0
-        self._stride = 1 if heavy or cost < step * _NEGLIGIBLE else 4
+        self._stride = 1
         while self._stride * step < self._gap_ns:
             self._stride *= 2

@@ -83,6 +83,8 @@ class Reporter:
         self.link.report_step(step.row())
         if step.timeline is not None and step.timeline.is_whole:
             self._sample(step, step.timeline.stretches())
+        elif step.is_uncountable:
+            self._unsent = step
         elif step.counts:
             same = step.flops == self._counted.flops and step.calls == self._counted.calls
             self._unsent = None if same else step
@@ -90,9 +92,11 @@ class Reporter:
                 self.counts()
 
     def counts(self) -> None:
-        """Every step is counted but few are timed, so a change goes out as a sample of its own."""
+        """Few steps are timed, so a change of the counts goes out as a sample of its own."""
         if (step := self._unsent) is not None:
             rows = figures.modules(self._models.nodes, step, [])
+            if step.is_uncountable:
+                rows = [{"module": node.index} for node in self._models.nodes]
             self._send(step, {"step": step.number, "modules": rows})
 
     def _send(self, step: Step, sample: dict[str, Any]) -> None:

@@ -28,6 +28,7 @@ class Step:
         #: The CUDA event after which everything here can be read.
         self.finished: Any = None
         self.counts = False
+        self.is_uncountable = False
         #: Whether calls inside the model are followed at all.
         self.follows = False
         self.timeline: Timeline | None = None
@@ -52,9 +53,16 @@ class Step:
         self.tokens: int | None = None
         self.skipped = False
         self._batches_seen = 0
-        self._losses: list[tuple[Tensor, float | None]] = []
+        self._losses: list[tuple[Any, float | None]] = []
         self._norms: list[Any] = []
         self._rate: Any = None
+
+    def copy_of_counts(self) -> tuple[Any, ...]:
+        return self.calls.copy(), self.flops.copy(), self.uncounted.copy()
+
+    def take_counts(self, counts: tuple[Any, ...]) -> None:
+        self.calls, self.flops, self.uncounted = (part.copy() for part in counts)
+        self.counts = self.follows = True
 
     def main_type(self) -> Any:
         """The type of number in which most of the work was done, if that was looked at."""
@@ -73,12 +81,11 @@ class Step:
 
     def note_loss(self, loss: Any, weight: float | None = None) -> None:
         """Without a weight, a loss that was just divided counts whole, and any other as a mean."""
-        share = tensors.local(loss) if isinstance(loss, Tensor) else None
-        if share is None or share.numel() != 1 or not share.is_floating_point():
+        if not isinstance(loss, Tensor) or len(self._losses) >= _LOSSES:
             return
         if weight is None and type(loss.grad_fn).__name__.startswith(("Div", "Mul")):
             weight = 1.0
-        if len(self._losses) < _LOSSES and (value := tensors.to_host(share)) is not None:
+        if (value := _scalar(loss)) is not None:
             self._losses.append((value, weight))
 
     def note_rate(self, rate: Any) -> None:
@@ -96,7 +103,7 @@ class Step:
     def row(self) -> dict[str, Any]:
         """The protocol's `Step`, with this rank's own loss, samples and tokens."""
         even = 1 / max(len(self._losses), 1)
-        terms = [loss.item() * (weight or even) for loss, weight in self._losses]
+        terms = [float(loss) * (weight or even) for loss, weight in self._losses]
         norms = {real(float(norm)) for norm in self._norms}
         return {
             "step": self.number,
@@ -117,4 +124,6 @@ def _scalar(value: Any) -> Any:
         return value
     is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
     share = None if is_partial or value.numel() != 1 else tensors.local(value)
-    return None if share is None else tensors.to_host(share)
+    if share is None or not share.is_floating_point():
+        return None
+    return share.item() if share.is_cpu else tensors.to_host(share)

@@ -18,6 +18,7 @@ from . import dispatch, flops, tensors
 from .graph import Owners, running_node
 from .guard import guarded, is_traced
 from .models import Models
+from .routine import Routine
 from .step import Step
 from .tree import Node
 
@@ -56,6 +57,7 @@ class Tracker:
         #: The kind of hook that pays for following calls in this step.
         self.payer = "flops"
         self.owners = Owners()
+        self.routine = Routine()
         self.compiled_outside = False
         #: For each backward pass under way: whose nodes it runs, and whether it builds a graph.
         self.passes: list[tuple[Owners, bool]] = []
@@ -123,6 +125,8 @@ class Tracker:
             self.restore(entered)
             if node is None:
                 return
+            if not self.passes:
+                self.routine.returned(self.step, self.owners)
         else:
             self.here = caller
             self.owners.from_now(caller)
@@ -186,6 +190,7 @@ class Tracker:
         if not self.passes:
             self.models.note_call(node, step.number)
             self.owners.limit()
+            self.routine.call(step, self.owners, node, args, kwargs)
             if torch.is_grad_enabled():
                 step.note_batch(args, kwargs)
         self.watching = step.follows and not node.compiled

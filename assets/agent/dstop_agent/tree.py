@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Callable
 
 from torch.jit import ScriptModule
 from torch.nn import Module
@@ -34,6 +34,7 @@ class Node:
         self.chain: tuple[Node, ...] = (self,)
         #: By a module's id, the nodes that a call of it from this node may stand for.
         self.callees: dict[int, list[Node]] = {}
+        self._below: list[Callable[[], Module | None]] | None = None
         self.hooks: dict[str, Hook] = {}
         self.is_new = True
         #: Whether its calls go into `torch.compile`, where they cannot be followed.
@@ -54,7 +55,7 @@ class Node:
         if module is None:
             return False
         above = (*above, module)
-        old, self.children = self.children, {}
+        old, self.children, self._below = self.children, {}, None
         changed = False
         for name, child in submodules(module):
             if any(child is ancestor for ancestor in above):
@@ -70,6 +71,18 @@ class Node:
     def own_parameters(self) -> list[Any]:
         module = self.module()
         return [] if module is None else [p for p in module._parameters.values() if p is not None]
+
+    def settings(self) -> list[bool]:
+        """The modes and the trainability of this module and all below it."""
+        if self._below is None:
+            self._below = [node.module for node in self.walk()]
+        found = []
+        for reference in self._below:
+            if (module := reference()) is not None:
+                found.append(module.training)
+                for parameter in module._parameters.values():
+                    found.append(parameter is not None and parameter.requires_grad)
+        return found
 
     def is_scripted(self) -> bool:
         """TorchScript calls the modules below it without Python, though its operations show."""

@@ -21,7 +21,8 @@ const SITECUSTOMIZE: &str = include_str!("../../../assets/agent/sitecustomize.py
 const PACKAGE: &[(&str, &str)] = &files!(
     "__init__" "agent" "backward" "collectives" "dispatch" "figures" "flops" "foreign" "graph"
     "guard" "host" "imports" "libraries" "link" "memory" "models" "numerics" "orders" "pace"
-    "patches" "pattern" "report" "step" "tensors" "timeline" "tracker" "tree" "updates" "wrapping"
+    "patches" "pattern" "report" "routine" "step" "tensors" "timeline" "tracker" "tree"
+    "updates" "wrapping"
 );
 
 /// Unpacks the agent into `folder`, where every Python that `command` starts will find it.

@@ -85,29 +85,66 @@ def test_a_lookup_is_free_and_a_tied_weight_counts_once(run, tied):
     assert ops == [("forward", 1, 25_600), ("backward", 2, 51_200)]
 
 
+STEADY = 42
+
+
 @pytest.mark.parametrize(
-    ("change", "total"), [("none", 2_560), ("freeze", 2_048), ("longer", 5_120), ("skip", 1_024)]
+    ("calls", "frozen", "total"),
+    [
+        pytest.param([[4], [4, 4]], False, 3 * 2_560, id="the same"),
+        pytest.param([[4], [4, 4]], True, 3 * 2_048, id="frozen"),
+        pytest.param([[8], [4, 4]], False, 4 * 2_560, id="a longer first call"),
+        pytest.param([[4], [4, 8]], False, 4 * 2_560, id="a longer call after a skipped one"),
+        pytest.param([[4]], False, 2_560, id="fewer micro-batches"),
+        pytest.param([[4], [4, 4], [4]], False, 4 * 2_560, id="more micro-batches"),
+    ],
 )
-def test_a_change_shows_in_the_very_step_that_has_it(run, change, total):
-    model = Calls(lambda m, x: m.second(m.first(x)), first=linear(), second=linear())
-    batch = torch.rand(4, 8)
+def test_a_change_shows_in_the_very_step_that_has_it(run, calls, frozen, total):
+    def step(calls):
+        for sizes in calls:
+            sum(model(torch.rand(size, 8)).sum() for size in sizes).backward()
+        optimizer.step()
+
+    model = nn.Sequential(linear(), linear())
+    run.start_agent()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for _ in range(STEADY):
+        step([[4], [4, 4]])
+    model[1].requires_grad_(not frozen)
+    step(calls)
+    snapshot = run.finish()
+    assert (snapshot["step"], sum(snapshot.flops())) == (STEADY + 1, total)
+    forward = 128 * sum(map(sum, calls))
+    assert snapshot.flops("0") == (forward, forward)
+    assert snapshot.rows["0"]["calls"] == sum(map(len, calls))
+    assert snapshot.rows["0"]["time_ns"]["backward"] > 0
+    assert snapshot.rows[""]["trainable"] == (64 if frozen else 128)
+
+
+@pytest.mark.parametrize("skips", [[2, STEADY], [STEADY - 1, STEADY], [STEADY]], ids=str)
+def test_a_module_that_was_not_called_never_keeps_the_last_steps_figures(run, skips):
+    model = Calls(
+        lambda m, x: m.first(x) if m.skip else m.second(m.first(x)), first=linear(), second=linear()
+    )
+    run.start_agent()
+    step = trainer(model, torch.rand(4, 8))
+    for number in range(STEADY + 1):
+        model.skip = number in skips
+        step()
+    snapshot = run.finish()
+    seen = (snapshot.rows["second"]["calls"], snapshot.flops("second"), snapshot.flops())
+    counted, unknown = (0, (0, 0), (512, 512)), (None, None, None)
+    assert seen == counted or (seen == unknown and skips == [STEADY])
+
+
+def test_work_that_follows_the_data_is_counted_in_every_step(run):
+    model, batch = Calls(lambda m, x: m.expert(x[x[:, 0] > 0]), expert=linear()), torch.ones(8, 8)
     run.start_agent()
     step = trainer(model, batch)
-    for _ in range(42):
+    for number in range(STEADY + 1):
+        batch[:, 0] = torch.arange(8) <= number % 8
         step()
-    if change == "freeze":
-        model.second.requires_grad_(False)
-    elif change == "longer":
-        batch.data = torch.rand(8, 8)
-    elif change == "skip":
-        model.function = lambda m, x: m.first(x)
-    step()
-    snapshot = run.finish()
-    assert (snapshot["step"], sum(snapshot.flops())) == (43, total)
-    assert snapshot.rows["first"]["time_ns"]["backward"] > 0
-    assert snapshot.rows[""]["trainable"] == (64 if change == "freeze" else 128)
-    if change == "skip":
-        assert (snapshot.rows["second"]["calls"], snapshot.flops("second")) == (0, (0, 0))
+    assert run.finish().flops() == (128 * (STEADY % 8 + 1),) * 2
 
 
 @pytest.mark.parametrize("sizes", [[1] * 8, [4, 4], [5, 1, 2]], ids=str)

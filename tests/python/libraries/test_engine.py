@@ -28,7 +28,7 @@ def rope(kind, **settings):
 
 
 SHORT = {"original_max_position_embeddings": 16}
-WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+WINDOW = {"sliding_window": 32, "use_sliding_window": True, "max_window_layers": 1}
 MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2-untied-fp16": ("gpt2", {"tie_word_embeddings": False, "dtype": torch.float16}),
@@ -40,7 +40,7 @@ MODELS = {
     "llama-dynamic": ("llama", rope("dynamic")),
     "llama-yarn": ("llama", rope("yarn", **SHORT)),
     "llama-llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
-    "mistral": ("mistral", {"sliding_window": 5}),
+    "mistral": ("mistral", {"sliding_window": 32}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", WINDOW),
 }

@@ -1,0 +1,119 @@
+"""Skips counting while a job repeats itself, and brings it back in the step where it does not.
+
+A step is a row of acts: calls of a model, and backward passes. Each is compared with the last
+counted step's before it runs. At the first that differs, the counts so far are taken from that
+step, and the rest is counted.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .graph import Owners, next_number
+from .step import Step
+from .tree import Node
+
+#: Some models choose their work by their data, which only counting can show. These many steps
+#: are counted at the start, and after every sign of that.
+_FIRST_STEPS = 8
+_AFTER_A_SURPRISE = 256
+_LONGEST = 1024
+
+
+@dataclass
+class _Act:
+    signature: object
+    #: The step's counts before this act.
+    counts: tuple[Any, ...]
+    #: Of a call: how many autograd nodes it made, and whose they were.
+    made: int = 0
+    owners: tuple[list[int], list[Node | None]] | None = None
+
+
+class Routine:
+    def __init__(self) -> None:
+        #: The last step that was counted from its start, with its end as the last act.
+        self._known: list[_Act] = []
+        self._recorded: list[_Act] | None = None
+        #: While counting is skipped, where autograd's counter stood at each act so far.
+        self._skipped: list[int] | None = None
+        self._number = 0
+        self._owed = _FIRST_STEPS
+
+    def begin_step(self, step: Step, wanted: bool, sampled: bool) -> None:
+        self._recorded = self._skipped = None
+        if not wanted:
+            self._known = []
+        elif self._known and not (sampled or self._owed):
+            self._skipped = []
+        else:
+            self._owed = max(self._owed - 1, 0)
+            self._recorded = []
+            step.counts = step.follows = True
+
+    def call(self, step: Step, owners: Owners, node: Node, args: Any, kwargs: Any) -> None:
+        if self._recorded is not None or self._skipped is not None:
+            inputs = _outline(args), kwargs and _outline(kwargs)
+            self._act(step, owners, (node, torch.is_grad_enabled(), inputs, node.settings()))
+
+    def backward(self, step: Step, owners: Owners, outputs: Any, builds_graph: bool) -> None:
+        if self._recorded is not None or self._skipped is not None:
+            ends = [getattr(output, "grad_fn", None) for output in outputs]
+            ages = [end and next_number() - end._sequence_nr() for end in ends]
+            self._act(step, owners, (builds_graph, ages))
+
+    def returned(self, step: Step, owners: Owners) -> None:
+        made = next_number() - self._number
+        if self._recorded:
+            self._recorded[-1].made, self._recorded[-1].owners = made, owners.since(self._number)
+        elif self._skipped and made != self._known[len(self._skipped) - 1].made:
+            # The same inputs took another way through the model, and it is too late to count it.
+            self._skipped, self._known, self._owed = None, [], _AFTER_A_SURPRISE
+            step.is_uncountable = True
+
+    def end_step(self, step: Step) -> None:
+        if self._skipped is not None:
+            step.take_counts(self._known[len(self._skipped)].counts)
+        elif self._recorded is not None:
+            acts, known = [*self._recorded, _Act(None, step.copy_of_counts())], self._known
+            alike = [act.signature for act in acts] == [act.signature for act in known]
+            if alike and acts[-1].counts != known[-1].counts:
+                self._owed = _AFTER_A_SURPRISE
+            self._known = acts
+
+    def _act(self, step: Step, owners: Owners, signature: object) -> None:
+        self._number = next_number()
+        if self._recorded is not None:
+            self._recorded.append(_Act(signature, step.copy_of_counts()))
+            if len(self._recorded) > _LONGEST:
+                self._recorded, self._known = None, []
+        elif self._skipped is not None:
+            expected = self._known[len(self._skipped)]
+            if signature == expected.signature:
+                self._skipped.append(self._number)
+                return
+            step.take_counts(expected.counts)
+            for number, act in zip(self._skipped, self._known):
+                if act.owners is not None:
+                    owners.insert(number, *act.owners)
+            self._skipped, self._known = None, []
+
+
+def _outline(value: Any, depth: int = 3) -> object:
+    """All about an argument that may decide the work, which a tensor's values should not."""
+    if isinstance(value, Tensor):
+        # What is known of a nested tensor equals nothing.
+        return object() if value.is_nested else (value.shape, value.requires_grad)
+    if depth and isinstance(value, (tuple, list)):
+        return [_outline(item, depth - 1) for item in value]
+    if depth and isinstance(value, dict):
+        return {key: _outline(item, depth - 1) for key, item in value.items()}
+    if value is None or isinstance(value, (int, float)):
+        return value if isinstance(value, int) else type(value)
+    # A batch may be any object that holds tensors.
+    fields = getattr(value, "__dict__", None) if depth else None
+    return _outline(fields, depth) if type(fields) is dict else type(value)
