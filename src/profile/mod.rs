@@ -154,7 +154,7 @@ impl Profile {
     fn greet(&mut self, id: u32, hello: &Hello) {
         let lag_ns = (self.at_ns as i64).wrapping_sub(hello.clock_ns as i64);
         if let Some(rank) = self.ranks.get_mut(&id) {
-            (rank.hello, rank.lag_ns) = (hello.clone(), lag_ns);
+            (rank.hello, rank.lag_ns, rank.ended) = (hello.clone(), lag_ns, false);
         } else if self.ranks.len() < MAX_RANKS {
             self.ranks.insert(id, Rank::new(hello.clone(), lag_ns));
             self.behind.insert(id);

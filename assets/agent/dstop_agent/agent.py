@@ -8,14 +8,14 @@ import sys
 from collections import deque
 from contextlib import suppress
 from threading import get_ident
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns, sleep
 from typing import Any
 
 import torch
 
 from . import dispatch, figures, host, memory, timeline
 from .backward import Backward
-from .guard import guarded, switch
+from .guard import guarded, is_capturing, switch
 from .link import Link
 from .models import Models
 from .numerics import Numerics
@@ -27,8 +27,9 @@ from .tracker import Tracker
 from .tree import KINDS
 from .updates import Updates
 
-#: Up to this step a change of the job's hooks is looked into at once, and later at the next sample.
+#: For so many steps a change of the job's hooks is looked into at once; later, at the next sample.
 _CLOSE_WATCH = 16
+_DEVICE_PATIENCE_S = 5
 
 
 class Agent:
@@ -37,7 +38,7 @@ class Agent:
         self.models = Models()
         self.tracker = Tracker(self.models, self._before_call)
         self.backward = Backward(self.tracker)
-        self.updates = Updates(self.tracker, self._end_step, lambda: host.rank_and_world()[1])
+        self.updates = Updates(self.tracker, self._end_step)
         #: What libraries have told of the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
         self._pace = Pace()
@@ -46,6 +47,7 @@ class Agent:
         self._peers: tuple[Reporter, Orders] | None = None
         #: Finished steps whose figures the device has yet to deliver.
         self._unread: deque[Step] = deque()
+        self._first_step = 1
         self._plain_overhead_ns = 0
         switch.when_off = self._turned_off
         os.register_at_fork(after_in_child=self._forked)
@@ -63,7 +65,8 @@ class Agent:
         self._device = host.device_of(self.models.nodes)
         if self._device.type not in ("cpu", "cuda"):
             self.models.set_hooks(False, "time", "**")
-        self._begin_step(1)
+        self._first_step = host.steps_done_before(self._socket) + 1
+        self._begin_step(self._first_step)
         leave = guarded(self._leave)
         atexit.register(leave)
         if "multiprocessing.util" in sys.modules:  # whose forked children skip `atexit`
@@ -79,12 +82,17 @@ class Agent:
             except OSError:
                 switch.turn_off()
                 return None
-            reporter = Reporter(link, self.models)
+            reporter = Reporter(link, self.models, self._first_step)
             self._peers = reporter, Orders(link, self.models, kinds, self._hooks_changed)
             reporter.structure(self.updates.optimizers)
             reporter.run(replicas=hello["world"])
             link.send({"status": {"state": "training"}})
         return self._peers
+
+    def steps_done(self) -> int:
+        if self._kernels is None:
+            return host.steps_done_before(self._socket)
+        return self.tracker.step.number - 1
 
     def _activity(self) -> dict[str, Any]:
         """Runs on the link's thread."""
@@ -135,7 +143,8 @@ class Agent:
         began = step.began + step.time_ns
         regions = figures.mark_compiled(self.models.nodes, step, tracker.compiled_outside)
         tracker.compiled_outside = False
-        new_hooks = step.number <= _CLOSE_WATCH and reporter.inventory.may_have_changed()
+        age = step.number - self._first_step
+        new_hooks = age < _CLOSE_WATCH and reporter.inventory.may_have_changed()
         new_work = step.counts and self._pace.note_work(sum(step.flops.values()))
         if step.timeline is not None or regions or new_hooks or new_work or reporter.is_outdated():
             reporter.structure(self.updates.optimizers)
@@ -146,9 +155,9 @@ class Agent:
         fresh = orders.obey(step.number, lambda: self._report(wait=True))
         if fresh:
             self._pace.restart()
-        if step.number == 1:
+        if not age:
             self._introduce(step, reporter)
-        self._begin_step(step.number + 1, None if fresh or step.number == 1 else began)
+        self._begin_step(step.number + 1, None if fresh or not age else began)
 
     def _close(self, step: Step) -> None:
         tracker = self.tracker
@@ -189,19 +198,20 @@ class Agent:
         reporter.run(**self.run_info)
 
     def _report(self, wait: bool) -> None:
-        """Waiting for the device is for when the job is paused or over."""
-        if self._peers is None:
+        """Waiting for the device is for when the job is paused or over, and even then is brief."""
+        if self._peers is None or is_capturing():
             return
         reporter, orders = self._peers
-        if self._device.type == "cuda":
-            if torch.cuda.is_current_stream_capturing():
-                return
-            if wait:
-                torch.cuda.synchronize(self._device)
-        while self._unread and self._unread[0].is_readable():
-            step = self._unread.popleft()
-            reporter.step(step)
-            orders.reported(step.number)
+        deadline = monotonic() + _DEVICE_PATIENCE_S
+        while self._unread:
+            if self._unread[0].is_readable():
+                step = self._unread.popleft()
+                reporter.step(step)
+                orders.reported(step.number)
+            elif wait and monotonic() < deadline:
+                sleep(0.005)
+            else:
+                break
         if wait:
             reporter.counts()
 

@@ -108,4 +108,10 @@ def is_traced() -> bool:
         torch._guards.TracingContext.try_get() is not None
         or torch._C._get_tracing_state() is not None
         or torch.compiler.is_compiling()
+        or is_capturing()
     )
+
+
+def is_capturing() -> bool:
+    """A CUDA graph that is being captured must see no event and no copy of ours."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

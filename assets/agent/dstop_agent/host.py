@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Callable
 
 import torch
@@ -26,6 +27,13 @@ def rank_and_world() -> tuple[int, int]:
     with suppress(KeyError, ValueError):
         return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     return 0, 1
+
+
+def steps_done_before(socket: str) -> int:
+    """By earlier processes of the same job, as in a sweep or after a restart."""
+    with suppress(OSError, ValueError):
+        return int(Path(socket).with_name("steps-done").read_text())
+    return 0
 
 
 def hello(kinds: list[str]) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def _deepspeed(agent: Agent, module: Any) -> None:
 
 def _trainer(agent: Agent, module: Any) -> None:
     def train_begin(handler: Any, arguments: Any, state: Any, *args: Any, **kwargs: Any) -> None:
-        done = agent.tracker.step.number - 1
+        done = agent.steps_done()
         agent.run_info["total_steps"] = max(done + int(state.max_steps - state.global_step), 0)
 
     around(module.CallbackHandler, "on_train_begin", train_begin)

@@ -6,6 +6,7 @@ import json
 import math
 import queue
 import socket
+import sys
 import threading
 from collections import deque
 from contextlib import suppress
@@ -115,8 +116,10 @@ class Link:
                     self._socket.sendall(lines.encode(errors="replace"), flags)
                 if last:
                     return
-        except Exception:
+        except OSError:
             return
+        except Exception as error:
+            print(f"dstop: the agent cannot report, and turns off: {error!r}", file=sys.stderr)
         finally:
             self._lose()
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
+from itertools import chain
 from typing import Any, Callable
 
 import torch
 from torch.nn import Module
 
-from . import pattern, tree
+from . import pattern, tensors, tree
 from .tree import Hook, Node
 
 #: By class, the field that holds the user's model.
@@ -60,12 +61,13 @@ class Models:
         closeness = [(len(set(node.chain) & set(caller.chain)), -len(node.chain)) for node in nodes]
         return [node for node, near in zip(nodes, closeness) if near == max(closeness)]
 
-    def admit(self, module: Module, step: int) -> bool:
-        """Takes in a model that is trained, or that two steps in a row use, as a teacher is.
+    def admit(self, module: Module, inputs: Any, step: int) -> bool:
+        """Takes in a model that gradients pass through, or that every step uses, as a teacher.
 
         An averaged copy that is evaluated now and then stays out, and so renames no path.
         """
-        if not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())):
+        sources = chain(module.parameters(), tensors.within(inputs))
+        if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
             if len(self._passing) > 1000:
                 self._passing.clear()
             last, self._passing[id(module)] = self._passing.get(id(module)), step

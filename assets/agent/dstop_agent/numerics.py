@@ -99,6 +99,7 @@ class Numerics:
         self._norms: dict[int, dict[str, Tensor | None]] = {}
         self._shared_by: dict[int, int] = {}
         self._before: list[tuple[int, Tensor, Tensor]] = []
+        self._without_gradient: list[tuple[int, Tensor]] = []
         self._members: dict[Node, list[int]] = {}
 
     def add_output(self, node: Node, output: Any) -> Tensor | None:
@@ -111,8 +112,12 @@ class Numerics:
     def add_gradient(self, node: Node, gradient: Tensor | None) -> None:
         self.gradients.setdefault(node, _Values()).add(gradient)
 
-    def before_update(self, nodes: list[Node], world: int) -> None:
-        """Call it ahead of clipping; it acts once a step."""
+    def first_non_finite(self) -> Node | None:
+        summaries = ((node, values.read()) for node, values in self.outputs.items())
+        return next((node for node, seen in summaries if seen and seen["non_finite"]), None)
+
+    def before_update(self, nodes: list[Node], world: int, has_gradients: bool) -> None:
+        """Call it ahead of clipping; it acts once a step. A closure's gradients come later."""
         if self._members or not nodes:
             return
         below = tree.parameters_below(nodes)
@@ -125,13 +130,22 @@ class Numerics:
                 if (weight := shares[key]) is None or not weight.is_floating_point():
                     continue
                 self._shared_by[key] = _copies(parameter, world)
-                norms = self._norms[key] = {"weight_norm": _norm(weight)}
-                if (gradient := tensors.local(parameter.grad)) is not None:
-                    norms["grad_norm"] = _norm(gradient)
+                self._norms[key] = {"weight_norm": _norm(weight)}
+                self._without_gradient.append((key, parameter))
                 if can_copy:
                     self._before.append((key, parameter, weight.detach().clone()))
+        if has_gradients:
+            self._take_gradients()
+
+    def _take_gradients(self) -> None:
+        with _unseen():
+            for key, parameter in self._without_gradient:
+                if (gradient := tensors.local(parameter.grad)) is not None:
+                    self._norms[key]["grad_norm"] = _norm(gradient)
+        self._without_gradient = []
 
     def after_update(self) -> None:
+        self._take_gradients()
         with _unseen():
             for key, parameter, before in self._before:
                 after = tensors.local(parameter)

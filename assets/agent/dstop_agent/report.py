@@ -8,6 +8,7 @@ from typing import Any
 
 from . import figures, timeline, tree
 from .foreign import Inventory
+from .host import rank_and_world
 from .link import REPORT_EVERY_S, Link
 from .models import Models
 from .step import Step
@@ -15,7 +16,7 @@ from .tree import KINDS, Node
 
 
 class Reporter:
-    def __init__(self, link: Link, models: Models) -> None:
+    def __init__(self, link: Link, models: Models, first_step: int) -> None:
         self.link = link
         self.inventory = Inventory()
         self._models = models
@@ -29,7 +30,8 @@ class Reporter:
         self._counted = Step(0)
         self._unsent: Step | None = None
         self._counted_at = 0.0
-        self._last_sample = 0
+        self._last_sample = first_step - 1
+        self._non_finite_in: set[str | None] = set()
 
     def run(self, **fields: Any) -> None:
         if news := {k: v for k, v in fields.items() if v is not None and self._run.get(k) != v}:
@@ -80,7 +82,10 @@ class Reporter:
         self._findings = new
 
     def step(self, step: Step) -> None:
-        self.link.report_step(step.row())
+        row = step.row()
+        self.link.report_step(row)
+        if isinstance(row["loss"], str):
+            self._non_finite(step, row["loss"])
         if step.timeline is not None and step.timeline.is_whole:
             self._sample(step, step.timeline.stretches())
         elif step.is_uncountable:
@@ -90,6 +95,23 @@ class Reporter:
             self._unsent = None if same else step
             if not same and monotonic() - self._counted_at >= REPORT_EVERY_S:
                 self.counts()
+
+    def _non_finite(self, step: Step, loss: str) -> None:
+        """Speaks of the first such step, and again once `numerics` can name a module."""
+        origin = step.numerics and step.numerics.first_non_finite()
+        module = origin.path if origin else None
+        if self._non_finite_in - {None} or module in self._non_finite_in:
+            return
+        self._non_finite_in.add(module)
+        message, remedy = (
+            f"the loss of step {step.number} is {loss}",
+            "attach `numerics` to see where",
+        )
+        if origin:
+            message += f"; the first non-finite output is that of `{module or 'the model'}`"
+            remedy = "look at that module's inputs and weights, or lower the learning rate"
+        finding = {"kind": "non_finite", "module": module, "message": message, "remedy": remedy}
+        self.link.send({"finding": {**finding, "rank": rank_and_world()[0]}})
 
     def counts(self) -> None:
         """Few steps are timed, so a change of the counts goes out as a sample of its own."""

@@ -8,6 +8,7 @@ step, and the rest is counted.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .tree import Node
 _FIRST_STEPS = 8
 _AFTER_A_SURPRISE = 256
 _LONGEST = 1024
+_WIDEST = 256
 
 
 @dataclass
@@ -109,11 +111,11 @@ def _outline(value: Any, depth: int = 3) -> object:
         # What is known of a nested tensor equals nothing.
         return object() if value.is_nested else (value.shape, value.requires_grad)
     if depth and isinstance(value, (tuple, list)):
-        return [_outline(item, depth - 1) for item in value]
+        return [_outline(item, depth - 1) for item in value[:_WIDEST]] + [len(value)]
     if depth and isinstance(value, dict):
-        return {key: _outline(item, depth - 1) for key, item in value.items()}
-    if value is None or isinstance(value, (int, float)):
-        return value if isinstance(value, int) else type(value)
+        return {key: _outline(item, depth - 1) for key, item in islice(value.items(), _WIDEST)}
+    if isinstance(value, (int, str)):
+        return value
     # A batch may be any object that holds tensors.
     fields = getattr(value, "__dict__", None) if depth else None
     return _outline(fields, depth) if type(fields) is dict else type(value)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .guard import is_capturing
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
 
@@ -65,6 +67,6 @@ def storages(tensors: Iterable[Any]) -> dict[int, int]:
 
 def to_host(tensor: Tensor) -> Tensor | None:
     """A copy that can be read once the device has finished the step; this never waits for it."""
-    if tensor.is_cuda:
+    if tensor.is_cuda and not is_capturing():
         return tensor.detach().to("cpu", non_blocking=True)
     return tensor.detach().clone() if tensor.is_cpu else None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .guard import is_capturing
 from .tree import Node
 
 PASSES = ("forward", "backward", "recompute")
@@ -27,8 +28,8 @@ class Stretch(NamedTuple):
 
 
 def cuda_event(device: torch.device) -> Any:
-    """Marks a place in the current stream. A graph that is being captured must not see it."""
-    if torch.cuda.is_current_stream_capturing():
+    """Marks a place in the current stream."""
+    if is_capturing():
         return None
     event = torch.cuda.Event(enable_timing=True)
     event.record(torch.cuda.current_stream(device))

@@ -173,12 +173,14 @@ class Tracker:
         if not nodes and next(model.parameters(), None) is None:
             return None
         ignored = is_traced() or torch.utils.data.get_worker_info() is not None
-        if not nodes and not ignored and self.models.admit(model, self.step.number):
+        if not nodes and not ignored and self.models.admit(model, args, self.step.number):
             nodes = self.models.candidates(model, caller)
             self.thread = self.thread or get_ident()
         if ignored or not nodes:
-            place = self.place()
+            # Before training begins any thread gets here, and may find another's call under way.
+            place = self.place()._replace(watching=True)
             self.watching = False
+            self.owners.limit()
             dispatch.intercept(False)
             return place
         if not self.passes:

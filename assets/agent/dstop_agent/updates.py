@@ -6,14 +6,14 @@ import weakref
 from typing import Any, Callable
 
 from . import dispatch
+from .host import rank_and_world
 from .tracker import Place, Tracker
 
 
 class Updates:
-    def __init__(self, tracker: Tracker, end_step: Callable[[], None], world: Callable[[], int]):
+    def __init__(self, tracker: Tracker, end_step: Callable[[], None]) -> None:
         self._tracker = tracker
         self._end_step = end_step
-        self._world = world
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         #: If not, the job updates its weights by hand, and each backward pass makes a step.
         self.has_optimizer = False
@@ -48,9 +48,8 @@ class Updates:
         place = tracker.place()
         tracker.move("optimizer", None)
         if step.numerics is not None:
-            tracker.measure(
-                "numerics", step.numerics.before_update, tracker.models.nodes, self._world()
-            )
+            facts = tracker.models.nodes, rank_and_world()[1], step.micro_batches > 0
+            tracker.measure("numerics", step.numerics.before_update, *facts)
         dispatch.intercept(tracker.watching and step.memory is not None)
         return place
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from types import ModuleType
 from typing import Any, Callable
 
 from torch.compiler import is_dynamo_compiling
@@ -32,4 +33,6 @@ def around(
             if end and token is not None:
                 end(token, result)
 
+    if isinstance(owner, ModuleType):
+        wrapper.__module__ = owner.__name__  # where pickle must find it
     setattr(owner, name, shielded(wrapper))

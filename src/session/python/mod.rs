@@ -5,6 +5,7 @@ mod output;
 mod signals;
 
 use std::ffi::OsString;
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -30,6 +31,7 @@ pub struct PythonJob {
     running: Option<Running>,
     has_source: bool,
     precision: String,
+    steps_done: u64,
     /// What `stop` sent.
     stopped_with: Option<Signal>,
 }
@@ -52,6 +54,7 @@ impl PythonJob {
             running: None,
             has_source: false,
             precision: String::new(),
+            steps_done: 0,
             stopped_with: None,
         }
     }
@@ -120,12 +123,23 @@ impl Launcher for PythonJob {
             (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
                 self.precision.clone_from(precision);
             }
+            (Event::Report(report), _) => {
+                self.steps_done = report.steps.iter().fold(self.steps_done, |n, s| n.max(s.step));
+            }
             (Event::Device(device), Some(running)) if device.peak_flops.is_none() => {
                 if let Some(device) = with_datasheet_peak(device, &self.precision) {
                     running.site.link.event(Some(rank), Event::Device(device));
                 }
             }
             _ => {}
+        }
+    }
+
+    /// A process that takes this one's place, in a sweep or after a restart, counts on from here.
+    fn disconnected(&mut self, _rank: u32) {
+        if let Some(running) = &self.running {
+            let file = running.site.socket.with_file_name("steps-done");
+            let _ = fs::write(file, self.steps_done.to_string());
         }
     }
 

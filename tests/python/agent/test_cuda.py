@@ -27,21 +27,14 @@ class Event:
         return 2 * 1e3 * (later.at - self.at)
 
 
-def test_events_are_read_once_passed_and_nothing_waits_for_the_device_until_the_end(run):
-    waits = []
-
-    def catch_up(device=None):
-        waits.append(device)
-        Event.passed = time.perf_counter()
-
+def test_events_are_read_once_passed_and_training_never_waits_for_them(run):
     run.start_agent()
     from dstop_agent import host
 
     step = trainer(nn.Sequential(linear(), linear()), torch.ones(4, 8))
     host.device_of = lambda nodes: torch.device("cuda", 1)
-    torch.cuda.Event, torch.cuda.synchronize = Event, catch_up
+    torch.cuda.Event, torch.cuda.synchronize = Event, None
     torch.cuda.current_stream = lambda device: None
-    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.get_device_name = lambda device: "NVIDIA H100 80GB HBM3"
     losses = [step() for _ in range(2)]
     early = run.until(lambda: None, lambda now: now["hardware"]["peak_flops"])
@@ -49,9 +42,9 @@ def test_events_are_read_once_passed_and_nothing_waits_for_the_device_until_the_
     Event.passed = time.perf_counter()
     losses.append(step())
     run.until(lambda: None, lambda now: now["step"] == 2)
-    assert waits == []
+    Event.passed = time.perf_counter()
     snapshot = run.finish()
-    assert waits == [torch.device("cuda", 1)] and snapshot.losses == losses
+    assert snapshot.losses == losses
     assert snapshot["ranks"][0]["timeline"]["step"] == 3
     times = snapshot.rows[""]["time_ns"]
     assert times["forward"] == snapshot["phases"]["forward"]["mean"] > 0

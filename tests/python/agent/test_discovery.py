@@ -2,13 +2,15 @@
 
 import copy
 import gc
+import multiprocessing
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from support import Calls, linear, trainer
+from support import Calls, linear, trainer, wait_for
 
 BATCH = torch.ones(4, 8)
 
@@ -172,3 +174,28 @@ def test_a_model_that_the_job_drops_is_freed_and_its_successor_shown(run):
     step()
     snapshot = run.finish()
     assert (snapshot["step"], list(snapshot.rows), snapshot.flops()) == (2, [""], (128, 128))
+
+
+def test_a_frozen_model_that_gradients_pass_through_is_watched(run):
+    model, image = linear().requires_grad_(False), BATCH.clone().requires_grad_()
+    run.start_agent()
+    optimizer = torch.optim.SGD([image], lr=0.1)
+    model(image).sum().backward()
+    optimizer.step()
+    assert run.finish().flops() == (512, 512)
+
+
+def test_processes_that_train_one_after_another_make_one_run(run):
+    def train(outputs):
+        step = trainer(linear(8, outputs), BATCH)
+        for _ in range(3):
+            step()
+
+    run.start_agent()
+    for outputs in (8, 2):
+        process = multiprocessing.get_context("fork").Process(target=train, args=[outputs])
+        process.start()
+        process.join()
+        wait_for(Path(run.socket).with_name("steps-done").exists)
+    snapshot = run.finish()
+    assert (len(snapshot["steps"]), snapshot["step"], snapshot.flops()) == (6, 6, (128, 128))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import signal
 import threading
 
@@ -81,6 +82,7 @@ def test_the_model_copies_pickles_traces_and_scripts_as_before(run):
     for _ in range(2):
         output = model(BATCH)
         assert pickled() == before
+        assert pickle.loads(pickle.dumps(nn.utils.clip_grad_norm_)) is nn.utils.clip_grad_norm_
         with torch.no_grad():
             for twin in (
                 copy.deepcopy(model),
