@@ -25,7 +25,10 @@ ZERO3 = ["parallel.data=2", "parallel.zero=3", "train.micro_batch=2"]
 LAYOUTS = {
     "One rank": ([], ["PyTorch eager"]),
     "ZeRO-3, 2 replicas": (ZERO3, ["FSDP2", "DeepSpeed"]),
-    "1F1B, 2 stages": (["parallel.pipeline=2", "train.micro_batch=1"], ["torch.distributed.pipelining"]),
+    "1F1B, 2 stages": (
+        ["parallel.pipeline=2", "train.micro_batch=1"],
+        ["torch.distributed.pipelining"],
+    ),
 }
 HOOK_SETS = {
     "none": [],
@@ -47,20 +50,32 @@ def turn_seconds(workload: Workload) -> float:
 
 def steps(options: Options) -> None:
     heading("Step time", "Workload", "dstop, ms", "Peer", "Peer, ms", "dstop ÷ peer")
-    for layout, (settings, names) in list(LAYOUTS.items())[: 1 if options.device == "cuda" else None]:
+    for layout, (settings, names) in list(LAYOUTS.items())[
+        : 1 if options.device == "cuda" else None
+    ]:
         for name, workload in options.workloads.items():
             with ExitStack() as stack:
                 run = stack.enter_context(paused_run(workload, *settings, device=options.device))
                 contenders: dict[str, Callable[[float], float]] = {"dstop": run.turn}
                 for peer in names:
-                    contenders[peer] = stack.enter_context(peers.started(peer, workload, options.device))
+                    contenders[peer] = stack.enter_context(
+                        peers.started(peer, workload, options.device)
+                    )
                 turns: dict[str, Turn] = {
-                    who: functools.partial(train, turn_seconds(workload)) for who, train in contenders.items()
+                    who: functools.partial(train, turn_seconds(workload))
+                    for who, train in contenders.items()
                 }
                 times = alternate(turns, options.rounds)
             for peer in names:
                 ours, theirs = times["dstop"], times[peer]
-                row(layout, name, ours.show(1, 1e3), peer, theirs.show(1, 1e3), ours.over(theirs).show(3))
+                row(
+                    layout,
+                    name,
+                    ours.show(1, 1e3),
+                    peer,
+                    theirs.show(1, 1e3),
+                    ours.over(theirs).show(3),
+                )
 
 
 def hooks(options: Options) -> None:
@@ -103,8 +118,15 @@ def generate(options: Options) -> None:
                 ctl("generate", "a", "--tokens=64", *flags)
                 return time.perf_counter() - began
 
-            times = alternate({"on": functools.partial(turn, "--sharded"), "off": turn}, options.rounds)
-        row(name, times["on"].show(0, 1e3), times["off"].show(0, 1e3), times["on"].over(times["off"]).show(1))
+            times = alternate(
+                {"on": functools.partial(turn, "--sharded"), "off": turn}, options.rounds
+            )
+        row(
+            name,
+            times["on"].show(0, 1e3),
+            times["off"].show(0, 1e3),
+            times["on"].over(times["off"]).show(1),
+        )
 
 
 def python_agent(options: Options) -> None:

@@ -72,7 +72,10 @@ def screen() -> None:
             for verb in ("resume", "pause"):
                 run.ctl(verb)
                 time.sleep(5)
-                step, before = run.snapshot()["step"], [*map(cpu_seconds, [viewer, run.process.pid])]
+                step, before = (
+                    run.snapshot()["step"],
+                    [*map(cpu_seconds, [viewer, run.process.pid])],
+                )
                 time.sleep(10)
                 used = map(cpu_seconds, [viewer, run.process.pid])
                 shares = [f"{(now - then) / 10:.2%}" for now, then in zip(used, before)]
@@ -93,7 +96,10 @@ def long_run() -> None:
             while (snapshot := run.snapshot())["step"] < goal:
                 time.sleep(1)
             pids = [snapshot["ranks"][0]["pid"], run.process.pid, viewer]
-            files = [run.folder / "now.json", run.folder / "dstop-runs" / run.name / "recording.jsonl"]
+            files = [
+                run.folder / "now.json",
+                run.folder / "dstop-runs" / run.name / "recording.jsonl",
+            ]
             sizes = [status_mib(pid, "VmRSS") for pid in pids]
             sizes += [file.stat().st_size / MIB for file in files]
             row(f"{snapshot['step']:,}", *(f"{size:.2f}" for size in sizes))
@@ -122,4 +128,8 @@ def large_corpus() -> None:
         if run.returncode:
             raise SystemExit(f"training on the large corpus ended with code {run.returncode}")
         heading("Corpus", "Start to the end of step 1", "Largest process")
-        row("1 GB of text", f"{time.perf_counter() - began:.1f} s", f"{usage.ru_maxrss / 1024:.0f} MiB")
+        row(
+            "1 GB of text",
+            f"{time.perf_counter() - began:.1f} s",
+            f"{usage.ru_maxrss / 1024:.0f} MiB",
+        )

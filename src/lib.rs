@@ -2,8 +2,6 @@
 //!
 //! As a library it has one use: describe a model with `nn`, and hand it to `train`.
 
-#![allow(dead_code, unused_imports)]
-
 mod cli;
 mod config;
 #[cfg(feature = "engine")]

@@ -12,6 +12,8 @@ mod plan;
 mod run;
 mod show;
 mod table;
+#[cfg(test)]
+mod tests;
 mod train;
 
 use std::io::{self, ErrorKind, Write};

@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use group::{Group, Pending};
 pub use link::{Direction, Label, Link};
+use tch::{Kind, Tensor};
 
 use super::Rendezvous;
 use super::device::Hardware;
@@ -68,15 +69,11 @@ impl Groups {
         let without_nccl = world.sum(&[f64::from(!hardware.has_own_gpu())])?[0] > 0.0;
         let nccl = (!without_nccl).then_some(hardware);
         let link = |boundary: u32| -> Result<Link> {
-            let group = |direction| {
-                network.group(
-                    &format!("{direction}/{boundary}/{replica}"),
-                    stage - boundary,
-                    2,
-                    nccl,
-                )
+            let from = |sender| {
+                let name = format!("link/{boundary}/{sender}/{replica}");
+                network.connect(&name, stage - boundary, 2, nccl, Some(sender))
             };
-            Ok(Link::new(group("forward")?, group("backward")?, hardware.device, stages))
+            Ok(Link::new(from(0)?, from(1)?, hardware.device, stages))
         };
         let tied = plan.entries.iter().map(|entry| &entry.stages).filter(|tied| tied.len() > 1);
         let tie = |tied: &Vec<u32>| {
@@ -127,6 +124,18 @@ impl Network {
     }
 
     fn group(&self, name: &str, rank: u32, size: u32, nccl: Option<&Hardware>) -> Result<Group> {
+        self.connect(name, rank, size, nccl, None)
+    }
+
+    /// A group with a `sender` is a pair, and is used for that one's messages only.
+    fn connect(
+        &self,
+        name: &str,
+        rank: u32,
+        size: u32,
+        nccl: Option<&Hardware>,
+        sender: Option<usize>,
+    ) -> Result<Group> {
         if size == 1 {
             return Ok(Group::alone());
         }
@@ -134,11 +143,22 @@ impl Network {
         let store = |backend| self.store.within(&format!("dstop-groups/{name}/{backend}"));
         let gloo = Backend::gloo(&store("gloo")?, rank, size, &self.interface, &self.address)
             .context("the ranks could not connect; across hosts, set GLOO_SOCKET_IFNAME to the interface that joins them")?;
-        let nccl = match nccl.and_then(Hardware::gpu) {
-            Some(gpu) => Some(gpu.nccl(&store("nccl")?, rank, size, self.one_host)?),
-            None => None,
+        let Some((device, gpu)) = nccl.and_then(|it| Some((it.device, it.gpu()?))) else {
+            return Ok(Group::new(rank, size, gloo, None));
         };
-        Ok(Group::new(rank, size, gloo, nccl))
+        let nccl = gpu.nccl(&store("nccl")?, rank, size, self.one_host)?;
+        let group = Group::new(rank, size, gloo, Some(nccl));
+        // NCCL connects at first use and may then wait for the whole GPU, which in the middle of
+        // a step could hold a send that waits for the peer.
+        let token = Tensor::zeros([1], (Kind::Float, device));
+        let first_use = match sender {
+            None => group.all_reduce(&token),
+            Some(sender) if sender == rank => group.send(&token, 1 - rank),
+            Some(sender) => group.receive(&token, sender),
+        };
+        drop(first_use?.finish()?);
+        gpu.finish()?;
+        Ok(group)
     }
 }
 

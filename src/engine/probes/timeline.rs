@@ -1,6 +1,6 @@
 //! A tape as spans: coarse ones for the Timeline view, nested ones for a trace.
 
-use super::tape::Tape;
+use super::tape::{Place, Tape};
 use crate::engine::nn::Tree;
 use crate::protocol::{Phase, Span, TraceSpan};
 
@@ -37,7 +37,7 @@ pub fn trace(tape: &Tape, tree: &Tree, step: u64) -> Vec<TraceSpan> {
     let mut spans =
         vec![TraceSpan { time_ns: tape.time_ns(), ..span(format!("step {step}"), None, 0) }];
     // The spans that are open, outermost first: the phase's, which has no node, then the modules'.
-    let mut open: Vec<((Phase, Option<u32>, Option<usize>), usize)> = Vec::new();
+    let mut open: Vec<(Place, usize)> = Vec::new();
     for segment in &tape.segments {
         let (phase, micro_batch) = (segment.place.phase, segment.place.micro_batch);
         let modules = segment.place.module.into_iter().flat_map(|node| tree.lineage(node));
@@ -47,14 +47,15 @@ pub fn trace(tape: &Tape, tree: &Tree, step: u64) -> Vec<TraceSpan> {
             wanted.push(None);
         }
         for (depth, node) in wanted.iter().rev().copied().enumerate() {
-            if open.get(depth).is_none_or(|held| held.0 != (phase, micro_batch, node)) {
+            let place = Place::new(phase, micro_batch, node);
+            if open.get(depth).is_none_or(|held| held.0 != place) {
                 let name = match (node, micro_batch) {
                     (Some(node), _) => tree.nodes[node].path.clone(),
                     (None, Some(micro_batch)) => format!("{} {micro_batch}", phase.name()),
                     (None, None) => phase.name().into(),
                 };
                 open.truncate(depth);
-                open.push(((phase, micro_batch, node), spans.len()));
+                open.push((place, spans.len()));
                 spans.push(span(name, Some(phase), segment.start_ns));
             }
             spans[open[depth].1].time_ns += segment.time_ns;
