@@ -1,8 +1,9 @@
 //! `dstop ctl`: everything a key can do, from a script.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::ValueHint;
+use clap::{Subcommand, ValueHint};
 use serde_json::json;
 
 use super::flags::output_file;
@@ -15,6 +16,9 @@ use crate::session::client::Client;
 use crate::session::wire::Ask;
 use crate::text::printable;
 use crate::{export, units};
+
+/// No name holds this character.
+const SHIELD: &str = "/";
 
 #[derive(clap::Args)]
 #[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
@@ -29,7 +33,7 @@ pub struct Args {
     json: bool,
 }
 
-#[derive(clap::Subcommand)]
+#[derive(Subcommand)]
 enum Verb {
     /// List every hook
     Hooks,
@@ -96,7 +100,7 @@ enum Verb {
 }
 
 pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
-    let connect = || Client::connect(&name);
+    let connect = || Client::connect(name.strip_prefix(SHIELD).unwrap_or(&name));
     let command = match verb {
         Verb::Hooks if json => return print(&format!("{:#}\n", json!(connect()?.hooks()?))),
         Verb::Hooks => return print(&hook_table(connect()?.hooks()?)),
@@ -124,6 +128,18 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Stop => Command::Stop,
     };
     print_answer(&connect()?.request(&Ask::Command { ticket: 0, command })?, json)
+}
+
+/// clap takes any verb for the verb, even in the name's place, as with a run of `resume.toml`.
+pub fn shield_name(words: &mut [OsString]) {
+    let is_verb = |word: &OsString| word.to_str().is_some_and(Verb::has_subcommand);
+    let mut plain = words.iter_mut().filter(|word| *word != "--json");
+    if let (Some(name), Some(verb)) = (plain.next(), plain.next())
+        && is_verb(name)
+        && is_verb(verb)
+    {
+        *name = format!("{SHIELD}{}", name.display()).into();
+    }
 }
 
 fn temperature(text: &str) -> Result<f64, &'static str> {

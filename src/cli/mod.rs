@@ -152,19 +152,25 @@ fn definition(workload: Workload) -> clap::Command {
     })
 }
 
+fn parse(workload: Workload) -> Result<clap::ArgMatches, Failure> {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let first = words.get(1).cloned().unwrap_or_default();
+    if first == "ctl" {
+        ctl::shield_name(&mut words[2..]);
+    }
+    let error = match definition(workload).try_get_matches_from(words) {
+        Ok(matches) => return Ok(matches),
+        Err(error) => error,
+    };
+    let is_flag = first.as_encoded_bytes().starts_with(b"-");
+    if !is_flag && first != "help" && Cli::command().find_subcommand(&first).is_none() {
+        refuse_mistaken_command(first.as_ref())?;
+    }
+    error.exit()
+}
+
 fn run(workload: Workload) -> Result<(), Failure> {
-    let matches =
-        definition(workload).try_get_matches().or_else(|error| -> Result<_, Failure> {
-            let first = std::env::args_os().nth(1).unwrap_or_default();
-            let word = first.to_string_lossy();
-            if !word.starts_with('-')
-                && word != "help"
-                && Cli::command().find_subcommand(&first).is_none()
-            {
-                refuse_mistaken_command(first.as_ref())?;
-            }
-            error.exit()
-        })?;
+    let matches = parse(workload)?;
     if let Some(name) = matches.subcommand_name().filter(|name| BUILT_IN_ONLY.contains(name))
         && workload == Workload::Custom
     {

@@ -75,6 +75,9 @@ impl Journal {
 }
 
 pub fn stamp(rank: Option<u32>, event: Event) -> Record {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    Record { at_ns: since_epoch.as_nanos() as u64, rank, event }
+    Record { at_ns: unix_ns(), rank, event }
+}
+
+pub fn unix_ns() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64
 }

@@ -34,6 +34,7 @@ fn without_a_run_there_is_nothing_to_list_or_control() {
     let sandbox = Sandbox::new();
     assert_eq!(sandbox.dstop(&["ls"]).ok(), "");
     assert!(sandbox.dstop(&["attach"]).fails(1).contains("no live runs"));
+    assert!(sandbox.dstop(&["ctl", "resume", "stop"]).fails(1).contains("is named `resume`"));
     let message = sandbox.dstop(&["ctl", "\x1b[2Jx", "hooks"]).fails(1);
     assert!(message.contains(r"no live run is named `\x1b[2Jx`"), "{message}");
 }

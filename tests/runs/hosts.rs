@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use rustix::process::Signal;
+use serde_json::Value;
 
 use crate::support::{
     DSTOP, ENDLESS, GRID, Run, Sandbox, findings, finish, rank_pids, signal, wait_for,
@@ -18,18 +19,19 @@ struct Hosts<'a> {
 impl<'a> Hosts<'a> {
     /// `None` on a machine that does not let its users make namespaces.
     fn new(sandbox: &'a Sandbox) -> Option<Self> {
-        let probe = "unshare -rn ip link add type veth && command -v nsenter";
+        let probe = "unshare -rnu ip link add type veth && command -v nsenter";
         if !Command::new("sh").args(["-c", probe]).output().unwrap().status.success() {
             eprintln!("skipped: `{probe}` fails on this machine");
             return None;
         }
         let mut hosts = Self { sandbox, holders: Vec::new() };
-        hosts.hold(sandbox.program("unshare"), &["-rn"]);
-        hosts.hold(hosts.on(0, "unshare"), &["-n"]);
+        hosts.hold(sandbox.program("unshare"), &["-rnu"]);
+        hosts.hold(hosts.on(0, "unshare"), &["-nu"]);
         let second = hosts.holders[1].pid();
         hosts.shell(0, &format!("ip link add wire type veth peer name wire netns {second}"));
         for host in 0..2 {
             hosts.shell(host, &format!("ip address add 10.9.0.{}/24 dev wire", host + 1));
+            hosts.shell(host, &format!("hostname host{host}"));
             hosts.shell(host, "ip link set wire up && ip link set lo up");
         }
         Some(hosts)
@@ -45,7 +47,7 @@ impl<'a> Hosts<'a> {
     fn on(&self, host: usize, program: &str) -> Command {
         let mut command = self.sandbox.program("nsenter");
         let target = self.holders[host].pid().to_string();
-        command.args(["--preserve-credentials", "-U", "-n", "-t", &target, program]);
+        command.args(["--preserve-credentials", "-U", "-n", "-u", "-t", &target, program]);
         command
     }
 
@@ -100,9 +102,15 @@ fn rank_0s_host_shows_and_controls_the_whole_job() {
     assert!(leader.hooks().iter().all(|[owner, ..]| owner != "user"));
     leader.ctl(&["trace", "trace.json"]).ok();
     let trace = sandbox.json("trace.json");
-    assert!(
-        trace["traceEvents"].as_array().unwrap().iter().any(|e| e["ph"] == "X" && e["pid"] == 1)
-    );
+    let [(start_0, end_0), (start_1, end_1)] = [0, 1].map(|rank| {
+        let mut events = trace["traceEvents"].as_array().unwrap().iter();
+        let is_step = |name: &Value| name.as_str().unwrap().starts_with("step ");
+        let step = events.find(|e| e["pid"] == rank && is_step(&e["name"])).unwrap();
+        let start = step["ts"].as_f64().unwrap();
+        (start, start + step["dur"].as_f64().unwrap())
+    });
+    // Replicas meet in every step, so on aligned clocks their steps overlap (to within 20 ms).
+    assert!(start_0.max(start_1) < end_0.min(end_1) + 20_000.0);
 
     hosts.shell(1, "ip link set wire down");
     leader.snapshot_when("a stall", |now| findings(now, "stall").iter().any(|s| s["rank"] == 1));
@@ -119,8 +127,8 @@ fn rank_0s_host_shows_and_controls_the_whole_job() {
 fn a_death_on_either_host_ends_both() {
     type Victim = fn(&[Run; 2], &[u32]) -> u32;
     let deaths: [(Victim, usize, &str); 3] = [
-        (|_, ranks| ranks[1], 0, "error: rank 1 was killed by SIGKILL"),
-        (|parents, _| parents[1].pid(), 0, "error: rank 1 stopped answering"),
+        (|_, ranks| ranks[1], 0, "error: rank 1 on host1 was killed by SIGKILL"),
+        (|parents, _| parents[1].pid(), 0, "error: rank 1 on host1 stopped answering"),
         (|parents, _| parents[0].pid(), 1, "error: lost contact with rank 0's host"),
     ];
     for (victim, witness, account) in deaths {

@@ -132,3 +132,16 @@ fn a_closed_output_does_not_end_the_run() {
     assert!(status.success());
     assert_eq!(sandbox.json("end.json")["step"], 4);
 }
+
+#[test]
+fn a_snapshot_that_cannot_be_written_fails_the_run_but_is_not_lost() {
+    let sandbox = Sandbox::tiny();
+    sandbox.write("out/keep", "");
+    let mut run = sandbox.start("a", &[&ENDLESS[..], &["--snapshot=out/end.json"]].concat());
+    run.after_steps(1);
+    std::fs::remove_dir_all(sandbox.path("out")).unwrap();
+    sandbox.write("out", "a file in the folder's place");
+    assert!(run.ctl(&["stop"]).fails(1).contains("end.json"));
+    assert_eq!(run.wait(), Some(1));
+    assert!(sandbox.json("dstop-runs/a/snapshot.json")["step"].as_u64() >= Some(1));
+}

@@ -2,6 +2,7 @@
 
 use rustix::process::Signal;
 
+use crate::support::custom::example;
 use crate::support::terminal::Terminal;
 use crate::support::{ENDLESS, Sandbox, alive, rank_pids, signal, wait_until_dead};
 
@@ -159,5 +160,27 @@ fn bad_input_never_opens_the_screen() {
         terminal.assert_restored();
         let text = terminal.text();
         assert!(text.starts_with("error: ") && text.contains(named), "{text}");
+    }
+}
+
+#[test]
+fn a_panic_or_a_libtorch_error_in_a_program_of_ones_own_is_readable_afterwards() {
+    let program = example("cases");
+    for (case, cause) in [("panic", "the planted panic"), ("bad-shapes", "cannot be multiplied")] {
+        let (sandbox, case) = (Sandbox::new(), format!("CASE={case}"));
+        let command = ["env", &case, program.to_str().unwrap(), "--set=train.global_batch=8"];
+        let mut terminal = sandbox.terminal_of(300, 40, &command);
+        terminal.wait_for("failed");
+        if terminal.is_full_screen() {
+            terminal.press("q");
+        }
+        assert_eq!(terminal.wait(), 1);
+        terminal.assert_restored();
+        let text = terminal.text();
+        assert!(
+            text.starts_with("error: rank 0 failed in step 2") && text.contains(cause),
+            "{text}"
+        );
+        wait_until_dead(&rank_pids(&sandbox.json("dstop-runs/cases/snapshot.json")));
     }
 }

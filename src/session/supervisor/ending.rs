@@ -12,19 +12,20 @@ use crate::protocol::{Answer, Event};
 use crate::session::home::Home;
 use crate::session::launcher::{Ending, Kind, Link};
 
-/// How long the end of a run waits for streams that a stray grandchild may be holding open.
+/// How long the end of a run waits on a quiet stream, which a stray grandchild may be holding open.
 const DRAIN: Duration = Duration::from_secs(1);
 
 impl Supervisor<'_> {
     /// Takes in what the sources sent before they ended.
     pub(super) fn drain(&mut self, inbox: &Receiver<Inbound>, link: &Link) {
         let began = Instant::now();
-        while (link.is_reading() && began.elapsed() < DRAIN)
-            || (!inbox.is_empty() && began.elapsed() < DRAIN * 10)
-        {
-            if let Ok(message) = inbox.recv_deadline(began + DRAIN) {
-                self.handle(message);
+        let mut deadline = began + DRAIN;
+        while (link.is_reading() || !inbox.is_empty()) && began.elapsed() < DRAIN * 10 {
+            let Ok(message) = inbox.recv_deadline(deadline) else { break };
+            if matches!(message, Inbound::Said { event: Event::Report(_), .. }) {
+                deadline = Instant::now() + DRAIN;
             }
+            self.handle(message);
         }
     }
 

@@ -33,7 +33,7 @@ use crate::protocol::{Answer, Command, Event, Hello, Order};
 
 const TICK: Duration = Duration::from_millis(200);
 /// When this fills, sockets do, and then ranks drop samples; nothing grows without bound.
-const INBOX: usize = 1024;
+const INBOX: usize = 128;
 
 pub enum Inbound {
     Source { peer: PeerId, hello: Hello, orders: Sender<Order> },

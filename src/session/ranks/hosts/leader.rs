@@ -9,10 +9,11 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, never, unbo
 
 use super::pipe::Pipe;
 use super::place::JOIN_TIMEOUT;
-use super::{Down, Join, Place, Up, Welcome, poll_interval};
+use super::{Down, Join, Place, Up, Welcome, clock, poll_interval};
 use crate::engine::{Job, Store};
 use crate::failure::Failure;
 use crate::protocol::{Event, Order};
+use crate::session::journal::unix_ns;
 use crate::session::launcher::{Ending, Link, Stop};
 use crate::session::ranks::fates::Exit;
 use crate::session::supervisor::{Inbound, PeerId};
@@ -104,7 +105,11 @@ impl Relay {
                     .event(None, Event::Log(format!("waiting for {} to join", self.missing())));
             }
             self.exchange(&store).context("lost contact with the job's store")?;
-            match self.ending.recv_timeout(poll_interval(self.place.world)) {
+            let mut pause = poll_interval(self.place.world);
+            if !welcomed {
+                clock::publish(&store, std::mem::take(&mut pause))?;
+            }
+            match self.ending.recv_timeout(pause) {
                 Err(RecvTimeoutError::Timeout) => {}
                 ending => break ending?,
             }
@@ -207,7 +212,9 @@ impl Member {
     fn deliver(&mut self, rank: u32, message: Up, link: &Link) -> Option<Exit> {
         let peer = self.peer;
         link.send(match message {
-            Up::Said(Event::Hello(hello)) => {
+            Up::Said(Event::Hello(mut hello)) => {
+                // As if it had taken no time to get here.
+                hello.clock_ns = unix_ns().wrapping_add_signed(self.join.ahead_ns);
                 let (orders, receiver) = unbounded();
                 self.orders = receiver;
                 Inbound::Source { peer, hello, orders }

@@ -5,11 +5,11 @@ use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, bounded, never, select, tick, unbounded};
+use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
 use signal_hook::consts::SIGINT;
 
 use super::pipe::Pipe;
-use super::{Down, Join, Place, Up, Welcome, poll_interval};
+use super::{Down, Join, Place, Up, Welcome, clock, poll_interval};
 use crate::engine::{Job, Launch, Prepared};
 use crate::failure::Failure;
 use crate::protocol::Event;
@@ -43,13 +43,12 @@ pub fn run(place: Place, job: Job) -> Ending {
     let signals = stop_signals();
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
     let (up, up_queue) = bounded(256);
-    let (down_sender, mut down) = unbounded();
+    let (down_sender, down) = unbounded();
     let (relay_place, join) = (place.clone(), Join::new(&job));
     thread::spawn(move || {
-        if let Err(error) = relay(&relay_place, &join, &up_queue, &down_sender) {
-            let _ = down_sender.send(Down::End(Err(error.downcast().unwrap_or_else(|_| {
-                Failure::run("lost contact with rank 0's host; its output may say why")
-            }))));
+        if let Err(error) = relay(&relay_place, join, &up_queue, &down_sender) {
+            let lost = |_| Failure::run("lost contact with rank 0's host; its output may say why");
+            let _ = down_sender.send(Err(error.downcast().unwrap_or_else(lost)));
         }
     });
     let stream = Arc::<OnceLock<_>>::default();
@@ -68,16 +67,19 @@ pub fn run(place: Place, job: Job) -> Ending {
     let (ticks, mut interrupted) = (tick(Duration::from_millis(100)), false);
     loop {
         select! {
-            recv(down) -> message => match message {
-                Ok(Down::End(ending)) => return ending,
-                Ok(Down::Welcome(welcome)) => {
+            recv(down) -> message => match message.map_err(|_| Failure::run("the relay failed"))?? {
+                // Once for each host is enough: launchers merge the output of its ranks.
+                Down::End(Err(failure)) if member.place.local_rank > 0 => {
+                    return Err(Failure { message: String::new(), ..failure });
+                }
+                Down::End(ending) => return ending,
+                Down::Welcome(welcome) => {
                     member.welcome = Some(welcome);
                     member.preparing = Some(prepare(member.job.clone(), Arc::new(drop), || ()));
                 }
-                Ok(Down::Order(order)) => {
+                Down::Order(order) => {
                     let _ = member.stream.get().map(|stream| wire::write(stream, &order));
                 }
-                Err(_) => down = never(),
             },
             recv(signals) -> signal => {
                 let at_once = signal == Ok(SIGINT) && std::mem::replace(&mut interrupted, true);
@@ -163,18 +165,19 @@ fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up
 /// On a thread of its own, because the store blocks for as long as the network is down.
 fn relay(
     place: &Place,
-    join: &Join,
+    mut join: Join,
     queue: &Receiver<Up>,
-    down: &Sender<Down>,
+    down: &Sender<Result<Down, Failure>>,
 ) -> anyhow::Result<()> {
     let store = place.store()?;
-    store.set(&Join::key(place.rank), &serde_json::to_vec(join)?)?;
+    join.ahead_ns = clock::measure(&store)?;
+    store.set(&Join::key(place.rank), &serde_json::to_vec(&join)?)?;
     let (mut outgoing, mut incoming) =
         (Pipe::new(&join.token, "up"), Pipe::new(&join.token, "down"));
     let mut last_alive = Instant::now();
     loop {
         for message in incoming.receive(&store)? {
-            let _ = down.send(message);
+            let _ = down.send(Ok(message));
         }
         while outgoing.has_room() {
             match queue.try_recv() {

@@ -1,6 +1,7 @@
 //! `dstop rank`: a job on several hosts. Rank 0's process leads: it is the supervisor. Every other
 //! is a member: it starts its rank as a child, and relays events and orders through c10d's store.
 
+mod clock;
 pub mod leader;
 pub mod member;
 mod pipe;
@@ -25,6 +26,8 @@ struct Join {
     /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
     token: String,
     host: String,
+    /// How far its clock is ahead of rank 0's.
+    ahead_ns: i64,
     settings: BTreeMap<String, Value>,
 }
 
@@ -65,6 +68,7 @@ impl Join {
         Self {
             token: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
             host: rustix::system::uname().nodename().to_string_lossy().into(),
+            ahead_ns: 0,
             settings: shared_settings(job),
         }
     }
