@@ -37,14 +37,21 @@ fn write_page(command: &Command, page: &mut Vec<u8>) -> io::Result<()> {
 
 fn write_commands(parent: &Command, page: &mut Vec<u8>) -> io::Result<()> {
     for command in parent.get_subcommands().filter(|command| !command.is_hide_set()) {
-        let title = command.get_bin_name().unwrap_or(command.get_name());
-        let help = command.clone().help_template("{about}\n\n{usage}\n\n{all-args}").render_help();
-        writeln!(page, ".SS {title}\n.nf")?;
-        for line in help.to_string().lines() {
-            writeln!(page, "\\&{}", line.replace('\\', "\\e").replace('-', "\\-"))?;
+        let usage = command.clone().render_usage().to_string();
+        let usage = usage.trim_start_matches("Usage: ").lines().next().unwrap_or_default();
+        writeln!(page, ".SS\n{}", roff(usage))?;
+        writeln!(page, "{}", roff(command.get_about().cloned().unwrap_or_default()))?;
+        for argument in command.get_arguments().filter(|it| it.get_id() != "help") {
+            if let Some(help) = argument.get_help().filter(|_| !argument.is_hide_set()) {
+                writeln!(page, ".TP\n.B {}\n{}", roff(argument), roff(help))?;
+            }
         }
-        writeln!(page, ".fi")?;
         write_commands(command, page)?;
     }
     Ok(())
+}
+
+/// One line that roff reads as text.
+fn roff(text: impl ToString) -> String {
+    format!("\\&{}", text.to_string().replace('\\', "\\e").replace('-', "\\-").replace('\n', " "))
 }

@@ -203,6 +203,15 @@ fn bare(flags: &train::Flags) -> Result<(), Failure> {
 /// Any first word that is no command is taken for a config, so a slip needs its own message.
 fn refuse_mistaken_command(file: &Path) -> Result<(), Failure> {
     let word = file.to_string_lossy();
+    let instead = match file.extension().and_then(|extension| extension.to_str()) {
+        Some("py") => Some(format!("dstop run -- python {word}")),
+        Some("jsonl") => Some(format!("dstop show {word}")),
+        _ if word == "train" && !file.is_file() => Some("dstop train.toml".into()),
+        _ => None,
+    };
+    if let Some(instead) = instead {
+        return Err(Failure::usage(format!("`{word}` is no config; did you mean `{instead}`?")));
+    }
     if file.exists() || word.contains(['.', '/']) {
         return Ok(());
     }

@@ -20,7 +20,7 @@ pub struct Flags {
     #[command(flatten)]
     run: RunFlags,
     /// Train until this step, whatever the config says
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
     /// Override one setting; may be repeated
     #[arg(long, value_name = "TABLE.KEY=VALUE")]

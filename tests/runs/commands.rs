@@ -15,6 +15,8 @@ fn slips_are_usage_errors_with_a_remedy() {
         (&["atach"][..], "did you mean `attach`?"),
         (&["--headless", "demo"], "flags go after the command"),
         (&["ctrl", "x", "hooks"], "did you mean `ctl`?"),
+        (&["train.py", "--lr", "3"], "`dstop run -- python train.py`"),
+        (&["train", "train.toml"], "did you mean `dstop train.toml`?"),
         (&["--headless"], "name a config"),
         (&["demo", "--name", "../up"], "a name has at most"),
         (&["ctl", "x", "pase"], "pause"),

@@ -40,7 +40,7 @@ struct Fate {
     host: Option<String>,
     connected: bool,
     heard: Option<Instant>,
-    loaded: bool,
+    state: State,
     done: bool,
     activity: Activity,
     output: VecDeque<String>,
@@ -58,8 +58,11 @@ impl Fates {
         fate.heard = Some(Instant::now());
         match event {
             Event::Hello(hello) => (fate.connected, fate.host) = (true, Some(hello.host.clone())),
-            Event::Status(status) => fate.loaded |= status.state != State::Loading,
-            Event::Activity(activity) => fate.activity = activity.clone(),
+            Event::Status(status) => fate.state = status.state,
+            Event::Activity(activity) => {
+                let step = activity.step.max(fate.activity.step);
+                fate.activity = Activity { step, ..activity.clone() };
+            }
             Event::Report(report) => {
                 // Heartbeats lag behind steps that are quicker than they are.
                 if let Some(last) = report.steps.last().filter(|s| s.step >= fate.activity.step) {
@@ -93,7 +96,7 @@ impl Fates {
 
     /// Whether any rank has got past loading, and so may have something to save.
     pub fn loaded(&self) -> bool {
-        self.ranks.iter().any(|fate| fate.loaded)
+        self.ranks.iter().any(|fate| fate.state != State::Loading)
     }
 
     pub fn verdict(&mut self, now: Instant) -> Option<Ending> {
@@ -180,10 +183,14 @@ impl Fate {
 
     fn place(&self) -> String {
         let Activity { step, module, waiting } = &self.activity;
-        let when = match () {
-            () if self.done => return "after its last step".into(),
-            () if !self.loaded => return "while loading".into(),
-            () => format!("in step {}", step.max(&1)),
+        let completed = step.saturating_sub(1);
+        let when = match self.state {
+            _ if self.done => return "after its last step".into(),
+            State::Loading => return "while loading".into(),
+            State::Paused => return format!("while paused after step {completed}"),
+            State::Saving => return format!("while saving after step {completed}"),
+            State::Generating => format!("while generating after step {completed}"),
+            _ => format!("in step {}", completed + 1),
         };
         match (module.as_deref(), waiting) {
             (Some(""), _) => format!("{when}, last seen in the root module"),

@@ -78,13 +78,13 @@ impl Console {
         self.next_look = now + interval.max(now.elapsed() * 200).min(Duration::from_secs(30));
     }
 
-    pub fn close(mut self, snapshot: &Snapshot, well: bool) {
+    /// Returns the thread that is still printing the last lines.
+    pub fn close(mut self, snapshot: &Snapshot, well: bool) -> JoinHandle<()> {
         self.report(snapshot);
         if well {
             self.print(plain::closing_line(snapshot));
         }
-        drop(self.lines);
-        let _ = self.printer.join();
+        self.printer
     }
 
     fn report(&mut self, snapshot: &Snapshot) {

@@ -1,6 +1,7 @@
 //! The last moments of a run: its last events, its files, and a word to everybody who waits.
 
 use std::path::PathBuf;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
@@ -52,6 +53,7 @@ impl Supervisor<'_> {
                 ending = both(ending, export::write_snapshot(&file, &snapshot));
             }
         }
+        let printer = self.console.map(|console| console.close(&snapshot, ending.is_ok()));
         // The name is free before anybody hears of the end, so a script can start the next run.
         drop(home);
         inbox.try_iter().take(INBOX).for_each(|message| {
@@ -71,9 +73,7 @@ impl Supervisor<'_> {
             self.clients.reply(asker, Err(failure), &mut self.journal);
         }
         self.clients.close(&ending, &mut self.journal);
-        if let Some(console) = self.console {
-            console.close(&snapshot, ending.is_ok());
-        }
+        let _ = printer.map(JoinHandle::join);
         ending
     }
 }

@@ -131,11 +131,11 @@ impl Supervisor<'_> {
                 continue;
             }
             self.next_tick = now + TICK;
-            if let Some(ending) = self.launcher.poll() {
-                return ending;
-            }
             for event in self.stalls.check(now) {
                 self.record(None, event);
+            }
+            if let Some(ending) = self.launcher.poll() {
+                return ending;
             }
             self.answer();
             if let Some(console) = &mut self.console {

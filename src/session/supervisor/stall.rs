@@ -23,6 +23,8 @@ pub struct StallWatch {
     recent: VecDeque<Duration>,
     last_reported: u64,
     last_check: Instant,
+    /// A rank has vanished: that is no stall, though its peers now wait for each other.
+    broken: bool,
     /// The ranks in the standing findings, and when those were raised.
     raised: Option<(Vec<Option<u32>>, Instant)>,
 }
@@ -43,6 +45,7 @@ impl StallWatch {
             recent: VecDeque::new(),
             last_reported: 0,
             last_check: now,
+            broken: false,
             raised: None,
         }
     }
@@ -52,6 +55,8 @@ impl StallWatch {
         let pulse = self.ranks.entry(rank).or_insert(fresh);
         pulse.heard = now;
         match event {
+            // A job that restarts its ranks counts its steps anew.
+            Event::Hello(_) => (self.broken, self.step, self.last_reported) = (false, 0, 0),
             Event::Status(status) => pulse.state = status.state,
             Event::Done | Event::Failed(_) => pulse.state = State::Finished,
             Event::Activity(activity) => {
@@ -71,11 +76,15 @@ impl StallWatch {
     }
 
     pub fn forget(&mut self, rank: u32) {
-        self.ranks.remove(&rank);
+        let pulse = self.ranks.remove(&rank);
+        self.broken |= pulse.is_some_and(|pulse| pulse.state != State::Finished);
     }
 
     /// The findings to raise or clear. To be called several times a second.
     pub fn check(&mut self, now: Instant) -> Vec<Event> {
+        if self.broken {
+            return Vec::new();
+        }
         // After a gap of its own, as with Ctrl-Z, the supervisor cannot tell who else had one.
         let blind = now - std::mem::replace(&mut self.last_check, now) > SILENCE;
         if blind || self.ranks.values().any(|pulse| pulse.state != State::Training) {
@@ -252,6 +261,13 @@ mod tests {
     fn ranks_that_all_wait_blame_nobody() {
         let events = Scene::new(State::Training, 1).pass(5, 5, ["reduce"; 3]);
         assert_eq!(only_finding(&events).rank, None);
+    }
+
+    #[test]
+    fn the_peers_of_a_dead_rank_are_not_said_to_wait_for_each_other() {
+        let mut scene = Scene::new(State::Training, 1);
+        scene.watch.forget(2);
+        assert_eq!(scene.pass(60, 5, ["reduce", "reduce", SILENT]), []);
     }
 
     #[test]
