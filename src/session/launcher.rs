@@ -3,6 +3,7 @@
 use std::io::{BufReader, Read};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use crossbeam_channel::{Sender, TrySendError};
@@ -81,8 +82,17 @@ pub struct Site {
 pub struct Link {
     inbox: Sender<Inbound>,
     supervisor: thread::ThreadId,
-    /// Each reading thread holds a count of the inner pointer.
-    readers: Arc<Arc<()>>,
+    readers: Arc<AtomicUsize>,
+}
+
+/// Held by a thread for as long as it may have events to deliver.
+pub(super) struct Reading(Link);
+
+impl Drop for Reading {
+    fn drop(&mut self) {
+        self.0.readers.fetch_sub(1, Ordering::SeqCst);
+        self.0.wake();
+    }
 }
 
 impl Link {
@@ -102,11 +112,10 @@ impl Link {
 
     /// Turns a stream into log lines. The run's end waits briefly for the stream's.
     pub fn capture(&self, rank: Option<u32>, stream: impl Read + Send + 'static) {
-        let (link, reading) = (self.clone(), self.reading());
+        let reading = self.reading();
         thread::spawn(move || {
-            for_each_line(stream, |line| link.event(rank, Event::Log(line)));
+            for_each_line(stream, |line| reading.0.event(rank, Event::Log(line)));
             drop(reading);
-            link.wake();
         });
     }
 
@@ -124,13 +133,13 @@ impl Link {
         }
     }
 
-    /// Held by a thread for as long as it may have events to deliver.
-    pub(super) fn reading(&self) -> Arc<()> {
-        Arc::clone(&*self.readers)
+    pub(super) fn reading(&self) -> Reading {
+        self.readers.fetch_add(1, Ordering::SeqCst);
+        Reading(self.clone())
     }
 
     pub(super) fn is_reading(&self) -> bool {
-        Arc::strong_count(&*self.readers) > 1
+        self.readers.load(Ordering::SeqCst) > 0
     }
 }
 

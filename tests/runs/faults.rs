@@ -36,7 +36,10 @@ fn a_rank_that_dies_while_paused_ends_the_run_too() {
     let pids = rank_pids(&run.snapshot());
     signal(pids[1], Signal::ABORT);
     assert_eq!(run.wait(), Some(1));
-    assert!(run.log().contains("rank 1 was killed by SIGABRT while paused after step") && !alive(pids[0]));
+    assert!(
+        run.log().contains("rank 1 was killed by SIGABRT while paused after step")
+            && !alive(pids[0])
+    );
 }
 
 #[test]

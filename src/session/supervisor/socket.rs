@@ -76,7 +76,7 @@ fn serve_source(
     mut reader: Reader<&UnixStream>,
     link: &Link,
 ) {
-    let (peer, rank, reading) = (PeerId::next(), hello.rank, link.reading());
+    let (peer, rank, _reading) = (PeerId::next(), hello.rank, link.reading());
     let (orders, outbox) = unbounded();
     write_all(stream.clone(), outbox);
     link.send(Inbound::Source { peer, hello, orders });
@@ -96,8 +96,6 @@ fn serve_source(
         }
     }
     link.send(Inbound::Gone { peer });
-    drop(reading);
-    link.wake();
 }
 
 fn greet_client(stream: &Arc<UnixStream>, link: &Link) -> PeerId {
