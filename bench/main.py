@@ -15,7 +15,7 @@ from pathlib import Path
 
 import peers
 import scale
-from engine import DSTOP, paused_run
+from driver import DSTOP, paused_run
 from turns import Series, Turn, alternate, heading, row
 from workloads import WORKLOADS, Workload
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from engine import DSTOP, Run, paused_run, write_config
+from driver import DSTOP, Run, paused_run, write_config
 from turns import heading, row
 from workloads import WORKLOADS, Workload
 
