@@ -2,6 +2,9 @@
 //!
 //! As a library it has one use: describe a model with `nn`, and hand it to `train`.
 
+// Much of config, plan and session is there for the engine; the full build finds what is dead.
+#![cfg_attr(not(feature = "engine"), allow(dead_code, unused_imports))]
+
 mod cli;
 mod config;
 #[cfg(feature = "engine")]

@@ -2,7 +2,7 @@
 
 use super::tape::{Place, Tape};
 use crate::engine::nn::Tree;
-use crate::protocol::{Phase, Span, TraceSpan};
+use crate::protocol::{Span, TraceSpan};
 
 /// No screen shows a span that is shorter than this part of the step.
 const RESOLUTION: u64 = 1000;
