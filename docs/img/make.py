@@ -107,7 +107,7 @@ def tour(terminal: Terminal, steps: int) -> None:
     terminal.picture("modules", 42, "lm_head")
     for key, name, rows, expected in [
         ("2", "hooks", 24, "OWNER"),
-        ("3", "timeline", 42, "bubble"),
+        ("3", "timeline", 46, "bubble"),
         ("5", "metrics", 40, "Loss"),
         ("8", "config", 46, "Settings"),
     ]:

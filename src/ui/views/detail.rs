@@ -9,9 +9,7 @@ use super::modules::step_on_all_ranks;
 use super::{GUTTER, WIDE, names, numerics};
 use crate::profile::ModuleRow;
 use crate::protocol::{Op, Pass, Passes, Phase};
-use crate::ui::figures::{
-    OfPasses, achieved, counted, figure, flop_rate, module_name, percent, ratio,
-};
+use crate::ui::figures::{OfPasses, achieved, counted, figure, flop_rate, percent, ratio};
 use crate::ui::state::{App, Figures};
 use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
@@ -46,7 +44,8 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let mode =
         || if app.outline.own { row![tint("self", WARNING)] } else { row![dim("inclusive")] };
     let cost = section("Per step", mode(), cost(app, index, &figures, width));
-    let inside = section("Operations", mode(), operations(app, index, width, OPERATIONS_LISTED));
+    let inside =
+        section("Operations", scope(mode()), operations(app, index, width, OPERATIONS_LISTED));
     let history =
         section("Time", row![dim("recent samples, inclusive")], history(module, wide, width));
     let ranks = section("Ranks", row![dim("inclusive")], ranks(module, width));
@@ -145,10 +144,9 @@ fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
     lines
 }
 
-/// Says whose operations `operations` lists.
-pub fn scope(app: &App, index: usize) -> Line {
-    let name = module_name(&app.snapshot.modules[index].info.path);
-    row![plain(name), dim(if app.outline.own { " self" } else { "" })]
+/// Operations are timed now and then, so they need not add up to the means shown beside them.
+pub fn scope(whose: Line) -> Line {
+    join([whose, row![dim("in one earlier step")]], dim(" · "))
 }
 
 /// In at most `height` lines: the uncounted first, since they are missing from every total.

@@ -5,11 +5,11 @@ use ratatui::buffer::Buffer;
 use super::{GUTTER, WIDE, detail, log, metrics, names, phases};
 use crate::profile::Snapshot;
 use crate::protocol::{Passes, Phase};
-use crate::ui::figures::{OfPasses, Unit, achieved, figure, percent, ratio, real};
+use crate::ui::figures::{OfPasses, Unit, achieved, figure, module_name, percent, ratio, real};
 use crate::ui::state::{App, Figures, Sort};
-use crate::ui::theme::{BAD, dim, phase_colour, strong};
+use crate::ui::theme::{BAD, dim, phase_colour, plain, strong};
 use crate::ui::widgets::bars::split_bar;
-use crate::ui::widgets::lines::{blank, heading, join, right};
+use crate::ui::widgets::lines::{blank, heading, join, right, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, row};
@@ -165,7 +165,9 @@ fn panels(app: &App, screen: &mut Buffer, mut area: Area) {
     area.cut_left(PHASES_WIDTH).paint(screen, phases::lines(&app.snapshot, PHASES_WIDTH));
     area.cut_left(GUTTER);
     if let Some(module) = app.outline.selected() {
-        let title = heading("Operations", detail::scope(app, module), area.width());
+        let name = module_name(&app.snapshot.modules[module].info.path);
+        let whose = row![plain(tail(name, area.width().saturating_sub(35).max(12)))];
+        let title = heading("Operations", detail::scope(whose), area.width());
         area.stack(screen, vec![title]);
         area.paint(screen, detail::operations(app, module, area.width(), area.height()));
     }

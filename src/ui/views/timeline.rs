@@ -83,7 +83,7 @@ fn lanes(app: &App, screen: &mut Buffer, mut area: Area, thickness: usize) {
     let lines = ranks[top..].iter().flat_map(|rank| {
         let lane = rank.timeline.as_ref();
         let runs = lane.map(|lane| runs(lane, from - offset(lane), length, cells));
-        // The last of three lines is the gap between lanes.
+        // The last of several lines is the gap between lanes.
         (0..thickness).map(move |line| {
             let blocks = runs.iter().flatten().map(|&(what, width)| match what {
                 Some((phase, micro_batch)) => phases::block(phase, micro_batch, width, line == 0),
@@ -93,7 +93,7 @@ fn lanes(app: &App, screen: &mut Buffer, mut area: Area, thickness: usize) {
             let busy = right(row![figure(busy(rank), percent)], BUSY_WIDTH);
             match line {
                 0 => join([left(name(rank), name_width), blocks, busy], blank(0)),
-                1 => join([row![blank(name_width)], blocks], blank(0)),
+                1 if thickness > 2 => join([row![blank(name_width)], blocks], blank(0)),
                 _ => Line::default(),
             }
         })
