@@ -96,7 +96,9 @@ class Terminal:
         self.wait(f"`{expected}`", lambda screen: expected in screen)
         time.sleep(1)
         screen = self.tmux("capture-pane", "-epN")
-        screen = screen.replace(f"{self.folder}/", "")
+        # The temporary folder is cut from each path, and padding keeps the columns in line.
+        prefix = f"{self.folder}/"
+        screen = re.sub(rf"{re.escape(prefix)}([^\s\x1b]*)", r"\1" + " " * len(prefix), screen)
         screen = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "localhost", screen)
         (HERE / f"{name}.svg").write_text(render(screen, COLUMNS, rows), encoding="utf-8")
         print(f"drew {name}.svg", flush=True)
@@ -104,12 +106,12 @@ class Terminal:
 
 def tour(terminal: Terminal, steps: int) -> None:
     terminal.wait_for_step(steps)
-    terminal.picture("modules", 42, "lm_head")
+    terminal.picture("modules", 43, "lm_head")
     for key, name, rows, expected in [
         ("2", "hooks", 24, "OWNER"),
         ("3", "timeline", 46, "bubble"),
         ("5", "metrics", 40, "Loss"),
-        ("8", "config", 46, "Settings"),
+        ("8", "config", 44, "Settings"),
     ]:
         terminal.press(key)
         terminal.picture(name, rows, expected)
@@ -117,6 +119,7 @@ def tour(terminal: Terminal, steps: int) -> None:
     terminal.press("4", "m")
     terminal.picture("memory", 36, "one micro-batch")
     terminal.press("1", "/", "h.0.attn", "Enter", "Escape", "N", "Enter")
+    terminal.wait_for_step(steps + 16)
     terminal.picture("detail", 42, "LARGEST")
     terminal.press("1", "i", "A profiler is", "Enter")
     terminal.picture("generate", 28, "done generate")

@@ -19,9 +19,9 @@ const RANKS_LISTED: usize = 64;
 pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let (snapshot, width) = (&*app.snapshot, area.width());
     let lines = if width >= WIDE && snapshot.config.is_some() {
-        let half = (width - GUTTER) / 2;
-        let second = spaced([run(snapshot, half), ranks(snapshot, half)]);
-        beside(settings(snapshot, half), second, half, GUTTER)
+        let (first, rest) = (width * 3 / 5, width - width * 3 / 5 - GUTTER);
+        let second = spaced([run(snapshot, rest), ranks(snapshot, rest)]);
+        beside(settings(snapshot, first), second, first, GUTTER)
     } else {
         spaced([settings(snapshot, width), run(snapshot, width), ranks(snapshot, width)])
     };

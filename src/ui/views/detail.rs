@@ -207,7 +207,7 @@ fn history(module: &ModuleRow, tall: bool, width: usize) -> Vec<Line> {
     let Some((&least, &most)) = times.iter().min().zip(times.iter().max()) else {
         return Vec::new();
     };
-    if tall {
+    if tall && times.len() > 1 {
         let points = (0..).zip(times).map(|(x, &time)| Point::single(x, time as f64)).collect();
         let axis = [format!("{} ago", counted(times.len() - 1, "sample")), "latest".into()];
         let label = |nanoseconds: f64| units::duration(nanoseconds as u64);

@@ -7,6 +7,7 @@ use crate::protocol::Owner;
 use crate::ui::figures::{counted, figure, module_name, percent};
 use crate::ui::state::{App, HookSort};
 use crate::ui::theme::{WARNING, bold, dim, owner, plain, tint};
+use crate::ui::widgets::bars::bar;
 use crate::ui::widgets::lines::{flow, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
@@ -57,7 +58,7 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
     let each = move |row| hook(row).cost_ns?.checked_div(hook(row).calls?);
     let mut columns = vec![
         Column::text("KIND", 14..if foreign { 20 } else { 14 }, kind).sorted(by(HookSort::Kind)),
-        Column::text("MODULE", if foreign { 22 } else { 26 }..48, move |row, width| {
+        Column::text("MODULE", if foreign { 22 } else { 28 }..48, move |row, width| {
             row![plain(tail(module_name(&hook(row).info.module), width))]
         }),
         Column::text("OWNER", 8..8, move |row, _| {
@@ -71,7 +72,8 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
         Column::number("COST", 7, move |row| figure(hook(row).cost_ns, units::duration))
             .priority(6)
             .sorted(by(HookSort::Cost)),
-        Column::number("EACH", 7, move |row| figure(each(row), units::duration)).priority(1),
+        Column::number("EACH", 7, move |row| figure(each(row), units::duration))
+            .priority(if foreign { 1 } else { 2 }),
         Column::number("OF STEP", 7, move |row| figure(hook(row).share, percent)).priority(3),
     ];
     if foreign {
@@ -80,6 +82,13 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
         let source = move |row, width| row![dim(end(&hook(row).info.source, width))];
         columns.push(Column::text("FUNCTION", 16..48, function).priority(4));
         columns.push(Column::text("SOURCE", 18..48, source).priority(2));
+    } else {
+        let most = app.snapshot.hooks.iter().filter_map(|hook| hook.share).fold(0.0, f64::max);
+        let picture = move |row, width| {
+            let share = hook(row).share.unwrap_or_default() / most;
+            row![bar(share, width, owner(hook(row).info.owner).1)]
+        };
+        columns.push(Column::text("", 8..48, picture).priority(1));
     }
     columns
 }
