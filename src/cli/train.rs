@@ -44,7 +44,6 @@ pub struct RankArgs {
 
 /// Where the settings come from.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "engine"), allow(dead_code))]
 pub enum Settings<'a> {
     File(Option<&'a Path>, Workload),
     Demo,

@@ -1,8 +1,5 @@
 //! train.toml: its types, loading, validation and diagnostics.
 
-// Without the engine nothing loads a config, but runs that were stored still hold one.
-#![cfg_attr(not(feature = "engine"), allow(dead_code, unused_imports))]
-
 mod deepspeed;
 mod describe;
 mod keys;

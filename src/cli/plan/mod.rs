@@ -10,7 +10,6 @@ use clap::ValueHint;
 use crate::failure::Failure;
 
 #[derive(clap::Args)]
-#[cfg_attr(not(feature = "engine"), allow(dead_code))]
 pub struct Args {
     #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath, default_value = "train.toml")]
     config: PathBuf,
