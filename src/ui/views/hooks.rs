@@ -58,7 +58,7 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
     let each = move |row| hook(row).cost_ns?.checked_div(hook(row).calls?);
     let mut columns = vec![
         Column::text("KIND", 14..if foreign { 20 } else { 14 }, kind).sorted(by(HookSort::Kind)),
-        Column::text("MODULE", if foreign { 22 } else { 28 }..48, move |row, width| {
+        Column::text("MODULE", if foreign { 22 } else { 26 }..48, move |row, width| {
             row![plain(tail(module_name(&hook(row).info.module), width))]
         }),
         Column::text("OWNER", 8..8, move |row, _| {
