@@ -15,7 +15,7 @@ from torch import nn
 
 DSTOP = os.path.abspath(os.environ.get("DSTOP", "target/debug/dstop"))
 JOBS = Path(__file__).with_name("jobs")
-PATIENCE_S = 300
+PATIENCE_S = 600
 NAME = "job"
 WATCH = [DSTOP, "run", "--headless", "--name", NAME, "--snapshot", "end.json", "--"]
 
@@ -99,7 +99,10 @@ class Run:
         """Keeps training until the command has been answered."""
         ctl = [DSTOP, "ctl", NAME, *verb]
         with subprocess.Popen(ctl, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-            wait_for(lambda: process.poll() is not None, step)
+            try:
+                wait_for(lambda: process.poll() is not None, step)
+            finally:
+                process.kill()
             said = process.stdout.read().decode()
         assert process.returncode == code, said
         return said

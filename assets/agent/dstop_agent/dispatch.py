@@ -2,8 +2,7 @@
 
 A `TorchDispatchMode` would do, but it sends every operation through Python, steers some of them
 to other code with other rounding, and keeps `torch.compile` from compiling. With a key of our own
-only the chosen operations come here, only on the thread that has switched the key on, and only
-after autocast and autograd have had their say.
+only the chosen operations come here, and only on the thread that has switched the key on.
 """
 
 from __future__ import annotations
@@ -22,9 +21,14 @@ if TYPE_CHECKING:
     from .flops import Formula
 
 _C: Any = torch._C
-_KEY_NAME = "Fake"
+_KEY_NAME = "DeferredInit"
 _KEY = _C._dispatch_key_parse(_KEY_NAME)
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
+#: These run the operation afresh, with the types and shapes that really count.
+_RERUNNING = [
+    _C._dispatch_key_parse(name)
+    for name in ("AutocastCPU", "AutocastCUDA", "FuncTorchDynamicLayerBackMode")
+]
 _HEAVY_CUSTOM = re.compile("attn|attention|gemm|matmul|conv|scan")
 _NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
 
@@ -49,7 +53,7 @@ class Kernels:
 
     def __init__(self, observer: Observer) -> None:
         if _C._dispatch_has_backend_fallback(_KEY):
-            raise RuntimeError("another library (torchdistx?) uses torch's Fake dispatch key")
+            raise RuntimeError(f"another library (torchdistx?) uses the dispatch key {_KEY_NAME}")
         self._observer = observer
         self._fallthrough = _C._dispatch_library("IMPL", "_", _KEY_NAME)
         self._fallthrough.fallback_fallthrough()
@@ -89,6 +93,8 @@ class Kernels:
 
         @shielded
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if any(map(keys.has, _RERUNNING)):
+                return go_on(keys & _BELOW, *args, **kwargs)
             intercept(False)
             try:
                 began = perf_counter_ns()

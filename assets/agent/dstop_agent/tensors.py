@@ -55,6 +55,7 @@ def is_dense(tensor: Any) -> bool:
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized)
+        and not tensor._is_zerotensor()
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
 

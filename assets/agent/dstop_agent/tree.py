@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Callable
 
-from torch.jit import ScriptModule
 from torch.nn import Module
 
 from . import tensors
@@ -86,7 +85,7 @@ class Node:
 
     def is_scripted(self) -> bool:
         """TorchScript calls the modules below it without Python, though its operations show."""
-        return isinstance(self.module(), ScriptModule)
+        return type(self.module()).__name__ in ("RecursiveScriptModule", "TopLevelTracedModule")
 
 
 def submodules(module: Module) -> list[tuple[str, Module]]:

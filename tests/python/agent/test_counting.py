@@ -54,6 +54,7 @@ def test_every_spelling_has_its_formula(run):
         "linear": (product(lambda a, b: functional.linear(a, b, b[:, 0]), 6, 8), 384),
         "tensordot": (product(lambda a, b: torch.tensordot(a, b, 1), 8, 6), 384),
         "batched": (product(torch.matmul, 5, 8, 6), 1_920),
+        "mapped": (product(torch.vmap(torch.mm, in_dims=(None, 0)), 5, 8, 6), 1_920),
         "convolution": (image(nn.Conv2d(4, 8, 3, groups=2)), 10_368),
         "transposed": (image(nn.ConvTranspose2d(4, 8, 3, stride=2, groups=2)), 18_432),
         "lstm": (lstm, 2 * 10 * 24 * (8 + 6)),
@@ -179,9 +180,9 @@ def test_recomputation_is_a_figure_of_its_own(run, reentrant):
 def test_autocast_counts_once_and_names_the_precision(run):
     def forward(m, x):
         with torch.autocast("cpu", torch.bfloat16):
-            return m.layers(x)
+            return torch.mm(m.layer(x), m.weight)
 
-    model = Calls(forward, layers=nn.Sequential(linear(), linear()))
+    model = Calls(forward, layer=linear(), weight=torch.rand(8, 8))
     snapshot = one_step(run, model, torch.rand(4, 8))
     assert (sum(snapshot.flops()), snapshot["run"]["precision"]) == (2_560, "bf16")
 

@@ -74,8 +74,11 @@ def test_the_model_copies_pickles_traces_and_scripts_as_before(run):
         return file.getvalue()
 
     model = nn.Sequential(linear(), nn.Tanh())
-    torch.jit.script(model)  # which leaves marks of its own
-    torch.jit.trace(model, BATCH)
+    makers = [copy.deepcopy, torch.fx.symbolic_trace]
+    if hasattr(torch.jit, "script"):
+        makers += [torch.jit.script, lambda model: torch.jit.trace(model, BATCH)]
+    for make in makers:
+        make(model)  # Some leave marks of their own.
     before = pickled()
     run.start_agent()
     optimizer = torch.optim.SGD(model.parameters(), lr=0)
@@ -84,13 +87,7 @@ def test_the_model_copies_pickles_traces_and_scripts_as_before(run):
         assert pickled() == before
         assert pickle.loads(pickle.dumps(nn.utils.clip_grad_norm_)) is nn.utils.clip_grad_norm_
         with torch.no_grad():
-            for twin in (
-                copy.deepcopy(model),
-                torch.jit.script(model),
-                torch.jit.trace(model, BATCH),
-                torch.fx.symbolic_trace(model),
-            ):
-                assert torch.equal(twin(BATCH), output)
+            assert all(torch.equal(make(model)(BATCH), output) for make in makers)
         output.sum().backward()
         optimizer.step()
     assert run.finish()["step"] == 2
