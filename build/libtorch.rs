@@ -24,9 +24,11 @@ impl Libtorch {
         }
         let has_driver =
             ["/proc/driver/nvidia/version", "/dev/dxg"].iter().any(|p| Path::new(p).exists());
-        let dir = cache.join(format!("torch-{VERSION}{}", if has_driver { "-cuda" } else { "" }));
+        // An image is often built where there is no GPU.
+        let for_gpu = env::var("DSTOP_CUDA").map_or(has_driver, |choice| choice != "0");
+        let dir = cache.join(format!("torch-{VERSION}{}", if for_gpu { "-cuda" } else { "" }));
         if !dir.exists() {
-            install(&dir, has_driver)?;
+            install(&dir, for_gpu)?;
         }
         Self::checked(dir.join("torch"))
     }

@@ -34,6 +34,7 @@ fn main() -> ExitCode {
 fn build_engine() -> Result<()> {
     println!("cargo::rerun-if-changed={SHIM}");
     println!("cargo::rerun-if-env-changed=LIBTORCH");
+    println!("cargo::rerun-if-env-changed=DSTOP_CUDA");
     if env::var("CARGO_CFG_TARGET_OS").as_deref() != Ok("linux") {
         return Err("dstop's training engine needs Linux: build with --no-default-features to \
                     watch Python jobs and open stored runs."

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
-use super::ffi::cuda::{Gpu, gpu_count};
+use super::ffi::cuda::{Gpu, gpu_count, has_driver};
 use super::ffi::{memory, tensors};
 use crate::config::{Config, DeviceChoice, Precision};
 use crate::failure::Failure;
@@ -22,6 +22,12 @@ pub fn gpus_for(config: &Config) -> Result<usize, Failure> {
             config.error("train.device", format!("{error:#}; use \"cpu\", or see `dstop doctor`"))
         }),
     }
+}
+
+/// Why `auto` fell back to the CPU on a machine that has a driver.
+pub fn passed_over_gpu(config: &Config) -> Option<String> {
+    let tried = config.train.device == DeviceChoice::Auto && has_driver();
+    tried.then(gpu_count)?.err().map(|error| format!("training on the CPU: {error:#}"))
 }
 
 pub struct Hardware {

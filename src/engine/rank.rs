@@ -7,6 +7,7 @@ use super::comm::Seat;
 use super::ffi::exit_now;
 use super::hooks::Kind;
 use super::reporter::{Reporter, unix_ns};
+use super::storage::manifest;
 use super::trainer::Trainer;
 use super::{LIBTORCH_VERSION, Launch, guard};
 use crate::failure::Failure;
@@ -22,7 +23,7 @@ pub fn run_rank(launch: Launch) -> ExitCode {
         }
     };
     reporter.send(Event::Hello(hello(&launch)));
-    let code = match guard::caught(|| Trainer::start(&launch, &reporter)?.run()) {
+    let code = match guard::caught(|| train(&launch, &reporter)) {
         Ok(()) => {
             reporter.send(Event::Done);
             0
@@ -38,6 +39,11 @@ pub fn run_rank(launch: Launch) -> ExitCode {
     };
     reporter.close();
     exit_now(code)
+}
+
+fn train(launch: &Launch, reporter: &Reporter) -> anyhow::Result<()> {
+    let _claim = (launch.rank == 0).then(|| manifest::claim(&launch.job.config)).transpose()?;
+    Trainer::start(launch, reporter)?.run()
 }
 
 fn hello(launch: &Launch) -> Hello {

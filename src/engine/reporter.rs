@@ -26,6 +26,8 @@ pub enum Wait {
     Receive,
     Send,
     StepEnd,
+    /// NCCL holds up the GPU and not the host, which then waits for the GPU as a whole.
+    Gpu,
 }
 
 /// Where the training thread is, for the heartbeat to read. 0 is none, in each field.
@@ -56,7 +58,14 @@ impl Activity {
 
     pub fn read(&self) -> protocol::Activity {
         let index = |field: &AtomicU64| (field.load(Relaxed) as usize).checked_sub(1);
-        let waits = ["gather", "reduce", "receive", "send", "the step's final all-reduce"];
+        let waits = [
+            "gather",
+            "reduce",
+            "receive",
+            "send",
+            "the step's final all-reduce",
+            "the GPU's queue",
+        ];
         protocol::Activity {
             step: self.step.load(Relaxed),
             module: index(&self.module).and_then(|node| self.paths.get()?.get(node).cloned()),

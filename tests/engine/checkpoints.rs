@@ -80,6 +80,8 @@ fn stopping_saves_and_what_was_frozen_stays_so() {
         ]
         .concat(),
     );
+    let second = sandbox.dstop(&["train.toml", "--set=checkpoint.dir=saved"]).fails(2);
+    assert!(second.contains("is in use by a live run"), "{second}");
     run.ctl(&["freeze", "**.wpe.*"]).ok();
     run.signal_group(Signal::TERM);
     assert_eq!(run.wait(), Some(0));
@@ -100,7 +102,7 @@ fn a_kill_during_a_save_leaves_the_one_before_whole() {
     let signal_ranks = |signal| pids.iter().for_each(|&pid| crate::support::signal(pid, signal));
     wait_for("a save under way", || {
         signal_ranks(Signal::STOP);
-        let caught = sandbox.path("saved/partial").exists();
+        let caught = sandbox.path("saved/.dstop-partial").exists();
         signal_ranks(if caught { Signal::KILL } else { Signal::CONT });
         caught.then_some(())
     });

@@ -262,7 +262,12 @@ fn unsharding_what_will_not_fit_is_refused_with_the_sizes() {
         prlimit(Pid::from_raw(pid as i32), Resource::As, Rlimit { current, maximum: None }).unwrap()
     };
     limit(Some(pages * 4096 + (16 << 20)));
-    assert!(run.ctl(&["unshard"]).fails(1).contains("rank 1 would need 48.7 MiB"));
+    // Generating needs the weights and one block; training on needs a step's memory too.
+    assert!(
+        run.ctl(&["generate", "1", "--tokens=1"]).fails(1).contains("rank 1 would need 60.7 MiB")
+    );
+    let refusal = run.ctl(&["unshard"]).fails(1);
+    assert!(refusal.contains("rank 1 would need") && !refusal.contains("60.7 MiB"), "{refusal}");
     assert_eq!(run.hooks(), hooks);
     limit(None);
     run.ctl(&["step"]).ok();

@@ -1,9 +1,10 @@
 //! The messages that cross a stage boundary.
 //!
-//! A message is a header of fixed size and then the tensors that it announces. An absent gradient
-//! keeps its slot, so how many messages cross, and how many slots they have, never depends on values.
+//! A message is an envelope whose size both ends know. It holds a header and, if they are small and
+//! no larger than last time, the tensors; otherwise those follow it. An absent gradient keeps its
+//! slot, so how many messages cross, and how many slots they have, never depends on values.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +13,9 @@ use tch::{Device, Kind, Tensor};
 use super::{Group, Pending};
 
 const HEADER_WORDS: usize = 512;
+const HEADER_BYTES: i64 = 8 * HEADER_WORDS as i64;
+/// Beyond this, computing takes far longer than a second exchange.
+const LARGEST_ENCLOSURE: u64 = 1 << 20;
 const ABSENT: i64 = -1;
 const KINDS: [Kind; 12] = {
     use Kind::*;
@@ -101,10 +105,37 @@ fn decode(expected: Label, words: &[i64]) -> Result<Vec<Option<Slot>>> {
     Ok(slots)
 }
 
+/// One direction of a boundary.
+struct Lane {
+    group: Group,
+    /// The bytes that the next envelope has after its header. Both ends work it out alike.
+    room: Cell<u64>,
+    /// The receive of the next envelope. Gloo can then send it at once, without a thread of its
+    /// own having to get a turn on a busy core.
+    awaited: Cell<Option<Pending>>,
+}
+
+impl Lane {
+    fn peer(&self) -> usize {
+        1 - self.group.rank
+    }
+
+    /// Whether this message's tensors fit its envelope. The next envelope is sized like it.
+    fn encloses(&self, bytes: u64, device: Device) -> bool {
+        let small = bytes <= LARGEST_ENCLOSURE && device == Device::Cpu;
+        bytes <= self.room.replace(if small { bytes } else { 0 })
+    }
+
+    fn await_envelope(&self) -> Result<Pending> {
+        let length = HEADER_BYTES + self.room.get() as i64;
+        self.group.receive(&Tensor::empty([length], (Kind::Uint8, Device::Cpu)), self.peer())
+    }
+}
+
 /// One end of a boundary. Each direction has its own group, since NCCL runs a group's sends and
 /// receives in order and 1F1B has both ends send at once.
 pub struct Link {
-    groups: [Group; 2],
+    lanes: [Lane; 2],
     device: Device,
     sent: RefCell<VecDeque<Vec<Pending>>>,
     /// No schedule runs further ahead than the number of stages.
@@ -113,46 +144,54 @@ pub struct Link {
 
 impl Link {
     pub fn new(forward: Group, backward: Group, device: Device, stages: u32) -> Self {
-        Self {
-            groups: [forward, backward],
-            device,
-            sent: RefCell::default(),
-            most_unfinished: stages as usize,
-        }
+        let lane = |group| Lane { group, room: Cell::new(0), awaited: Cell::new(None) };
+        let lanes = [forward, backward].map(lane);
+        Self { lanes, device, sent: RefCell::default(), most_unfinished: stages as usize }
     }
 
     /// Returns the bytes without waiting for them to arrive.
     pub fn send(&self, label: Label, slots: &[Option<Tensor>]) -> Result<u64> {
-        let group = &self.groups[label.direction as usize];
-        let peer = 1 - group.rank;
-        let mut message = vec![group.send(&Tensor::from_slice(&encode(label, slots)?), peer)?];
-        for tensor in slots.iter().flatten() {
-            message.push(group.send(&tensor.detach().to_device(self.device).contiguous(), peer)?);
+        let lane = &self.lanes[label.direction as usize];
+        let dense = |tensor: &Tensor| tensor.detach().to_device(self.device).contiguous();
+        let mut tensors: Vec<_> = slots.iter().flatten().map(dense).collect();
+        let (bytes, mut spare) = (size(&tensors), lane.room.get());
+        let mut envelope = vec![Tensor::from_slice(&encode(label, slots)?)];
+        if lane.encloses(bytes, self.device) {
+            envelope.extend(tensors.drain(..).filter(|tensor| tensor.numel() > 0));
+            spare -= bytes;
         }
-        self.sent.borrow_mut().push_back(message);
+        envelope.push(Tensor::zeros([spare as i64], (Kind::Uint8, Device::Cpu)));
+        tensors.insert(0, Tensor::cat(&envelope.iter().map(as_bytes).collect::<Vec<_>>(), 0));
+        let message = tensors.iter().map(|tensor| lane.group.send(tensor, lane.peer()));
+        self.sent.borrow_mut().push_back(message.collect::<Result<_>>()?);
         self.finish_all_but(self.most_unfinished)?;
-        Ok(bytes(slots))
+        Ok(bytes)
     }
 
     /// The tensors are leaves, and want a gradient if the sender's did.
     pub fn receive(&self, label: Label) -> Result<(Vec<Option<Tensor>>, u64)> {
-        let group = &self.groups[label.direction as usize];
-        let peer = 1 - group.rank;
-        let header = Tensor::empty([HEADER_WORDS as i64], (Kind::Int64, Device::Cpu));
-        let slots = decode(label, &Vec::try_from(group.receive(&header, peer)?.finish()?)?)?;
-        let start = |slot: &Slot| {
-            let pending = group
-                .receive(&Tensor::empty(slot.shape.as_slice(), (slot.kind, self.device)), peer);
-            pending.map(|pending| (pending, slot.requires_grad))
-        };
-        let started: Vec<_> =
-            slots.iter().map(|slot| slot.as_ref().map(start).transpose()).collect::<Result<_>>()?;
-        let finish =
-            |(pending, wanted): (Pending, bool)| Ok(pending.finish()?.set_requires_grad(wanted));
-        let tensors: Vec<_> =
-            started.into_iter().map(|slot| slot.map(finish).transpose()).collect::<Result<_>>()?;
-        let bytes = bytes(&tensors);
-        Ok((tensors, bytes))
+        let lane = &self.lanes[label.direction as usize];
+        let envelope = lane.awaited.take().map_or_else(|| lane.await_envelope(), Ok)?.finish()?;
+        let header = envelope.narrow(0, 0, HEADER_BYTES).view_dtype(Kind::Int64);
+        let slots = decode(label, &Vec::try_from(header)?)?;
+        let empty = |slot: &Slot| Tensor::empty(slot.shape.as_slice(), (slot.kind, self.device));
+        let tensors: Vec<_> = slots.iter().flatten().map(empty).collect();
+        let (bytes, mut arriving) = (size(&tensors), Vec::new());
+        let (enclosed, mut offset) = (lane.encloses(bytes, self.device), HEADER_BYTES);
+        for tensor in &tensors {
+            if enclosed {
+                let mut target = as_bytes(tensor);
+                target.copy_(&envelope.narrow(0, offset, target.numel() as i64));
+                offset += target.numel() as i64;
+            } else {
+                arriving.push(lane.group.receive(tensor, lane.peer())?);
+            }
+        }
+        arriving.into_iter().try_for_each(|pending| pending.finish().map(drop))?;
+        lane.awaited.set(Some(lane.await_envelope()?));
+        let mut tensors = tensors.into_iter();
+        let mut fill = |slot: Slot| Some(tensors.next()?.set_requires_grad(slot.requires_grad));
+        Ok((slots.into_iter().map(|slot| slot.and_then(&mut fill)).collect(), bytes))
     }
 
     pub fn flush(&self) -> Result<()> {
@@ -166,12 +205,13 @@ impl Link {
     }
 }
 
-fn bytes(slots: &[Option<Tensor>]) -> u64 {
-    slots
-        .iter()
-        .flatten()
-        .map(|tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64)
-        .sum()
+fn size(tensors: &[Tensor]) -> u64 {
+    tensors.iter().map(|tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64).sum()
+}
+
+/// A contiguous tensor's storage. A lone element may have any stride, which a view would keep.
+fn as_bytes(tensor: &Tensor) -> Tensor {
+    tensor.as_strided([tensor.numel() as i64], [1], None).view_dtype(Kind::Uint8)
 }
 
 #[cfg(test)]

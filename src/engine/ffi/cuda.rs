@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
-use std::os::fd::AsRawFd;
+use std::os::fd::IntoRawFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -17,12 +17,34 @@ const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda_plugin.so")
 
 type Note = unsafe extern "C" fn(*const c_void, i64);
 
+pub fn has_driver() -> bool {
+    // SAFETY: it only tries to open the driver's library. Any other call panics without one.
+    unsafe { sys::is_culib_present() }
+}
+
 /// The number of GPUs, or why there is none.
 pub fn gpu_count() -> Result<usize> {
-    // SAFETY: it only tries to open the driver's library. Any other call panics without one.
-    ensure!(unsafe { sys::is_culib_present() }, "no NVIDIA driver was found");
+    ensure!(has_driver(), "no NVIDIA driver was found");
+    let mut version = 0;
+    // SAFETY: it writes one integer, and needs no initialised driver.
+    unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
+    let (major, minor) = (version / 1000, version % 1000 / 10);
+    ensure!(
+        major >= 13,
+        "the NVIDIA driver supports CUDA {major}.{minor}, and libtorch needs 13.0 (driver 580)"
+    );
     let count = CudaContext::device_count().context("the NVIDIA driver did not start")?;
     ensure!(count > 0, "the NVIDIA driver sees no GPU");
+    let attribute = |which| -> Result<i32> {
+        // SAFETY: the device comes from the driver.
+        Ok(unsafe { result::device::get_attribute(result::device::get(0)?, which) }?)
+    };
+    let major = attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    ensure!(
+        (major, minor) >= (7, 5),
+        "the GPU has compute capability {major}.{minor}, and CUDA 13 needs 7.5"
+    );
     ensure!(
         !PLUGIN.is_empty(),
         "dstop was built against a libtorch without the PyPI wheel's CUDA files"
@@ -41,8 +63,8 @@ impl Gpu {
     /// Must come before libtorch is first asked about CUDA, as it remembers the answer.
     pub fn open(index: usize) -> Result<Self> {
         let plugin = Box::leak(Box::new(load_plugin().context(
-            "libtorch's CUDA libraries did not load; if the driver was installed after dstop, \
-             build dstop again so that it fetches them",
+            "libtorch's CUDA libraries did not load; build dstop again with DSTOP_CUDA=1 so that \
+             it fetches them, or set train.device = \"cpu\"",
         )?));
         // cudarc and libtorch both use the device's primary context.
         let context = CudaContext::new(index)?;
@@ -139,7 +161,8 @@ fn load_plugin() -> Result<Library> {
         rustix::fs::MemfdFlags::CLOEXEC,
     )?);
     file.write_all(PLUGIN)?;
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    // Never closed: the loader knows a library by its path, which another file must not get.
+    let path = format!("/proc/self/fd/{}", file.into_raw_fd());
     // SAFETY: the library is our own, built against the libtorch that is loaded.
     Ok(unsafe { Library::open(Some(path.as_str()), RTLD_LAZY | RTLD_GLOBAL) }?)
 }

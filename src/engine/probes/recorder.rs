@@ -71,6 +71,7 @@ pub struct Recorder {
     hunt: Option<Hunt>,
     pub(super) steps_since_sample: u64,
     pub(super) on_gpu: bool,
+    deep_hooks: bool,
 }
 
 impl Recorder {
@@ -96,6 +97,7 @@ impl Recorder {
             hunt: None,
             steps_since_sample: 0,
             on_gpu: gpu.is_some(),
+            deep_hooks: false,
         }
     }
 
@@ -106,8 +108,14 @@ impl Recorder {
             let inherited = node.parent.and_then(|parent| self.owners[parent]);
             self.owners[id] = if hooked || self.depth.every_module { Some(id) } else { inherited };
         }
+        self.deep_hooks = self.hooks.any(Kind::Memory) || self.hooks.any(Kind::Numerics);
         autograd::watch_nodes(self.owners.iter().any(Option::is_some));
         autograd::count_flops(self.hooks.any(Kind::Flops))
+    }
+
+    /// Those that run only in sampled steps.
+    pub fn has_deep_hooks(&self) -> bool {
+        self.deep_hooks
     }
 
     /// Leaves what happened since the last step, such as a pause, out of the next.

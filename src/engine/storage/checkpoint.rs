@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tch::Tensor;
 
 use super::manifest::{self, Manifest};
@@ -33,7 +34,7 @@ pub fn save(
     seat: Seat,
     world: &Group,
 ) -> Result<Result<PathBuf, Failure>> {
-    let partial = settings.dir.join("partial");
+    let partial = settings.dir.join(".dstop-partial");
     let failed = |error: io::Error| {
         Failure::run(format!("cannot write in {}: {error}", settings.dir.display()))
     };
@@ -107,16 +108,19 @@ fn seal(dir: &Path, manifest: &Manifest) -> Result<(), Failure> {
 
 fn publish(partial: &Path, finished: &Path, settings: &Checkpoint) -> io::Result<()> {
     // Old ones are renamed before they are removed, so no half of one is ever taken for whole.
-    let discarded = settings.dir.join("discarded");
+    let discarded = settings.dir.join(".dstop-discarded");
     let set_aside = |folder: &Path| {
         let _ = fs::remove_dir_all(&discarded);
         fs::rename(folder, &discarded)
     };
-    if finished.exists() {
-        set_aside(finished)?;
-    }
     fs::File::open(partial)?.sync_all()?;
-    fs::rename(partial, finished)?;
+    // A step may be saved twice. Network file systems cannot swap the two in one move.
+    if renameat_with(CWD, partial, CWD, finished, RenameFlags::EXCHANGE).is_err() {
+        if finished.exists() {
+            set_aside(finished)?;
+        }
+        fs::rename(partial, finished)?;
+    }
     fs::File::open(&settings.dir)?.sync_all()?;
     for old in manifest::list(&settings.dir).iter().rev().skip(settings.keep.max(1) as usize) {
         set_aside(old)?;

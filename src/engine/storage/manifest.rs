@@ -191,3 +191,21 @@ pub fn choose(config: &Config, resume: bool) -> Result<Option<PathBuf>, Failure>
         }
     }
 }
+
+/// Keeps other runs out of the folder while the file is open, where the file system has locks.
+pub fn claim(config: &Config) -> Result<Option<fs::File>, Failure> {
+    let Some(dir) = config.checkpoint.as_ref().map(|checkpoint| &checkpoint.dir) else {
+        return Ok(None);
+    };
+    let refuse = |problem: String| {
+        config.error("checkpoint.dir", format!("{} {problem} another folder", dir.display()))
+    };
+    let opened = fs::create_dir_all(dir).and_then(|()| fs::File::open(dir));
+    let folder = opened.map_err(|error| refuse(format!("cannot be made: {error}; choose")))?;
+    match folder.try_lock() {
+        Err(fs::TryLockError::WouldBlock) => {
+            Err(refuse("is in use by a live run; stop that run, or choose".into()))
+        }
+        _ => Ok(Some(folder)),
+    }
+}

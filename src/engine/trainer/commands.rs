@@ -79,6 +79,14 @@ impl Trainer<'_> {
         }
     }
 
+    pub(super) fn pause(&mut self) {
+        self.orders.paused = true;
+        for (id, _) in std::mem::take(&mut self.orders.traces) {
+            let problem = "the run was paused during the trace; `resume`, then trace again";
+            self.reply(id, Err(Failure::run(problem)));
+        }
+    }
+
     fn state(&self) -> State {
         if self.orders.paused && self.orders.stepping.is_none() {
             State::Paused
@@ -99,19 +107,12 @@ impl Trainer<'_> {
             Command::Attach { kind, pattern } => self.attach(&kind, &pattern, true)?,
             Command::Detach { kind, pattern } => self.attach(&kind, &pattern, false)?,
             Command::Pause => {
-                self.orders.paused = true;
-                for (id, _) in std::mem::take(&mut self.orders.traces) {
-                    self.reply(
-                        id,
-                        Err(Failure::run(
-                            "the run was paused during the trace; `resume`, then trace again",
-                        )),
-                    );
-                }
+                self.pause();
                 said(format!("paused after step {step}"))
             }
             Command::Step => {
-                (self.orders.paused, self.orders.stepping) = (true, Some(id));
+                self.pause();
+                self.orders.stepping = Some(id);
                 self.sampling.plan_next(true, false);
                 return Ok(None);
             }
@@ -119,7 +120,7 @@ impl Trainer<'_> {
                 self.orders.paused = false;
                 said(format!("training from step {}", step + 1))
             }
-            Command::Unshard => self.unshard()?,
+            Command::Unshard => self.unshard(self.sampling.working_bytes)?,
             Command::Reshard => self.reshard()?,
             Command::Generate(request) => self.generate(&request)?,
             Command::Freeze { pattern } => self.set_trainable(&pattern, false)?,
@@ -202,16 +203,18 @@ impl Trainer<'_> {
         ))))
     }
 
-    pub(super) fn unshard(&mut self) -> Result<Outcome> {
+    /// `spare` is what must still be free afterwards.
+    pub(super) fn unshard(&mut self, spare: u64) -> Result<Outcome> {
         if self.zero.sharded {
             memory::release_unused();
-            let needs = self.groups.world.exchange(self.zero.whole_bytes() as f64)?;
+            let needs =
+                self.groups.world.exchange((self.zero.unsharding_bytes() + spare) as f64)?;
             let rooms =
                 self.groups.world.exchange(self.hardware.room()?.unwrap_or(u64::MAX) as f64)?;
             if let Some(rank) = (0..needs.len()).find(|&rank| needs[rank] > rooms[rank]) {
                 return Ok(Err(Failure::run(format!(
-                    "rank {rank} would need {} for its whole weights and has {} free, so nothing was \
-                     changed; `generate --sharded` works without them",
+                    "rank {rank} would need {} to work with its whole weights and has {} free, so nothing \
+                     was changed; `generate --sharded` works without them",
                     units::bytes(needs[rank] as u64),
                     units::bytes(rooms[rank] as u64)
                 ))));

@@ -25,7 +25,7 @@ impl Trainer<'_> {
             return Ok(prompt.map(|_| Answer::default()));
         }
         let unshards = self.zero.sharded && !request.sharded;
-        if unshards && let Err(refusal) = self.unshard()? {
+        if unshards && let Err(refusal) = self.unshard(0)? {
             return Ok(Err(refusal));
         }
         // Sharded weights need every replica; whole ones need only the first.

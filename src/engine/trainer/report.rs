@@ -28,6 +28,9 @@ pub struct Sampling {
     /// This rank's, in the step before.
     flops: u64,
     dropped: u64,
+    censuses: u64,
+    /// How far the last sampled step rose above what is held between steps.
+    pub working_bytes: u64,
 }
 
 impl Default for Sampling {
@@ -42,6 +45,8 @@ impl Default for Sampling {
             step_began: now,
             flops: 0,
             dropped: 0,
+            censuses: 0,
+            working_bytes: 0,
         }
     }
 }
@@ -54,6 +59,7 @@ impl Sampling {
         self.steps_since_census += 1;
         if census {
             (self.last_census, self.steps_since_census) = (self.step_began, 0);
+            self.censuses += 1;
         }
         Depth {
             sampled: self.next.sampled || census || is_last || tracing,
@@ -67,7 +73,9 @@ impl Sampling {
         let waited = if sampled { Duration::ZERO } else { self.last_sample.elapsed() };
         let census =
             self.last_census.elapsed() > CENSUS_PERIOD && self.steps_since_census >= CENSUS_STEPS;
-        (waited + self.step_began.elapsed() >= SAMPLE_PERIOD, census)
+        // The first step's times are those of warming up.
+        let warm_repeat = self.censuses == 1 && self.steps_since_census > 0;
+        (waited + self.step_began.elapsed() >= SAMPLE_PERIOD, census || warm_repeat)
     }
 
     pub fn flops_changed(&mut self, flops: u64) -> bool {
@@ -102,6 +110,8 @@ impl Trainer<'_> {
             gradient_scale,
             self.zero.module_norms(&self.blueprint),
         )?;
+        let held: u64 = [bytes.params, bytes.grads, bytes.optimizer].into_iter().flatten().sum();
+        self.sampling.working_bytes = sample.bytes.peak.unwrap_or(0).saturating_sub(held);
         let details = recorder.details();
         if depth.every_module {
             self.reporter.send(Event::Trace(recorder.trace(step)));

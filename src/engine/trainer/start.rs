@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::Trainer;
 use crate::engine::Launch;
 use crate::engine::comm::{Groups, Seat};
-use crate::engine::device::Hardware;
+use crate::engine::device::{Hardware, passed_over_gpu};
 use crate::engine::ffi::memory;
 use crate::engine::hooks::Kind;
 use crate::engine::itinerary::itinerary;
@@ -79,6 +79,7 @@ impl<'a> Trainer<'a> {
         let model = prepared.inputs.as_ref().map(|inputs| inputs.model.name.clone());
         let model = model.unwrap_or_else(|| trainer.blueprint.tree.nodes[0].type_name().into());
         trainer.tell(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
+        trainer.introduce();
         trainer.load(manifest)?;
         trainer.zero.start()?;
         trainer.follow_plan()?;
@@ -87,6 +88,23 @@ impl<'a> Trainer<'a> {
         // So that the first step's time is not the slowest rank's loading.
         trainer.groups.world.sum(&[0.0])?;
         Ok(trainer)
+    }
+
+    /// Logs the choices that the config left to the engine.
+    fn introduce(&self) {
+        let resumed = self.launch.prepared.checkpoint.as_ref();
+        let mut lines = Vec::from_iter(passed_over_gpu(self.config));
+        lines.extend(resumed.map(|dir| format!("resuming from {}", dir.display())));
+        let uses = |layer: usize| {
+            self.blueprint.layers[layer].uses.iter().map(|&node| self.blueprint.path(node))
+        };
+        for (stage, layers) in
+            self.blueprint.stages.iter().enumerate().filter(|_| self.seat.stages > 1)
+        {
+            let ends = uses(layers.start).next().zip(uses(layers.end - 1).next_back());
+            lines.extend(ends.map(|(first, last)| format!("stage {stage} runs {first} to {last}")));
+        }
+        lines.into_iter().for_each(|line| self.tell(Event::Log(line)));
     }
 
     fn load(&mut self, manifest: Option<Manifest>) -> Result<(), Failure> {

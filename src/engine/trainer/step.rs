@@ -20,6 +20,8 @@ struct Tally {
     sample_next: bool,
     census_next: bool,
     flops_changed: bool,
+    /// Some rank has hooks that run only in sampled steps.
+    looks_deep: bool,
     /// By parameter: it got a gradient.
     touched: Vec<bool>,
 }
@@ -47,10 +49,8 @@ impl Trainer<'_> {
         let updated: Vec<_> = tally.touched.iter().map(|&touched| touched && !skipped).collect();
         let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
         self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
-        if let Some(gpu) = self.hardware.gpu() {
-            // With or without hooks: the step's time is that of its work, not of queueing it.
-            gpu.finish()?;
-        }
+        // With or without hooks: the step's time is that of its work, not of queueing it.
+        self.finish_gpu_work()?;
 
         let time_ns = self.probes.recorder().end_step();
         self.sampling.steps.push_back(Step {
@@ -63,17 +63,16 @@ impl Trainer<'_> {
             samples: Some(config.train.global_batch.into()),
             tokens: config.data.is_some().then_some(tally.labels as u64),
         });
-        self.orders.due = tally.orders;
-        // A command may pause the run, so the screen must first be brought up to date.
-        if depth.sampled || tally.flops_changed || self.orders.any_due() {
-            self.report_sample(
-                step,
-                depth,
-                totals.activations,
-                if scale.is_finite() { scale } else { 1.0 },
-            )?;
+        // A command may pause the run, so the screen must first be brought up to date. If hooks
+        // sat this step out, the report and the command both wait for the next.
+        let wanted = tally.flops_changed || tally.orders > self.orders.handled;
+        let reported = depth.sampled || (wanted && !tally.looks_deep);
+        if reported {
+            self.orders.due = tally.orders;
+            let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
+            self.report_sample(step, depth, totals.activations, gradient_scale)?;
         }
-        self.sampling.plan_next(tally.sample_next, tally.census_next);
+        self.sampling.plan_next(tally.sample_next || (wanted && !reported), tally.census_next);
         self.keep_vigil(step, skipped, tally.labels, &tally.touched)?;
 
         self.counters.step = step;
@@ -106,7 +105,19 @@ impl Trainer<'_> {
         executor.run(&self.itinerary)
     }
 
+    fn finish_gpu_work(&self) -> Result<()> {
+        let Some(gpu) = self.hardware.gpu() else { return Ok(()) };
+        self.reporter.activity.set_waiting((self.groups.world.size > 1).then_some(Wait::Gpu));
+        gpu.finish()?;
+        self.reporter.activity.set_waiting(None);
+        Ok(())
+    }
+
     fn tally(&mut self, totals: &Totals, sampled: bool) -> Result<Tally> {
+        if self.groups.world.size > 1 {
+            // Reading the norm would wait just as long, but unseen.
+            self.finish_gpu_work()?;
+        }
         let squares = self.zero.gradient_squares();
         let mut values = match totals.losses.as_slice() {
             [] => vec![0.0; 2],
@@ -122,7 +133,10 @@ impl Trainer<'_> {
         let (sample_next, census_next) = self.sampling.wishes(sampled);
         let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
         values.extend([squares, orders as f64]);
-        values.extend([leads && sample_next, leads && census_next, flops_changed].map(f64::from));
+        let looks_deep = self.probes.recorder().has_deep_hooks();
+        values.extend(
+            [leads && sample_next, leads && census_next, flops_changed, looks_deep].map(f64::from),
+        );
         let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
@@ -140,7 +154,8 @@ impl Trainer<'_> {
             sample_next: sums[4] > 0.0,
             census_next: sums[5] > 0.0,
             flops_changed: sums[6] > 0.0,
-            touched: sums[7..].iter().map(|&ranks| ranks > 0.0).collect(),
+            looks_deep: sums[7] > 0.0,
+            touched: sums[8..].iter().map(|&ranks| ranks > 0.0).collect(),
         })
     }
 

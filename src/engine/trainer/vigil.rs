@@ -51,7 +51,7 @@ impl Trainer<'_> {
                 return Err(Failure::run(problem).into());
             }
             self.tell(Event::Log(format!("paused: {problem}")));
-            self.orders.paused = true;
+            self.pause();
         }
         Ok(())
     }

@@ -119,10 +119,14 @@ impl Zero {
         Ok(())
     }
 
-    /// What `unshard` would add to this rank's memory.
-    pub fn whole_bytes(&self) -> u64 {
+    /// The most that `unshard` would add to this rank's memory: the whole weights, and one unit
+    /// on its way.
+    pub fn unsharding_bytes(&self) -> u64 {
         let bytes = |tensor: &Tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64;
-        self.weights.values().map(|weight| bytes(&weight.padded)).sum()
+        let unit = |unit: &Unit| {
+            unit.parameters.iter().map(|id| bytes(&self.weights[id].padded)).sum::<u64>()
+        };
+        self.units.iter().map(unit).sum::<u64>() + self.units.iter().map(unit).max().unwrap_or(0)
     }
 
     /// A newly frozen parameter loses its optimizer state; all others keep theirs.

@@ -1,6 +1,8 @@
 // libtorch's stores and process groups.
 #define USE_C10D_GLOO
 
+#include <sched.h>
+
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -33,6 +35,21 @@ static Work start(c10d::Backend& group, Operation operation, at::Tensor output, 
   }
   throw std::invalid_argument("unknown collective");
 }
+
+// Threads started while this lives do not preempt others when they wake. Gloo's network thread
+// spins on a lock that a sender holds, so one that preempts its sender wastes a whole time slice.
+struct PoliteThreads {
+  const bool ordinary = sched_getscheduler(0) == SCHED_OTHER;
+  const sched_param no_priority{};
+
+  PoliteThreads() {
+    if (ordinary) sched_setscheduler(0, SCHED_BATCH, &no_priority);
+  }
+
+  ~PoliteThreads() {
+    if (ordinary) sched_setscheduler(0, SCHED_OTHER, &no_priority);
+  }
+};
 
 extern "C" {
 
@@ -77,6 +94,7 @@ void dstop_store_free(Store* store) { delete store; }
 // Listens on the interface if one is named, else on the address.
 Error dstop_group_gloo(Store* store, int rank, int size, const char* interface, const char* address, Group** out) {
   return guarded([&] {
+    const PoliteThreads polite;
     auto options = ProcessGroupGloo::Options::create(kPatience);
     options->devices.push_back(*interface ? ProcessGroupGloo::createDeviceForInterface(interface)
                                           : ProcessGroupGloo::createDeviceForHostname(address));

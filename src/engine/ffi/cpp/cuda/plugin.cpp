@@ -6,6 +6,7 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
@@ -13,11 +14,25 @@
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
+// cuDNN opens these by name as it runs, and finds the wheel's copies only if they are loaded.
+static void load_runtime_compiler() {
+  Dl_info c10_cuda;
+  if (!dladdr(reinterpret_cast<void*>(&c10::cuda::device_count), &c10_cuda)) return;
+  const std::string file = c10_cuda.dli_fname;
+  const std::string folder = file.substr(0, file.rfind('/')) + "/../../nvidia/cu13/lib/";
+  for (const char* name : {"libnvrtc-builtins.so.13.0", "libnvrtc.so.13"}) {
+    dlopen((folder + name).c_str(), RTLD_LAZY | RTLD_GLOBAL);
+  }
+}
+
 extern "C" {
 
 // Makes the GPU this thread's device, and gives the stream on which libtorch will queue work.
 Error dstop_cuda_start(int index, NoteAllocation note, void** stream) {
   return guarded([&] {
+    load_runtime_compiler();
+    // Flash attention is part of libtorch, and needs nothing compiled at run time.
+    at::globalContext().setSDPUseCuDNN(false);
     at::globalContext().lazyInitDevice(c10::DeviceType::CUDA);
     c10::cuda::set_device(index);
     *stream = c10::cuda::getCurrentCUDAStream(index).stream();
