@@ -233,7 +233,6 @@ class Agent:
         if self._peers is None:
             return
         link = self._peers[0].link
-        self._peers[0].inventory.let_go()
         if reason is not None:
             finding = {
                 "kind": "agent_off",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-from collections import Counter
+import weakref
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -86,7 +87,7 @@ def _identity(hook: Any) -> tuple[object, ...]:
 
 class Inventory:
     def __init__(self) -> None:
-        self._tables: list[Any] = []
+        self._tables: list[weakref.ref[Any]] = []
         self._size = 0
         self._chains: list[Chain] = []
         self._rises: dict[tuple[int, str], tuple[int, int, int]] = {}
@@ -96,14 +97,17 @@ class Inventory:
         self.findings: list[dict[str, Any]] = []
 
     def may_have_changed(self) -> bool:
-        """Cheap enough for every step."""
-        return sum(map(len, self._tables)) != self._size
+        """Far cheaper than a scan."""
+        return self._count() != self._size
+
+    def _count(self) -> int:
+        return sum(len(table() or ()) for table in self._tables)
 
     def scan(self, nodes: list[Node], optimizers: Iterable[Any]) -> bool:
         """Says whether anything differs from the last scan."""
         self._tables = []
         chains = list(self._find(nodes, optimizers))
-        self._size = sum(map(len, self._tables))
+        self._size = self._count()
         # Held on, a hook would keep alive whatever it refers to, the job's model included.
         marks = [chain._replace(hooks=list(map(id, chain.hooks))) for chain in chains]
         if marks == self._chains:
@@ -121,9 +125,6 @@ class Inventory:
             *self._lost_zero_hooks(nodes),
         ]
         return True
-
-    def let_go(self) -> None:
-        self._tables, self._size = [], 0
 
     def _find(self, nodes: list[Node], optimizers: Iterable[Any]) -> Iterator[Chain]:
         root, torch_modules = nodes[0], vars(torch.nn.modules.module)
@@ -149,10 +150,10 @@ class Inventory:
                 yield from self._chain(root, f"optimizer_{when}", table)
 
     def _chain(self, node: Node, kind: str, table: Any) -> Iterator[Chain]:
-        if table is not None:
-            self._tables.append(table)
-            if table:
-                yield Chain(node, kind, id(table), list(table.values()))
+        if isinstance(table, OrderedDict):  # A plain dict takes no weak reference.
+            self._tables.append(weakref.ref(table))
+        if table:
+            yield Chain(node, kind, id(table), list(table.values()))
 
     def _growth(self, chains: list[Chain]) -> Iterator[dict[str, Any]]:
         earlier, self._rises = self._rises, {}

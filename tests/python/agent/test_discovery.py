@@ -166,6 +166,7 @@ def test_the_tree_follows_a_model_that_changes(run):
 def test_a_model_that_the_job_drops_is_freed_and_its_successor_shown(run):
     run.start_agent()
     model = nn.Sequential(linear())
+    model.register_forward_hook(lambda *arguments, itself=model: None)
     trainer(model, BATCH)()
     weight = weakref.ref(model[0].weight)
     del model

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from support import DSTOP, NAME, Calls, linear, trainer, wait_for
+from dstop_agent.pattern import matches
+from support import DSTOP, NAME, Calls, dstop, linear, trainer, wait_for
 
 PAUSE_NS = 50_000_000
 
@@ -195,6 +196,33 @@ def test_a_trace_nests_modules_in_phases(run):
         middle = span["ts"] + span["dur"] / 2
         around = [s["name"] for s in spans if s["ts"] <= middle <= s["ts"] + s["dur"]]
         assert sorted(around)[:3] == ["0", "0.0", phase]
+
+
+def test_a_finished_job_can_be_shown_and_compared(run):
+    run.start_agent()
+    step = trainer(Calls(lambda m, x: m.body(x), body=linear()), torch.rand(4, 8))
+    for _ in range(30):
+        step()
+    run.finish()
+    replayed = dstop("show", "dstop-runs/job/recording.jsonl", "--csv").stdout
+    assert replayed == dstop("show", "end.json", "--csv").stdout and "body" in replayed
+    dstop("diff", "end.json", "dstop-runs/job", "--fail-over", "1%")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "selected"),
+    [
+        ("**", ["", "h", "h.0", "h.0.ln_1", "h.10.x.ln_2", "hx"]),
+        ("", [""]),
+        ("*", ["h", "hx"]),
+        ("h.**", ["h", "h.0", "h.0.ln_1", "h.10.x.ln_2"]),
+        ("h.*.ln_*", ["h.0.ln_1"]),
+        ("**.1*.**.ln_2", ["h.10.x.ln_2"]),
+    ],
+)
+def test_patterns_mean_what_they_mean_to_the_engine(pattern, selected):
+    paths = ["", "h", "h.0", "h.0.ln_1", "h.10.x.ln_2", "hx"]
+    assert [path for path in paths if matches(pattern, path)] == selected
 
 
 def test_pause_holds_the_job_and_step_lets_one_through(run):
