@@ -45,11 +45,11 @@ class Options:
 
 
 def turn_seconds(workload: Workload) -> float:
-    return 0.5 if workload == WORKLOADS["tiny"] else 1.2
+    return 0.3 if workload == WORKLOADS["tiny"] else 0.7
 
 
 def steps(options: Options) -> None:
-    heading("Step time", "Workload", "dstop, ms", "Peer", "Peer, ms", "dstop ÷ peer")
+    heading("Step time", "Workload", "dstop, ms", "Peer", "Peer, ms", "dstop ÷ peer", "Fastest")
     for layout, (settings, names) in list(LAYOUTS.items())[
         : 1 if options.device == "cuda" else None
     ]:
@@ -74,12 +74,14 @@ def steps(options: Options) -> None:
                     ours.show(1, 1e3),
                     peer,
                     theirs.show(1, 1e3),
-                    ours.over(theirs).show(3),
+                    *ours.ratios(theirs, 2),
                 )
 
 
 def hooks(options: Options) -> None:
-    heading("Hooks on every module", "Workload", "÷ no hooks", "As the Hooks view claims")
+    heading(
+        "Hooks on every module", "Workload", "÷ no hooks", "Fastest", "As the Hooks view claims"
+    )
     for name, workload in options.workloads.items():
         measure_hooks(name, workload, options)
 
@@ -100,12 +102,12 @@ def measure_hooks(name: str, workload: Workload, options: Options) -> None:
             return seconds
 
         turns: dict[str, Turn] = {label: functools.partial(turn, label) for label in HOOK_SETS}
-        times = alternate(turns, 3 * options.rounds)
+        times = alternate(turns, 2 * options.rounds)
         fresh = functools.partial(never_hooked.turn, turn_seconds(workload))
         after = alternate({"none": turns["none"], "never": fresh}, options.rounds)
     for label in list(HOOK_SETS)[1:]:
-        row(label, name, times[label].over(times["none"]).show(4), f"{claims[label].median:.4f}")
-    row("Detached ÷ never attached", name, after["none"].over(after["never"]).show(4), "")
+        row(label, name, *times[label].ratios(times["none"], 3), f"{claims[label].median:.4f}")
+    row("Detached ÷ never attached", name, *after["none"].ratios(after["never"], 3), "")
 
 
 def generate(options: Options) -> None:
@@ -118,9 +120,7 @@ def generate(options: Options) -> None:
                 ctl("generate", "a", "--tokens=64", *flags)
                 return time.perf_counter() - began
 
-            times = alternate(
-                {"on": functools.partial(turn, "--sharded"), "off": turn}, options.rounds
-            )
+            times = alternate({"on": functools.partial(turn, "--sharded"), "off": turn}, 3)
         row(
             name,
             times["on"].show(0, 1e3),
@@ -153,7 +153,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"all by default: {', '.join(PARTS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--workload", choices=WORKLOADS, help="both by default")
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=16)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"{unknown.pop()} is no part: choose from {', '.join(PARTS)}")

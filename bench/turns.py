@@ -23,6 +23,15 @@ class Series:
     def over(self, other: Series) -> Series:
         return Series([mine / theirs for mine, theirs in zip(self.values, other.values)])
 
+    @property
+    def undisturbed(self) -> float:
+        """The mean of the fastest quarter, since other work on the machine only ever adds time."""
+        return statistics.mean(sorted(self.values)[: max(1, len(self.values) // 4)])
+
+    def ratios(self, other: Series, digits: int) -> tuple[str, str]:
+        """Round by round, and between the fastest turns."""
+        return self.over(other).show(digits), f"{self.undisturbed / other.undisturbed:.{digits}f}"
+
     def show(self, digits: int, scale: float = 1.0) -> str:
         """The median, and the quartiles around it."""
         low, middle, high = (scale * value for value in statistics.quantiles(self.values))

@@ -32,6 +32,13 @@ struct Callbacks {
 unsafe extern "C" {
     fn dstop_set_callbacks(callbacks: Callbacks);
     fn dstop_backward(outputs: RawTensors, gradients: RawTensors) -> Error;
+    fn dstop_affine(
+        input: *const C_tensor,
+        weight: *const C_tensor,
+        bias: *const C_tensor,
+        transposed: bool,
+        out: *mut *mut C_tensor,
+    ) -> Error;
     fn dstop_take_gradient(leaf: *const C_tensor) -> *mut C_tensor;
     safe fn dstop_next_sequence() -> u64;
     safe fn dstop_watch_nodes(on: bool);
@@ -48,6 +55,19 @@ pub fn backward(roots: &[(&Tensor, &Tensor)]) -> Result<()> {
     let gradients = TensorList::new(roots.iter().map(|root| root.1));
     // SAFETY: both lists outlive the call.
     unsafe { check(dstop_backward(outputs.raw(), gradients.raw())) }
+}
+
+/// `input × weight + bias`; with `transposed`, the weight is `[outputs, inputs]`. See affine.cpp.
+///
+/// Like tch's own operations, it panics if libtorch refuses.
+pub fn affine(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>, transposed: bool) -> Tensor {
+    let (bias, mut out) = (bias.map_or(std::ptr::null(), Tensor::as_ptr), std::ptr::null_mut());
+    // SAFETY: the tensors outlive the call, and unless it fails it writes one that is ours to free.
+    unsafe {
+        let made =
+            check(dstop_affine(input.as_ptr(), weight.as_ptr(), bias, transposed, &raw mut out));
+        made.map_or_else(|error| panic!("{error}"), |()| Tensor::from_ptr(out))
+    }
 }
 
 /// Moves the gradient out of a leaf.

@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 use super::{
     activation, attend, block_layers, embedding, head_layer, lm_head, module_list, split_heads,
 };
+use crate::engine::ffi::autograd::affine;
 use crate::engine::inputs::{Gpt2, ModelSpec};
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
 
@@ -86,10 +87,7 @@ fn conv1d(inputs: i64, outputs: i64, std: f64) -> Module {
     Module::new("Conv1D")
         .param("weight", Param::new(&[inputs, outputs], Init::Normal(std)))
         .param("bias", Param::new(&[outputs], Init::Constant(0.0)))
-        .forward(move |call, x| {
-            let rows = call.param("bias").addmm(&x.flatten(0, 1), call.param("weight"));
-            rows.view([x.size()[0], -1, outputs])
-        })
+        .forward(|call, x| affine(x, call.param("weight"), Some(call.param("bias")), false))
 }
 
 fn layer_norm(spec: &ModelSpec) -> Module {

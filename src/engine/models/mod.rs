@@ -5,6 +5,7 @@ mod llama;
 
 use tch::Tensor;
 
+use super::ffi::autograd::affine;
 use super::inputs::{Activation, Corpus, Family, ModelSpec};
 use super::nn::{Batch, Call, Data, Glue, Init, LayerSpec, Model, Module, Param};
 
@@ -56,8 +57,8 @@ fn projection(weight: Param, bias: Option<Param>) -> Module {
     match bias {
         Some(bias) => module
             .param("bias", bias)
-            .forward(|call, x| x.linear(call.param("weight"), Some(call.param("bias")))),
-        None => module.forward(|call, x| x.linear(call.param("weight"), None::<Tensor>)),
+            .forward(|call, x| affine(x, call.param("weight"), Some(call.param("bias")), true)),
+        None => module.forward(|call, x| affine(x, call.param("weight"), None, true)),
     }
 }
 

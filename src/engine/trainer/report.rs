@@ -111,7 +111,9 @@ impl Trainer<'_> {
             self.zero.module_norms(&self.blueprint),
         )?;
         let held: u64 = [bytes.params, bytes.grads, bytes.optimizer].into_iter().flatten().sum();
-        self.sampling.working_bytes = sample.bytes.peak.unwrap_or(0).saturating_sub(held);
+        // The first step makes its moments only after its activations are gone.
+        self.sampling.working_bytes =
+            sample.bytes.peak.unwrap_or(0).saturating_sub(held).max(activations);
         let details = recorder.details();
         if depth.every_module {
             self.reporter.send(Event::Trace(recorder.trace(step)));

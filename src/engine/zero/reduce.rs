@@ -29,7 +29,12 @@ impl Zero {
     /// Takes over the gradients that a layer's backward has left on its weights.
     pub fn collect(&mut self, visit: &Visit) {
         for need in &visit.needs {
+            let complete = visit.reduce.iter().any(|due| due.unit == need.unit);
             self.for_each_weight(need.unit, |weight| {
+                // In fp32 they add up where they lie, until the unit's last use.
+                if !complete && weight.leaf.kind() == Kind::Float {
+                    return;
+                }
                 let Some(gradient) = take_gradient(&weight.leaf) else { return };
                 let gradient = gradient.reshape([gradient.numel() as i64]);
                 weight.touched = true;
