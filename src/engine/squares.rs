@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::ffi::tensors::with_floats;
+use super::ffi::tensors::{vectorised, with_floats};
 
 pub enum Squares {
     Known(f64),
@@ -43,17 +43,27 @@ pub fn read_rows(rows: &[&Tensor]) -> Vec<f64> {
 
 /// Independent lanes let the compiler vectorise, and short blocks keep fp32's error small.
 fn sum_of_squares(values: &[f32]) -> f64 {
-    let block_sum = |block: &[f32]| {
-        let (rows, rest) = block.as_chunks::<32>();
-        let mut lanes = [0.0_f32; 32];
-        for row in rows {
-            for lane in 0..32 {
-                lanes[lane] += row[lane] * row[lane];
-            }
+    values
+        .chunks(4096)
+        .map(|block| {
+            vectorised(
+                #[inline(always)]
+                || block_sum(block),
+            )
+        })
+        .sum()
+}
+
+#[inline(always)]
+fn block_sum(block: &[f32]) -> f64 {
+    let (rows, rest) = block.as_chunks::<32>();
+    let mut lanes = [0.0_f32; 32];
+    for row in rows {
+        for lane in 0..32 {
+            lanes[lane] += row[lane] * row[lane];
         }
-        f64::from(lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>())
-    };
-    values.chunks(4096).map(block_sum).sum()
+    }
+    f64::from(lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>())
 }
 
 #[cfg(test)]

@@ -71,6 +71,21 @@ pub fn with_floats<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> R) -> Option
         .then(|| read(unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), count) }))
 }
 
+/// Runs a loop with AVX2 where the processor has it. That changes no result, and reaches only the
+/// code that is inlined into `work`.
+pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if std::arch::is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn wide<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: the processor has just been asked.
+        return unsafe { wide(work) };
+    }
+    work()
+}
+
 pub struct Target<'a> {
     pub weight: &'a Tensor,
     pub gradient: &'a Tensor,

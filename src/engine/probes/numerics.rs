@@ -6,10 +6,11 @@ use std::collections::HashMap;
 use tch::{Kind, Tensor};
 
 use crate::engine::ffi::autograd;
-use crate::engine::ffi::tensors::with_floats;
+use crate::engine::ffi::tensors::{vectorised, with_floats};
 use crate::engine::squares::read_rows;
 use crate::protocol::{Distribution, Real};
 
+const LANES: usize = 16;
 const BINS: usize = 16;
 const HISTOGRAM_SAMPLES: usize = 256;
 
@@ -28,8 +29,11 @@ impl Tally {
     fn add_values(&mut self, values: &[f32]) {
         self.count += values.len() as u64;
         for block in values.chunks(4096) {
-            let (rows, rest) = block.as_chunks::<8>();
-            if !self.add_finite_rows(rows) {
+            let (rows, rest) = block.as_chunks::<LANES>();
+            if !vectorised(
+                #[inline(always)]
+                || self.add_finite_rows(rows),
+            ) {
                 rows.as_flattened().iter().for_each(|&value| self.add_one(value));
             }
             rest.iter().for_each(|&value| self.add_one(value));
@@ -43,11 +47,12 @@ impl Tally {
     }
 
     /// The vectorised way. It adds nothing, and says so, if a value or a square is not finite.
-    fn add_finite_rows(&mut self, rows: &[[f32; 8]]) -> bool {
+    #[inline(always)]
+    fn add_finite_rows(&mut self, rows: &[[f32; LANES]]) -> bool {
         let (mut sums, mut squares, mut most, mut zeros) =
-            ([0.0_f32; 8], [0.0_f32; 8], [0.0_f32; 8], [0_u32; 8]);
+            ([0.0_f32; LANES], [0.0_f32; LANES], [0.0_f32; LANES], [0_u32; LANES]);
         for row in rows {
-            for lane in 0..8 {
+            for lane in 0..LANES {
                 let value = row[lane];
                 sums[lane] += value;
                 squares[lane] += value * value;
@@ -55,7 +60,7 @@ impl Tally {
                 zeros[lane] += u32::from(value == 0.0);
             }
         }
-        let total = |lanes: [f32; 8]| lanes.into_iter().map(f64::from).sum::<f64>();
+        let total = |lanes: [f32; LANES]| lanes.into_iter().map(f64::from).sum::<f64>();
         let finite = total(squares).is_finite();
         if finite {
             self.sum += total(sums);
