@@ -118,7 +118,7 @@ class Agent:
         step.is_traced = self._peers is not None and number <= self._peers[1].trace_until
         tracker.routine.begin_step(step, "flops" in kinds, sampled or step.is_traced)
         if sampled or step.is_traced:
-            step.follows = bool(kinds)
+            step.follows, step.stride = bool(kinds), self._pace.stride
             step.times_modules = "time" in kinds
             step.timeline = timeline.Timeline(self._device)
             step.memory = memory.Memory() if "memory" in kinds else None

@@ -15,7 +15,7 @@ _STEADY = 16
 
 class Pace:
     def __init__(self) -> None:
-        self._stride = 1
+        self.stride = 1
         self._owed = _AFTER_A_CHANGE
         self._costs: deque[int] = deque(maxlen=3)
         self._times: deque[int] = deque(maxlen=3)
@@ -39,7 +39,7 @@ class Pace:
         owed, self._owed = self._owed > 0, max(self._owed - 1, 0)
         # Steps may have grown slow since the stride was chosen.
         overdue = self._since_sample_ns > 8 * self._gap_ns
-        sampled = owed or overdue or step % self._stride == 0
+        sampled = owed or overdue or step % self.stride == 0
         detailed = owed or (sampled and self._since_details_ns >= _DETAILS_EVERY_NS)
         if detailed:
             self._since_details_ns = 0
@@ -56,6 +56,6 @@ class Pace:
         cost, step = min(self._costs), max(min(self._times), 1)
         self._gap_ns = max(_SHORTEST_GAP_NS, int(cost / (_HEAVY_SHARE if heavy else _LIGHT_SHARE)))
         self._since_sample_ns = 0
-        self._stride = 1
-        while self._stride * step < self._gap_ns:
-            self._stride *= 2
+        self.stride = 1
+        while self.stride * step < self._gap_ns:
+            self.stride *= 2

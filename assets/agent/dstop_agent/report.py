@@ -127,7 +127,8 @@ class Reporter:
 
     def _sample(self, step: Step, stretches: list[timeline.Stretch]) -> None:
         nodes = self._models.nodes
-        costs = figures.hook_costs(nodes, step, step.number - self._last_sample)
+        # The samples in a row after a command would else pass for the cost of every step.
+        costs = figures.hook_costs(nodes, step, max(step.number - self._last_sample, step.stride))
         self._last_sample = step.number
         sample = {
             "step": step.number,

@@ -37,6 +37,8 @@ class Step:
         self.numerics: Numerics | None = None
         self.shapes: dict[Node, tuple[list[str], list[str]]] | None = None
         self.is_traced = False
+        #: One step in so many is sampled once the job has settled.
+        self.stride = 1
         self.calls: dict[Node, int] = defaultdict(int)
         self.recalls: dict[Node, int] = defaultdict(int)
         #: By module, operation and pass.
