@@ -35,6 +35,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
     print(&format!("A: {a}\nB: {b}\n\n{}", report(&comparison, &before, &after)))?;
 
     let Some((step, allowed)) = comparison.step.zip(args.fail_over) else { return Ok(()) };
+    if let Some(failure) = &after.failure {
+        return Err(Failure::run(printable(&format!("B's run failed: {failure}"))));
+    }
     let (before, after) = (step.before as f64, step.after as f64);
     if 100.0 * (after - before) <= allowed * before {
         return Ok(());
@@ -47,7 +50,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
 }
 
 fn heading(path: &Path, snapshot: &Snapshot) -> String {
-    printable(&format!("{}, at step {}", path.display(), snapshot.step)).into()
+    let failed = if snapshot.failure.is_some() { "failed " } else { "" };
+    printable(&format!("{}, {failed}at step {}", path.display(), snapshot.step)).into()
 }
 
 /// A bare 0.05 could mean 5% or 0.05%, so the sign is required.

@@ -65,6 +65,18 @@ fn the_gate_fails_on_a_slower_step_only() {
 }
 
 #[test]
+fn the_gate_does_not_pass_a_failed_run_and_a_new_phase_is_shown() {
+    let sandbox = with_fixtures();
+    write_changed(&sandbox, "failed.json", |snapshot| {
+        snapshot["failure"] = json!({"code": 1, "message": "rank 2 died"});
+        snapshot["phases"]["recompute"] = snapshot["phases"]["forward"].clone();
+    });
+    let outcome = sandbox.dstop(&["diff", "a.json", "failed.json", "--fail-over", "500%"]);
+    assert!(outcome.stdout.contains("recompute"), "{}", outcome.stdout);
+    assert!(outcome.fails(1).contains("B's run failed: rank 2 died"));
+}
+
+#[test]
 fn the_gate_does_not_pass_a_run_with_no_steps() {
     let sandbox = with_fixtures();
     write_changed(&sandbox, "none.json", |snapshot| snapshot["steps"] = json!([]));

@@ -83,6 +83,18 @@ fn stop_ends_a_script_and_what_it_started() {
 }
 
 #[test]
+fn behind_a_screen_stopping_is_an_interrupt_that_the_job_can_handle() {
+    let sandbox = Sandbox::new();
+    let script = "import os, signal, time; signal.signal(2, signal.default_int_handler)\n\
+        try: print(os.getpid(), file=open('pid', 'w'), flush=True); time.sleep(600)\n\
+        finally: open('saved', 'w')";
+    let _terminal = sandbox.terminal(&["run", "--name", "job", "--", "python3", "-c", script]);
+    pid_in(&sandbox, "pid");
+    sandbox.remote("job").ctl(&["stop"]).ok();
+    assert!(sandbox.path("saved").exists());
+}
+
+#[test]
 fn behind_a_screen_output_shows_in_the_log_and_a_failure_is_quoted() {
     let sandbox = Sandbox::new();
     let mut terminal = sandbox.terminal(&job(PATIENT));

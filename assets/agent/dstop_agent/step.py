@@ -85,7 +85,7 @@ class Step:
         """Without a weight, a loss that was just divided counts whole, and any other as a mean."""
         if not isinstance(loss, Tensor) or len(self._losses) >= _LOSSES:
             return
-        if weight is None and type(loss.grad_fn).__name__.startswith(("Div", "Mul")):
+        if weight is None and _was_scaled(loss.grad_fn):
             weight = 1.0
         if (value := _scalar(loss)) is not None:
             self._losses.append((value, weight))
@@ -118,6 +118,13 @@ class Step:
             # Norms that differ are those of parts, and none of them is the model's.
             "grad_norm": norms.pop() if len(norms) == 1 else None,
         }
+
+
+def _was_scaled(node: Any) -> bool:
+    """Looks into a sum's first term, as in `loss / n + extra`."""
+    while type(node).__name__.startswith("AddBackward"):
+        node = node.next_functions[0][0]
+    return type(node).__name__.startswith(("Div", "Mul"))
 
 
 def _scalar(value: Any) -> Any:

@@ -52,6 +52,10 @@ fn settings(config: &Config) -> BTreeMap<String, Value> {
     let data = config.data.as_ref();
     BTreeMap::from([
         ("train.seed".into(), config.train.seed.into()),
+        ("train.global_batch".into(), config.train.global_batch.into()),
+        ("optimizer.lr".into(), config.optimizer.lr.into()),
+        // By name only, so that the folder may move.
+        ("data.path".into(), data.and_then(|data| data.path.file_name()?.to_str()).into()),
         ("data.seq_len".into(), data.map(|data| data.seq_len).into()),
         ("data.shuffle".into(), data.map(|data| data.shuffle).into()),
         ("model.freeze".into(), config.model.freeze.clone().into()),

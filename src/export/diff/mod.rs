@@ -80,7 +80,12 @@ impl ModuleChange {
 impl Comparison {
     pub fn new(before: &Snapshot, after: &Snapshot) -> Self {
         let of_phase = |phase: Phase| {
-            let change = Change::measured(*before.phases.get(&phase)?, *after.phases.get(&phase)?);
+            // Phases add up to the step, so one that is missing among others took no time.
+            let time = |run: &Snapshot| {
+                (!run.phases.is_empty())
+                    .then(|| run.phases.get(&phase).copied().unwrap_or_default())
+            };
+            let change = Change::measured(time(before)?, time(after)?);
             (change.before > 0 || change.after > 0).then_some((phase, change))
         };
         let mut phases: Vec<_> = Phase::ALL.into_iter().filter_map(of_phase).collect();

@@ -7,11 +7,11 @@ mod signals;
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::low_level::signal_name;
 
 use self::output::Output;
@@ -22,7 +22,8 @@ use crate::plan::peak::datasheet_peak;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
 
 const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or later, a backward \
-    pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container)";
+    pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container); \
+    a process forked after its parent has called a model is taken for a data worker";
 
 pub struct PythonJob {
     program: OsString,
@@ -32,7 +33,7 @@ pub struct PythonJob {
     has_source: bool,
     precision: String,
     steps_done: u64,
-    /// What `stop` sent.
+    /// After a `stop`: what the processes that the job leaves behind get.
     stopped_with: Option<Signal>,
 }
 
@@ -93,6 +94,9 @@ impl Launcher for PythonJob {
             .map_err(|error| unwritable(&site.private, error))?;
         let output = (!site.headless).then(|| Output::capture(&site, &mut command));
         let output = output.transpose().map_err(|error| unwritable(&site.dir, error))?;
+        if !site.headless {
+            command.process_group(0);
+        }
         let witness = Witness::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
         self.running = Some(Running { child, site, witness, output });
@@ -105,6 +109,13 @@ impl Launcher for PythonJob {
 
     fn stop(&mut self, why: Stop) -> bool {
         let Some(running) = &mut self.running else { return true };
+        let job = Pid::from_child(&running.child);
+        if why == Stop::Verb && !running.site.headless && !ignores_interrupts(job) {
+            // As the terminal would have done, so that the job's own handler can save its work.
+            self.stopped_with = Some(Signal::TERM);
+            let _ = kill_process_group(job, Signal::INT);
+            return true;
+        }
         let signal = match why {
             Stop::Verb => Some(*self.stopped_with.insert(Signal::TERM)),
             Stop::Abort => Some(*self.stopped_with.insert(Signal::KILL)),
@@ -112,7 +123,7 @@ impl Launcher for PythonJob {
             Stop::Signal(number) => Signal::from_named_raw(number),
         };
         if let Some(signal) = signal {
-            let _ = kill_process(Pid::from_child(&running.child), signal);
+            let _ = kill_process(job, signal);
         }
         true
     }
@@ -159,6 +170,16 @@ impl Launcher for PythonJob {
         failure.message += &output.map(|output| output.last_words()).unwrap_or_default();
         Some(Err(failure))
     }
+}
+
+/// As a job does that a script has started in the background.
+fn ignores_interrupts(job: Pid) -> bool {
+    let status =
+        fs::read_to_string(format!("/proc/{}/status", job.as_raw_nonzero())).unwrap_or_default();
+    let mask = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (Signal::INT.as_raw() - 1) & 1 == 1)
 }
 
 /// The agent measures no GPU, since that would make the job wait and take its memory.

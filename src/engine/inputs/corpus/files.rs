@@ -144,12 +144,15 @@ fn format(path: &Path, field: &str) -> Result<Format, Failure> {
             "is a table in a format that is not read; save it as JSON Lines or Parquet, \
              or name it .txt to train on it as it stands",
         )),
-        _ if opens_with_record(path, field)? => Ok(Format::JsonLines),
+        _ if opens_with_record(path, (extension == "txt").then_some(field))? => {
+            Ok(Format::JsonLines)
+        }
         _ => Ok(Format::Text),
     }
 }
 
-fn opens_with_record(path: &Path, field: &str) -> Result<bool, Failure> {
+/// With a `field`, only a record that has it counts.
+fn opens_with_record(path: &Path, field: Option<&str>) -> Result<bool, Failure> {
     let mut text = stream::open(path)?.take(documents::RECORD_BYTES);
     match std::io::BufRead::fill_buf(&mut text) {
         Ok(start) if start.trim_ascii_start().starts_with(b"{") => {}
@@ -159,5 +162,7 @@ fn opens_with_record(path: &Path, field: &str) -> Result<bool, Failure> {
         _ => return Ok(false),
     }
     let first = serde_json::Deserializer::from_reader(text).into_iter::<Value>().next();
-    Ok(matches!(first, Some(Ok(record)) if documents::field_of(&record, field).is_some()))
+    Ok(
+        matches!(first, Some(Ok(record)) if field.is_none_or(|field| documents::field_of(&record, field).is_some())),
+    )
 }
