@@ -8,6 +8,7 @@ import pty
 import random
 import struct
 import subprocess
+import sys
 import tempfile
 import termios
 import threading
@@ -24,6 +25,11 @@ MIB = 1 << 20
 #: So small that 100,000 steps take minutes.
 SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
 ALL_HOOKS = 'profile.hooks=["flops:**", "time:**", "memory:**", "numerics:**"]'
+PEAK_OF_CHILDREN = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def status_mib(pid: int, field: str) -> float:
@@ -121,15 +127,8 @@ def large_corpus() -> None:
         home = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
         environment = os.environ | {"HF_HOME": home, "XDG_CACHE_HOME": str(folder / "cache")}
         began = time.perf_counter()
-        quiet = subprocess.DEVNULL
-        run = subprocess.Popen(command, cwd=folder, env=environment, stdout=quiet, stderr=quiet)
-        _, status, usage = os.wait4(run.pid, 0)
-        run.returncode = os.waitstatus_to_exitcode(status)
-        if run.returncode:
-            raise SystemExit(f"training on the large corpus ended with code {run.returncode}")
+        # A child of this process would start with torch's memory on its record.
+        measured = [sys.executable, "-c", PEAK_OF_CHILDREN, *command]
+        kib = int(subprocess.check_output(measured, cwd=folder, env=environment))
         heading("Corpus", "Start to the end of step 1", "Largest process")
-        row(
-            "1 GB of text",
-            f"{time.perf_counter() - began:.1f} s",
-            f"{usage.ru_maxrss / 1024:.0f} MiB",
-        )
+        row("1 GB of text", f"{time.perf_counter() - began:.1f} s", f"{kib / 1024:.0f} MiB")

@@ -10,7 +10,7 @@ use crate::support::{DSTOP, Run, Sandbox, alive, signal, wait_for, wait_until_de
 const PATIENT: &str = "trap 'echo INT >>got' INT; trap 'echo USR1 >>got' USR1; : >got; \
     echo $$ >pid; until [ -e end ]; do echo tick; sleep 0.05; done; : >ended; exit 3";
 
-fn job<'a>(script: &'a str) -> [&'a str; 7] {
+fn job(script: &str) -> [&str; 7] {
     ["run", "--name", "job", "--", "sh", "-c", script]
 }
 
