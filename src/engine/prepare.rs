@@ -29,13 +29,14 @@ pub fn prepare(job: &Job, on_progress: OnProgress) -> Result<Prepared, Failure> 
     let config = &job.config;
     device::gpus_for(config)?;
     let checkpoint = manifest::choose(config, job.resume)?;
-    if CUSTOM.get().is_none() {
+    let inputs = if CUSTOM.get().is_none() {
         // Before the weights are downloaded.
         let spec = inputs::describe(config)?.spec;
         forecast::refuse_if_too_large(job, &forecast::lay_out(&spec, config)?, Some(&spec))?;
-    }
-    let inputs =
-        CUSTOM.get().is_none().then(|| inputs::prepare(config, on_progress)).transpose()?;
+        Some(inputs::prepare(config, on_progress)?)
+    } else {
+        None
+    };
     let model = inputs.as_ref().map(|inputs| &inputs.model);
     let (blueprint, _) = super::guard::caught(|| Ok(lay_out(config, inputs.as_ref())?))?;
     blueprint.shard_plan(config)?;

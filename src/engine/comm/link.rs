@@ -11,6 +11,7 @@ use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
 
 use super::{Group, Pending};
+use crate::engine::ffi::tensors::element_bytes;
 
 const HEADER_WORDS: usize = 512;
 const HEADER_BYTES: i64 = 8 * HEADER_WORDS as i64;
@@ -206,7 +207,7 @@ impl Link {
 }
 
 fn size(tensors: &[Tensor]) -> u64 {
-    tensors.iter().map(|tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64).sum()
+    tensors.iter().map(element_bytes).sum()
 }
 
 /// A contiguous tensor's storage. A lone element may have any stride, which a view would keep.

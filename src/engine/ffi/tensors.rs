@@ -55,6 +55,11 @@ pub fn set_resident(tensor: &Tensor, resident: bool) -> Result<()> {
     unsafe { check(dstop_set_resident(tensor.as_ptr(), resident)) }
 }
 
+/// The size of a tensor's own elements, resident or not.
+pub fn element_bytes(tensor: &Tensor) -> u64 {
+    (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64
+}
+
 /// The size of the whole storage behind a tensor.
 pub fn storage_bytes(tensor: &Tensor) -> u64 {
     // SAFETY: the tensor is alive and dense.

@@ -40,13 +40,10 @@ impl Zero {
     }
 
     pub(super) fn release(&mut self, unit: usize) -> Result<()> {
-        let mut result = Ok(());
-        self.for_each_weight(unit, |weight| {
-            if result.is_ok() {
-                result = weight.set_resident(false);
-            }
-        });
-        result
+        for id in &self.units[unit].parameters {
+            self.weights.get_mut(id).expect("a unit's parameters are held").set_resident(false)?;
+        }
+        Ok(())
     }
 
     /// Returns the bytes that will move.

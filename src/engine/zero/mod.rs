@@ -19,7 +19,7 @@ pub use weight::{OptimizerState, Weight};
 use super::blueprint::{Blueprint, Unit};
 use super::comm::{Groups, Pending, Seat};
 use super::device::Hardware;
-use super::ffi::tensors::storage_bytes;
+use super::ffi::tensors::{element_bytes, storage_bytes};
 use super::hooks::Kind as Hook;
 use super::itinerary::Visit;
 use super::nn::Weights;
@@ -122,9 +122,8 @@ impl Zero {
     /// The most that `unshard` would add to this rank's memory: the whole weights, and one unit
     /// on its way.
     pub fn unsharding_bytes(&self) -> u64 {
-        let bytes = |tensor: &Tensor| (tensor.numel() * tensor.kind().elt_size_in_bytes()) as u64;
         let unit = |unit: &Unit| {
-            unit.parameters.iter().map(|id| bytes(&self.weights[id].padded)).sum::<u64>()
+            unit.parameters.iter().map(|id| element_bytes(&self.weights[id].padded)).sum::<u64>()
         };
         self.units.iter().map(unit).sum::<u64>() + self.units.iter().map(unit).max().unwrap_or(0)
     }
