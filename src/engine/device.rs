@@ -7,7 +7,7 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 
 use super::ffi::cuda::{Gpu, gpu_count, has_driver};
-use super::ffi::{memory, tensors};
+use super::ffi::{kernels, memory};
 use crate::config::{Config, DeviceChoice, Precision};
 use crate::failure::Failure;
 use crate::plan::peak::datasheet_peak;
@@ -48,7 +48,7 @@ impl Hardware {
         let gpu = index.map(Gpu::open).transpose()?.map(Rc::new);
         if gpu.is_none() {
             memory::count_cpu();
-            tensors::use_fast_kernels()?;
+            kernels::install()?;
         }
         let threads = config.train.threads.unwrap_or((cores() / local_ranks).max(1));
         tch::set_num_threads(threads as i32);

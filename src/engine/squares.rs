@@ -4,6 +4,9 @@ use tch::{Kind, Tensor};
 
 use super::ffi::tensors::{vectorised, with_floats};
 
+/// Short blocks keep fp32's error small.
+const BLOCK: usize = 4096;
+
 pub enum Squares {
     Known(f64),
     /// A norm that is still on the GPU, where reading each by itself would stall the queue.
@@ -17,6 +20,17 @@ impl Squares {
             None if tensor.numel() == 0 => Self::Known(0.0),
             None => Self::Queued(tensor.to_kind(Kind::Float).norm()),
         }
+    }
+
+    /// Those of `before`, and of the change from it to `after`.
+    pub fn with_change(mut before: Tensor, after: &Tensor) -> [Self; 2] {
+        let in_one_pass = |old: &[f32]| with_floats(after, |new| sums_with_change(old, new));
+        if let Some(sums) = with_floats(&before, in_one_pass).flatten() {
+            return sums.map(Self::Known);
+        }
+        let whole = Self::of(&before);
+        before -= after;
+        [whole, Self::of(&before)]
     }
 
     pub fn read_all<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> Vec<f64> {
@@ -41,29 +55,37 @@ pub fn read_rows(rows: &[&Tensor]) -> Vec<f64> {
     Vec::try_from(Tensor::stack(rows, 0).flatten(0, -1)).expect("a flat tensor converts")
 }
 
-/// Independent lanes let the compiler vectorise, and short blocks keep fp32's error small.
 fn sum_of_squares(values: &[f32]) -> f64 {
-    values
-        .chunks(4096)
-        .map(|block| {
-            vectorised(
-                #[inline(always)]
-                || block_sum(block),
-            )
-        })
-        .sum()
+    values.chunks(BLOCK).map(|block| block_sum(block, block, |value, _| value)).sum()
 }
 
-#[inline(always)]
-fn block_sum(block: &[f32]) -> f64 {
-    let (rows, rest) = block.as_chunks::<32>();
-    let mut lanes = [0.0_f32; 32];
-    for row in rows {
-        for lane in 0..32 {
-            lanes[lane] += row[lane] * row[lane];
-        }
-    }
-    f64::from(lanes.iter().sum::<f32>() + rest.iter().map(|value| value * value).sum::<f32>())
+/// Each block is read twice while it is in the cache.
+fn sums_with_change(before: &[f32], after: &[f32]) -> [f64; 2] {
+    before.chunks(BLOCK).zip(after.chunks(BLOCK)).fold([0.0; 2], |[whole, change], (old, new)| {
+        let change = change + block_sum(old, new, |old, new| old - new);
+        [whole + sum_of_squares(old), change]
+    })
+}
+
+/// Of the squares of `term`. Independent lanes let the compiler vectorise.
+fn block_sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f64 {
+    let ((left, left_rest), (right, right_rest)) =
+        (left.as_chunks::<32>(), right.as_chunks::<32>());
+    let lanes = vectorised(
+        #[inline(always)]
+        || {
+            let mut lanes = [0.0_f32; 32];
+            for (left, right) in left.iter().zip(right) {
+                for lane in 0..32 {
+                    let value = term(left[lane], right[lane]);
+                    lanes[lane] += value * value;
+                }
+            }
+            lanes
+        },
+    );
+    let rest = left_rest.iter().zip(right_rest).map(|(&left, &right)| term(left, right));
+    f64::from(lanes.iter().sum::<f32>() + rest.map(|value| value * value).sum::<f32>())
 }
 
 #[cfg(test)]
@@ -77,6 +99,17 @@ mod tests {
         assert!(matches!(all, [Squares::Queued(_), Squares::Known(_)]));
         for sum in Squares::read_all(all.iter()) {
             assert!((sum / (4999.0 * 5000.0 * 9999.0 / 6.0) - 1.0).abs() < 1e-5);
+        }
+    }
+
+    #[test]
+    fn a_change_is_measured_beside_the_values_before_it() {
+        for kind in [Kind::Float, Kind::Double] {
+            let before = Tensor::full([5000], 3.0, (kind, tch::Device::Cpu));
+            let both = Squares::with_change(before.copy(), &(before + 0.5));
+            for (sum, expected) in Squares::read_all(both.iter()).iter().zip([45_000.0, 1250.0]) {
+                assert!((sum / expected - 1.0).abs() < 1e-5, "{kind:?}: {sum}");
+            }
         }
     }
 }

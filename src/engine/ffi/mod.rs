@@ -5,6 +5,7 @@
 pub mod autograd;
 pub mod c10d;
 pub mod cuda;
+pub mod kernels;
 pub mod memory;
 pub mod tensors;
 

@@ -27,7 +27,6 @@ pub enum Rule {
 }
 
 unsafe extern "C" {
-    fn dstop_use_fast_kernels() -> Error;
     fn dstop_set_resident(tensor: *const C_tensor, resident: bool) -> Error;
     fn dstop_storage_bytes(tensor: *const C_tensor) -> usize;
     fn dstop_update(
@@ -38,12 +37,6 @@ unsafe extern "C" {
         second: RawTensors,
         counts: RawTensors,
     ) -> Error;
-}
-
-/// Replaces libtorch's slowest CPU kernels, where this processor allows. See gelu.cpp.
-pub fn use_fast_kernels() -> Result<()> {
-    // SAFETY: the dispatcher locks itself.
-    unsafe { check(dstop_use_fast_kernels()) }
 }
 
 /// Frees the bytes of a tensor that spans its storage, or gives it new, unwritten ones.
@@ -120,21 +113,5 @@ pub fn update(update: &Update, targets: &[Target]) -> Result<()> {
             second.raw(),
             counts.raw(),
         ))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_fast_gelu_agrees_with_libtorchs_in_fp64() {
-        use_fast_kernels().unwrap();
-        let spread = Tensor::linspace(-12.0, 12.0, 100_003, (Kind::Float, Device::Cpu));
-        let x = Tensor::cat(&[spread, Tensor::from_slice(&[0.0, 1e-30, 1e9, -1e9, f32::NAN])], 0);
-        let both = |x: &Tensor| [x.gelu("tanh"), x.gelu_backward(&x.cos(), "tanh")];
-        for (fast, exact) in both(&x).iter().zip(both(&x.to_kind(Kind::Double))) {
-            assert!(fast.to_kind(Kind::Double).allclose(&exact, 1e-6, 3e-7, true));
-        }
     }
 }

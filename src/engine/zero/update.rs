@@ -22,6 +22,13 @@ pub struct Norms {
     updates: BTreeMap<usize, Squares>,
 }
 
+impl Norms {
+    fn note(&mut self, id: usize, [weight, update]: [Squares; 2]) {
+        self.weights.insert(id, weight);
+        self.updates.insert(id, update);
+    }
+}
+
 pub fn moment_count(optimizer: &Optimizer) -> usize {
     match optimizer.kind {
         OptimizerKind::Sgd => usize::from(optimizer.momentum != 0.0),
@@ -73,18 +80,19 @@ impl Zero {
             let mut before = Vec::new();
             for id in all.into_iter().filter(|&id| watched.get(id) == Some(&true)) {
                 let share = self.weights[&id].share_of(&self.weights[&id].master);
-                self.norms.weights.insert(id, Squares::of(&share));
-                self.norms.updates.insert(id, Squares::Known(0.0));
-                before.extend(touched[id].then(|| (id, share.copy(), share)));
+                if touched[id] {
+                    before.push((id, share.copy(), share));
+                } else {
+                    self.norms.note(id, [Squares::of(&share), Squares::Known(0.0)]);
+                }
             }
             watching_ns += start.elapsed().as_nanos() as u64;
 
             self.step(&ids, optimizer, lr, gradient_divisor)?;
 
             let start = Instant::now();
-            for (id, mut old, new) in before {
-                old -= new;
-                self.norms.updates.insert(id, Squares::of(&old));
+            for (id, old, new) in before {
+                self.norms.note(id, Squares::with_change(old, &new));
             }
             watching_ns += start.elapsed().as_nanos() as u64;
             if !self.sharded && !ids.is_empty() {

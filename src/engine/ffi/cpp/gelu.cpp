@@ -4,9 +4,8 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/gelu_backward_cpu_dispatch.h>
 #include <ATen/ops/gelu_cpu_dispatch.h>
-#include <torch/library.h>
 
-#include "shim.h"
+#include "kernels.h"
 
 #if defined(__x86_64__)
 #pragma GCC push_options
@@ -14,34 +13,16 @@
 
 namespace {
 
-constexpr int64_t kLanes = 8;
-using Floats = float __attribute__((vector_size(4 * kLanes)));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-
 // 2u = x · (kLinear + kCubic · x²)
 constexpr float kLinear = 1.5957691216057308f;
 constexpr float kCubic = kLinear * 0.044715f;
-// Beyond this the sigmoid is taken as 0 or 1, so that no product with it is a slow denormal.
-constexpr float kSaturated = 40;
-
-// eˣ = 2ⁿ · eʳ with |r| ≤ ln 2 / 2, and eʳ by its series, which is then right to fp32's last bit.
-inline Floats exponential(Floats x) {
-  constexpr float kRounder = 12582912;  // Adding 1.5 · 2²³ leaves n in the low bits.
-  const Floats shifted = x * 1.4426950408889634f + kRounder;
-  const Floats n = shifted - kRounder;
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  Floats sum = r * (1.f / 5040) + 1.f / 720;
-  for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) sum = sum * r + term;
-  return sum * (Floats)(((Ints)shifted + 127) << 23);
-}
 
 struct Sigmoid {
   Floats value, complement;
 
   explicit Sigmoid(Floats x) {
-    const Floats zero{}, z = x * (kLinear + kCubic * x * x);
-    const Floats magnitude = z < 0 ? -z : z;
-    const Floats small = magnitude < kSaturated ? exponential(-magnitude) : zero;
+    const Floats z = x * (kLinear + kCubic * x * x);
+    const Floats small = decay(z < 0 ? z : -z);
     const Floats high = 1 / (1 + small), low = small * high;
     value = z < 0 ? low : high;
     complement = z < 0 ? high : low;
@@ -105,23 +86,10 @@ at::Tensor gelu_backward(const at::Tensor& gradient, const at::Tensor& x, std::s
   return ours ? apply(kBackward, x, gradient) : at::cpu::gelu_backward(gradient, x, approximate);
 }
 
-// libtorch warns of any kernel that replaces its own.
-struct Silence final : c10::WarningHandler {
-  void process(const c10::Warning&) override {}
-};
+}  // namespace
 
-void replace_kernels() {
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
-  Silence silence;
-  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
-  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+void replace_gelu(torch::Library& aten) {
   aten.impl("gelu", gelu);
   aten.impl("gelu_backward", gelu_backward);
 }
-
-}  // namespace
-#else
-static void replace_kernels() {}
 #endif
-
-extern "C" Error dstop_use_fast_kernels() { return guarded(replace_kernels); }

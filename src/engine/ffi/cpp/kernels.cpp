@@ -1,0 +1,28 @@
+// Puts dstop's own CPU kernels in place, where the processor can run them.
+#include "kernels.h"
+
+#include "shim.h"
+
+#if defined(__x86_64__)
+namespace {
+
+// libtorch warns of any kernel that replaces its own.
+struct Silence final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+void replace_kernels() {
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  auto& aten = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+  replace_attention(aten);
+  replace_gelu(aten);
+}
+
+}  // namespace
+#else
+static void replace_kernels() {}
+#endif
+
+extern "C" Error dstop_use_fast_kernels() { return guarded(replace_kernels); }
