@@ -23,12 +23,16 @@ pub fn robust(values: &[f64]) -> Option<(f64, f64)> {
     Some((centre, 1.4826 * deviation))
 }
 
-pub fn mean(values: &[f64]) -> Option<Mean> {
-    let count = values.len() as f64;
-    let mean = ratio(values.iter().sum(), count)?;
-    let squares: f64 = values.iter().map(|value| (value - mean).powi(2)).sum();
-    let spread = ratio(squares, count - 1.0).unwrap_or(0.0).sqrt();
-    Some(Mean { mean: mean as u64, spread: spread as u64, count: values.len() as u32 })
+/// In one pass: distances from the first value are small enough to square without loss.
+pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<Mean> {
+    let mut values = values.into_iter();
+    let first = values.next()?;
+    let (count, sum, squares) = values.fold((1_u32, 0.0, 0.0), |(count, sum, squares), value| {
+        (count + 1, sum + (value - first), squares + (value - first).powi(2))
+    });
+    let shift = sum / f64::from(count);
+    let variance = ratio(squares - sum * shift, f64::from(count - 1)).unwrap_or(0.0);
+    Some(Mean { mean: (first + shift) as u64, spread: variance.sqrt() as u64, count })
 }
 
 /// `None` where the quotient is not a finite number.

@@ -85,7 +85,7 @@ impl Profile {
             let total: Option<f64> = steps.iter().map(|step| Some(count(step)? as f64)).sum();
             stats::ratio(total? * 1e9, times.iter().sum())
         };
-        let step_ns = stats::mean(&times);
+        let step_ns = stats::mean(times.iter().copied());
         let counted = modules.iter().any(|row| row.info.path.is_empty() && row.flops.is_some());
         let flops_per_s = step_ns
             .filter(|_| counted)
@@ -138,7 +138,7 @@ impl Profile {
                 add_aligned(&mut sums, ticks.iter().map(spent));
             }
             let means: Vec<f64> = sums.iter().map(|&sum| sum as f64 / ranks).collect();
-            Some((phase, stats::mean(&means)?))
+            Some((phase, stats::mean(means)?))
         };
         Phase::ALL.into_iter().filter_map(of_phase).collect()
     }

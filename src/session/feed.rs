@@ -20,9 +20,9 @@ pub enum Origin {
     Snapshot,
 }
 
-pub enum Update {
+pub enum Update<S = Box<Snapshot>> {
     /// A live run sends a few a second at most, and only when something has changed.
-    Snapshot(Box<Snapshot>),
+    Snapshot(S),
     /// Where a replay stands, among the recording's frames (from 0).
     Position { frame: usize, frames: usize },
     /// Answers the request with this ticket.

@@ -1,6 +1,8 @@
 //! The terminal screen. It draws snapshots and sends requests, and knows nothing else of a run.
 
+mod digest;
 mod figures;
+mod intake;
 mod keyboard;
 mod keys;
 mod state;
@@ -25,6 +27,7 @@ use crate::export;
 use crate::profile::Snapshot;
 use crate::protocol::{Answer, Outcome};
 use crate::session::feed::{Feed, Update};
+use intake::Intake;
 use state::{App, Effect, Role};
 use terminal::{Input, Tty};
 
@@ -59,7 +62,7 @@ fn show(feed: Feed, role: Role) -> anyhow::Result<Exit> {
     let mut terminal = ManuallyDrop::new(Terminal::new(backend)?);
     let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut app = App::new(feed.origin, role);
-    let Feed { mut updates, requests, .. } = feed;
+    let (mut updates, requests) = (Intake::start(feed.updates), feed.requests);
     let (wrote, written) = unbounded();
     let (mut changed, mut next_tick) = (true, None);
 

@@ -116,8 +116,7 @@ fn median_step(snapshot: &Snapshot) -> Option<Mean> {
 
 /// Of the module's recent times.
 pub fn noise(module: &ModuleRow) -> Mean {
-    let recent: Vec<_> = module.recent_time_ns.iter().map(|&time| time as f64).collect();
-    stats::mean(&recent).unwrap_or_default()
+    stats::mean(module.recent_time_ns.iter().map(|&time| time as f64)).unwrap_or_default()
 }
 
 fn module_change(before: &ModuleRow, after: &ModuleRow) -> ModuleChange {

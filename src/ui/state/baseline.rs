@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use super::tree::{Figures, Tree};
-use crate::export::diff::{Change, noise};
-use crate::profile::{Mean, ModuleRow, Snapshot};
+use crate::export::diff::Change;
+use crate::profile::Mean;
+use crate::ui::digest::Digest;
 
 pub struct Baseline {
-    pub snapshot: Arc<Snapshot>,
-    tree: Tree,
-    /// Of each module's recent times.
-    noise: Vec<Mean>,
+    marked: Arc<Digest>,
+    /// For each module on screen, its index in the marked snapshot.
+    places: Vec<Option<usize>>,
 }
 
 /// Each is `None` unless it was measured both then and now.
@@ -21,20 +20,28 @@ pub struct Changes {
 }
 
 impl Baseline {
-    pub fn new(snapshot: Arc<Snapshot>) -> Self {
-        let mut tree = Tree::new(&snapshot.modules);
-        tree.measure(&snapshot);
-        Self { noise: snapshot.modules.iter().map(noise).collect(), snapshot, tree }
+    pub fn new(marked: Arc<Digest>) -> Self {
+        Self { places: (0..marked.tree.nodes.len()).map(Some).collect(), marked }
+    }
+
+    pub fn step(&self) -> u64 {
+        self.marked.snapshot.step
+    }
+
+    /// Finds the modules of a tree that has changed its shape.
+    pub fn follow(&mut self, digest: &Digest) {
+        let paths = digest.snapshot.modules.iter().map(|module| &module.info.path);
+        self.places = paths.map(|path| self.marked.tree.find(path)).collect();
     }
 
     /// Self time has no history of its own, so it is held against the noise of inclusive time.
-    pub fn changes(&self, module: &ModuleRow, now: Figures, own: bool) -> Option<Changes> {
-        let index = self.tree.find(&module.info.path)?;
-        let marked = &self.snapshot.modules[index];
-        let then = if own { self.tree.own[index] } else { Figures::of(marked) };
+    pub fn changes(&self, digest: &Digest, module: usize, own: bool) -> Option<Changes> {
+        let place = self.places[module]?;
+        let (then, now) =
+            (&self.marked.sheet(own).modules[place], &digest.sheet(own).modules[module]);
         let time = then.total_ns().zip(now.total_ns()).map(|(then, now)| {
-            let before = Mean { mean: then, ..self.noise[index] };
-            Change::measured(before, Mean { mean: now, ..noise(module) })
+            let before = Mean { mean: then, ..self.marked.noise[place] };
+            Change::measured(before, Mean { mean: now, ..digest.noise[module] })
         });
         Some(Changes {
             time,

@@ -26,7 +26,7 @@ impl App {
 
     /// Whether the selected module has a hook of this kind, so that its key would detach.
     pub fn is_hooked(&self, kind: &str) -> bool {
-        self.module_index().is_some_and(|module| self.outline.tree.has_hook(module, kind))
+        self.module_index().is_some_and(|module| self.digest.placement.has(module, kind))
     }
 
     pub fn has_frozen_parameters(&self) -> bool {

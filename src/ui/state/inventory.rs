@@ -1,10 +1,10 @@
 //! Which hooks are listed, and in what order.
 
-use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::{Cursor, passes};
-use crate::profile::{HookRow, Snapshot};
+use crate::profile::HookRow;
+use crate::ui::digest::Digest;
 use crate::ui::theme::owner;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum HookSort {
 
 #[derive(Default)]
 pub struct Inventory {
-    snapshot: Arc<Snapshot>,
+    digest: Arc<Digest>,
     /// Hooks switched off with a key, each with its place in firing order. They stay listed, so
     /// that the same key can switch them on again.
     off: Vec<(usize, HookRow)>,
@@ -31,12 +31,12 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn refresh(&mut self, snapshot: Arc<Snapshot>) {
-        let same = self.snapshot.hooks.iter().map(|h| h.id).eq(snapshot.hooks.iter().map(|h| h.id));
+    pub fn refresh(&mut self, digest: Arc<Digest>) {
+        let same = Arc::ptr_eq(&self.digest.placement, &digest.placement);
         if same && matches!(self.sort, HookSort::Firing | HookSort::Kind) {
-            self.snapshot = snapshot;
+            self.digest = digest;
         } else {
-            self.adjust(|inventory| inventory.snapshot = snapshot);
+            self.adjust(|inventory| inventory.digest = digest);
         }
     }
 
@@ -49,7 +49,7 @@ impl Inventory {
     }
 
     pub fn is_on(&self, row: usize) -> bool {
-        self.rows.get(row).is_some_and(|&index| index < self.snapshot.hooks.len())
+        self.rows.get(row).is_some_and(|&index| index < self.digest.snapshot.hooks.len())
     }
 
     pub fn selected(&self) -> Option<&HookRow> {
@@ -81,16 +81,22 @@ impl Inventory {
         let selected = self.selected().map(|hook| hook.id);
         change(self);
         let mut rows = self.in_firing_order();
-        rows.retain(|&index| {
-            let info = &self.entry(index).info;
-            let function = info.function.as_deref().unwrap_or_default();
-            passes(&self.filter, &[&info.module, &info.kind, owner(info.owner).0, function])
-        });
+        let (live, costs) = (self.digest.snapshot.hooks.len(), &self.digest.costs);
+        let then_those_off = |ranked: &[usize], all: &[usize]| {
+            ranked.iter().chain(all.iter().filter(|&&index| index >= live)).copied().collect()
+        };
         match self.sort {
             HookSort::Firing => {}
-            HookSort::Cost => rows.sort_by_cached_key(|&index| Reverse(self.entry(index).cost_ns)),
-            HookSort::Calls => rows.sort_by_cached_key(|&index| Reverse(self.entry(index).calls)),
+            HookSort::Cost => rows = then_those_off(&costs.by_cost, &rows),
+            HookSort::Calls => rows = then_those_off(&costs.by_calls, &rows),
             HookSort::Kind => rows.sort_by_key(|&index| &self.entry(index).info.kind),
+        }
+        if !self.filter.is_empty() {
+            rows.retain(|&index| {
+                let info = &self.entry(index).info;
+                let function = info.function.as_deref().unwrap_or_default();
+                passes(&self.filter, &[&info.module, &info.kind, owner(info.owner).0, function])
+            });
         }
         if self.reversed {
             rows.reverse();
@@ -101,7 +107,7 @@ impl Inventory {
     }
 
     fn in_firing_order(&self) -> Vec<usize> {
-        let live = &self.snapshot.hooks;
+        let live = &self.digest.snapshot.hooks;
         let mut order: Vec<_> = (0..live.len()).collect();
         for (index, (place, hook)) in self.off.iter().enumerate() {
             if live.iter().all(|live| live.id != hook.id) {
@@ -112,7 +118,7 @@ impl Inventory {
     }
 
     fn entry(&self, index: usize) -> &HookRow {
-        let live = &self.snapshot.hooks;
+        let live = &self.digest.snapshot.hooks;
         live.get(index).unwrap_or_else(|| &self.off[index - live.len()].1)
     }
 }

@@ -8,7 +8,6 @@ mod inventory;
 mod notices;
 mod outline;
 mod position;
-mod tree;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -19,9 +18,10 @@ pub use inventory::{HookSort, Inventory};
 pub use notices::{Notice, Notices};
 pub use outline::{Outline, Sort};
 pub use position::{Cursor, Motion, Replay, Scroll, Zoom};
-pub use tree::{Figures, MARKS};
 
 use super::Exit;
+use super::digest::Digest;
+use super::intake::Digested;
 use crate::profile::{ModuleRow, Snapshot};
 use crate::protocol::{Bytes, State};
 use crate::session::feed::{Origin, Request, Update};
@@ -81,6 +81,9 @@ pub struct App {
     /// The one on screen, which falls behind `latest` while the view is frozen.
     pub snapshot: Arc<Snapshot>,
     pub latest: Arc<Snapshot>,
+    /// Of those two.
+    pub digest: Arc<Digest>,
+    latest_digest: Arc<Digest>,
     pub frozen: bool,
     pub closed: bool,
     pub view: View,
@@ -112,6 +115,8 @@ impl App {
             role,
             snapshot: Arc::default(),
             latest: Arc::default(),
+            digest: Arc::default(),
+            latest_digest: Arc::default(),
             frozen: false,
             closed: false,
             view: View::Modules,
@@ -133,10 +138,10 @@ impl App {
         }
     }
 
-    pub fn receive(&mut self, update: Update) {
+    pub fn receive(&mut self, update: Digested) {
         match update {
-            Update::Snapshot(snapshot) => {
-                self.latest = snapshot.into();
+            Update::Snapshot(digest) => {
+                (self.latest, self.latest_digest) = (digest.snapshot.clone(), digest);
                 self.catch_up();
             }
             Update::Position { frame, frames } => self.replay.arrive(frame, frames),
@@ -203,13 +208,13 @@ impl App {
 
     /// A view is left out once steps have shown that the source has nothing for it.
     pub fn offers(&self, view: View) -> bool {
-        let Snapshot { step, phases, ranks, modules, .. } = &*self.snapshot;
+        let Snapshot { step, phases, ranks, .. } = &*self.snapshot;
         let has_figures = match view {
             View::Timeline => !phases.is_empty() || ranks.iter().any(|r| r.timeline.is_some()),
             View::Memory => {
                 self.attaches("memory")
                     || ranks.iter().any(|rank| rank.bytes != Bytes::default())
-                    || modules.iter().any(|module| module.memory.is_some())
+                    || self.digest.has_memory()
             }
             _ => true,
         };
@@ -237,7 +242,7 @@ impl App {
             View::Findings => self.snapshot.findings.get(self.finding.at())?.module.as_ref()?,
             _ => return None,
         };
-        self.outline.tree.find(path)
+        self.digest.tree.find(path)
     }
 
     /// The filter of the view on screen.
@@ -262,8 +267,9 @@ impl App {
             findings.iter().position(|now| (&now.kind, &now.module, now.rank) == subject)
         });
         self.finding.place(same, findings.len());
-        self.outline.refresh(self.snapshot.clone());
-        self.inventory.refresh(self.snapshot.clone());
+        self.digest = self.latest_digest.clone();
+        self.outline.refresh(self.digest.clone());
+        self.inventory.refresh(self.digest.clone());
     }
 }
 

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use super::tree::{Figures, Tree};
 use super::{Baseline, Changes, Cursor, Motion, passes};
-use crate::profile::Snapshot;
+use crate::ui::digest::{Digest, Figures, Tree};
 use crate::ui::figures::achieved;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,8 +21,8 @@ pub enum Sort {
 
 #[derive(Default)]
 pub struct Outline {
-    snapshot: Arc<Snapshot>,
-    pub tree: Tree,
+    digest: Arc<Digest>,
+    pub tree: Arc<Tree>,
     /// The modules listed.
     pub rows: Vec<usize>,
     pub cursor: Cursor,
@@ -44,27 +43,25 @@ pub struct Outline {
 }
 
 impl Outline {
-    pub fn refresh(&mut self, snapshot: Arc<Snapshot>) {
-        let old = std::mem::replace(&mut self.snapshot, snapshot);
-        let (was, now) = (old.modules.iter(), self.snapshot.modules.iter());
-        let reshaped = !was.map(|m| &m.info.path).eq(now.map(|m| &m.info.path));
+    pub fn refresh(&mut self, digest: Arc<Digest>) {
+        let old = std::mem::replace(&mut self.digest, digest);
+        let reshaped = !Arc::ptr_eq(&self.tree, &self.digest.tree);
         let mut selected = self.selected();
         if reshaped {
-            let old_tree = std::mem::replace(&mut self.tree, Tree::new(&self.snapshot.modules));
-            let paths = self.snapshot.modules.iter().map(|module| &module.info.path);
+            self.tree = self.digest.tree.clone();
+            let paths = self.digest.snapshot.modules.iter().map(|module| &module.info.path);
             self.open =
-                paths.map(|path| old_tree.find(path).is_some_and(|i| self.open[i])).collect();
+                paths.map(|path| old.tree.find(path).is_some_and(|i| self.open[i])).collect();
             selected = selected.and_then(|module| {
-                old_tree.lineage(module).find_map(|i| self.tree.find(&old.modules[i].info.path))
+                let mut above = old.tree.lineage(module);
+                above.find_map(|i| self.tree.find(&old.snapshot.modules[i].info.path))
             });
+            if let Some(baseline) = &mut self.baseline {
+                baseline.follow(&self.digest);
+            }
             self.apply_filter();
             self.fold_to_fit();
         }
-        if reshaped || !old.hooks.iter().map(|h| h.id).eq(self.snapshot.hooks.iter().map(|h| h.id))
-        {
-            self.tree.mark(&self.snapshot.hooks);
-        }
-        self.tree.measure(&self.snapshot);
         if reshaped || self.sort != Sort::Model {
             self.list(selected);
         }
@@ -84,15 +81,11 @@ impl Outline {
     }
 
     pub fn figures(&self, module: usize) -> Figures {
-        if self.own { self.tree.own[module] } else { Figures::of(&self.snapshot.modules[module]) }
+        self.digest.sheet(self.own).modules[module]
     }
 
     pub fn change(&self, module: usize) -> Option<Changes> {
-        self.baseline.as_ref()?.changes(
-            &self.snapshot.modules[module],
-            self.figures(module),
-            self.own,
-        )
+        self.baseline.as_ref()?.changes(&self.digest, module, self.own)
     }
 
     /// Makes a change to the settings, and lists the modules again.
@@ -103,7 +96,7 @@ impl Outline {
 
     pub fn toggle_baseline(&mut self) {
         let marked = self.baseline.take().is_none();
-        self.baseline = marked.then(|| Baseline::new(self.snapshot.clone()));
+        self.baseline = marked.then(|| Baseline::new(self.digest.clone()));
         if self.sort == Sort::Change {
             self.adjust(|outline| outline.sort = Sort::Model);
         }
@@ -212,24 +205,26 @@ impl Outline {
     }
 
     fn apply_filter(&mut self) {
-        let infos = self.snapshot.modules.iter().map(|module| &module.info);
+        let infos = self.digest.snapshot.modules.iter().map(|module| &module.info);
         self.matched = infos.map(|m| passes(&self.filter, &[&m.path, &m.type_name])).collect();
     }
 
     /// Lists the modules, and selects this one or the nearest listed one above it.
     fn list(&mut self, selected: Option<usize>) {
         self.rows.clear();
+        let keys = self.sort_keys();
         if self.is_flat() {
-            self.rows = self.sorted((0..self.matched.len()).filter(|&module| self.matched[module]));
+            self.rows.extend((0..self.matched.len()).filter(|&module| self.matched[module]));
+            sort(&mut self.rows, &keys);
         } else {
-            self.list_tree();
+            self.list_tree(&keys);
         }
         let mut wanted = selected.into_iter().flat_map(|module| self.tree.lineage(module));
         let at = wanted.find_map(|module| self.rows.iter().position(|&row| row == module));
         self.cursor.place(at, self.rows.len());
     }
 
-    fn list_tree(&mut self) {
+    fn list_tree(&mut self, keys: &[f64]) {
         let mut wanted = self.matched.clone();
         for (index, node) in self.tree.nodes.iter().enumerate().rev() {
             if let Some(parent) = node.parent {
@@ -239,11 +234,14 @@ impl Outline {
         self.last = vec![false; wanted.len()];
         let (mut pending, mut family) = (Vec::new(), &self.tree.roots[..]);
         loop {
-            let siblings = self.sorted(family.iter().copied().filter(|&module| wanted[module]));
-            if let Some(&last) = siblings.last() {
+            let earlier = pending.len();
+            pending.extend(family.iter().copied().filter(|&module| wanted[module]));
+            let siblings = &mut pending[earlier..];
+            sort(siblings, keys);
+            siblings.reverse();
+            if let Some(&last) = siblings.first() {
                 self.last[last] = true;
             }
-            pending.extend(siblings.into_iter().rev());
             let Some(module) = pending.pop() else { break };
             self.rows.push(module);
             let open = self.open[module] || !self.filter.is_empty();
@@ -252,12 +250,10 @@ impl Outline {
     }
 
     /// Largest first unless reversed; what was not measured comes last either way.
-    fn sorted(&self, modules: impl Iterator<Item = usize>) -> Vec<usize> {
+    fn sort_keys(&self) -> Vec<f64> {
         let sign = if self.reversed { 1.0 } else { -1.0 };
         let key = |module| self.key(module).map_or(f64::INFINITY, |key| sign * key);
-        let mut keyed: Vec<_> = modules.map(|module| (key(module), module)).collect();
-        keyed.sort_by(|a, b| a.0.total_cmp(&b.0));
-        keyed.into_iter().map(|(_, module)| module).collect()
+        (0..self.matched.len()).map(key).collect()
     }
 
     fn key(&self, module: usize) -> Option<f64> {
@@ -277,4 +273,8 @@ impl Outline {
         };
         count.map(|count| count as f64)
     }
+}
+
+fn sort(modules: &mut [usize], keys: &[f64]) {
+    modules.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
 }

@@ -1,26 +1,31 @@
 //! `cargo test --release --lib screen_benchmark -- --ignored --nocapture`
 
+use std::thread;
 use std::time::Instant;
 
+use crossbeam_channel::bounded;
 use ratatui::backend::CrosstermBackend;
+use ratatui::layout::Rect;
 use ratatui::{Terminal, TerminalOptions, Viewport};
 
-use super::{Screen, fixture};
+use super::fixture;
 use crate::profile::synthetic::Job;
 use crate::profile::{Profile, RankRow, Snapshot, stats};
 use crate::session::feed::{Origin, Update};
+use crate::ui::intake::{Digested, Intake};
 use crate::ui::keyboard::Decoder;
-use crate::ui::state::App;
+use crate::ui::state::{App, Role};
 use crate::ui::views;
 
 const FRAMES: usize = 30;
 /// The keys that lead to each scene from the one before, and keys to time in it.
-const SCENES: [(&str, &str, &str); 9] = [
+const SCENES: [(&str, &str, &str); 10] = [
     ("modules, all unfolded", "+++++", "jG-+g"),
     ("modules, ranked by self time", "xs", "sssss/mlp\x1b"),
     ("modules against a baseline", "xssssbs", "jxxk"),
     ("detail of the root", "bg\r", "jk"),
     ("hooks", "2", "Gssss/mlp\x1b"),
+    ("hooks, ranked by cost", "s", "Gg"),
     ("timeline", "3", "G+l-g"),
     ("memory", "4", "Gg"),
     ("metrics", "5", "rr"),
@@ -58,9 +63,33 @@ fn screen_benchmark() {
     println!("Folding one step of that stream into a snapshot, on another thread: {fold:.2}");
 }
 
-fn measure(title: &str, mut next: impl FnMut() -> Snapshot) {
+/// As for a real screen, snapshots are made and digested on another thread.
+fn measure(title: &str, mut make: impl FnMut() -> Snapshot + Send) {
+    let ((ask, asked), (give, given)) = (bounded(0), bounded(0));
+    let (mut intake, mut intakes) = (Intake::default(), Vec::new());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for () in asked {
+                let (update, start) = (Update::Snapshot(make().into()), Instant::now());
+                let digested = intake.take(update);
+                intakes.push(start.elapsed().as_secs_f64() * 1e3);
+                give.send(digested).unwrap();
+            }
+        });
+        time_scenes(title, move || {
+            ask.send(()).unwrap();
+            given.recv().unwrap()
+        });
+    });
+    let intake = stats::median(intakes).unwrap();
+    println!("Digesting a snapshot and freeing an old one, on another thread: {intake:.2}");
+}
+
+fn time_scenes(title: &str, next: impl Fn() -> Digested) {
     println!("\n{title:30} {:>12} {:>12} {:>12}", "median frame", "worst frame", "worst key");
-    let Screen { mut app, area } = Screen::of(Origin::Live, next(), 160, 48);
+    let (mut app, area) = (App::new(Origin::Live, Role::Owner), Rect::new(0, 0, 160, 48));
+    app.receive(next());
+    app.resize(views::tree_rows(area));
     let options = TerminalOptions { viewport: Viewport::Fixed(area) };
     let mut terminal =
         Terminal::with_options(CrosstermBackend::new(std::io::sink()), options).unwrap();
@@ -73,7 +102,7 @@ fn measure(title: &str, mut next: impl FnMut() -> Snapshot) {
             start.elapsed().as_secs_f64() * 1e3
         };
         let frames = [(); FRAMES].map(|()| {
-            let mut update = Some(Update::Snapshot(next().into()));
+            let mut update = Some(next());
             timed(&mut |app| app.receive(update.take().unwrap()))
         });
         let keys = Decoder::default().keys(keys.as_bytes());

@@ -12,6 +12,7 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
+use super::intake::Intake;
 use super::keyboard::Decoder;
 use super::state::{App, Effect, Role};
 use super::views;
@@ -23,6 +24,7 @@ const ESC: &str = "\x1b";
 
 struct Screen {
     app: App,
+    intake: Intake,
     area: Rect,
 }
 
@@ -34,13 +36,14 @@ impl Screen {
 
     fn of(origin: Origin, snapshot: Snapshot, width: u16, height: u16) -> Self {
         let app = App::new(origin, Role::Owner);
-        let mut screen = Self { app, area: Rect::new(0, 0, width, height) };
+        let mut screen =
+            Self { app, intake: Intake::default(), area: Rect::new(0, 0, width, height) };
         screen.show(snapshot);
         screen
     }
 
     fn show(&mut self, snapshot: Snapshot) -> &mut Self {
-        self.app.receive(Update::Snapshot(snapshot.into()));
+        self.app.receive(self.intake.take(Update::Snapshot(snapshot.into())));
         self.draw(true);
         self
     }

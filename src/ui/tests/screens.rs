@@ -150,3 +150,30 @@ fn no_color_leaves_every_word_in_place() {
         }
     }
 }
+
+#[test]
+fn a_baseline_follows_its_modules_when_the_tree_changes() {
+    let mut later = Snapshot { modules: fixture::modules(2), ..fixture::engine() };
+    fixture::module(&mut later, "lm_head").flops.as_mut().unwrap().backward /= 2;
+    let mut screen = Screen::new(fixture::engine());
+    screen.press("b").show(later).press("G");
+    assert!(screen.line_with("lm_head").contains("-33%      ="));
+}
+
+#[test]
+fn a_large_branch_adds_up_the_operations_of_all_below_it() {
+    let screen = Screen::new(Snapshot { modules: fixture::modules(100), ..fixture::engine() });
+    let digest = &screen.app.digest;
+    // A block has five modules with operations, of 13 GFLOP forward; the head has 20.
+    for (path, own, modules, gflop) in [
+        ("", false, 501, 1320),
+        ("transformer.h", false, 500, 1300),
+        ("transformer.h.7", false, 5, 13),
+        ("transformer.h.7.attn", true, 1, 1),
+    ] {
+        let ops = digest.operations(digest.tree.find(path).unwrap(), own);
+        let found: Vec<_> =
+            ops.iter().map(|op| (op.calls, op.flops.unwrap() / 1_000_000_000)).collect();
+        assert_eq!(found, [(8 * modules, 2 * gflop), (4 * modules, gflop)], "{path}");
+    }
+}

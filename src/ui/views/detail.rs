@@ -1,16 +1,15 @@
 //! Everything known about one module.
 
-use std::cmp::Reverse;
-
 use ratatui::buffer::Buffer;
 
 use super::header::peak_origin;
 use super::modules::step_on_all_ranks;
 use super::{GUTTER, WIDE, names, numerics};
 use crate::profile::ModuleRow;
-use crate::protocol::{Op, Pass, Passes, Phase};
+use crate::protocol::{Pass, Passes, Phase};
+use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, achieved, counted, figure, flop_rate, percent, ratio};
-use crate::ui::state::{App, Figures};
+use crate::ui::state::App;
 use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
 use crate::ui::widgets::chart::{Chart, Point};
@@ -65,10 +64,11 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     } else {
         spaced([cost, inside, values, memory, history, ranks, traffic])
     };
-    area.page(screen, spaced([facts(app, module, area.width()), body]), &app.scroll);
+    area.page(screen, spaced([facts(app, index, area.width()), body]), &app.scroll);
 }
 
-fn facts(app: &App, module: &ModuleRow, width: usize) -> Vec<Line> {
+fn facts(app: &App, index: usize, width: usize) -> Vec<Line> {
+    let module = &app.snapshot.modules[index];
     let info = &module.info;
     let mut facts = vec![labelled("params", plain(units::count(info.params)))];
     if info.trainable < info.params {
@@ -79,7 +79,7 @@ fn facts(app: &App, module: &ModuleRow, width: usize) -> Vec<Line> {
         let stages: Vec<_> = info.stages.iter().map(u32::to_string).collect();
         facts.push(labelled("stage", plain(stages.join(", "))));
     }
-    let hooks = app.snapshot.hooks.iter().filter(|hook| hook.info.module == info.path);
+    let hooks = app.digest.placement.on(index).map(|hook| &app.snapshot.hooks[hook]);
     let hooks: Vec<_> =
         hooks.map(|hook| row![tint(&hook.info.kind, owner(hook.info.owner).1)]).collect();
     let hooks = if hooks.is_empty() { row![dim("none")] } else { join(hooks, blank(1)) };
@@ -151,7 +151,7 @@ pub fn scope(whose: Line) -> Line {
 
 /// In at most `height` lines: the uncounted first, since they are missing from every total.
 pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<Line> {
-    let ops = gather(app, index);
+    let ops = app.digest.operations(index, app.outline.own);
     if ops.is_empty() {
         return remark("None reported.", width);
     }
@@ -182,24 +182,6 @@ pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<L
     let mut lines = Table::new(columns, width).lines(0..rows);
     lines.extend((rows < ops.len()).then(|| row![dim(format!("and {} more", ops.len() - rows))]));
     lines
-}
-
-fn gather(app: &App, index: usize) -> Vec<Op> {
-    let modules =
-        app.outline.tree.subtree(index).take(if app.outline.own { 1 } else { usize::MAX });
-    let mut sums: Vec<Op> = Vec::new();
-    for op in modules.flat_map(|module| &app.snapshot.modules[module].ops) {
-        let add = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
-        match sums.iter_mut().find(|sum| sum.pass == op.pass && sum.name == op.name) {
-            Some(sum) => {
-                sum.calls = sum.calls.saturating_add(op.calls);
-                (sum.flops, sum.time_ns) = (add(sum.flops, op.flops), add(sum.time_ns, op.time_ns));
-            }
-            None => sums.push(op.clone()),
-        }
-    }
-    sums.sort_by_key(|op| (op.flops.is_some(), Reverse((op.time_ns, op.flops))));
-    sums
 }
 
 fn history(module: &ModuleRow, tall: bool, width: usize) -> Vec<Line> {

@@ -8,9 +8,10 @@ use super::names::TRAITS;
 use crate::pattern;
 use crate::protocol::Source;
 use crate::text::printable;
+use crate::ui::digest::MARKS;
 use crate::ui::figures::counted;
 use crate::ui::keys::SECTIONS;
-use crate::ui::state::{App, Dialog, Field, Form, MARKS, Scroll};
+use crate::ui::state::{App, Dialog, Field, Form, Scroll};
 use crate::ui::theme::{
     ACCENT, BAD, GOOD, WARNING, bold, dim, inverse, owner, plain, strong, tint,
 };

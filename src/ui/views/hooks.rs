@@ -2,8 +2,8 @@
 
 use ratatui::buffer::Buffer;
 
-use crate::profile::HookRow;
 use crate::protocol::Owner;
+use crate::ui::digest::Total;
 use crate::ui::figures::{counted, figure, module_name, percent};
 use crate::ui::state::{App, HookSort};
 use crate::ui::theme::{WARNING, bold, dim, owner, plain, tint};
@@ -16,10 +16,10 @@ use crate::units;
 
 pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let inventory = &app.inventory;
-    let totals = totals(&app.snapshot.hooks);
+    let totals = &app.digest.costs.totals;
     let foreign = totals.iter().any(|total| total.owner == Owner::Foreign);
     let mut summary =
-        flow(settings(app).into_iter().chain(totals.iter().map(Total::line)), 2, area.width());
+        flow(settings(app).into_iter().chain(totals.iter().map(total_line)), 2, area.width());
     summary.truncate(area.height() / 4);
     area.stack(screen, summary);
     if inventory.len() == 0 {
@@ -83,7 +83,7 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
         columns.push(Column::text("FUNCTION", 16..48, function).priority(4));
         columns.push(Column::text("SOURCE", 18..48, source).priority(2));
     } else {
-        let most = app.snapshot.hooks.iter().filter_map(|hook| hook.share).fold(0.0, f64::max);
+        let most = app.digest.costs.largest_share;
         let picture = move |row, width| {
             let share = hook(row).share.unwrap_or_default() / most;
             row![bar(share, width, owner(hook(row).info.owner).1)]
@@ -106,33 +106,7 @@ fn settings(app: &App) -> Vec<Line> {
     parts
 }
 
-/// The hooks of one owner, or for the user's, of one kind.
-struct Total<'a> {
-    owner: Owner,
-    name: &'a str,
-    count: usize,
-    share: Option<f64>,
-}
-
-impl Total<'_> {
-    fn line(&self) -> Line {
-        let share = self.share.map_or(String::new(), |share| format!(" {}", percent(share)));
-        row![tint(self.name, owner(self.owner).1), dim(format!(" ×{}", self.count)), plain(share)]
-    }
-}
-
-fn totals(hooks: &[HookRow]) -> Vec<Total<'_>> {
-    let mut totals: Vec<Total> = Vec::new();
-    for HookRow { info, share, .. } in hooks {
-        let name = if info.owner == Owner::User { &info.kind } else { owner(info.owner).0 };
-        match totals.iter_mut().find(|total| total.name == name) {
-            Some(total) => {
-                total.count += 1;
-                total.share = total.share.into_iter().chain(*share).reduce(|a, b| a + b);
-            }
-            None => totals.push(Total { owner: info.owner, name, count: 1, share: *share }),
-        }
-    }
-    totals.sort_by_key(|total| total.owner);
-    totals
+fn total_line(total: &Total) -> Line {
+    let share = total.share.map_or(String::new(), |share| format!(" {}", percent(share)));
+    row![tint(&total.name, owner(total.owner).1), dim(format!(" ×{}", total.count)), plain(share)]
 }

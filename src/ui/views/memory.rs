@@ -39,8 +39,7 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     if let Some(reason) = names::absence(app) {
         return area.explain(screen, &reason);
     }
-    let measured = app.snapshot.modules.iter().any(|module| module.memory.is_some());
-    let note = match measured {
+    let note = match app.digest.has_memory() {
         true => join([names::caption(app), row![dim("one micro-batch")]], dim(" · ")),
         false if app.attaches("memory") => {
             row![tint("m measures the selected one and all below", WARNING)]
@@ -111,9 +110,7 @@ fn moment(moment: Option<&Moment>, width: usize) -> Line {
 fn columns(app: &App) -> Vec<Column<'_>> {
     let outline = &app.outline;
     let figures = move |row: usize| outline.figures(outline.rows[row]);
-    let all =
-        (0..app.snapshot.modules.len()).filter_map(|module| outline.figures(module).activations);
-    let most = all.max().unwrap_or_default();
+    let most = app.digest.sheet(outline.own).most.activations.unwrap_or_default();
     let by = |sort| outline.sort == sort;
     let mut columns = vec![
         names::name_column(app, if outline.is_flat() { 48 } else { 32 }),

@@ -5,8 +5,9 @@ use ratatui::buffer::Buffer;
 use super::{GUTTER, WIDE, detail, log, metrics, names, phases};
 use crate::profile::Snapshot;
 use crate::protocol::{Passes, Phase};
+use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, Unit, achieved, figure, module_name, percent, ratio, real};
-use crate::ui::state::{App, Figures, Sort};
+use crate::ui::state::{App, Sort};
 use crate::ui::theme::{BAD, dim, phase_colour, plain, strong};
 use crate::ui::widgets::bars::split_bar;
 use crate::ui::widgets::lines::{blank, heading, join, right, tail};
@@ -52,39 +53,8 @@ pub fn step_on_all_ranks(snapshot: &Snapshot) -> Option<u64> {
     Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64))
 }
 
-/// The largest figures of the table, which set its units and the length of its bars.
-#[derive(Default)]
-struct Extremes {
-    flops: u64,
-    pass_ns: u64,
-    total_ns: u64,
-    rate: f64,
-    recompute: bool,
-    memory: bool,
-    numerics: bool,
-}
-
-impl Extremes {
-    fn of(app: &App) -> Self {
-        let mut most = Self::default();
-        for (index, module) in app.snapshot.modules.iter().enumerate() {
-            let figures = app.outline.figures(index);
-            let (flops, time) =
-                (figures.flops.unwrap_or_default(), figures.time_ns.unwrap_or_default());
-            most.flops = most.flops.max(flops.forward).max(flops.backward);
-            most.pass_ns = most.pass_ns.max(time.forward).max(time.backward);
-            most.total_ns = most.total_ns.max(time.total());
-            most.rate = most.rate.max(achieved(module.flops, module.time_ns).unwrap_or_default());
-            most.recompute |= flops.recompute > 0 || time.recompute > 0;
-            most.memory |= module.memory.is_some();
-            most.numerics |= module.numerics.is_some();
-        }
-        most
-    }
-}
-
 fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
-    let (outline, most) = (&app.outline, Extremes::of(app));
+    let (outline, most) = (&app.outline, &app.digest.sheet(app.outline.own).most);
     let module = move |row: usize| &app.snapshot.modules[outline.rows[row]];
     let figures = move |row: usize| outline.figures(outline.rows[row]);
     let by = |sort| outline.sort == sort;
@@ -112,7 +82,7 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
             columns.push(column.priority(claim(sort, priority)));
         }
     }
-    let unit = Unit::of_work(most.rate);
+    let unit = Unit::of_work(app.digest.highest_rate);
     let rate = move |row| unit.cell(achieved(figures(row).flops, figures(row).time_ns));
     let rate = Column::number(&format!("{}/s", unit.name), 7, rate).sorted(by(Sort::Rate));
     columns.push(rate.priority(claim(Sort::Rate, 3)));
@@ -124,11 +94,11 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
             Column::number("time", 6, move |row| names::shift(change(row).and_then(|c| c.time)));
         columns.extend([flops, time.sorted(by(Sort::Change))].map(|c| c.group(&title).priority(9)));
     }
-    if most.memory {
+    if app.digest.has_memory() {
         let held = move |row| figure(figures(row).activations, units::bytes);
         columns.push(Column::number("HELD", 8, held).priority(2).sorted(by(Sort::Activations)));
     }
-    if most.numerics {
+    if app.digest.has_numerics {
         let largest = move |row| match module(row).numerics.as_deref() {
             Some(n) if n.output.iter().chain(&n.gradient).any(|d| d.non_finite > 0) => {
                 strong("NaN/Inf", BAD)

@@ -4,8 +4,9 @@ use ratatui::style::Color;
 
 use crate::export::diff::Change;
 use crate::protocol::ModuleInfo;
+use crate::ui::digest::MARKS;
 use crate::ui::figures::{DASH, counted, module_name, percent};
-use crate::ui::state::{App, MARKS, Sort};
+use crate::ui::state::{App, Sort};
 use crate::ui::theme::{BAD, GOOD, RULE, WARNING, bold, dim, owner, plain, tint};
 use crate::ui::widgets::lines::{blank, clip, join, tail};
 use crate::ui::widgets::table::Column;
@@ -93,7 +94,7 @@ fn guides(app: &App, row: usize, width: usize) -> Line {
 
 /// Each class of hook that the model has anywhere gets a place of its own.
 pub fn hooks_column(app: &App) -> Column<'_> {
-    let marks = &app.outline.tree.marks;
+    let marks = &app.digest.placement.marks;
     let anywhere = marks.iter().fold(0, |all, marks| all | marks);
     let count = anywhere.count_ones() as usize;
     Column::text("HOOKS", count..count * 2, move |row, width| {
@@ -128,7 +129,7 @@ pub fn caption(app: &App) -> Line {
 
 /// The title of the columns that compare with the baseline.
 pub fn baseline_title(app: &App) -> Option<String> {
-    Some(format!("vs step {}", app.outline.baseline.as_ref()?.snapshot.step))
+    Some(format!("vs step {}", app.outline.baseline.as_ref()?.step()))
 }
 
 /// `+12%`; `~3.1%` within noise; `=` for no change at all.
