@@ -13,10 +13,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import hooks
 import peers
 import scale
 from driver import DSTOP, paused_run
-from turns import Series, Turn, alternate, heading, row
+from turns import Turn, alternate, heading, row
 from workloads import WORKLOADS, Workload
 
 GPT2_124M = Workload(12, 12, 768, tokens=1024, vocabulary=50257, global_batch=8, tied=True)
@@ -29,11 +30,6 @@ LAYOUTS = {
         ["parallel.pipeline=2", "train.micro_batch=1"],
         ["torch.distributed.pipelining"],
     ),
-}
-HOOK_SETS = {
-    "none": [],
-    "`flops` and `time`": ["flops", "time"],
-    "All four kinds": ["flops", "time", "memory", "numerics"],
 }
 
 
@@ -78,36 +74,10 @@ def steps(options: Options) -> None:
                 )
 
 
-def hooks(options: Options) -> None:
-    heading(
-        "Hooks on every module", "Workload", "÷ no hooks", "Fastest", "As the Hooks view claims"
-    )
+def hook_costs(options: Options) -> None:
+    heading("Hooks on every module", "Workload", "÷ no hooks", "As the Hooks view claims")
     for name, workload in options.workloads.items():
-        measure_hooks(name, workload, options)
-
-
-def measure_hooks(name: str, workload: Workload, options: Options) -> None:
-    claims = {label: Series([]) for label in HOOK_SETS}
-    with (
-        paused_run(workload, device=options.device) as run,
-        paused_run(workload, "profile.hooks=[]", device=options.device) as never_hooked,
-    ):
-
-        def turn(label: str) -> float:
-            run.ctl("detach", "all", "**")
-            for kind in HOOK_SETS[label]:
-                run.ctl("attach", kind, "**")
-            seconds = run.turn(turn_seconds(workload))
-            claims[label].values.append(1 / (1 - (run.snapshot()["rates"]["hook_share"] or 0)))
-            return seconds
-
-        turns: dict[str, Turn] = {label: functools.partial(turn, label) for label in HOOK_SETS}
-        times = alternate(turns, 2 * options.rounds)
-        fresh = functools.partial(never_hooked.turn, turn_seconds(workload))
-        after = alternate({"none": turns["none"], "never": fresh}, options.rounds)
-    for label in list(HOOK_SETS)[1:]:
-        row(label, name, *times[label].ratios(times["none"], 3), f"{claims[label].median:.4f}")
-    row("Detached ÷ never attached", name, *after["none"].ratios(after["never"], 3), "")
+        hooks.measure(name, workload, options.device, max(options.rounds // 4, 2))
 
 
 def generate(options: Options) -> None:
@@ -138,7 +108,7 @@ def python_agent(options: Options) -> None:
 
 PARTS: dict[str, Callable[[Options], None]] = {
     "steps": steps,
-    "hooks": hooks,
+    "hooks": hook_costs,
     "generate": generate,
     "python-agent": python_agent,
     "screen": lambda _: scale.screen(),
@@ -153,7 +123,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"all by default: {', '.join(PARTS)}")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--workload", choices=WORKLOADS, help="both by default")
-    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=32)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"{unknown.pop()} is no part: choose from {', '.join(PARTS)}")

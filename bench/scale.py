@@ -22,8 +22,11 @@ from turns import heading, row
 from workloads import WORKLOADS, Workload
 
 MIB = 1 << 20
+SECONDS_WATCHED = 20
 #: So small that 100,000 steps take minutes.
 SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
+#: With 13 modules in a block, over 10,000 in all.
+TOWER = Workload(layers=770, heads=1, width=8, tokens=8, global_batch=1)
 ALL_HOOKS = 'profile.hooks=["flops:**", "time:**", "memory:**", "numerics:**"]'
 PEAK_OF_CHILDREN = """
 import resource, subprocess, sys
@@ -73,7 +76,7 @@ def screen_of(run: Run) -> Iterator[int]:
 
 def screen() -> None:
     heading("Share of a core", "Screen", "Supervisor")
-    for name, workload in [("tiny", WORKLOADS["tiny"]), ("speck", SPECK)]:
+    for workload in [WORKLOADS["tiny"], SPECK, TOWER]:
         with paused_run(workload) as run, screen_of(run) as viewer:
             for verb in ("resume", "pause"):
                 run.ctl(verb)
@@ -82,10 +85,12 @@ def screen() -> None:
                     run.snapshot()["step"],
                     [*map(cpu_seconds, [viewer, run.process.pid])],
                 )
-                time.sleep(10)
+                time.sleep(SECONDS_WATCHED)
                 used = map(cpu_seconds, [viewer, run.process.pid])
-                shares = [f"{(now - then) / 10:.2%}" for now, then in zip(used, before)]
-                row(f"{name}, {(run.snapshot()['step'] - step) / 10:.0f} steps/s", *shares)
+                shares = [f"{(now - then) / SECONDS_WATCHED:.2%}" for now, then in zip(used, before)]
+                snapshot = run.snapshot()
+                rate = (snapshot["step"] - step) / SECONDS_WATCHED
+                row(f"{len(snapshot['modules']):,} modules, {rate:.0f} steps/s", *shares)
 
 
 def large_screen() -> None:

@@ -28,7 +28,7 @@ pub struct Limits {
     pub samples_per_s: u64,
 }
 
-const LIMITS: Limits = Limits { file: 48 << 20, stretch: 8 << 20, samples_per_s: 64 << 10 };
+const LIMITS: Limits = Limits { file: 24 << 20, stretch: 4 << 20, samples_per_s: 64 << 10 };
 
 enum Chunk {
     Record(Vec<u8>),
