@@ -162,9 +162,7 @@ impl Executor<'_> {
                 Phase::Backward,
                 micro,
             );
-            if self.probes.recorder().is_hunting() {
-                autograd::watch_graph(&outputs)?;
-            }
+            self.probes.recorder().watch_backward(&outputs)?;
             let pairs = outputs.iter().zip(&gradients).filter(|(output, _)| output.requires_grad());
             let roots: Vec<_> =
                 pairs.filter_map(|(output, gradient)| Some((output, gradient.as_ref()?))).collect();

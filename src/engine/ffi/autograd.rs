@@ -41,10 +41,9 @@ unsafe extern "C" {
     ) -> Error;
     fn dstop_take_gradient(leaf: *const C_tensor) -> *mut C_tensor;
     safe fn dstop_next_sequence() -> u64;
-    safe fn dstop_watch_nodes(on: bool);
     safe fn dstop_watch_ops(on: bool);
     fn dstop_watch_gradient(output: *const C_tensor, module: u32) -> Error;
-    fn dstop_watch_graph(outputs: RawTensors) -> Error;
+    fn dstop_watch_graph(outputs: RawTensors, check_values: bool) -> Error;
     fn dstop_flops_count(on: bool) -> Error;
     safe fn dstop_flops_read() -> FlopCounter;
 }
@@ -93,11 +92,6 @@ pub fn flop_counter() -> FlopCounter {
     dstop_flops_read()
 }
 
-/// Turns `Observer::node` on or off.
-pub fn watch_nodes(on: bool) {
-    dstop_watch_nodes(on);
-}
-
 /// Turns `Observer::op` on or off.
 pub fn watch_ops(on: bool) {
     dstop_watch_ops(on);
@@ -109,10 +103,11 @@ pub fn watch_gradient(output: &Tensor, module: u32) -> Result<()> {
     unsafe { check(dstop_watch_gradient(output.as_ptr(), module)) }
 }
 
-/// Has `Observer::bad_node` called for the nodes behind these outputs.
-pub fn watch_graph(outputs: &[Tensor]) -> Result<()> {
+/// Has `Observer::node` called for the nodes behind these outputs, and if asked `bad_node` too.
+/// The hooks go with the graph.
+pub fn watch_graph(outputs: &[Tensor], check_values: bool) -> Result<()> {
     // SAFETY: the list outlives the call.
-    unsafe { check(dstop_watch_graph(TensorList::new(outputs).raw())) }
+    unsafe { check(dstop_watch_graph(TensorList::new(outputs).raw(), check_values)) }
 }
 
 pub trait Observer {

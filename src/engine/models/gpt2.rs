@@ -2,9 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{
-    activation, attend, block_layers, embedding, head_layer, lm_head, module_list, split_heads,
-};
+use super::{activation, attend, block_layers, embedding, head_layer, lm_head, module_list};
 use crate::engine::ffi::autograd::affine;
 use crate::engine::inputs::{Gpt2, ModelSpec};
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
@@ -70,8 +68,9 @@ fn attention(spec: &ModelSpec, gpt2: &Gpt2, index: i64) -> Module {
         .child("attn_dropout", dropout(rate))
         .child("resid_dropout", dropout(gpt2.residual_dropout))
         .forward(move |call, x| {
-            let parts = call.child("c_attn", x).split(width, 2);
-            let heads = [0, 1, 2].map(|part| split_heads(&parts[part], head_width));
+            let all_heads = call.child("c_attn", x).unflatten(-1, [-1, head_width]);
+            let parts = all_heads.split(width / head_width, 2);
+            let heads = [0, 1, 2].map(|part| parts[part].transpose(1, 2));
             let mixed = attend(call, heads, (by_width * by_layer).recip(), rate);
             call.child("resid_dropout", &call.child("c_proj", &mixed))
         })

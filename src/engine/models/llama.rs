@@ -6,7 +6,6 @@ use tch::{Kind, Tensor};
 
 use super::{
     activation, attend, block_layers, embedding, head_layer, lm_head, module_list, projection,
-    split_heads,
 };
 use crate::engine::inputs::{Llama, ModelSpec};
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
@@ -124,4 +123,9 @@ impl Parts<'_> {
 fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
     let halves = x.chunk(2, -1);
     (x * cos).addcmul(&Tensor::cat(&[&halves[1].neg(), &halves[0]], -1), sin)
+}
+
+/// `[batch, tokens, heads × width]` as `[batch, heads, tokens, width]`.
+fn split_heads(x: &Tensor, head_width: i64) -> Tensor {
+    x.unflatten(-1, [-1, head_width]).transpose(1, 2)
 }

@@ -91,11 +91,6 @@ fn module_list(blocks: impl Iterator<Item = Module>) -> Module {
         .fold(Module::new("ModuleList"), |list, (index, block)| list.child(index, block))
 }
 
-/// `[batch, tokens, heads × width]` as `[batch, heads, tokens, width]`.
-fn split_heads(x: &Tensor, head_width: i64) -> Tensor {
-    x.unflatten(-1, [-1, head_width]).transpose(1, 2)
-}
-
 /// Causal attention over split heads; the result has them joined again.
 fn attend(call: &Call, [query, key, value]: [Tensor; 3], scale: f64, dropout: f64) -> Tensor {
     let (key, value) = call.with_past(key, value);

@@ -54,6 +54,8 @@ pub struct Recorder {
     activity: Arc<Activity>,
     /// For each node, the nearest one at or above it whose figures are wanted.
     owners: Vec<Option<usize>>,
+    /// Some node has an owner.
+    watching: bool,
     depth: Depth,
     pub(super) place: Place,
     stack: Vec<usize>,
@@ -65,6 +67,8 @@ pub struct Recorder {
     pub(super) finished: Tape,
     pub(super) counts: Vec<Counts>,
     pub(super) expenses: Vec<Expenses>,
+    /// What all user hooks have cost together since the last sample.
+    pub(super) common_ns: u64,
     pub(super) ledger: Ledger,
     pub(super) tallies: Tallies,
     pub(super) census: Census,
@@ -82,6 +86,7 @@ impl Recorder {
             blueprint,
             activity,
             owners: vec![None; nodes],
+            watching: false,
             depth: Depth::default(),
             place: Place::new(Phase::Other, None, None),
             stack: Vec::new(),
@@ -91,6 +96,7 @@ impl Recorder {
             finished: Tape::new(gpu.cloned()),
             counts: vec![Counts::default(); nodes],
             expenses: vec![Expenses::default(); nodes],
+            common_ns: 0,
             ledger: Ledger::default(),
             tallies: Tallies::default(),
             census: Census::default(),
@@ -109,7 +115,7 @@ impl Recorder {
             self.owners[id] = if hooked || self.depth.every_module { Some(id) } else { inherited };
         }
         self.deep_hooks = self.hooks.any(Kind::Memory) || self.hooks.any(Kind::Numerics);
-        autograd::watch_nodes(self.owners.iter().any(Option::is_some));
+        self.watching = self.owners.iter().any(Option::is_some);
         autograd::count_flops(self.hooks.any(Kind::Flops))
     }
 
@@ -132,7 +138,7 @@ impl Recorder {
         if rearm {
             self.arm()?;
         }
-        self.depth.census &= self.owners.iter().any(Option::is_some);
+        self.depth.census &= self.watching;
         self.makers.clear();
         self.counts.fill(Counts::default());
         self.ledger.begin_step(depth.sampled && self.hooks.any(Kind::Memory));
@@ -171,10 +177,6 @@ impl Recorder {
         self.hunt.take()?.first
     }
 
-    pub fn is_hunting(&self) -> bool {
-        self.hunt.is_some()
-    }
-
     /// Blames a module, or the data, if these tensors are the first to be non-finite.
     pub fn inspect(&mut self, module: Option<usize>, tensors: &[Tensor]) {
         if let Some(hunt) = &mut self.hunt {
@@ -206,6 +208,16 @@ impl Recorder {
             }
         }
         self.switch(Place::new(phase, Some(micro_batch), self.owners[layer.scope]));
+    }
+
+    /// Follows the backward pass from these outputs, node by node.
+    pub fn watch_backward(&mut self, outputs: &[Tensor]) -> Result<()> {
+        if self.watching {
+            let start = Instant::now();
+            autograd::watch_graph(outputs, self.hunt.is_some())?;
+            self.common_ns += start.elapsed().as_nanos() as u64;
+        }
+        Ok(())
     }
 
     /// The loss, and the work between layers, are the root's own.

@@ -40,7 +40,8 @@ impl Recorder {
         self.finished.settle()?;
         self.tallies.settle();
         let modules = self.modules(gradient_scale, norms);
-        self.book_expenses(start.elapsed().as_nanos() as u64);
+        self.common_ns += start.elapsed().as_nanos() as u64;
+        self.book_expenses();
 
         let tape = &self.finished;
         let mut phases = BTreeMap::new();
@@ -139,7 +140,7 @@ impl Recorder {
     }
 
     /// Charges the hooks with what they have cost since the last sample.
-    fn book_expenses(&mut self, folding_ns: u64) {
+    fn book_expenses(&mut self) {
         let mut counting_elsewhere_ns = 0;
         for node in 0..self.expenses.len() {
             let spent = std::mem::take(&mut self.expenses[node]);
@@ -162,6 +163,6 @@ impl Recorder {
             self.hooks.share(node..node + 1, &Kind::USER, shared_ns);
         }
         self.hooks.share_among_all(Kind::Flops, counting_elsewhere_ns);
-        self.hooks.share(0..self.expenses.len(), &Kind::USER, folding_ns);
+        self.hooks.share(0..self.expenses.len(), &Kind::USER, std::mem::take(&mut self.common_ns));
     }
 }

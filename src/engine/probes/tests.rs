@@ -44,6 +44,7 @@ fn step(blueprint: &Blueprint, probes: &Probes, columns: i64) -> anyhow::Result<
             tensors = layer.run(&run, &tensors);
         }
         probes.phase(Phase::Backward, Some(0));
+        probes.recorder().watch_backward(&tensors).unwrap();
         autograd::backward(&[(&tensors[0], &tensors[0].ones_like())])
     });
     probes.recorder().end_step();

@@ -1,35 +1,34 @@
-// A linear layer whose backward adds to the weight's gradient within the matrix product.
+// A linear layer as one autograd node, which adds to the weight's gradient within the matrix product.
 //
 // Autograd would write each micro-batch's gradient to new memory and then add it, which is two
-// more passes over every weight.
+// more passes over every weight, and would make a node of each view on the way.
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
-#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/utils.h>
 
 #include "shim.h"
 
 namespace {
 
-using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// With `transposed`, the weight is [outputs, inputs].
-template <bool transposed>
-struct Affine : torch::autograd::Function<Affine<transposed>> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& rows, const at::Tensor& weight,
-                            const std::optional<at::Tensor>& bias) {
-    context->save_for_backward({weight.requires_grad() ? rows : at::Tensor(), weight});
-    context->set_materialize_grads(false);
-    context->saved_data["bias trains"] = bias && bias->requires_grad();
-    const at::Tensor matrix = transposed ? weight.t() : weight;
-    return bias ? at::addmm(*bias, rows, matrix) : rows.mm(matrix);
-  }
+// Its edges lead to the input, the weight and the bias.
+struct AffineBackward final : torch::autograd::Node {
+  // `rows` is kept only if the weight trains.
+  at::Tensor rows, weight;
+  at::DimVector input_shape;
+  // The weight is [outputs, inputs].
+  bool transposed = false;
 
-  static variable_list backward(AutogradContext* context, variable_list gradients) {
-    const variable_list saved = context->get_saved_variables();
-    const at::Tensor &rows = saved[0], &weight = saved[1], &gradient = gradients[0];
+  variable_list apply(variable_list&& gradients) override {
     variable_list results(3);
-    if (!gradient.defined()) return results;
-    if (context->needs_input_grad(0)) results[0] = gradient.mm(transposed ? weight : weight.t());
+    if (!gradients[0].defined()) return results;
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    const at::Tensor gradient = gradients[0].flatten(0, -2);
+    if (should_compute_output(0)) {
+      results[0] = at::_unsafe_view(gradient.mm(transposed ? weight : weight.t()), input_shape);
+    }
     if (rows.defined()) {
       const at::Tensor left = (transposed ? gradient : rows).t(), &right = transposed ? rows : gradient;
       if (weight.is_leaf() && weight.grad().defined()) {
@@ -38,21 +37,38 @@ struct Affine : torch::autograd::Function<Affine<transposed>> {
         results[1] = left.mm(right);
       }
     }
-    if (context->saved_data["bias trains"].toBool()) results[2] = gradient.sum(0);
+    if (should_compute_output(2)) results[2] = gradient.sum(0);
     return results;
   }
+
+  void release_variables() override { rows.reset(); }
 };
+
+at::Tensor affine(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, bool transposed) {
+  at::Tensor rows, result;
+  {
+    const at::AutoDispatchBelowADInplaceOrView untracked;
+    rows = input.flatten(0, -2);
+    const at::Tensor matrix = transposed ? weight.t() : weight;
+    at::DimVector shape(input.sizes());
+    shape.back() = matrix.size(1);
+    result = at::_unsafe_view(bias.defined() ? at::addmm(bias, rows, matrix) : rows.mm(matrix), shape);
+  }
+  if (!torch::autograd::compute_requires_grad(input, weight, bias)) return result;
+  const std::shared_ptr<AffineBackward> node(new AffineBackward, torch::autograd::deleteNode);
+  node->set_next_edges(torch::autograd::collect_next_edges(input, weight, bias));
+  if (weight.requires_grad()) node->rows = rows;
+  node->weight = weight;
+  node->input_shape = input.sizes();
+  node->transposed = transposed;
+  torch::autograd::set_history(result, node);
+  return result;
+}
 
 }  // namespace
 
 // `bias` may be null.
 extern "C" Error dstop_affine(const at::Tensor* input, const at::Tensor* weight, const at::Tensor* bias,
                               bool transposed, at::Tensor** out) {
-  return guarded([&] {
-    const at::Tensor rows = input->flatten(0, -2);
-    const auto offset = bias ? std::optional(*bias) : std::nullopt;
-    const at::Tensor result =
-        transposed ? Affine<true>::apply(rows, *weight, offset) : Affine<false>::apply(rows, *weight, offset);
-    *out = new at::Tensor(result.unflatten(0, input->sizes().slice(0, input->dim() - 1)));
-  });
+  return guarded([&] { *out = new at::Tensor(affine(*input, *weight, bias ? *bias : at::Tensor(), transposed)); });
 }

@@ -7,7 +7,6 @@
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <chrono>
-#include <unordered_set>
 
 #include "flops.h"
 #include "shim.h"
@@ -27,7 +26,7 @@ using torch::autograd::Node;
 using torch::autograd::variable_list;
 
 Callbacks callbacks;
-thread_local at::CallbackHandle node_callback = 0, op_callback = 0;
+thread_local at::CallbackHandle op_callback = 0;
 
 struct OpenOp {
   const at::RecordFunction* record = nullptr;
@@ -36,11 +35,17 @@ struct OpenOp {
 };
 thread_local OpenOp open_op;
 
-std::unique_ptr<at::ObserverContext> enter_node(const at::RecordFunction& record) {
-  // AccumulateGrad has no number, and stays with the module that made the gradient.
-  if (record.seqNr() >= 0) callbacks.node(record.seqNr());
-  return nullptr;
-}
+// A RecordFunction callback would do the same, but autograd copies those for every node it runs.
+struct Herald final : torch::autograd::FunctionPreHook {
+  const uint64_t sequence;
+
+  explicit Herald(const Node& node) : sequence(node.sequence_nr()) {}
+
+  variable_list operator()(const variable_list& gradients) override {
+    callbacks.node(sequence);
+    return gradients;
+  }
+};
 
 std::unique_ptr<at::ObserverContext> enter_op(const at::RecordFunction& record) {
   if (!open_op.record && strncmp(record.name(), "aten::", 6) == 0) open_op = {&record, flop_counter, Clock::now()};
@@ -53,11 +58,6 @@ void leave_op(const at::RecordFunction& record, at::ObserverContext*) {
               flop_counter.uncounted != open_op.counter.uncounted,
               std::chrono::nanoseconds(Clock::now() - open_op.start).count());
   open_op.record = nullptr;
-}
-
-void set_callback(at::CallbackHandle& handle, bool on, at::RecordFunctionCallback callback, at::RecordScope scope) {
-  if (on && !handle) handle = at::addThreadLocalCallback(callback.scopes({scope}));
-  if (!on && handle) at::removeCallback(std::exchange(handle, 0));
 }
 
 bool all_finite(const variable_list& tensors) {
@@ -88,13 +88,13 @@ at::Tensor* dstop_take_gradient(const at::Tensor* leaf) {
 
 uint64_t dstop_next_sequence() { return at::sequence_number::peek(); }
 
-void dstop_watch_nodes(bool on) {
-  set_callback(node_callback, on, at::RecordFunctionCallback(enter_node), at::RecordScope::BACKWARD_FUNCTION);
-}
-
 void dstop_watch_ops(bool on) {
   open_op.record = nullptr;
-  set_callback(op_callback, on, at::RecordFunctionCallback(enter_op, leave_op), at::RecordScope::FUNCTION);
+  if (on && !op_callback) {
+    op_callback = at::addThreadLocalCallback(
+        at::RecordFunctionCallback(enter_op, leave_op).scopes({at::RecordScope::FUNCTION}));
+  }
+  if (!on && op_callback) at::removeCallback(std::exchange(op_callback, 0));
 }
 
 Error dstop_watch_gradient(const at::Tensor* output, uint32_t module) {
@@ -107,20 +107,23 @@ Error dstop_watch_gradient(const at::Tensor* output, uint32_t module) {
   });
 }
 
-Error dstop_watch_graph(Tensors outputs) {
+Error dstop_watch_graph(Tensors outputs, bool check_values) {
   return guarded([&] {
-    std::vector<Node*> unseen;
-    std::unordered_set<Node*> seen;
+    c10::SmallVector<Node*, 32> unseen;
     for (const auto& output : outputs.vector()) unseen.push_back(output.grad_fn().get());
     while (!unseen.empty()) {
-      Node* node = unseen.back();
-      unseen.pop_back();
-      if (!node || node->num_outputs() == 0 || !seen.insert(node).second) continue;
-      node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-          [sequence = node->sequence_nr()](const variable_list& results, const variable_list&) {
-            if (!all_finite(results)) callbacks.bad_node(sequence);
-            return results;
-          }));
+      Node* node = unseen.pop_back_val();
+      // AccumulateGrad has no edges, and stays with the module that made the gradient. Nothing but
+      // this loop adds pre-hooks, so a node that has one has been seen.
+      if (!node || node->num_outputs() == 0 || !node->pre_hooks().empty()) continue;
+      node->add_pre_hook(std::make_unique<Herald>(*node));
+      if (check_values) {
+        node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+            [sequence = node->sequence_nr()](const variable_list& results, const variable_list&) {
+              if (!all_finite(results)) callbacks.bad_node(sequence);
+              return results;
+            }));
+      }
       for (const auto& edge : node->next_edges()) unseen.push_back(edge.function.get());
     }
   });
