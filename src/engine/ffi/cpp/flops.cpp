@@ -5,7 +5,10 @@
 // operations fall through at no cost, which a RecordFunction callback with inputs cannot offer.
 #include "flops.h"
 
+#include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/mm_ops.h>
 #include <torch/library.h>
 
 #include <chrono>
@@ -18,16 +21,20 @@ thread_local FlopCounter flop_counter;
 namespace {
 
 constexpr auto kKey = c10::DispatchKey::Fake;
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 // The results are given too, since a convolution's work follows from its output.
 using Formula = int64_t (*)(Arguments inputs, Arguments results);
 
 // [.., m, k] × [.., k, n], or a vector on the right.
+int64_t product_of(const at::Tensor& left, const at::Tensor& right) {
+  return 2 * left.numel() * (right.dim() > 1 ? right.size(-1) : 1);
+}
+
 template <size_t first>
 int64_t product(Arguments inputs, Arguments) {
-  const auto& right = inputs[first + 1].toTensor();
-  return 2 * inputs[first].toTensor().numel() * (right.dim() > 1 ? right.size(-1) : 1);
+  return product_of(inputs[first].toTensor(), inputs[first + 1].toTensor());
 }
 
 // Query, key and value are [batch, heads, length, width]; grouped keys change nothing.
@@ -66,13 +73,28 @@ void count(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   {
     // Only the outermost counts: a convolution may run as a matrix product.
     const c10::impl::ExcludeDispatchKeyGuard outermost(kKey);
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), stack);
+    op.redispatchBoxed(keys & kBelow, stack);
   }
   const auto after = Clock::now();
   const int64_t flops = formula(inputs, torch::jit::last(*stack, schema.returns().size()));
   flops < 0 ? ++flop_counter.uncounted : flop_counter.flops += flops;
   flop_counter.cost_ns += std::chrono::nanoseconds((before - start) + (Clock::now() - after)).count();
 }
+
+// Most counted calls are of these, and boxing their arguments would be most of what counting costs.
+template <typename Op, size_t first, typename Schema = typename Op::schema>
+struct Unboxed;
+
+template <typename Op, size_t first, typename Result, typename... Inputs>
+struct Unboxed<Op, first, Result(Inputs...)> {
+  static Result count(c10::DispatchKeySet keys, Inputs... inputs) {
+    const c10::impl::ExcludeDispatchKeyGuard outermost(kKey);
+    Result result = Op::redispatch(keys & kBelow, inputs...);
+    const auto all = std::tie(inputs...);
+    flop_counter.flops += product_of(std::get<first>(all), std::get<first + 1>(all));
+    return result;
+  }
+};
 
 int64_t no_formula(Arguments, Arguments) { return -1; }
 
@@ -85,9 +107,12 @@ void register_kernels() {
   (new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__))
       ->fallback(torch::CppFunction::makeFallthrough());
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
-  add<product<0>>(aten, {"mm", "mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "vdot", "_int_mm", "_scaled_mm"});
-  add<product<1>>(aten, {"addmm", "addmm_", "addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out",
-                         "addbmm", "addbmm_", "addmv", "addmv_", "addmv.out"});
+  aten.impl("mm", TORCH_FN((Unboxed<at::_ops::mm, 0>::count)));
+  aten.impl("addmm", TORCH_FN((Unboxed<at::_ops::addmm, 1>::count)));
+  aten.impl("addmm_", TORCH_FN((Unboxed<at::_ops::addmm_, 1>::count)));
+  add<product<0>>(aten, {"mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "vdot", "_int_mm", "_scaled_mm"});
+  add<product<1>>(aten, {"addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out", "addbmm", "addbmm_",
+                         "addmv", "addmv_", "addmv.out"});
   add<convolution>(aten, {"convolution"});
   add<convolution_backward>(aten, {"convolution_backward"});
   add<attention<0, 1>>(aten, {"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention",
