@@ -5,6 +5,7 @@ mod hooks;
 mod keyframe;
 mod modules;
 mod numerics;
+mod pulse;
 mod rank;
 mod series;
 mod snapshot;
@@ -21,6 +22,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 pub use keyframe::Keyframe;
+pub use pulse::Pulse;
 pub use snapshot::*;
 
 use crate::failure::Failure;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crossbeam_channel::{Receiver, Sender};
 
-use crate::profile::Snapshot;
+use crate::profile::{Pulse, Snapshot};
 use crate::protocol::{Command, Outcome};
 
 pub struct Feed {
@@ -23,6 +23,8 @@ pub enum Origin {
 pub enum Update<S = Box<Snapshot>> {
     /// A live run sends a few a second at most, and only when something has changed.
     Snapshot(S),
+    /// Newer than the last snapshot.
+    Pulse(Pulse),
     /// Where a replay stands, among the recording's frames (from 0).
     Position { frame: usize, frames: usize },
     /// Answers the request with this ticket.

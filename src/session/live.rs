@@ -3,14 +3,20 @@
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
+use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
 
 use super::feed::{Feed, Origin, Request, Update};
 use super::launcher::Ending;
 use super::wire::{self, ANSWER_LIMIT, Ask, Reader, Tell};
 use super::{TRACE_STEPS, plain};
+use crate::profile::Pulse;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// Keeps the header moving through a longer pause.
+const PULSE_EVERY: Duration = Duration::from_secs(1);
 
 /// What is known of a run after its screen has closed.
 pub struct Watch {
@@ -53,6 +59,7 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
     thread::spawn(move || {
         let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
+        let mut at_snapshot = Pulse::default();
         let ending = loop {
             match reader.read() {
                 Ok(Some(Tell::Snapshot(snapshot))) => {
@@ -60,13 +67,20 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
                         let name = snapshot.run.name.clone().unwrap_or_default();
                         *words = (name, plain::closing_line(&snapshot));
                     }
+                    at_snapshot = snapshot.pulse();
                     let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
                     if update_sender.send(update).is_ok() {
                         let _ = pauses.send(pause_after(reader.last_size()));
                     }
                 }
+                Ok(Some(Tell::Pulse(pulse))) if pulse.outdates(&at_snapshot) => {
+                    let _ = pauses.send(Duration::ZERO);
+                }
+                Ok(Some(Tell::Pulse(pulse))) => _ = update_sender.send(Update::Pulse(pulse)),
                 Ok(Some(Tell::Reply { ticket, outcome })) => {
                     let _ = update_sender.send(Update::Reply { ticket, outcome });
+                    // The figures of a new hook should not wait out a large model's pause.
+                    let _ = pauses.send(SHORTEST_PAUSE);
                 }
                 Ok(Some(Tell::Ended(ending))) => break Some(ending),
                 Ok(Some(_)) => {}
@@ -79,10 +93,9 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     (Feed { origin: Origin::Live, updates, requests }, watch)
 }
 
-/// Three snapshots a second; fewer of a huge model, so that watching costs about the same.
+/// Three snapshots a second, but no more than a megabyte, which takes about 1% of a core to read.
 fn pause_after(bytes: usize) -> Duration {
-    Duration::from_micros(bytes as u64 / 2)
-        .clamp(Duration::from_millis(333), Duration::from_secs(5))
+    Duration::from_micros(bytes as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }
 
 fn send_asks(
@@ -91,13 +104,20 @@ fn send_asks(
     asks: &Receiver<Ask>,
     pauses: &Receiver<Duration>,
 ) {
-    let mut next_watch = at(Instant::now());
+    let (mut next_watch, mut next_pulse) = (after(Duration::ZERO), never());
     loop {
         let ask = select! {
-            recv(next_watch) -> _ => Ask::Watch,
+            recv(next_watch) -> _ => {
+                next_pulse = never();
+                Ask::Watch
+            }
+            recv(next_pulse) -> _ => {
+                next_pulse = after(PULSE_EVERY);
+                Ask::Pulse
+            }
             recv(pauses) -> pause => {
                 let Ok(pause) = pause else { return };
-                next_watch = at(Instant::now() + pause);
+                (next_watch, next_pulse) = (after(pause), after(PULSE_EVERY));
                 continue;
             }
             recv(asks) -> ask => match ask {
@@ -120,5 +140,34 @@ fn send_asks(
         if wire::write(stream, &ask).is_err() {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::Snapshot;
+    use crate::protocol::State;
+
+    #[test]
+    fn pulses_follow_a_large_snapshot_until_the_state_changes() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let (feed, _watch) = open(near);
+        let mut asks = Reader::new(&far, wire::MESSAGE_LIMIT);
+        let mut answer = |expected: Ask, tell: Tell| {
+            assert_eq!(asks.read().unwrap(), Some(expected));
+            wire::write(&far, &tell).unwrap();
+        };
+        let large = Snapshot { schema: "x".repeat(15 << 20), ..Snapshot::default() };
+        let later = Pulse { step: 7, ..large.pulse() };
+
+        answer(Ask::Watch, Tell::Snapshot(large.into()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
+        answer(Ask::Pulse, Tell::Pulse(later.clone()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Pulse(pulse)) if pulse == later));
+        answer(Ask::Pulse, Tell::Pulse(Pulse { state: State::Paused, ..later }));
+        // On a busy machine a pulse may be asked for first; the whole pause would hold a dozen.
+        let mut next_asks = std::iter::from_fn(|| asks.read::<Ask>().unwrap()).take(5);
+        assert!(next_asks.any(|ask| ask == Ask::Watch));
     }
 }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::launcher::Ending;
-use crate::profile::{HookRow, Snapshot};
+use crate::profile::{HookRow, Pulse, Snapshot};
 use crate::protocol::{Command, Hello, Outcome, State};
 use crate::units;
 
@@ -33,6 +33,7 @@ pub enum Ask {
     Snapshot,
     /// One snapshot, as soon as there is one that this client has not seen.
     Watch,
+    Pulse,
     /// Answered once the sources have sent their first inventory.
     Hooks,
     Command {
@@ -54,6 +55,7 @@ pub enum Ask {
 pub enum Tell {
     Summary(Summary),
     Snapshot(Arc<Snapshot>),
+    Pulse(Pulse),
     Hooks(Vec<HookRow>),
     Reply {
         ticket: u64,

@@ -37,6 +37,7 @@ impl Intake {
                 self.older.push(std::mem::replace(&mut self.newest, digest.clone()));
                 Update::Snapshot(digest)
             }
+            Update::Pulse(pulse) => Update::Pulse(pulse),
             Update::Position { frame, frames } => Update::Position { frame, frames },
             Update::Reply { ticket, outcome } => Update::Reply { ticket, outcome },
             Update::Closed => Update::Closed,

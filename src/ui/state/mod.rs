@@ -22,7 +22,7 @@ pub use position::{Cursor, Motion, Replay, Scroll, Zoom};
 use super::Exit;
 use super::digest::Digest;
 use super::intake::Digested;
-use crate::profile::{ModuleRow, Snapshot};
+use crate::profile::{ModuleRow, Pulse, Snapshot};
 use crate::protocol::{Bytes, State};
 use crate::session::feed::{Origin, Request, Update};
 
@@ -84,6 +84,9 @@ pub struct App {
     /// Of those two.
     pub digest: Arc<Digest>,
     latest_digest: Arc<Digest>,
+    /// Theirs, or newer ones.
+    pub pulse: Pulse,
+    latest_pulse: Pulse,
     pub frozen: bool,
     pub closed: bool,
     pub view: View,
@@ -117,6 +120,8 @@ impl App {
             latest: Arc::default(),
             digest: Arc::default(),
             latest_digest: Arc::default(),
+            pulse: Pulse::default(),
+            latest_pulse: Pulse::default(),
             frozen: false,
             closed: false,
             view: View::Modules,
@@ -142,8 +147,11 @@ impl App {
         match update {
             Update::Snapshot(digest) => {
                 (self.latest, self.latest_digest) = (digest.snapshot.clone(), digest);
+                self.latest_pulse = self.latest.pulse();
                 self.catch_up();
             }
+            Update::Pulse(pulse) if self.frozen => self.latest_pulse = pulse,
+            Update::Pulse(pulse) => (self.pulse, self.latest_pulse) = (pulse.clone(), pulse),
             Update::Position { frame, frames } => self.replay.arrive(frame, frames),
             Update::Reply { ticket, outcome } => {
                 if self.stopping.take_if(|stop| *stop == ticket).is_some() && outcome.is_ok() {
@@ -267,6 +275,7 @@ impl App {
             findings.iter().position(|now| (&now.kind, &now.module, now.rank) == subject)
         });
         self.finding.place(same, findings.len());
+        self.pulse = self.latest_pulse.clone();
         self.digest = self.latest_digest.clone();
         self.outline.refresh(self.digest.clone());
         self.inventory.refresh(self.digest.clone());

@@ -1,7 +1,7 @@
 //! Keys that change only what is shown.
 
 use super::{ESC, Screen, fixture};
-use crate::profile::{LogLine, Snapshot};
+use crate::profile::{LogLine, Pulse, Snapshot};
 use crate::session::feed::{Origin, Request, Update};
 use crate::ui::state::{Effect, View};
 
@@ -75,6 +75,17 @@ fn a_frozen_view_catches_up_when_released() {
     screen.press("f").show(Snapshot { step: 500, ..fixture::engine() }).line_with("step 412/");
     screen.line_with("view frozen");
     screen.press("f").line_with("step 500/");
+}
+
+#[test]
+fn a_pulse_moves_the_header_unless_the_view_is_frozen() {
+    let pulse = |step| Update::Pulse(Pulse { step, ..fixture::engine().pulse() });
+    let mut screen = Screen::new(fixture::engine());
+    screen.app.receive(pulse(420));
+    screen.line_with("step 420/");
+    screen.press("f").app.receive(pulse(430));
+    screen.line_with("step 420/");
+    screen.press("f").line_with("step 430/");
 }
 
 #[test]
