@@ -72,7 +72,7 @@ class Twins:
         return Series([self.race() for _ in range(rounds)]).over(never)
 
     def attached(self, kinds: list[str], rounds: int) -> tuple[Series, float]:
-        """The measured ratios and the claimed one. Swapping cancels what else sets the two apart."""
+        """The measured ratios and the claimed one. Swapping cancels the twins' own gap."""
         ratios, claims = [], []
         for _ in range(rounds):
             races = []

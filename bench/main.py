@@ -39,6 +39,11 @@ class Options:
     rounds: int
     workloads: dict[str, Workload]
 
+    @property
+    def long_rounds(self) -> int:
+        """For the parts whose rounds take ten times as long."""
+        return max(self.rounds // 4, 2)
+
 
 def turn_seconds(workload: Workload) -> float:
     return 0.3 if workload == WORKLOADS["tiny"] else 0.7
@@ -77,7 +82,7 @@ def steps(options: Options) -> None:
 def hook_costs(options: Options) -> None:
     heading("Hooks on every module", "Workload", "÷ no hooks", "As the Hooks view claims")
     for name, workload in options.workloads.items():
-        hooks.measure(name, workload, options.device, max(options.rounds // 4, 2))
+        hooks.measure(name, workload, options.device, options.long_rounds)
 
 
 def generate(options: Options) -> None:
@@ -100,9 +105,8 @@ def generate(options: Options) -> None:
 
 
 def python_agent(options: Options) -> None:
-    print(flush=True)
     script = str(Path(__file__).with_name("python_agent.py"))
-    command = [sys.executable, "-B", script, f"--dstop={DSTOP}", f"--rounds={options.rounds}"]
+    command = [sys.executable, "-B", script, f"--dstop={DSTOP}", f"--rounds={options.long_rounds}"]
     subprocess.run([*command, *options.workloads], check=True)
 
 

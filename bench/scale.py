@@ -87,7 +87,9 @@ def screen() -> None:
                 )
                 time.sleep(SECONDS_WATCHED)
                 used = map(cpu_seconds, [viewer, run.process.pid])
-                shares = [f"{(now - then) / SECONDS_WATCHED:.2%}" for now, then in zip(used, before)]
+                shares = [
+                    f"{(now - then) / SECONDS_WATCHED:.2%}" for now, then in zip(used, before)
+                ]
                 snapshot = run.snapshot()
                 rate = (snapshot["step"] - step) / SECONDS_WATCHED
                 row(f"{len(snapshot['modules']):,} modules, {rate:.0f} steps/s", *shares)
