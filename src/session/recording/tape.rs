@@ -7,6 +7,9 @@ use std::path::PathBuf;
 use super::SCHEMA;
 use crate::export::write_atomically;
 
+/// The limit grows to hold this many, or shedding would leave a large model nothing but its last.
+const FEWEST_KEYFRAMES: u64 = 8;
+
 pub struct Tape {
     path: PathBuf,
     file: BufWriter<File>,
@@ -44,6 +47,7 @@ impl Tape {
         let number = self.keyframes.last().map_or(0, |last| last.number + 1);
         self.keyframes.push(Mark { number, start: self.length, length: line.len() as u64 });
         self.append(line)?;
+        self.limit = self.limit.max(FEWEST_KEYFRAMES * line.len() as u64);
         if self.length > self.limit { self.shed() } else { Ok(()) }
     }
 

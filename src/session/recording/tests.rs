@@ -98,6 +98,16 @@ fn a_long_recording_stays_in_its_size_and_spans_the_run() {
 }
 
 #[test]
+fn keyframes_too_large_for_the_limit_still_leave_a_history() {
+    let job = eventful(600);
+    let bytes = record(&job, Limits { file: 1, stretch: 1, samples_per_s: 1 << 30 });
+    let keyframe = serde_json::to_vec(&job.profile.keyframe()).unwrap().len();
+    assert!(bytes.len() < 11 * keyframe, "{} and {keyframe}", bytes.len());
+    let steps = steps_of_frames(bytes);
+    assert!(steps[0] < 50 && steps.ends_with(&[598, 599, 600]), "{steps:?}");
+}
+
+#[test]
 fn thinned_samples_lose_no_step_and_are_of_one_step_on_all_ranks() {
     let job = eventful(100);
     let bytes = record(&job, Limits { stretch: 1 << 16, samples_per_s: 1 << 13, ..ROOMY });
