@@ -85,7 +85,8 @@ fn gathering_for_every_tiny_layer_is_slow_until_the_model_is_unsharded() {
 #[test]
 fn numerics_on_every_tiny_module_are_costly_until_detached() {
     let sandbox = Sandbox::tiny();
-    let run = start(&sandbox, &[r#"profile.hooks=["numerics:**"]"#]);
+    // Steps so short that most go unsampled would make the hooks cheap.
+    let run = start(&sandbox, &[r#"profile.hooks=["numerics:**"]"#, "model.config.n_layer=24"]);
     assert_says(&found(&run, "costly_hook"), "message", "numerics");
     run.ctl(&["detach", "numerics", "**"]).ok();
     assert!(findings(&settled(&run), "costly_hook").is_empty());

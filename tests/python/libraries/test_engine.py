@@ -33,6 +33,9 @@ MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2-untied-fp16": ("gpt2", {"tie_word_embeddings": False, "dtype": torch.float16}),
     "gpt2-variant": ("gpt2", {"activation_function": "relu", "n_inner": 40}),
+    # Heads whose width is a multiple of 16 take the engine's own attention kernel.
+    "gpt2-wide-heads": ("gpt2", {"n_head": 2}),
+    "llama-wide-heads": ("llama", {"head_dim": 32}),
     "llama-sharded-bf16": ("llama", {"shard": "40KB", "dtype": torch.bfloat16}),
     "llama-tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 8}),
