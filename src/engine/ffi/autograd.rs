@@ -59,6 +59,7 @@ pub fn backward(roots: &[(&Tensor, &Tensor)]) -> Result<()> {
 /// `input × weight + bias`; with `transposed`, the weight is `[outputs, inputs]`. See affine.cpp.
 ///
 /// Like tch's own operations, it panics if libtorch refuses.
+/// Unlike them, it does not notice if `input` is changed in place before the one backward pass.
 pub fn affine(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>, transposed: bool) -> Tensor {
     let (bias, mut out) = (bias.map_or(std::ptr::null(), Tensor::as_ptr), std::ptr::null_mut());
     // SAFETY: the tensors outlive the call, and unless it fails it writes one that is ours to free.
