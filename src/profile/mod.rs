@@ -22,7 +22,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 pub use keyframe::Keyframe;
-pub use pulse::Pulse;
+pub use pulse::{Pulse, Situation};
 pub use snapshot::*;
 
 use crate::failure::Failure;
@@ -30,6 +30,7 @@ use crate::protocol::{
     Event, Finding, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
 };
 use hooks::Inventory;
+use pulse::Setup;
 use rank::Rank;
 use series::{Series, push_bounded};
 use tree::Tree;
@@ -55,6 +56,7 @@ pub struct Profile {
     step: u64,
     /// Steps up to this one ran with other hooks, trainable parameters or sharding.
     changed_at: u64,
+    setup: Setup,
     series: Series,
     /// With the rank that raised each.
     raised: Vec<(Option<u32>, Finding)>,
@@ -189,6 +191,11 @@ impl Profile {
         }
         if restarted {
             self.changed_at = self.changed_at.max(before);
+            // Shapes may change in every step, which a large model's screen could not follow.
+            if !matches!(event, Event::Report(_)) {
+                let number = self.setup.number + 1;
+                self.setup = Setup { number, since_step: self.changed_at };
+            }
         }
         if !rank.holds_back(self.step) {
             self.behind.remove(&id);

@@ -1,47 +1,101 @@
-//! The little that a screen hears between two snapshots of a large model.
+//! The little that a screen hears between two snapshots of a large model, and when it must hear more.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Profile, Snapshot};
-use crate::protocol::{Real, State};
+use crate::protocol::{Real, State, Step};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pulse {
-    pub state: State,
     pub step: u64,
     /// Of the steps that a snapshot holds.
     pub losses: Vec<Real>,
-    pub findings: usize,
 }
 
 impl Pulse {
+    fn new<'a>(step: u64, steps: impl IntoIterator<Item = &'a Step>) -> Self {
+        Self { step, losses: steps.into_iter().filter_map(|step| step.loss).collect() }
+    }
+}
+
+/// One choice of hooks, trainable parameters and sharding.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Setup {
+    pub number: u64,
+    pub since_step: u64,
+}
+
+/// What a screen must not be wrong about, however large the model.
+#[derive(Default)]
+pub struct Situation {
+    state: State,
+    setup: Setup,
+    steps_in_setup: u64,
+    /// The kind, module and rank of each.
+    findings: Vec<(String, Option<String>, Option<u32>)>,
+}
+
+impl Situation {
     /// Whether a snapshot from the time of `earlier` would now mislead, rather than only lag.
     /// Means change fast while they rest on few steps.
     pub fn outdates(&self, earlier: &Self) -> bool {
-        self.state != earlier.state
-            || self.findings > earlier.findings
-            || self.losses.len() > 2 * earlier.losses.len()
+        (self.state, self.setup, &self.findings)
+            != (earlier.state, earlier.setup, &earlier.findings)
+            || self.steps_in_setup.div_ceil(2) > earlier.steps_in_setup
     }
 }
 
 impl Profile {
     pub fn pulse(&self) -> Pulse {
-        Pulse {
+        Pulse::new(self.step, self.steps())
+    }
+
+    pub fn situation(&self) -> Situation {
+        Situation {
             state: self.state(),
-            step: self.step,
-            losses: self.steps().iter().filter_map(|step| step.loss).collect(),
-            findings: self.findings().len(),
+            setup: self.setup,
+            steps_in_setup: self.step.saturating_sub(self.setup.since_step),
+            findings: self.findings().into_iter().map(|it| (it.kind, it.module, it.rank)).collect(),
         }
     }
 }
 
 impl Snapshot {
     pub fn pulse(&self) -> Pulse {
-        Pulse {
-            state: self.state,
-            step: self.step,
-            losses: self.steps.iter().filter_map(|step| step.loss).collect(),
-            findings: self.findings.len(),
-        }
+        Pulse::new(self.step, &self.steps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::profile::synthetic::Job;
+    use crate::protocol::{Event, Finding, State, Status};
+
+    #[test]
+    fn a_change_outdates_a_snapshot_and_one_more_step_of_many_does_not() {
+        let mut job = Job::new(1, 1);
+        job.train(20, |_, _| {});
+        let mut outdated_by = |change: &dyn Fn(&mut Job)| {
+            let before = job.profile.situation();
+            change(&mut job);
+            job.profile.situation().outdates(&before)
+        };
+        let step = |job: &mut Job| job.train(1, |_, _| {});
+        let stall = Finding {
+            kind: "stall".into(),
+            module: None,
+            rank: None,
+            message: "".into(),
+            remedy: None,
+        };
+        let paused = Status { state: State::Paused, ..Status::default() };
+
+        assert!(!outdated_by(&step));
+        assert!(outdated_by(&|job| job.tell(Event::Finding(stall.clone()))));
+        assert!(outdated_by(&|job| job.tell(Event::Cleared { kind: "stall".into() })));
+        assert!(outdated_by(&|job| job.attach(&["memory"])));
+        assert!(outdated_by(&step), "the new hook's first figures");
+        assert!(!outdated_by(&step));
+        assert!(outdated_by(&|job| job.send(0, Event::Status(paused.clone()))));
     }
 }

@@ -11,7 +11,6 @@ use super::feed::{Feed, Origin, Request, Update};
 use super::launcher::Ending;
 use super::wire::{self, ANSWER_LIMIT, Ask, Reader, Tell};
 use super::{TRACE_STEPS, plain};
-use crate::profile::Pulse;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -59,7 +58,6 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
     thread::spawn(move || {
         let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
-        let mut at_snapshot = Pulse::default();
         let ending = loop {
             match reader.read() {
                 Ok(Some(Tell::Snapshot(snapshot))) => {
@@ -67,20 +65,14 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
                         let name = snapshot.run.name.clone().unwrap_or_default();
                         *words = (name, plain::closing_line(&snapshot));
                     }
-                    at_snapshot = snapshot.pulse();
                     let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
                     if update_sender.send(update).is_ok() {
                         let _ = pauses.send(pause_after(reader.last_size()));
                     }
                 }
-                Ok(Some(Tell::Pulse(pulse))) if pulse.outdates(&at_snapshot) => {
-                    let _ = pauses.send(Duration::ZERO);
-                }
                 Ok(Some(Tell::Pulse(pulse))) => _ = update_sender.send(Update::Pulse(pulse)),
                 Ok(Some(Tell::Reply { ticket, outcome })) => {
                     let _ = update_sender.send(Update::Reply { ticket, outcome });
-                    // The figures of a new hook should not wait out a large model's pause.
-                    let _ = pauses.send(SHORTEST_PAUSE);
                 }
                 Ok(Some(Tell::Ended(ending))) => break Some(ending),
                 Ok(Some(_)) => {}
@@ -146,11 +138,10 @@ fn send_asks(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Snapshot;
-    use crate::protocol::State;
+    use crate::profile::{Pulse, Snapshot};
 
     #[test]
-    fn pulses_follow_a_large_snapshot_until_the_state_changes() {
+    fn pulses_follow_a_large_snapshot() {
         let (near, far) = UnixStream::pair().unwrap();
         let (feed, _watch) = open(near);
         let mut asks = Reader::new(&far, wire::MESSAGE_LIMIT);
@@ -165,7 +156,8 @@ mod tests {
         assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
         answer(Ask::Pulse, Tell::Pulse(later.clone()));
         assert!(matches!(feed.updates.recv(), Ok(Update::Pulse(pulse)) if pulse == later));
-        answer(Ask::Pulse, Tell::Pulse(Pulse { state: State::Paused, ..later }));
+        answer(Ask::Pulse, Tell::Snapshot(Arc::default()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
         // On a busy machine a pulse may be asked for first; the whole pause would hold a dozen.
         let mut next_asks = std::iter::from_fn(|| asks.read::<Ask>().unwrap()).take(5);
         assert!(next_asks.any(|ask| ask == Ask::Watch));

@@ -33,6 +33,7 @@ pub enum Ask {
     Snapshot,
     /// One snapshot, as soon as there is one that this client has not seen.
     Watch,
+    /// Answered with a snapshot if the last one would now mislead.
     Pulse,
     /// Answered once the sources have sent their first inventory.
     Hooks,

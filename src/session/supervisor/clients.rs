@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 
 use super::PeerId;
+use crate::profile::Situation;
 use crate::protocol::Outcome;
 use crate::session::journal::Journal;
 use crate::session::launcher::Ending;
@@ -30,14 +31,22 @@ struct Client {
     writer: JoinHandle<()>,
     /// For a screen, the journal's version in its last snapshot.
     seen: Option<u64>,
+    /// At the time of its last snapshot.
+    shown: Situation,
     wants_snapshot: bool,
     wants_hooks: bool,
 }
 
 impl Clients {
     pub fn add(&mut self, peer: PeerId, tells: Sender<Tell>, writer: JoinHandle<()>) {
-        let client =
-            Client { tells, writer, seen: None, wants_snapshot: false, wants_hooks: false };
+        let client = Client {
+            tells,
+            writer,
+            seen: None,
+            shown: Situation::default(),
+            wants_snapshot: false,
+            wants_hooks: false,
+        };
         self.0.insert(peer, client);
     }
 
@@ -55,6 +64,15 @@ impl Clients {
         if let Some(client) = self.0.get_mut(&peer) {
             client.wants_snapshot = true;
             client.seen.get_or_insert(0);
+        }
+    }
+
+    pub fn pulse(&mut self, peer: PeerId, journal: &mut Journal) {
+        let Some(client) = self.0.get_mut(&peer) else { return };
+        if journal.profile().situation().outdates(&client.shown) {
+            client.refresh(journal);
+        } else {
+            let _ = client.tells.try_send(Tell::Pulse(journal.profile().pulse()));
         }
     }
 
@@ -103,6 +121,7 @@ impl Client {
             && self.tells.try_send(Tell::Snapshot(journal.snapshot())).is_ok()
         {
             (self.seen, self.wants_snapshot) = (Some(journal.version()), false);
+            self.shown = journal.profile().situation();
         }
     }
 }

@@ -226,7 +226,7 @@ impl Supervisor<'_> {
             }
             Ask::Snapshot => self.clients.tell(peer, Tell::Snapshot(self.journal.snapshot())),
             Ask::Watch => self.clients.watch(peer),
-            Ask::Pulse => self.clients.tell(peer, Tell::Pulse(self.journal.profile().pulse())),
+            Ask::Pulse => self.clients.pulse(peer, &mut self.journal),
             Ask::Hooks => self.clients.want_hooks(peer),
             Ask::Command { ticket, command: Command::Stop } => {
                 self.stoppers.push(Asker { peer, ticket });

@@ -70,7 +70,7 @@ impl App {
             Errand::Checkpoint => self.send_verb(Command::Checkpoint),
             Errand::Trace => {
                 let ticket = self.notices.open("trace the next steps".into(), 1, false)[0];
-                let file = self.file(format!("trace-{}.json", self.latest.step));
+                let file = self.file(format!("trace-{}.json", self.latest_pulse.step));
                 self.effects.push(Effect::Send(Request::Trace { ticket, file }));
             }
             Errand::Write => {
@@ -113,7 +113,7 @@ impl App {
             dialog => {
                 let command = Command::Generate(self.sampler.request());
                 let ticket = self.send("generate".into(), vec![command])[0];
-                self.sampler.expect(ticket, self.latest.step);
+                self.sampler.expect(ticket, self.latest_pulse.step);
                 self.dialog = dialog;
             }
         }

@@ -83,6 +83,7 @@ fn a_pulse_moves_the_header_unless_the_view_is_frozen() {
     let mut screen = Screen::new(fixture::engine());
     screen.app.receive(pulse(420));
     screen.line_with("step 420/");
+    screen.line_with("as of step 412");
     screen.press("f").app.receive(pulse(430));
     screen.line_with("step 420/");
     screen.press("f").line_with("step 430/");

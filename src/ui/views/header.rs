@@ -32,10 +32,12 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
         Some(progress) => loading(progress, width),
         None => steps(snapshot, &app.pulse, width),
     };
+    let age = (snapshot.step < app.pulse.step).then(|| format!("as of step {}", snapshot.step));
+    let rates = [rates(snapshot), Vec::from_iter(age.map(|age| (7, row![dim(age)])))].concat();
     if width >= ONE_LINE {
-        lines.push(fitting([progress, rates(snapshot)].concat(), blank(3), width));
+        lines.push(fitting([progress, rates].concat(), blank(3), width));
     } else {
-        lines.extend([progress, rates(snapshot)].map(|parts| fitting(parts, blank(3), width)));
+        lines.extend([progress, rates].map(|parts| fitting(parts, blank(3), width)));
     }
     let gap = (screen_height >= TALL).then(Line::default);
     lines.extend(gap.clone().into_iter().chain([tabs(app, width)]).chain(gap));
