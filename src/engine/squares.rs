@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::ffi::tensors::{vectorised, with_floats};
+use super::ffi::tensors::{read_ahead, vectorised, with_floats};
 
 /// Short blocks keep fp32's error small.
 const BLOCK: usize = 4096;
@@ -76,6 +76,8 @@ fn block_sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f64
         || {
             let mut lanes = [0.0_f32; 32];
             for (left, right) in left.iter().zip(right) {
+                read_ahead(left);
+                read_ahead(right);
                 for lane in 0..32 {
                     let value = term(left[lane], right[lane]);
                     lanes[lane] += value * value;

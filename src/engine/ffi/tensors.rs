@@ -84,6 +84,19 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// Asks for the memory a page past `row`, since the processor's own prefetching stops at a page's end.
+#[inline(always)]
+pub fn read_ahead(row: &[f32]) {
+    for _line in row.chunks(16) {
+        // SAFETY: a prefetch is a hint, and faults at no address.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(_line.as_ptr().cast::<i8>().wrapping_add(4096));
+        }
+    }
+}
+
 pub struct Target<'a> {
     pub weight: &'a Tensor,
     pub gradient: &'a Tensor,

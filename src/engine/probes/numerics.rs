@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use tch::{Kind, Tensor};
 
 use crate::engine::ffi::autograd;
-use crate::engine::ffi::tensors::{vectorised, with_floats};
+use crate::engine::ffi::tensors::{read_ahead, vectorised, with_floats};
 use crate::engine::squares::read_rows;
 use crate::protocol::{Distribution, Real};
 
@@ -52,6 +52,7 @@ impl Tally {
         let (mut sums, mut squares, mut most, mut zeros) =
             ([0.0_f32; LANES], [0.0_f32; LANES], [0.0_f32; LANES], [0_u32; LANES]);
         for row in rows {
+            read_ahead(row);
             for lane in 0..LANES {
                 let value = row[lane];
                 sums[lane] += value;
