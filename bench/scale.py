@@ -23,7 +23,7 @@ from workloads import WORKLOADS, Workload
 
 MIB = 1 << 20
 SECONDS_WATCHED = 20
-#: So small that 100,000 steps take minutes.
+#: So small that 200,000 steps take minutes.
 SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
 #: With 13 modules in a block, over 10,000 in all.
 TOWER = Workload(layers=770, heads=1, width=8, tokens=8, global_batch=1)
@@ -105,7 +105,7 @@ def long_run() -> None:
     heading("Step", "Rank MiB", "Supervisor MiB", "Screen MiB", "Snapshot MiB", "Recording MiB")
     with paused_run(SPECK, ALL_HOOKS) as run, screen_of(run) as viewer:
         run.ctl("resume")
-        for goal in range(20_000, 100_001, 20_000):
+        for goal in range(25_000, 200_001, 25_000):
             while (snapshot := run.snapshot())["step"] < goal:
                 time.sleep(1)
             pids = [snapshot["ranks"][0]["pid"], run.process.pid, viewer]
