@@ -233,9 +233,7 @@ impl Profile {
     /// Past the limits the earliest stay, since later faults tend to follow from them.
     fn raise(&mut self, sender: Option<u32>, finding: &Finding) {
         let of_kind = self.raised.iter().filter(|(_, old)| old.kind == finding.kind).count();
-        let same = self.raised.iter().position(|(_, old)| {
-            (&old.kind, &old.module, old.rank) == (&finding.kind, &finding.module, finding.rank)
-        });
+        let same = self.raised.iter().position(|(_, old)| old.subject() == finding.subject());
         if let Some(index) = same {
             self.raised[index] = (sender, finding.clone());
         } else if of_kind < FINDINGS_OF_A_KIND && self.raised.len() < FINDINGS {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Profile, Snapshot};
-use crate::protocol::{Real, State, Step};
+use crate::protocol::{Finding, Real, State, Step};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pulse {
@@ -31,16 +31,19 @@ pub struct Situation {
     state: State,
     setup: Setup,
     steps_in_setup: u64,
-    /// The kind, module and rank of each.
-    findings: Vec<(String, Option<String>, Option<u32>)>,
+    findings: Vec<Finding>,
 }
 
 impl Situation {
     /// Whether a snapshot from the time of `earlier` would now mislead, rather than only lag.
     /// Means change fast while they rest on few steps.
     pub fn outdates(&self, earlier: &Self) -> bool {
-        (self.state, self.setup, &self.findings)
-            != (earlier.state, earlier.setup, &earlier.findings)
+        (self.state, self.setup) != (earlier.state, earlier.setup)
+            || self
+                .findings
+                .iter()
+                .map(Finding::subject)
+                .ne(earlier.findings.iter().map(Finding::subject))
             || self.steps_in_setup.div_ceil(2) > earlier.steps_in_setup
     }
 }
@@ -55,7 +58,7 @@ impl Profile {
             state: self.state(),
             setup: self.setup,
             steps_in_setup: self.step.saturating_sub(self.setup.since_step),
-            findings: self.findings().into_iter().map(|it| (it.kind, it.module, it.rank)).collect(),
+            findings: self.findings(),
         }
     }
 }

@@ -281,6 +281,13 @@ pub struct Finding {
     pub remedy: Option<String>,
 }
 
+impl Finding {
+    /// What makes it the same finding while its figures change.
+    pub fn subject(&self) -> (&str, Option<&str>, Option<u32>) {
+        (&self.kind, self.module.as_deref(), self.rank)
+    }
+}
+
 /// One reading from NVML.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Gpu {

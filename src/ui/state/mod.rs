@@ -270,10 +270,10 @@ impl App {
         }
         let old = std::mem::replace(&mut self.snapshot, self.latest.clone());
         let findings = &self.snapshot.findings;
-        let same = old.findings.get(self.finding.at()).and_then(|was| {
-            let subject = (&was.kind, &was.module, was.rank);
-            findings.iter().position(|now| (&now.kind, &now.module, now.rank) == subject)
-        });
+        let same = old
+            .findings
+            .get(self.finding.at())
+            .and_then(|was| findings.iter().position(|now| now.subject() == was.subject()));
         self.finding.place(same, findings.len());
         self.pulse = self.latest_pulse.clone();
         self.digest = self.latest_digest.clone();
