@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use super::blueprint::Blueprint;
 use super::hooks::Kind;
-use super::inputs::{self, Inputs, OnProgress};
+use super::inputs::{self, Inputs, OnEvent};
 use super::models::{corpus_data, language_model};
 use super::nn::{Data, Model};
 use super::storage::checkpoint::Pieces;
@@ -25,7 +25,7 @@ pub fn use_custom_model(factory: Factory) {
 }
 
 /// Fetches the inputs and refuses whatever would fail later.
-pub fn prepare(job: &Job, on_progress: OnProgress) -> Result<Prepared, Failure> {
+pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
     let config = &job.config;
     device::gpus_for(config)?;
     let checkpoint = manifest::choose(config, job.resume)?;
@@ -33,7 +33,7 @@ pub fn prepare(job: &Job, on_progress: OnProgress) -> Result<Prepared, Failure> 
         // Before the weights are downloaded.
         let spec = inputs::describe(config)?.spec;
         forecast::refuse_if_too_large(job, &forecast::lay_out(&spec, config)?, Some(&spec))?;
-        Some(inputs::prepare(config, on_progress)?)
+        Some(inputs::prepare(config, on_event)?)
     } else {
         None
     };

@@ -18,9 +18,10 @@ pub use spec::*;
 use self::model::Source;
 use crate::config::{Config, Init};
 use crate::failure::Failure;
-use crate::protocol::Progress;
+use crate::protocol::Event;
 
-pub type OnProgress = Arc<dyn Fn(Progress) + Send + Sync>;
+/// Takes progress and log lines to the supervisor, from any thread.
+pub type OnEvent = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// Made once by the supervisor and handed to every rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,11 +49,11 @@ pub fn describe(config: &Config) -> Result<ModelFiles, Failure> {
 }
 
 /// Downloads what is missing and checks it. Tokenising may go on in the background afterwards.
-pub fn prepare(config: &Config, on_progress: OnProgress) -> Result<Inputs, Failure> {
-    let source = Source::new(config, on_progress.clone())?;
+pub fn prepare(config: &Config, on_event: OnEvent) -> Result<Inputs, Failure> {
+    let source = Source::new(config, on_event.clone())?;
     let mut model = source.describe()?;
     // The corpus comes first, so that a slip in its path does not wait for a long download.
-    let corpus = Corpus::prepare(config, &source, &model.spec, &on_progress)?;
+    let corpus = Corpus::prepare(config, &source, &model.spec, &on_event)?;
     if config.model.init == Init::Pretrained {
         model.weights = source.weights()?;
     }

@@ -135,9 +135,9 @@ impl Launcher for Ranks {
         for note in &self.job.config.notes {
             site.link.event(None, Event::Log(note.clone()));
         }
-        let (progress, done) = (site.link.clone(), site.link.clone());
-        let on_progress = Arc::new(move |step| progress.event(None, Event::Progress(step)));
-        self.preparing = Some(prepare(self.job.clone(), on_progress, move || done.wake()));
+        let (events, done) = (site.link.clone(), site.link.clone());
+        let on_event = Arc::new(move |event| events.event(None, event));
+        self.preparing = Some(prepare(self.job.clone(), on_event, move || done.wake()));
         if let Some(hosts) = &mut self.hosts {
             hosts.leader = Some(Leader::start(hosts.place.clone(), &self.job, site.link.clone()));
         }
@@ -181,12 +181,12 @@ impl Launcher for Ranks {
 /// On a thread, since a download may take an hour and the run must answer meanwhile.
 fn prepare(
     job: Job,
-    on_progress: engine::inputs::OnProgress,
+    on_event: engine::inputs::OnEvent,
     on_done: impl FnOnce() + Send + 'static,
 ) -> Preparing {
     let (sender, preparing) = bounded(1);
     thread::spawn(move || {
-        let _ = sender.send(engine::prepare(&job, on_progress));
+        let _ = sender.send(engine::prepare(&job, on_event));
         on_done();
     });
     preparing

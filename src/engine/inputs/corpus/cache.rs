@@ -19,9 +19,9 @@ use super::files::DataFile;
 use super::pieces::{Piece, Pieces};
 use super::tokens::{Dtype, TokenFile};
 use crate::config::{cache_dir, cache_failure, text};
-use crate::engine::inputs::{ModelSpec, OnProgress, unreadable};
+use crate::engine::inputs::{ModelSpec, OnEvent, unreadable};
 use crate::failure::Failure;
-use crate::protocol::Progress;
+use crate::protocol::{Event, Progress};
 
 /// Raise it whenever the same files would give other pieces or tokens.
 const VERSION: u32 = 1;
@@ -196,11 +196,7 @@ impl Cache {
     }
 
     /// Returns once there are that many tokens or the text has ended, and leaves a writer going.
-    pub fn wait_for(
-        &mut self,
-        tokens: u64,
-        on_progress: Option<&OnProgress>,
-    ) -> Result<Extent, Failure> {
+    pub fn wait_for(&mut self, tokens: u64, on_event: Option<&OnEvent>) -> Result<Extent, Failure> {
         let mut reported = 0;
         loop {
             let ended = self.writer.take_if(|writer| writer.is_finished());
@@ -215,9 +211,13 @@ impl Cache {
             if extent.covers(tokens) {
                 return Ok(extent);
             }
-            if let Some(on_progress) = on_progress.filter(|_| extent.text > reported) {
+            if let Some(on_event) = on_event.filter(|_| extent.text > reported) {
                 reported = extent.text;
-                on_progress(Progress { label: "tokenising".into(), done: reported, total: None });
+                on_event(Event::Progress(Progress {
+                    label: "tokenising".into(),
+                    done: reported,
+                    total: None,
+                }));
             }
             thread::sleep(Duration::from_millis(5));
         }

@@ -22,7 +22,7 @@ use self::files::Format;
 use self::order::Order;
 use self::tokens::{TokenFile, TokenReader};
 use super::model::Source;
-use super::{ModelSpec, OnProgress};
+use super::{ModelSpec, OnEvent};
 use crate::config::{Config, Data};
 use crate::failure::Failure;
 
@@ -50,7 +50,7 @@ impl Corpus {
         config: &Config,
         source: &Source,
         spec: &ModelSpec,
-        on_progress: &OnProgress,
+        on_event: &OnEvent,
     ) -> Result<Self, Failure> {
         let data = config.data.as_ref().ok_or_else(|| config.error("data.path", "is missing"))?;
         let files = files::list(config, data)?;
@@ -74,7 +74,7 @@ impl Corpus {
             let head_start = order.first_window * seq_len + 1;
             let goal = order.tokens_needed(samples - 1).max(head_start);
             let recipe = Recipe::new(files, tokenizer, &data.field, spec, goal)?;
-            let extent = Cache::open(recipe.clone())?.wait_for(head_start, Some(on_progress))?;
+            let extent = Cache::open(recipe.clone())?.wait_for(head_start, Some(on_event))?;
             (Store::Text(recipe), order, extent.tokens)
         };
         if tokens <= seq_len {

@@ -11,14 +11,14 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
 use crate::config::cache_dir;
-use crate::engine::inputs::OnProgress;
+use crate::engine::inputs::OnEvent;
 use crate::failure::Failure;
-use crate::protocol::Progress;
+use crate::protocol::{Event, Progress};
 
 pub struct Hub {
     id: String,
     repository: HFRepositorySync<RepoTypeModel>,
-    on_progress: OnProgress,
+    on_event: OnEvent,
     /// Why only the cache is used, and what to do about it.
     offline: RefCell<Option<String>>,
     /// Whether the last file asked for is known not to exist, rather than just not cached.
@@ -26,7 +26,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn new(id: &str, on_progress: OnProgress) -> Result<Self, String> {
+    pub fn new(id: &str, on_event: OnEvent) -> Result<Self, String> {
         let mut builder = HFClient::builder().retry_max_attempts(2);
         if variable("HF_ENDPOINT").is_none() {
             builder = builder.endpoint("https://huggingface.co");
@@ -43,7 +43,7 @@ impl Hub {
         Ok(Self {
             id: id.into(),
             repository: client.model(owner, name),
-            on_progress,
+            on_event,
             offline: switch.map(|name| format!("{name} is set; unset it to download")).into(),
             certain: true.into(),
         })
@@ -119,7 +119,7 @@ impl Hub {
                     shown = Instant::now();
                     let (label, total) =
                         (format!("downloading {name}"), (total > 0).then_some(total));
-                    (self.on_progress)(Progress { label, done, total });
+                    (self.on_event)(Event::Progress(Progress { label, done, total }));
                 }
                 News::Bytes(..) => {}
             }

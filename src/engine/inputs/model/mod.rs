@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 
 use self::fields::Fields;
 use self::hub::Hub;
-use super::{ModelFiles, OnProgress};
+use super::{ModelFiles, OnEvent};
 use crate::config::{Config, text};
 use crate::failure::Failure;
 
@@ -43,12 +43,12 @@ enum Place {
 }
 
 impl<'a> Source<'a> {
-    pub fn new(config: &'a Config, on_progress: OnProgress) -> Result<Self, Failure> {
+    pub fn new(config: &'a Config, on_event: OnEvent) -> Result<Self, Failure> {
         let refusal = |problem| config.error("model.source", problem);
         let place = match config.model.source.as_deref() {
             None => Place::Nowhere,
             Some(id) if !id.starts_with('/') => {
-                Place::Hub(Box::new(Hub::new(id, on_progress).map_err(refusal)?))
+                Place::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
             }
             Some(path) if Path::new(path).is_dir() => Place::Folder(path.into()),
             Some(path) if Path::new(path).exists() => {
