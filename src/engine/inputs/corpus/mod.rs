@@ -97,6 +97,18 @@ impl Corpus {
         }
     }
 
+    /// Changes with the tokenizer's content, and not with its path or host.
+    pub fn tokenizer_fingerprint(&self) -> String {
+        match &self.tokenizer {
+            Ok(Tokenizer::Bytes) => "bytes".into(),
+            Ok(Tokenizer::File(path)) => {
+                let content = std::fs::read(path).unwrap_or_default();
+                format!("{:016x}", xxhash_rust::xxh3::xxh3_64(&content))
+            }
+            Err(_) => "none".into(),
+        }
+    }
+
     pub fn open(&self) -> Result<Samples, Failure> {
         let (files, cache) = match &self.store {
             Store::Tokens(files) => (files.clone(), None),
