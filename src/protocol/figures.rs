@@ -22,6 +22,10 @@ pub struct Step {
     pub samples: Option<u64>,
     /// Over all ranks.
     pub tokens: Option<u64>,
+    /// Sums to `time_ns`, and is empty if not measured. A rank reports its own, and a snapshot holds
+    /// the mean over ranks.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub phases: BTreeMap<Phase, u64>,
 }
 
 /// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.

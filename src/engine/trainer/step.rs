@@ -62,6 +62,7 @@ impl Trainer<'_> {
             time_ns,
             samples: Some(config.train.global_batch.into()),
             tokens: config.data.is_some().then_some(tally.labels as u64),
+            phases: Default::default(),
         });
         // A command may pause the run, so the screen must first be brought up to date. If hooks
         // sat this step out, the report and the command both wait for the next.

@@ -296,6 +296,7 @@ fn step(step: u64) -> Step {
         time_ns: STEP_NS + (wobble * 4e7) as u64,
         samples: Some(8),
         tokens: Some(1024),
+        phases: Default::default(),
     }
 }
 
