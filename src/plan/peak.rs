@@ -1,26 +1,47 @@
 //! What known GPUs can do at best.
 
-/// TFLOP/s in fp32 (without TF32, which libtorch leaves off) and in dense bf16, from NVIDIA's
-/// datasheets. The first entry whose words are all in the GPU's name applies.
-const DATASHEETS: [(&[&str], f64, f64); 10] = [
-    (&["B200"], 75.0, 2250.0),
-    (&["H200", "NVL"], 60.0, 835.0),
-    (&["H200"], 67.0, 989.0),
-    (&["H100", "NVL"], 60.0, 835.0),
-    (&["H100", "PCIe"], 51.0, 756.0),
-    (&["H100"], 67.0, 989.0),
-    (&["A100"], 19.5, 312.0),
-    (&["A10"], 31.2, 125.0),
-    (&["L40S"], 91.6, 362.0),
-    (&["L4"], 30.3, 121.0),
+/// Dense TFLOP/s in fp32, TF32 and 16 bits, from NVIDIA's datasheets. The first entry whose words
+/// are all in the GPU's name applies.
+const DATASHEETS: [(&[&str], [f64; 3]); 10] = [
+    (&["B200"], [75.0, 1125.0, 2250.0]),
+    (&["H200", "NVL"], [60.0, 417.0, 835.0]),
+    (&["H200"], [67.0, 494.0, 989.0]),
+    (&["H100", "NVL"], [60.0, 417.0, 835.0]),
+    (&["H100", "PCIe"], [51.0, 378.0, 756.0]),
+    (&["H100"], [67.0, 494.0, 989.0]),
+    (&["A100"], [19.5, 156.0, 312.0]),
+    (&["A10"], [31.2, 62.5, 125.0]),
+    (&["L40S"], [91.6, 183.0, 362.0]),
+    (&["L4"], [30.3, 60.0, 121.0]),
 ];
+
+/// FLOP/s in `fp32`, `tf32`, `bf16` or `fp16`.
+///
+/// A rank that uses several GPUs names them like `2 × NVIDIA L4 + NVIDIA A10`, and has their sum.
+pub fn peak_flops(device_name: &str, precision: &str) -> Option<f64> {
+    let column = match precision {
+        "fp32" => 0,
+        "tf32" => 1,
+        "bf16" | "fp16" => 2,
+        _ => return None,
+    };
+    let of_model = |term: &str| {
+        let (count, name) = term.split_once(" × ").unwrap_or(("1", term));
+        Some(1e12 * f64::from(count.parse::<u32>().ok()?) * datasheet(name)?[column])
+    };
+    device_name.split(" + ").map(of_model).sum()
+}
 
 /// FLOP/s, in fp32 or else in 16 bits.
 pub fn datasheet_peak(name: &str, half: bool) -> Option<f64> {
+    peak_flops(name, if half { "bf16" } else { "fp32" })
+}
+
+fn datasheet(name: &str) -> Option<[f64; 3]> {
     let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
-    let (_, fp32, bf16) = DATASHEETS.iter().find(|entry| entry.0.iter().all(has))?;
+    let (_, peaks) = DATASHEETS.iter().find(|(words, _)| words.iter().all(has))?;
     // A MIG slice has only a part of its card.
-    (!has(&"MIG")).then_some(1e12 * if half { bf16 } else { fp32 })
+    (!has(&"MIG")).then_some(*peaks)
 }
 
 #[cfg(test)]
@@ -29,13 +50,25 @@ mod tests {
 
     #[test]
     fn a_gpu_is_known_by_whole_words() {
-        let bf16 = |name| datasheet_peak(name, true);
+        let bf16 = |name| peak_flops(name, "bf16");
         assert_eq!(bf16("NVIDIA H100 80GB HBM3"), Some(989e12));
         assert_eq!(bf16("NVIDIA H100 PCIe"), Some(756e12));
-        assert_eq!(datasheet_peak("NVIDIA A100-SXM4-80GB", false), Some(19.5e12));
         assert_eq!(
             [bf16("NVIDIA L40"), bf16("NVIDIA A10G"), bf16("NVIDIA H100 MIG 1g.10gb")],
             [None; 3]
         );
+    }
+
+    #[test]
+    fn each_precision_has_its_peak() {
+        let peaks =
+            ["fp32", "tf32", "fp16", "fp64"].map(|p| peak_flops("NVIDIA A100-SXM4-80GB", p));
+        assert_eq!(peaks, [Some(19.5e12), Some(156e12), Some(312e12), None]);
+    }
+
+    #[test]
+    fn the_gpus_of_one_rank_add_up_if_all_are_known() {
+        assert_eq!(peak_flops("2 × NVIDIA L4 + NVIDIA A10", "bf16"), Some(367e12));
+        assert_eq!(peak_flops("NVIDIA L4 + NVIDIA L40", "bf16"), None);
     }
 }
