@@ -1,19 +1,25 @@
 //! Files from the Hugging Face hub, through the cache that `transformers` also uses.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::error::Error;
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, unbounded};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::progress::{DownloadEvent, FileStatus, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel};
 
+use super::integrity::{self, Transfer};
 use crate::config::cache_dir;
 use crate::engine::inputs::OnEvent;
 use crate::failure::Failure;
 use crate::protocol::{Event, Progress};
+
+/// Tries at a file: one to find a damaged entry, and two downloads.
+const ATTEMPTS: u32 = 3;
 
 pub struct Hub {
     id: String,
@@ -21,8 +27,8 @@ pub struct Hub {
     on_event: OnEvent,
     /// Why only the cache is used, and what to do about it.
     offline: RefCell<Option<String>>,
-    /// Whether the last file asked for is known not to exist, rather than just not cached.
-    certain: Cell<bool>,
+    /// For each file that may exist but is not in the cache, why it was not downloaded.
+    unavailable: RefCell<HashMap<String, String>>,
 }
 
 impl Hub {
@@ -45,59 +51,119 @@ impl Hub {
             repository: client.model(owner, name),
             on_event,
             offline: switch.map(|name| format!("{name} is set; unset it to download")).into(),
-            certain: true.into(),
+            unavailable: RefCell::default(),
         })
     }
 
-    /// `None` if the model has no such file, or if the hub is out of reach and the cache has none.
+    /// `None` if the model has no such file, or if it cannot be downloaded and the cache has none.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
-        let offline = self.offline.borrow().is_some();
-        let Some(result) = self.request(name, offline) else {
-            let why = "the hub does not answer; check the network and HF_ENDPOINT, then try again";
-            self.offline.replace(Some(why.into()));
-            return self.file(name);
-        };
-        self.certain.set(!matches!(result, Err(HFError::LocalEntryNotFound { .. })));
-        let id = &self.id;
-        match result {
-            Ok(path) => Ok(Some(std::path::absolute(&path).unwrap_or(path))),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            // Another process is downloading the same file.
-            Err(HFError::CacheLockTimeout { .. }) => {
+        let offline = self.offline.borrow().clone();
+        if let Some(why) = offline {
+            return self.cached(name, why);
+        }
+        let (id, _turn) = (&self.id, self.wait_for_turn());
+        let mut attempts = 0;
+        while attempts < ATTEMPTS {
+            let Some((result, transfer)) = self.request(name) else {
+                let why =
+                    "the hub does not answer; check the network and HF_ENDPOINT, then try again";
+                return self.go_offline(name, why.into());
+            };
+            let path = match result {
+                Ok(path) => std::path::absolute(&path).unwrap_or(path),
+                Err(HFError::EntryNotFound { .. }) => return Ok(None),
+                // Another program is downloading the same file.
+                Err(HFError::CacheLockTimeout { .. }) => continue,
+                Err(error) => return self.fall_back(name, error),
+            };
+            if integrity::is_intact(&path, transfer) {
+                return Ok(Some(path));
+            }
+            // The client stores whatever the server sends, even an error page.
+            integrity::remove(&path).map_err(|_| self.damaged(&path))?;
+            attempts += 1;
+            if !transfer.is_new {
+                let line = format!("{name} of {id} was damaged in the cache; downloading it again");
+                (self.on_event)(Event::Log(line));
+            } else if attempts < ATTEMPTS {
                 std::thread::sleep(Duration::from_secs(1));
-                self.file(name)
             }
-            Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
-                let cached = self.repository.download_file().filename(name).local_files_only(true);
-                cached.send().map(Some).map_err(|_| {
-                    Failure::usage(format!(
-                        "{id} is not a folder here, and the hub refuses it: it is gated, private \
-                         or misspelt; check the id, accept the model's terms on its page, and set \
-                         HF_TOKEN to a token that may read it"
-                    ))
-                })
+        }
+        Err(Failure::run(format!(
+            "the hub keeps sending something else for {name} of {id}, probably an error page, \
+             which was not kept; try again later, and check HF_ENDPOINT and any proxy"
+        )))
+    }
+
+    /// After a failed request, the cache may still have the file.
+    fn fall_back(&self, name: &str, error: HFError) -> Result<Option<PathBuf>, Failure> {
+        let cached = match &error {
+            HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
+                let why = "the hub refuses it: it is gated, private or misspelt; check the id, \
+                    accept the model's terms on its page, and set HF_TOKEN to a token that may read it";
+                return self.cached(name, why.into());
             }
-            Err(HFError::Io(error)) => Err(Failure::run(format!(
-                "cannot store {name} of {id}: {error}; make room, or set HF_HOME to another folder"
-            ))),
-            Err(error) if offline => Err(Failure::run(format!("{id}: {}", cause(&error)))),
-            Err(error) => {
-                self.offline.replace(Some(format!(
-                    "the download failed ({}); check the network and HF_ENDPOINT, then try again",
-                    cause(&error)
-                )));
-                self.file(name)
+            HFError::Io(error) => {
+                let why =
+                    format!("cannot be stored there ({error}); set HF_HOME to another folder");
+                self.cached(name, why)?
             }
+            _ => {
+                let remedy = "check the network and HF_ENDPOINT, then try again";
+                return self.go_offline(
+                    name,
+                    format!("the download failed ({}); {remedy}", cause(&error)),
+                );
+            }
+        };
+        let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
+        match error {
+            HFError::Io(error) if cached.is_none() && !read_only.contains(&error.kind()) => {
+                Err(Failure::run(format!(
+                    "cannot store {name} of {}: {error}; make room, or set HF_HOME to another folder",
+                    self.id
+                )))
+            }
+            _ => Ok(cached),
         }
     }
 
-    /// `None` if the hub falls silent, which its client would wait out for ever.
-    fn request(&self, name: &str, offline: bool) -> Option<Result<PathBuf, HFError>> {
-        let request = self.repository.download_file().filename(name);
-        if offline {
-            return Some(request.local_files_only(true).send());
+    /// Spares the remaining files the same wait.
+    fn go_offline(&self, name: &str, why: String) -> Result<Option<PathBuf>, Failure> {
+        let line = format!("using only the cached files of {}, because {why}", self.id);
+        (self.on_event)(Event::Log(line));
+        self.offline.replace(Some(why.clone()));
+        self.cached(name, why)
+    }
+
+    /// `why` says why the file is not being downloaded.
+    fn cached(&self, name: &str, why: String) -> Result<Option<PathBuf>, Failure> {
+        match self.repository.download_file().filename(name).local_files_only(true).send() {
+            Ok(path) if !integrity::is_intact(&path, Transfer::default()) => {
+                Err(self.damaged(&path))
+            }
+            Ok(path) => Ok(Some(std::path::absolute(&path).unwrap_or(path))),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
+            Err(HFError::LocalEntryNotFound { .. }) => {
+                self.unavailable.borrow_mut().insert(name.into(), why);
+                Ok(None)
+            }
+            Err(error) => Err(Failure::run(format!("{}: {}", self.id, cause(&error)))),
         }
-        let _turn = self.wait_for_turn();
+    }
+
+    fn damaged(&self, path: &Path) -> Failure {
+        Failure::usage(format!(
+            "{} is not the file that the hub published; run again where {} can be downloaded and \
+             the cache can be written, and it is replaced",
+            path.display(),
+            self.id
+        ))
+    }
+
+    /// `None` if the hub falls silent, which its client would wait out for ever.
+    fn request(&self, name: &str) -> Option<(Result<PathBuf, HFError>, Transfer)> {
+        let mut transfer = Transfer::default();
         let (sender, news) = unbounded();
         let (repository, file) = (self.repository.clone(), name.to_owned());
         std::thread::spawn(move || {
@@ -112,16 +178,16 @@ impl Hub {
         let (mut limit, mut shown) = (patience("HF_HUB_ETAG_TIMEOUT", 20), Instant::now());
         loop {
             match news.recv_timeout(limit).ok()? {
-                News::End(result) => return Some(result),
-                News::Bytes(done, total)
-                    if shown.elapsed() > Duration::from_millis(100) && done > 0 =>
-                {
-                    shown = Instant::now();
-                    let (label, total) =
-                        (format!("downloading {name}"), (total > 0).then_some(total));
-                    (self.on_event)(Event::Progress(Progress { label, done, total }));
+                News::End(result) => return Some((result, transfer)),
+                News::Size(bytes) => transfer.size = Some(bytes).filter(|bytes| *bytes > 0),
+                News::Received(done) => {
+                    transfer.is_new = true;
+                    if shown.elapsed() > Duration::from_millis(100) && done > 0 {
+                        shown = Instant::now();
+                        let (label, total) = (format!("downloading {name}"), transfer.size);
+                        (self.on_event)(Event::Progress(Progress { label, done, total }));
+                    }
                 }
-                News::Bytes(..) => {}
             }
             limit = patience("HF_HUB_DOWNLOAD_TIMEOUT", 300);
         }
@@ -138,10 +204,8 @@ impl Hub {
     /// Why a file is not there, unless it is simply that the model has none.
     pub fn absence(&self, name: &str) -> Option<String> {
         let id = &self.id;
-        match &*self.offline.borrow() {
-            Some(why) if !self.certain.get() => {
-                Some(format!("{name} of {id} is not in the cache, and {why}"))
-            }
+        match self.unavailable.borrow().get(name) {
+            Some(why) => Some(format!("{name} of {id} is not in the cache, and {why}")),
             _ if name == "config.json" => Some(format!(
                 "{id} is neither a folder here nor a model on the hub with a config.json; \
                  check the spelling"
@@ -171,8 +235,9 @@ fn cause(error: &HFError) -> String {
 }
 
 enum News {
-    /// Done, and in all.
-    Bytes(u64, u64),
+    /// What the hub announces, in bytes.
+    Size(u64),
+    Received(u64),
     End(Result<PathBuf, HFError>),
 }
 
@@ -182,14 +247,18 @@ impl ProgressHandler for Reporter {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
         let _ = self.0.send(match event {
-            DownloadEvent::Progress { files } => {
-                let file = files.last();
-                file.map_or(News::Bytes(0, 0), |it| News::Bytes(it.bytes_completed, it.total_bytes))
+            DownloadEvent::Start { total_bytes, .. } => News::Size(*total_bytes),
+            // A file that is cached already is reported too, but only as complete.
+            DownloadEvent::Progress { files } => match files.last() {
+                Some(file) if file.status != FileStatus::Complete => {
+                    News::Received(file.bytes_completed)
+                }
+                _ => return,
+            },
+            DownloadEvent::AggregateProgress { bytes_completed, .. } => {
+                News::Received(*bytes_completed)
             }
-            DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. } => {
-                News::Bytes(*bytes_completed, *total_bytes)
-            }
-            _ => News::Bytes(0, 0),
+            _ => return,
         });
     }
 }

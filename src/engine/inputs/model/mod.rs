@@ -3,6 +3,7 @@
 mod architecture;
 mod fields;
 mod hub;
+mod integrity;
 mod rotary;
 pub mod weights;
 
