@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import pty
 import random
@@ -119,23 +120,34 @@ def long_run() -> None:
 
 
 def large_corpus() -> None:
-    """With GPT-2's tokenizer, from the hub, and a cache folder that starts empty."""
+    """Shuffled, with GPT-2's tokenizer from the hub, and a cache folder that starts empty."""
     letters = "etaoinshrdlu"
     words = ["".join(random.choices(letters, k=random.randint(2, 8))) for _ in range(5000)]
-    block = "".join(" ".join(random.choices(words, k=12)) + "\n" for _ in range(15_000)).encode()
+    texts = [" ".join(random.choices(words, k=200)) for _ in range(1000)]
+    corpora = {
+        "1 GB of text": ("corpus.txt", texts),
+        "1 GB of JSON Lines": ("corpus.jsonl", [json.dumps({"text": text}) for text in texts]),
+    }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_config(folder, Workload(layers=1, heads=1, width=8, tokens=64, vocabulary=50257))
-        settings = ["model.source=distilbert/distilgpt2", "data.tokenizer=model"]
+        settings = [
+            "model.source=distilbert/distilgpt2",
+            "data.tokenizer=model",
+            "data.shuffle=true",
+        ]
         command = [DSTOP, "train.toml", "--steps=1", *(f"--set={it}" for it in settings)]
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        with (folder / "corpus.txt").open("wb") as corpus:
-            corpus.writelines([block] * (10**9 // len(block) + 1))
         home = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
         environment = os.environ | {"HF_HOME": home, "XDG_CACHE_HOME": str(folder / "cache")}
-        began = time.perf_counter()
-        # A child of this process would start with torch's memory on its record.
-        measured = [sys.executable, "-c", PEAK_OF_CHILDREN, *command]
-        kib = int(subprocess.check_output(measured, cwd=folder, env=environment))
         heading("Corpus", "Start to the end of step 1", "Largest process")
-        row("1 GB of text", f"{time.perf_counter() - began:.1f} s", f"{kib / 1024:.0f} MiB")
+        for title, (file, lines) in corpora.items():
+            block = "".join(line + "\n" for line in lines).encode()
+            with (folder / file).open("wb") as corpus:
+                corpus.writelines([block] * (10**9 // len(block) + 1))
+            began = time.perf_counter()
+            # A child of this process would start with torch's memory on its record.
+            measured = [sys.executable, "-c", PEAK_OF_CHILDREN, *command, f"--set=data.path={file}"]
+            kib = int(subprocess.check_output(measured, cwd=folder, env=environment))
+            row(title, f"{time.perf_counter() - began:.1f} s", f"{kib / 1024:.0f} MiB")
+            (folder / file).unlink()

@@ -77,21 +77,24 @@ pub fn read(path: &Path, limit: u64) -> Result<String, Failure> {
 
 /// JSON, or what Python writes for it: a bare `NaN` or `Infinity` is read as null.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(text).or_else(|error| {
-        let (mut strict, mut rest) = (String::new(), text);
-        let (mut in_string, mut escaped) = (false, false);
-        while let Some(next) = rest.chars().next() {
-            let word = ["NaN", "Infinity", "-Infinity"].into_iter().find(|it| rest.starts_with(it));
-            if let Some(word) = word.filter(|_| !in_string) {
-                strict.push_str("null");
-                rest = &rest[word.len()..];
-                continue;
+    serde_json::from_str(text)
+        .or_else(|error| serde_json::from_str(&non_finite_to_null(text)).map_err(|_| error))
+}
+
+/// Replaces each `NaN`, `Infinity` and `-Infinity` outside strings with `null`.
+pub fn non_finite_to_null(json: &str) -> String {
+    let (mut strict, mut copied) = (String::with_capacity(json.len()), 0);
+    let (mut in_string, mut escaped) = (false, false);
+    for (at, byte) in json.bytes().enumerate() {
+        if !in_string && at >= copied && matches!(byte, b'N' | b'I' | b'-') {
+            let mut words = ["NaN", "Infinity", "-Infinity"].into_iter();
+            if let Some(word) = words.find(|word| json[at..].starts_with(word)) {
+                strict.extend([&json[copied..at], "null"]);
+                copied = at + word.len();
             }
-            in_string ^= next == '"' && !escaped;
-            escaped = next == '\\' && !escaped;
-            strict.push(next);
-            rest = &rest[next.len_utf8()..];
         }
-        serde_json::from_str(&strict).map_err(|_| error)
-    })
+        in_string ^= byte == b'"' && !escaped;
+        escaped = byte == b'\\' && !escaped;
+    }
+    strict + &json[copied..]
 }

@@ -66,3 +66,19 @@ fn the_shuffled_order_follows_the_seed_and_not_the_layout() {
     assert!(near(alone, losses(&support::GRID)));
     assert!(!near(alone, losses(&["--set=train.seed=1"])));
 }
+
+#[test]
+fn a_run_prints_what_it_trains_on() {
+    let sandbox = Sandbox::tiny();
+    sandbox.write("d/train.csv", format!("id,text\n1,{}\n2,\n", "x".repeat(1999)));
+    sandbox.write("d/test.csv", "id,text\n1,held out\n");
+    let output = sandbox.dstop(&["train.toml", "--set=data.path=d"]);
+    let printed = format!("{}{}", output.stdout, output.stderr);
+    for line in [
+        "data: left out test.csv (not the training split)",
+        "data: 1 file (train.csv), 1 record, 2,000 tokens; skipped 1 record without text",
+    ] {
+        assert!(printed.contains(line), "{printed}");
+    }
+    output.ok();
+}

@@ -5,17 +5,21 @@ mod model;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use corpus::{Codec, Corpus};
+pub use corpus::Corpus;
 pub use model::weights::check as check_safetensors;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
+pub use tokenizer::Codec;
 
+use self::corpus::{HeadStart, Preparation};
 use self::model::Source;
+use self::tokenizer::Choice;
 use crate::config::{Config, Init};
 use crate::failure::Failure;
 use crate::protocol::Event;
@@ -34,7 +38,8 @@ pub struct Inputs {
 pub struct ModelFiles {
     /// Short, for the header.
     pub name: String,
-    /// config.json with `[model.config]` applied; an export writes it back.
+    /// config.json with `[model.config]` applied and the token ids of the tokenizer in use; an
+    /// export writes it back.
     pub config_json: serde_json::Map<String, serde_json::Value>,
     pub spec: ModelSpec,
     /// Safetensors files; none under `init = "random"`.
@@ -52,16 +57,29 @@ pub fn describe(config: &Config) -> Result<ModelFiles, Failure> {
 pub fn prepare(config: &Config, on_event: OnEvent) -> Result<Inputs, Failure> {
     let source = Source::new(config, on_event.clone())?;
     let mut model = source.describe()?;
+    let data = config.data.as_ref().ok_or_else(|| config.error("data.path", "is missing"))?;
     // The corpus comes first, so that a slip in its path does not wait for a long download.
-    let corpus = Corpus::prepare(config, &source, &model.spec, &on_event)?;
+    let selection = corpus::select(config, data, &on_event)?;
+    let choice = Choice::new(config, data, &source, &model);
+    let holds_tokens = selection.holds_tokens();
+    // Files of tokens need no tokenizer, and "bytes" is then only the default, not their maker.
+    match choice.as_ref() {
+        Ok(choice) if !(holds_tokens && choice.tokenizer.is_bytes()) => {
+            choice.equip(&mut model, &source)?
+        }
+        // Only a model's own tokenizer may be missing or unfit, and not for a failed download.
+        Err(failure) if data.tokenizer != "model" || failure.code != 2 => {
+            return Err(failure.clone());
+        }
+        _ => {}
+    }
+    let tokenizer = choice.map(|choice| choice.tokenizer);
+    let (vocab, head_start) = (model.spec.vocab as u64, HeadStart::of(&tokenizer));
+    let preparation = Preparation { config, data, vocab, head_start, on_event: &on_event };
+    let corpus = preparation.corpus(selection, tokenizer)?;
     if config.model.init == Init::Pretrained {
         model.weights = source.weights()?;
     }
-    model.companions = match corpus.own_tokenizer(config) {
-        Some(path) if path.ends_with("tokenizer.json") => vec![path.into()],
-        Some(_) => Vec::new(),
-        None => source.companions(),
-    };
     Ok(Inputs { model, corpus })
 }
 

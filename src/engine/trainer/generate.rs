@@ -50,19 +50,13 @@ impl Trainer<'_> {
             Some(codec) => codec,
             None => self.codec.insert(inputs.corpus.codec()?),
         };
-        let (mut prompt, spec) = (codec.encode(&request.prompt)?, &inputs.model.spec);
+        let (mut prompt, spec) = (codec.encode_prompt(&request.prompt)?, &inputs.model.spec);
         if prompt.is_empty() {
             let start = spec.end_tokens.first().filter(|_| !codec.is_bytes());
             prompt
                 .push(*start.ok_or(Failure::usage(
                     "the prompt is empty; give it at least one character",
                 ))?);
-        }
-        if let Some(token) = prompt.iter().find(|&&token| token >= spec.vocab) {
-            return Err(Failure::usage(format!(
-                "the prompt has the token {token}, beyond the model's {}; reword it",
-                spec.vocab
-            )));
         }
         if prompt.len() as i64 + i64::from(request.tokens) - 1 > spec.positions {
             return Err(Failure::usage(format!(

@@ -3,13 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 /// A long text is still being tokenised when training starts, so the first epoch is shuffled
-/// within windows that double in size. Later epochs are shuffled whole.
+/// within windows that double in size. Its stream is made of shuffled blocks, so that each window
+/// draws on the whole corpus. Later epochs are shuffled whole.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Order {
     pub seq_len: u64,
     /// `None` keeps the samples in order.
     pub seed: Option<u64>,
-    /// In samples.
+    /// In samples; `u64::MAX` shuffles the first epoch whole too.
     pub first_window: u64,
 }
 
@@ -42,7 +43,7 @@ impl Order {
 
 /// A permutation of `0..size` that needs no table: a Feistel network over the next power of four,
 /// applied again until the result is in range.
-fn permute(mut index: u64, size: u64, key: u64) -> u64 {
+pub fn permute(mut index: u64, size: u64, key: u64) -> u64 {
     let half = size.next_power_of_two().ilog2().div_ceil(2).max(2);
     let mask = (1 << half) - 1;
     loop {
@@ -58,7 +59,7 @@ fn permute(mut index: u64, size: u64, key: u64) -> u64 {
 }
 
 /// The SplitMix64 finaliser.
-fn mix(value: u64) -> u64 {
+pub fn mix(value: u64) -> u64 {
     let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
     let value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

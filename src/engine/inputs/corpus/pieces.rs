@@ -4,13 +4,10 @@
 //! tokenizer that treats the start of its input specially never sees a false start. A cut is made
 //! only at the end of a word, and only where the tokenizer itself shows that no token spans it.
 
-use std::path::Path;
-
-use super::codec::Codec;
-use super::documents::Blocks;
-use super::files::{DataFile, Format};
+use super::files::{DataFile, Kind};
+use super::read::Reader;
 use crate::config::text::line_at;
-use crate::engine::inputs::bad_line;
+use crate::engine::inputs::{Codec, bad_file, bad_line};
 use crate::failure::Failure;
 
 const PIECE_BYTES: usize = 1 << 15;
@@ -20,11 +17,12 @@ const CONTEXT_BYTES: usize = 256;
 
 pub struct Piece<'a> {
     file: &'a DataFile,
-    line: u64,
+    line: Option<u64>,
     /// The context, then the piece's own text.
     text: String,
     context: usize,
-    ends_record: bool,
+    starts_record: bool,
+    pub ends_record: bool,
 }
 
 impl Piece<'_> {
@@ -32,65 +30,97 @@ impl Piece<'_> {
         self.text.len() - self.context
     }
 
-    /// Appends its tokens, `width` bytes each.
-    pub fn encode(
-        &self,
-        codec: &Codec,
+    /// Whether it stands for a record without text, which is only counted.
+    pub fn is_skipped(&self) -> bool {
+        self.text.is_empty()
+    }
+}
+
+/// Turns pieces into tokens of `width` bytes each.
+pub struct Encoder<'a> {
+    codec: &'a Codec,
+    vocab: u64,
+    pub width: usize,
+    /// What follows a record: the tokenizer's suffix, which ends with the end token.
+    record_end: Vec<u32>,
+}
+
+impl<'a> Encoder<'a> {
+    /// Without an `end` token, a record ends with a newline.
+    pub fn new(
+        codec: &'a Codec,
+        end: Option<u32>,
         vocab: u64,
-        separator: u32,
         width: usize,
-        bytes: &mut Vec<u8>,
-    ) -> Result<(), Failure> {
+    ) -> Result<Self, Failure> {
+        let end = if end.is_some() { end } else { codec.tokens("\n")?.pop() };
+        let mut record_end = codec.suffix.clone();
+        record_end.extend(end.filter(|end| codec.suffix.last() != Some(end)));
+        Ok(Self { codec, vocab, width, record_end })
+    }
+
+    pub fn encode(&self, piece: &Piece, bytes: &mut Vec<u8>) -> Result<(), Failure> {
+        let Self { codec, vocab, .. } = *self;
+        if piece.is_skipped() {
+            return Ok(());
+        }
+        let prefix = if piece.starts_record { &codec.prefix[..] } else { &[] };
+        let suffix = if piece.ends_record { &self.record_end[..] } else { &[] };
         if codec.is_bytes() && vocab >= 256 {
-            bytes.extend_from_slice(self.text.as_bytes());
-            bytes.extend(self.ends_record.then_some(separator as u8));
+            bytes.extend_from_slice(piece.text.as_bytes());
+            bytes.extend(suffix.iter().map(|token| *token as u8));
             return Ok(());
         }
         let refusal = |offset: usize, problem: String| {
-            let own = &self.text.as_bytes()[self.context..];
-            let within = match self.file.format {
-                Format::Text => line_at(own, offset.saturating_sub(self.context)) as u64 - 1,
+            let own = &piece.text.as_bytes()[piece.context..];
+            let within = match piece.file.kind() {
+                Kind::Text => line_at(own, offset.saturating_sub(piece.context)) as u64 - 1,
                 _ => 0,
             };
-            bad_line(&self.file.path, self.line + within, problem)
+            fault(piece.file, piece.line.map(|line| line + within), problem)
         };
         let encode = |text| codec.tokens(text).map_err(|failure| refusal(0, failure.message));
-        let mut tokens = encode(&self.text)?;
+        let tokens = encode(&piece.text)?;
         let before =
-            if self.context == 0 { Vec::new() } else { encode(&self.text[..self.context])? };
-        if !tokens.starts_with(&before) {
-            return Err(uncuttable(&self.file.path, self.line));
-        }
-        tokens.drain(..before.len());
-        tokens.extend(self.ends_record.then_some(separator));
-        if let Some(at) = tokens.iter().position(|it| u64::from(*it) >= vocab) {
-            let offset = codec.offset(&self.text, before.len() + at);
-            return Err(refusal(offset, codec.beyond_vocabulary(tokens[at])));
-        }
-        for token in tokens {
-            bytes.extend_from_slice(&token.to_le_bytes()[..width]);
+            if piece.context == 0 { Vec::new() } else { encode(&piece.text[..piece.context])? };
+        let own =
+            tokens.strip_prefix(&before[..]).ok_or_else(|| uncuttable(piece.file, piece.line))?;
+        for (at, token) in prefix.iter().chain(own).chain(suffix).enumerate() {
+            if u64::from(*token) >= vocab {
+                let offset = codec.offset(&piece.text, before.len() + at);
+                return Err(refusal(offset, codec.beyond_vocabulary(*token)));
+            }
+            bytes.extend_from_slice(&token.to_le_bytes()[..self.width]);
         }
         Ok(())
     }
 }
 
-/// The pieces of one file. The same file always gives the same pieces.
+/// The pieces of one file, or of a block's share of it. The same text always gives the same pieces.
 pub struct Pieces<'a> {
     file: &'a DataFile,
     codec: &'a Codec,
-    blocks: Blocks,
+    reader: Box<dyn Reader>,
     /// Text up to `start` has been handed out, and is kept as context.
     text: String,
     start: usize,
-    line: u64,
+    line: Option<u64>,
     /// Whether `text` holds the end of its record or file.
     whole: bool,
+    starts_record: bool,
+    ends_record: bool,
 }
 
 impl<'a> Pieces<'a> {
-    pub fn open(file: &'a DataFile, field: &str, codec: &'a Codec) -> Result<Self, Failure> {
-        let blocks = Blocks::open(file, field)?;
-        Ok(Self { file, codec, blocks, text: String::new(), start: 0, line: 1, whole: false })
+    pub fn new(file: &'a DataFile, reader: Box<dyn Reader>, codec: &'a Codec) -> Self {
+        let (text, start, line) = (String::new(), 0, None);
+        let (whole, starts_record, ends_record) = (false, false, false);
+        Self { file, codec, reader, text, start, line, whole, starts_record, ends_record }
+    }
+
+    /// Roughly how many bytes of the input have been handed out.
+    pub fn position(&self) -> u64 {
+        self.reader.position()
     }
 
     pub fn read(&mut self) -> Result<Option<Piece<'a>>, Failure> {
@@ -105,23 +135,23 @@ impl<'a> Pieces<'a> {
             }
             reach *= 2;
             if reach > MAX_PIECE_BYTES {
-                return Err(uncuttable(&self.file.path, self.line));
+                return Err(uncuttable(self.file, self.line));
             }
         };
-        if end == self.start {
+        if end == self.start && !self.ends_record {
             return Ok(None);
         }
         let (from, last) = (self.context_of(self.start), end == self.text.len());
-        let plain = self.file.format == Format::Text;
         let piece = Piece {
             file: self.file,
             line: self.line,
             text: self.text[from..end].into(),
             context: self.start - from,
-            ends_record: last && !plain,
+            starts_record: std::mem::take(&mut self.starts_record),
+            ends_record: last && std::mem::take(&mut self.ends_record),
         };
-        if plain {
-            self.line += self.text[self.start..end].matches('\n').count() as u64;
+        if let Some(line) = self.line.as_mut().filter(|_| self.file.kind() == Kind::Text) {
+            *line += self.text[self.start..end].matches('\n').count() as u64;
         }
         self.start = end;
         if last {
@@ -132,22 +162,25 @@ impl<'a> Pieces<'a> {
 
     fn fill(&mut self, bytes: usize) -> Result<(), Failure> {
         while !self.whole && self.text.len() < self.start + bytes {
-            let Some(block) = self.blocks.read()? else {
+            let Some(passage) = self.reader.read()? else {
                 self.whole = true;
                 break;
             };
-            if self.file.format != Format::Text {
-                (self.text, self.line, self.whole) = (block.text, block.line, true);
+            if self.file.kind() == Kind::Records {
+                (self.text, self.line, self.whole) = (passage.text, passage.line, true);
+                (self.starts_record, self.ends_record) =
+                    (passage.starts_record, passage.ends_record);
                 break;
             }
+            self.line = self.line.or(passage.line);
             let spent = self.context_of(self.start);
             self.text.drain(..spent);
             self.start -= spent;
             // As Python reads a text file. Bytes are taken as they are.
-            if !self.codec.is_bytes() && block.text.contains('\r') {
-                self.text.push_str(&block.text.replace("\r\n", "\n").replace('\r', "\n"));
+            if !self.codec.is_bytes() && passage.text.contains('\r') {
+                self.text.push_str(&passage.text.replace("\r\n", "\n").replace('\r', "\n"));
             } else {
-                self.text.push_str(&block.text);
+                self.text.push_str(&passage.text);
             }
         }
         Ok(())
@@ -177,7 +210,7 @@ impl<'a> Pieces<'a> {
                 let to = self.text.floor_char_boundary(cut + CONTEXT_BYTES);
                 let encode = |end| {
                     let tokens = self.codec.tokens(&self.text[from..end]);
-                    tokens.map_err(|failure| bad_line(&self.file.path, self.line, failure))
+                    tokens.map_err(|failure| fault(self.file, self.line, failure.message))
                 };
                 if encode(to)?.starts_with(&encode(cut)?) {
                     return Ok(Some(cut));
@@ -188,8 +221,15 @@ impl<'a> Pieces<'a> {
     }
 }
 
-fn uncuttable(path: &Path, line: u64) -> Failure {
-    let problem = "from here on, the tokenizer finds no safe break between words within 4 MiB; \
+fn fault(file: &DataFile, line: Option<u64>, problem: String) -> Failure {
+    match line {
+        Some(line) => bad_line(&file.path, line, problem),
+        None => bad_file(&file.path, problem),
+    }
+}
+
+fn uncuttable(file: &DataFile, line: Option<u64>) -> Failure {
+    let problem = "the tokenizer finds no safe break between words within 4 MiB of text; \
         add line breaks, or tokenise the text yourself into a .npy file";
-    bad_line(path, line, problem)
+    fault(file, line, problem.into())
 }

@@ -20,16 +20,6 @@ use crate::failure::Failure;
 
 const INDEX: &str = "model.safetensors.index.json";
 const INDEX_BYTES: u64 = 64 << 20;
-const COMPANIONS: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "vocab.json",
-    "merges.txt",
-];
 
 /// Where a model's files are.
 pub struct Source<'a> {
@@ -125,14 +115,9 @@ impl<'a> Source<'a> {
         };
         shard_names(&index)?.iter().map(shard).collect()
     }
-
-    /// They only adorn an export, so one that cannot be had does not stop a run.
-    pub fn companions(&self) -> Vec<PathBuf> {
-        COMPANIONS.iter().filter_map(|name| self.file(name).ok()?).collect()
-    }
 }
 
-fn read_object(path: &Path, text: &str) -> Result<Map<String, Value>, Failure> {
+pub fn read_object(path: &Path, text: &str) -> Result<Map<String, Value>, Failure> {
     serde_json::from_str(text).map_err(|error| {
         let (name, line) = (path.display(), error.line());
         Failure::usage(format!("{name}:{line}: is not a JSON object ({error}); mend or replace it"))

@@ -7,6 +7,8 @@ use parquet::schema::parser::parse_message_type;
 
 use super::*;
 
+const FORMATS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/inputs/formats");
+
 fn read(name: &str, content: impl AsRef<[u8]>, keys: &str) -> Result<Vec<i64>, Failure> {
     let scratch = Scratch::new();
     scratch.write(name, content);
@@ -70,9 +72,56 @@ fn records_are_joined_by_a_separator() {
         ("a.jsonl", r#"{"a": NaN, "b": "\"", "c": [-Infinity], "text": "one\nté"}"#.into(), ""),
         ("records.txt", lines.into(), ""),
         ("a.jsonl", r#"{"a": {"b": "one\nté"}}"#.into(), "field = 'a.b'"),
-        ("a.parquet", parquet(&[Some("one"), Some(""), Some("té")]), ""),
+        ("a.parquet", parquet(&[Some("one"), Some(""), None, Some("té")]), ""),
+        ("part-00000", r#"{"n": NaN, "s": "\ud83d", "e": 1e999, "text": "one\nté"}"#.into(), ""),
+        ("a.jsonl", "{\"text\": NaN}\n{\"id\": 7}\nnull\n{\"text\": \"one\\nté\"}".into(), ""),
+        ("a.json", r#"[{"text": "one", "n": [NaN, "]}\\"]},{"text": "té"}]"#.into(), ""),
+        (
+            "array",
+            "\u{feff}[\r\n {\r\n \"text\": \"one\"\r\n },\r\n {\"text\": \"té\"}\r\n]".into(),
+            "",
+        ),
+        ("pretty.json", "{\n \"text\": \"one\"\n}\n{\n \"text\": \"té\"\n}\n".into(), ""),
+        ("a.csv", "\u{feff}id,text\r\n1,one\r\n2,\r\n,\r\n\r\n3,\"té\"".into(), ""),
+        ("a.csv.gz", gzip("text; id\n\"one\nté\";1,5\n".as_bytes()), ""),
+        ("a.tsv", "text\tid\none\t1\nté\t2\n".into(), ""),
     ] {
         assert_eq!(read(name, content, keys).unwrap(), bytes("one\nté\n"), "{name}");
+    }
+}
+
+#[test]
+fn the_files_of_data_tools_are_read() {
+    for name in
+        ["a.jsonl.xz", "a.jsonl.bz2", "brotli.parquet", "lz4.feather", "saved", "saved/train"]
+    {
+        let corpus = corpus(&Scratch::new(), 256, &format!("path = '{FORMATS}/{name}'")).unwrap();
+        assert_eq!(stream(&corpus), bytes("one\nté\n"), "{name}");
+    }
+    for name in
+        ["a.jsonl.xz", "a.jsonl.bz2", "lz4.feather", "saved/train/data-00000-of-00002.arrow"]
+    {
+        let whole = std::fs::read(format!("{FORMATS}/{name}")).unwrap();
+        assert_refused(read(name, &whole[..whole.len() - 20], ""), "cannot be read");
+    }
+}
+
+#[test]
+fn quotes_in_tables_are_read_as_their_writers_meant_them() {
+    for (name, rows) in [
+        ("python.csv", "id,text\n1,\"\"\"Go\"\", he said\"\n"),
+        ("spark.csv", "id,text\n1,\"\\\"Go\\\", he said\"\n"),
+        ("python.tsv", "id\ttext\n1\t\"\"\"Go\"\", he said\"\n"),
+        ("unquoted.tsv", "id\ttext\n1\t\"Go\", he said\n"),
+    ] {
+        assert_eq!(read(name, rows, "").unwrap(), bytes("\"Go\", he said\n"), "{name}");
+    }
+}
+
+#[test]
+fn text_that_starts_like_json_stays_text() {
+    for text in ["[Intro]\nla la", "{ not JSON }\nat all", "[{a}]"] {
+        assert_eq!(read("song", text, "").unwrap(), bytes(text));
     }
 }
 
@@ -127,18 +176,33 @@ fn nothing_is_misread_in_silence() {
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\n".into(), "Git LFS pointer"),
         ("a.txt", b"PK\x03\x04".into(), "zip archive"),
         ("a.txt", Vec::new(), "has 0 tokens"),
-        ("a.csv", b"id,text\n".into(), "JSON Lines or Parquet"),
+        ("a.csv", b"id,body\n".into(), "set data.field to one of [\"id\", \"body\"]"),
+        ("a.csv", b"id,text\n1,a\n2,b, c\n".into(), "a.csv:3: has 3 cells, but the header has 2"),
+        ("a.csv", b"id,text\n1,a\n2,\"b\n3,c\n".into(), "a.csv:3: opens a quote"),
+        ("a.csv", b"id,text\n1,caf\xe9\n".into(), "a.csv:2: is not UTF-8"),
         ("a.gz", packed[..packed.len() - 20].into(), "a.gz: cannot be read"),
         ("a.zst", squeezed[..squeezed.len() - 20].into(), "a.zst: cannot be read"),
         (
             "a.jsonl",
-            format!("{good}{{\"body\": \"x\"}}").into(),
-            "a.jsonl:2: has no field \"text\"; set data.field to one of [\"body\"]",
+            b"{\"body\": \"x\"}".into(),
+            "no field \"text\"; set data.field to one of [\"body\"]",
         ),
-        ("a.jsonl", format!("{good}\n{{\"text\": null}}").into(), "a.jsonl:3: \"text\" is null"),
+        ("a.jsonl", b"{\"text\": null}\n{}".into(), "null, empty or missing in all 2 records"),
+        (
+            "a.jsonl",
+            format!("{good}\n{{\"text\": 5}}").into(),
+            "a.jsonl:3: \"text\" is 5, not text",
+        ),
         ("a.jsonl", format!("{good}{{\"text\": \"tw").into(), "a.jsonl:2: is not JSON"),
-        ("a.json", format!("[{good}]").into(), "is an array"),
-        ("a.parquet", parquet(&[Some("a"), Some("b"), None]), "row 3 is null"),
+        ("a.jsonl", format!("{good}[1]").into(), "a.jsonl:2: is no record"),
+        (
+            "a.jsonl",
+            format!("{good}{{\"text\": \"\\ud83d\"}}").into(),
+            "a.jsonl:2: \"text\" is no valid text",
+        ),
+        ("a.json", format!("[{good},").into(), "a.json:2: ends before its array does"),
+        ("a.json", format!("[{good},{{\n\"text\" 5}}]").into(), "a.json:3: is not JSON"),
+        ("a.parquet", parquet(&[None, None, None]), "missing in all 3 records"),
         ("a.parquet", parquet(&[Some("one")])[..60].into(), "a.parquet: cannot be read"),
         ("a.bin", vec![1, 0, 44, 1], "token 300 at index 1 is beyond the model's vocabulary"),
         ("a.bin", vec![1, 0, 2], "no whole number of 2-byte tokens"),
@@ -158,11 +222,14 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_damaged_file_is_read_or_refused(kind in 0..4usize, at in 0..400usize, byte: u8) {
+    fn a_damaged_file_is_read_or_refused(kind in 0..7usize, at in 0..400usize, byte: u8) {
         let (name, mut content) = match kind {
             0 => ("a.npy", npy("<u2", "2, 2", &[1; 8])),
             1 => ("a.parquet", parquet(&[Some("one"), Some("two")])),
             2 => ("a.jsonl.gz", gzip(b"{\"text\": \"one\"}")),
+            3 => ("a.json", br#"[{"text": "one"}, {"a": [NaN], "text": "two"}]"#.into()),
+            4 => ("a.csv", b"id,text\n1,\"one, two\"\n2,three\n".into()),
+            5 => ("a.arrow", std::fs::read(format!("{FORMATS}/lz4.feather")).unwrap()),
             _ => ("a.txt", utf16("\u{feff}one 🙂", u16::to_le_bytes)),
         };
         let at = at % content.len();

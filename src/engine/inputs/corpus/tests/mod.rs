@@ -1,12 +1,19 @@
 mod formats;
+mod selection;
+mod shuffling;
+mod special_tokens;
 mod tokenising;
+
+use std::sync::Mutex;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::config::DEMO_TEXT;
+use crate::engine::inputs::OnEvent;
 use crate::engine::inputs::tests::{Scratch, assert_refused};
+use crate::protocol::Event;
 
 /// `data` is more keys of that table.
 fn corpus(scratch: &Scratch, vocab: u32, data: &str) -> Result<Corpus, Failure> {
@@ -16,10 +23,33 @@ fn corpus(scratch: &Scratch, vocab: u32, data: &str) -> Result<Corpus, Failure> 
     Ok(scratch.prepare(&toml)?.corpus)
 }
 
-/// Every token of a short corpus.
+/// A corpus of bytes with this head start, and the lines that preparing it has logged.
+fn logged(
+    scratch: &Scratch,
+    data: &str,
+    head_start: HeadStart,
+) -> Result<(Corpus, Vec<String>), Failure> {
+    let toml = format!("model.config.model_type = 'gpt2'\ntrain.steps = 1\n[data]\n{data}");
+    let (config, lines) = (&scratch.config(&toml), Arc::new(Mutex::new(Vec::new())));
+    let log = lines.clone();
+    let on_event: &OnEvent = &(Arc::new(move |event| {
+        if let Event::Log(line) = event {
+            log.lock().unwrap().push(line);
+        }
+    }) as _);
+    let data = config.data.as_ref().unwrap();
+    let preparation = Preparation { config, data, vocab: 256, head_start, on_event };
+    let corpus = preparation.corpus(select(config, data, on_event)?, Ok(Tokenizer::bytes()))?;
+    Ok((corpus, lines.lock().unwrap().clone()))
+}
+
+/// Makes a corpus of a few kilobytes as long as one of gigabytes usually is.
+const SHORT_START: HeadStart = HeadStart { whole_bytes: 1000, tokens: 10_000 };
+
+/// Every token of a corpus.
 fn stream(corpus: &Corpus) -> Vec<i64> {
     let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
-    samples.read(0, &mut Vec::new()).unwrap();
+    samples.read(1 << 40, &mut Vec::new()).unwrap();
     assert!(samples.extent.complete);
     samples.reader.read(0, samples.extent.tokens, &mut tokens).unwrap();
     tokens
@@ -61,37 +91,48 @@ fn a_changed_file_is_read_again() {
 /// A corpus of which nothing has been tokenised yet, and whose writers stop as early as they can.
 fn lazy_corpus(scratch: &Scratch, text: &[u8], seed: Option<u64>) -> Corpus {
     scratch.write("a.txt", text);
-    let config = scratch.config("model.config.model_type = 'gpt2'\ndata.path = 'a.txt'");
-    let files = files::list(&config, config.data.as_ref().unwrap()).unwrap();
-    let spec = crate::engine::inputs::describe(&config).unwrap().spec;
-    let recipe = Recipe::new(files, Tokenizer::Bytes, "text", &spec, 1).unwrap();
+    let files = vec![files::DataFile::identify(scratch.path("a.txt"), "text").unwrap()];
+    let on_event: OnEvent = Arc::new(drop);
+    let text = || unpack::Unpacked::new(&files, "text", &on_event).unwrap();
+    let blocks = seed.map(|seed| blocks::Blocks::new(text(), 50_000, seed));
+    let recipe = Recipe::new(files, blocks, Tokenizer::bytes(), "text", 256, 1).unwrap();
     let order = Order { seq_len: 1000, seed, first_window: 10 };
-    Corpus { store: Store::Text(recipe), tokenizer: Ok(Tokenizer::Bytes), vocab: 256, order }
+    Corpus {
+        store: Store::Text(recipe.into()),
+        tokenizer: Ok(Tokenizer::bytes()),
+        vocab: 256,
+        order,
+    }
 }
 
 #[test]
 fn readers_that_tokenise_as_they_go_agree_with_one_that_comes_later() {
     let scratch = Scratch::new();
     let text: String = (0..700_000).map(|number| format!("{number} ")).collect();
-    let corpus = lazy_corpus(&scratch, text.as_bytes(), Some(1));
-    let read = || {
-        let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
-        (0..6000).step_by(7).for_each(|position| samples.read(position, &mut tokens).unwrap());
-        tokens
-    };
-    let early = std::thread::scope(|scope| [(); 3].map(|_| scope.spawn(read)).map(|it| it.join()));
-    let late = read();
-    assert!(early.into_iter().all(|tokens| tokens.unwrap() == late));
-    assert!(stream(&corpus) == bytes(&text));
+    for seed in [None, Some(1)] {
+        let corpus = lazy_corpus(&scratch, text.as_bytes(), seed);
+        let read = || {
+            let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
+            (0..6000).step_by(7).for_each(|position| samples.read(position, &mut tokens).unwrap());
+            tokens
+        };
+        let early =
+            std::thread::scope(|scope| [(); 3].map(|_| scope.spawn(read)).map(|it| it.join()));
+        let (late, whole) = (read(), stream(&corpus));
+        assert!(early.into_iter().all(|tokens| tokens.unwrap() == late));
+        assert!(whole.len() == text.len() && (whole == bytes(&text)) == seed.is_none());
+    }
 }
 
 #[test]
 fn a_late_fault_is_met_when_that_part_is_needed() {
     let scratch = Scratch::new();
     let text = [b"123456789\n".repeat(500_000), b"caf\xe9\n".to_vec()].concat();
-    let mut samples = lazy_corpus(&scratch, &text, None).open().unwrap();
-    samples.read(0, &mut Vec::new()).unwrap();
-    assert_refused(samples.read(4999, &mut Vec::new()), "a.txt:500001: is not UTF-8");
+    for seed in [None, Some(1)] {
+        let mut samples = lazy_corpus(&scratch, &text, seed).open().unwrap();
+        samples.read(0, &mut Vec::new()).unwrap();
+        assert_refused(samples.read(4999, &mut Vec::new()), "a.txt:500001: is not UTF-8");
+    }
 }
 
 proptest! {

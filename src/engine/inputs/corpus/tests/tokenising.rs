@@ -64,7 +64,7 @@ fn records_end_with_the_end_token() {
     let corpus = corpus(&scratch, 400, "path = 'a.jsonl'\ntokenizer = '.'").unwrap();
     assert!(stream(&corpus) == whole(&tokenizer, &format!("{long}<|end|>ferry<|end|>")));
     assert_eq!(
-        corpus.codec().unwrap().encode("the river").unwrap(),
+        corpus.codec().unwrap().encode_prompt("the river").unwrap(),
         whole(&tokenizer, "the river")
     );
 }
