@@ -126,10 +126,12 @@ impl<'a> Compiler<'a> {
 
     /// Writes the plug-in that the binary embeds; an empty one where libtorch has no CUDA.
     pub fn cuda_plugin(&self, source: &Path, destination: &Path) -> Result<()> {
-        let Some(includes) = self.libtorch.cuda_include_dirs() else {
+        let includes = &self.libtorch.cuda_include_dirs;
+        if includes.is_empty() {
             return fs::write(destination, []).map_err(failed_at(destination));
-        };
-        let mut flags = includes.map(|dir| format!("-isystem{}", dir.display())).to_vec();
+        }
+        let mut flags: Vec<_> =
+            includes.iter().map(|dir| format!("-isystem{}", dir.display())).collect();
         flags.push(format!("-idirafter{SHIM}/cuda/stand_ins"));
         let object = self.object(source, &flags)?;
         let library = self.shared_library(
