@@ -76,8 +76,8 @@ mod training {
         let reference = train("cpu", &[ONE_RANK]);
         report.check("cpu", reference.as_ref().map(describe).map_err(Failure::clone))?;
         let Ok(reference) = reference else { return Ok(()) };
-        let gpus = crate::engine::gpu_count();
-        for device in ["cpu", "cuda"].into_iter().take(1 + usize::from(gpus.is_ok())) {
+        let gpus = crate::engine::usable_gpus(4).map(|gpus| gpus.len());
+        for device in ["cpu", "cuda"].into_iter().take(1 + usize::from(matches!(gpus, Ok(1..)))) {
             for (name, settings, tolerance) in TRIALS {
                 let outcome =
                     train(device, settings).and_then(|run| compare(&run, &reference, tolerance));
@@ -85,8 +85,9 @@ mod training {
             }
         }
         match gpus {
+            Ok(0) => report.line("–", "cuda", "not tried: there is no GPU to see"),
             Ok(count) => report.line("–", "cuda", &format!("GPUs: {count}; NCCL is tried from 4")),
-            Err(error) => report.line("–", "cuda", &format!("not tried: {error:#}")),
+            Err(error) => report.check("cuda", Err(error.into())),
         }
     }
 

@@ -4,6 +4,7 @@ mod attach;
 mod ctl;
 mod diff;
 mod doctor;
+mod export;
 mod flags;
 mod init;
 mod ls;
@@ -78,6 +79,9 @@ enum Command {
     /// Control a live run from a script
     Ctl(ctl::Args),
 
+    /// Write the latest weights of a run or a checkpoint as a folder that `transformers` loads
+    Export(export::Args),
+
     /// Open a snapshot or a recording on the screen; print a table when piped
     Show(show::Args),
 
@@ -108,6 +112,7 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
         Command::Ls => ls::run(),
         Command::Attach(args) => attach::run(args),
         Command::Ctl(args) => ctl::run(args),
+        Command::Export(args) => export::run(&args),
         Command::Show(args) => show::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Plan(args) => plan::run(args),

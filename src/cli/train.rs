@@ -28,7 +28,10 @@ pub struct Flags {
     /// Write the final weights as a folder that `transformers` loads
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     export: Option<PathBuf>,
-    /// Continue from the latest checkpoint
+    /// Let --export replace a model that is in its folder
+    #[arg(long, requires = "export")]
+    overwrite: bool,
+    /// Continue from the latest checkpoint of this config
     #[arg(long)]
     resume: bool,
 }
@@ -104,17 +107,30 @@ impl Flags {
         let export = export.map_err(|error| Failure::usage(format!("--export: {error}")))?;
         Ok(crate::engine::Job {
             config,
+            config_file: settings.config_file()?,
+            name: self.run.name.clone(),
             export,
+            overwrite: self.overwrite,
             resume: self.resume,
             neighbours: None,
             headless: true,
-            run_dir: None,
+            run_dir: PathBuf::new(),
         })
     }
 }
 
 #[cfg(feature = "engine")]
 impl Settings<'_> {
+    /// Settings that have no file go by their name, as if it were a file in the current folder.
+    fn config_file(self) -> Result<PathBuf, Failure> {
+        let here = crate::config::current_dir()?;
+        let Self::File(Some(file), _) = self else { return Ok(here.join(self.default_name())) };
+        // A link to the file is not followed, since what it points to may change between runs.
+        let file = here.join(file);
+        let folder = file.parent().and_then(|folder| folder.canonicalize().ok());
+        Ok(folder.zip(file.file_name()).map_or(file.clone(), |(folder, name)| folder.join(name)))
+    }
+
     fn default_name(self) -> String {
         match self {
             Self::Demo => "demo".into(),

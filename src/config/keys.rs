@@ -63,7 +63,7 @@ pub const KEYS: &[Key] = &[
     key("data.tokenizer", Tokenizer, Depends("model if there is a source, else bytes"), "\"model\", \"bytes\", or the path of a tokenizer.json."),
     key("data.seq_len", Count(1, 1 << 24), Depends("128, or a local model's positions if fewer"), "Tokens per sample."),
     key("data.shuffle", Flag, Is("true"), "Whether each epoch takes the samples in a new order, set by train.seed."),
-    key("data.field", Text, Is("\"text\""), "The field or column that holds the text, in JSON Lines and Parquet."),
+    key("data.field", Text, Is("\"text\""), "The field or column that holds the text of a record."),
     key("data.dtype", Choice(&["auto", "uint8", "uint16", "uint32", "int32", "int64"]), Is("\"auto\""), "The token type of .bin files; auto is uint16 if the vocabulary fits it, else uint32."),
 
     key("train.steps", Count(1, MAX_STEPS), Is("1000"), "Steps to train."),
@@ -71,9 +71,11 @@ pub const KEYS: &[Key] = &[
     key("train.micro_batch", Count(1, MAX_BATCH), Depends("2 if that divides evenly, else 1"), "Samples per forward pass."),
     key("train.clip", Number, Is("1.0"), "The largest global L2 norm of the gradients; 0 is off."),
     key("train.seed", Count(0, i64::MAX as u64), Is("0"), "Seeds random weights, dropout and shuffling."),
-    key("train.device", Choice(&["auto", "cpu", "cuda"]), Is("\"auto\""), "With auto, GPUs are used where a driver exists."),
+    key("train.device", Choice(&["auto", "cpu", "cuda"]), Is("\"auto\""), "With auto, the CPU is used only where there is no GPU to see."),
     key("train.precision", Choice(&["fp32", "bf16"]), Is("\"fp32\""), "bf16 keeps fp32 master weights."),
     key("train.threads", Count(1, 4096), Depends("the cores, divided among the ranks"), "CPU threads per rank."),
+    key("train.save", Flag, Is("true"), "False turns off every checkpoint that is not asked for by hand, for runs that only profile."),
+    key("train.save_minutes", Number, Is("30"), "A checkpoint is saved when the last is this many minutes old; 0 is never."),
 
     key("optimizer.type", Choice(&["adamw", "adam", "sgd"]), Is("\"adamw\""), "As in PyTorch."),
     key("optimizer.lr", Number, Is("3e-4"), "The peak learning rate."),
@@ -94,9 +96,9 @@ pub const KEYS: &[Key] = &[
 
     key("profile.hooks", Hooks, Is("[\"flops:**\", \"time:**\"]"), "Hooks at the start, each KIND:PATTERN. Kinds: flops, time, memory, numerics."),
 
-    key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table one is written only on request, in the run's folder."),
-    key("checkpoint.every", Count(0, MAX_STEPS), Is("100"), "Steps between checkpoints; 0 saves only on request and at the end."),
-    key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept."),
+    key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table they go in the run's folder."),
+    key("checkpoint.every", Count(0, MAX_STEPS), Is("100"), "Steps between checkpoints; 0 saves by no count of steps."),
+    key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept, besides those that were asked for by hand."),
 ];
 
 /// What other trainers call the same things.

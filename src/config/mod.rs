@@ -67,15 +67,21 @@ pub fn demo(sets: &[String]) -> Result<Config, Failure> {
         unpack().map_err(|error| cache_failure(&folder, error))?;
     }
     let settings = Settings::parse(include_str!("../../assets/demo.toml"), "demo.toml", &folder)?;
-    finish(settings, sets, Workload::Configured)
+    let mut settings = with_overrides(settings, sets)?;
+    settings.fall_back("train.save", settings.tables.contains("checkpoint"))?;
+    resolve::resolve(settings, Workload::Configured)
 }
 
-fn finish(mut settings: Settings, sets: &[String], workload: Workload) -> Result<Config, Failure> {
+fn finish(settings: Settings, sets: &[String], workload: Workload) -> Result<Config, Failure> {
+    resolve::resolve(with_overrides(settings, sets)?, workload)
+}
+
+fn with_overrides(mut settings: Settings, sets: &[String]) -> Result<Settings, Failure> {
     let here = current_dir()?;
     for assignment in sets {
         settings.set(assignment, &here)?;
     }
-    resolve::resolve(settings, workload)
+    Ok(settings)
 }
 
 pub fn current_dir() -> Result<PathBuf, Failure> {

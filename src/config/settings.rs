@@ -164,7 +164,11 @@ impl Settings {
 }
 
 pub fn parse_value(text: &str) -> Option<Value> {
-    to_json(DeValue::parse(text).ok()?.get_ref(), 0).ok()
+    match text {
+        // These are Python's spellings, which TOML does not have.
+        "True" | "False" => Some((text == "True").into()),
+        _ => to_json(DeValue::parse(text).ok()?.get_ref(), 0).ok(),
+    }
 }
 
 pub fn too_deep() -> String {

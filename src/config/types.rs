@@ -35,6 +35,11 @@ impl Config {
         }
     }
 
+    /// The `[checkpoint]` table, if the run saves by it. A profiling run leaves that folder alone.
+    pub fn checkpoint_table(&self) -> Option<&Checkpoint> {
+        self.checkpoint.as_ref().filter(|_| self.train.save)
+    }
+
     pub fn ranks(&self) -> u32 {
         self.parallel.data * self.parallel.pipeline
     }
@@ -69,7 +74,7 @@ pub struct Data {
     pub tokenizer: String,
     pub seq_len: u32,
     pub shuffle: bool,
-    /// Where JSON Lines and Parquet keep the text.
+    /// Where a record keeps its text.
     pub field: String,
     /// The token type of .bin files, or `auto`.
     pub dtype: String,
@@ -86,6 +91,9 @@ pub struct Train {
     pub precision: Precision,
     /// Per rank; `None` divides the host's cores among its ranks.
     pub threads: Option<u32>,
+    /// Whether checkpoints are saved without being asked for.
+    pub save: bool,
+    pub save_minutes: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -195,7 +203,7 @@ pub struct ModuleTable {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub dir: PathBuf,
-    /// 0 saves only on request and at the end.
+    /// 0 saves by no count of steps.
     pub every: u64,
     pub keep: u32,
 }

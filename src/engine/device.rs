@@ -1,33 +1,97 @@
 //! The device that a rank trains on: which it is, how fast it can be, and how much memory is left.
 
+use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use super::ffi::cuda::{Gpu, gpu_count, has_driver};
+use super::comm::GpuSharing;
+use super::ffi::cuda::{self, Gpu, GpuInfo};
 use super::ffi::{kernels, memory};
+use super::host::{address_room, cores, cpu_name, host_room};
+use super::{Job, Launch};
 use crate::config::{Config, DeviceChoice, Precision};
 use crate::failure::Failure;
-use crate::plan::peak::datasheet_peak;
+use crate::plan::peak::peak_flops;
 use crate::protocol::{self, PeakOrigin};
 
+/// The GPUs that this process can see, or why it cannot train on them. Only the first `used` count
+/// towards that, so that an old card in a later slot is no obstacle.
+pub fn usable_gpus(used: usize) -> Result<Vec<GpuInfo>> {
+    let Some(version) = cuda::driver_version() else {
+        let hidden = std::env::var("CUDA_VISIBLE_DEVICES");
+        let hidden = hidden.is_ok_and(|list| list.is_empty() || list.starts_with('-'));
+        ensure!(
+            hidden || !Path::new("/proc/driver/nvidia/version").exists(),
+            "this host has NVIDIA's driver, but its libcuda.so.1 cannot be loaded; in a container, \
+             pass the GPUs in (docker run --gpus all)"
+        );
+        return Ok(Vec::new());
+    };
+    let gpus = cuda::visible_gpus()?;
+    for GpuInfo { name, capability: (major, minor), .. } in gpus.iter().take(used) {
+        ensure!(
+            (*major, *minor) >= (7, 5),
+            "{name} has compute capability {major}.{minor}, and CUDA 13 needs 7.5; choose another \
+             GPU with CUDA_VISIBLE_DEVICES"
+        );
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        ensure!(
+            major >= 13,
+            "the NVIDIA driver supports CUDA {major}.{minor}, and libtorch needs 13.0; install \
+             driver 580 or later"
+        );
+        ensure!(
+            cuda::is_built_in(),
+            "this dstop was built against a libtorch without CUDA; build it again with DSTOP_CUDA=1"
+        );
+    }
+    Ok(gpus)
+}
+
 /// The GPUs that a run will use on this host: none means the CPU.
-pub fn gpus_for(config: &Config) -> Result<usize, Failure> {
-    match config.train.device {
-        DeviceChoice::Cpu => Ok(0),
-        DeviceChoice::Auto => Ok(gpu_count().unwrap_or(0)),
-        DeviceChoice::Cuda => gpu_count().map_err(|error| {
-            config.error("train.device", format!("{error:#}; use \"cpu\", or see `dstop doctor`"))
-        }),
+pub fn gpus_for(config: &Config) -> Result<Vec<GpuInfo>, Failure> {
+    let refuse = |problem| config.error("train.device", problem);
+    let or_cpu = "to train on the CPU, set train.device = \"cpu\"";
+    if config.train.device == DeviceChoice::Cpu {
+        return Ok(Vec::new());
+    }
+    match usable_gpus(config.ranks() as usize) {
+        Err(error) => Err(refuse(format!("the GPU cannot be used: {error:#}. Or, {or_cpu}"))),
+        Ok(gpus) if gpus.is_empty() && config.train.device == DeviceChoice::Cuda => {
+            let cause = match cuda::driver_version() {
+                Some(_) => "the NVIDIA driver sees no GPU; check CUDA_VISIBLE_DEVICES",
+                None => "no NVIDIA driver was found; install one",
+            };
+            Err(refuse(format!("{cause} or, {or_cpu}")))
+        }
+        Ok(gpus) => Ok(gpus),
     }
 }
 
-/// Why `auto` fell back to the CPU on a machine that has a driver.
-pub fn passed_over_gpu(config: &Config) -> Option<String> {
-    let tried = config.train.device == DeviceChoice::Auto && has_driver();
-    tried.then(gpu_count)?.err().map(|error| format!("training on the CPU: {error:#}"))
+/// A run's first line: its device, and the backend that joins its ranks.
+pub fn announcement(job: &Job) -> Result<String, Failure> {
+    let (gpus, ranks) = (gpus_for(&job.config)?, job.config.ranks() as usize);
+    let device = match gpus.first() {
+        Some(gpu) => format!("cuda ({})", gpu.name),
+        None => format!("cpu ({})", cpu_name()),
+    };
+    let backend = match gpus.len() {
+        _ if ranks == 1 => "1 rank, so no backend".into(),
+        0 => format!("{ranks} ranks over Gloo"),
+        count if expects_nccl(job, count) => format!("{ranks} ranks over NCCL"),
+        count => format!("{ranks} ranks share {count} GPU(s), {WITHOUT_NCCL}"),
+    };
+    Ok(format!("training on {device}: {backend}"))
+}
+
+const WITHOUT_NCCL: &str = "so they talk over Gloo through host memory, far slower than NCCL";
+
+/// A launcher may show each rank a GPU of its own, which is known only once the ranks have met.
+fn expects_nccl(job: &Job, gpus: usize) -> bool {
+    job.neighbours.is_some() || gpus >= job.config.ranks() as usize
 }
 
 pub struct Hardware {
@@ -35,22 +99,26 @@ pub struct Hardware {
     /// The type of weights and activations.
     pub kind: Kind,
     gpu: Option<Rc<Gpu>>,
-    gpus: usize,
+    /// Filled in when the ranks have met.
+    pub sharing: GpuSharing,
     threads: u32,
     local_ranks: u32,
+    core_sharers: u32,
 }
 
 impl Hardware {
     /// Must come before this process makes any tensor that training will hold.
-    pub fn open(config: &Config, local_rank: u32, local_ranks: u32) -> Result<Self> {
-        let gpus = gpus_for(config)?;
+    pub fn open(launch: &Launch) -> Result<Self> {
+        let Launch { local_rank, local_ranks, core_sharers, .. } = *launch;
+        let config = &launch.job.config;
+        let gpus = gpus_for(config)?.len();
         let index = (local_rank as usize).checked_rem(gpus);
         let gpu = index.map(Gpu::open).transpose()?.map(Rc::new);
         if gpu.is_none() {
             memory::count_cpu();
             kernels::install()?;
         }
-        let threads = config.train.threads.unwrap_or((cores() / local_ranks).max(1));
+        let threads = config.train.threads.unwrap_or((cores() / core_sharers).max(1));
         tch::set_num_threads(threads as i32);
         let kind = match config.train.precision {
             Precision::Fp32 => Kind::Float,
@@ -60,9 +128,10 @@ impl Hardware {
             device: index.map_or(Device::Cpu, Device::Cuda),
             kind,
             gpu,
-            gpus,
+            sharing: GpuSharing::default(),
             threads,
             local_ranks,
+            core_sharers,
         })
     }
 
@@ -70,8 +139,13 @@ impl Hardware {
         self.gpu.as_ref()
     }
 
-    pub fn has_own_gpu(&self) -> bool {
-        self.gpus >= self.local_ranks as usize
+    /// A correction of the run's first line, if the ranks of a launcher turn out to share a GPU.
+    pub fn surprise(&self, launch: &Launch) -> Option<String> {
+        let (first, second) = self.sharing.clash.filter(|_| launch.job.neighbours.is_some())?;
+        Some(format!(
+            "NCCL is not used after all: ranks {first} and {second} are on one GPU, \
+             {WITHOUT_NCCL}; start one rank for each GPU"
+        ))
     }
 
     pub fn describe(&self) -> Result<protocol::Device> {
@@ -79,7 +153,7 @@ impl Hardware {
             (Some(gpu), Device::Cuda(index)) => (format!("cuda:{index}"), gpu.name()?, None),
             _ => ("cpu".into(), cpu_name(), Some(self.threads)),
         };
-        let listed = datasheet_peak(&name, self.kind != Kind::Float);
+        let listed = peak_flops(&name, if self.kind == Kind::Float { "fp32" } else { "bf16" });
         let (peak, origin) = match listed.filter(|_| self.gpu.is_some()) {
             Some(peak) => (peak, PeakOrigin::Datasheet),
             None => (self.measure_peak(), PeakOrigin::Measured),
@@ -113,7 +187,7 @@ impl Hardware {
             }
         }
         // Ranks that outnumber the cores cannot all have one.
-        let cores_each = f64::from(cores()) / f64::from(self.local_ranks * self.threads);
+        let cores_each = f64::from(cores()) / f64::from(self.core_sharers * self.threads);
         if self.gpu.is_some() { best } else { best * cores_each.min(1.0) }
     }
 
@@ -121,56 +195,10 @@ impl Hardware {
     pub fn room(&self) -> Result<Option<u64>> {
         let ranks = u64::from(self.local_ranks);
         Ok(match &self.gpu {
-            Some(gpu) => Some(gpu.free_bytes()? / ranks.div_ceil(self.gpus as u64)),
+            Some(gpu) => Some(gpu.free_bytes()? / self.sharing.ranks_on_own),
             None => {
                 [host_room().map(|room| room / ranks), address_room()].into_iter().flatten().min()
             }
         })
     }
-}
-
-fn cores() -> u32 {
-    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
-}
-
-fn field(file: &str, name: &str) -> Option<String> {
-    let text = std::fs::read_to_string(file).ok()?;
-    Some(
-        text.lines()
-            .find_map(|line| line.strip_prefix(name))?
-            .trim_start_matches([':', ' ', '\t'])
-            .into(),
-    )
-}
-
-fn number(file: &str, name: &str) -> Option<u64> {
-    field(file, name)?.split_whitespace().next()?.parse().ok()
-}
-
-fn cpu_name() -> String {
-    field("/proc/cpuinfo", "model name").unwrap_or("CPU".into())
-}
-
-/// The host's available memory, or less where a control group of this process allows less.
-pub fn host_room() -> Option<u64> {
-    let group = format!("/sys/fs/cgroup{}", field("/proc/self/cgroup", "0::").unwrap_or_default());
-    let limited = std::path::Path::new(&group).ancestors().filter_map(|dir| {
-        let read = |file, name| number(dir.join(file).to_str()?, name);
-        // Cached files count as used, but give way.
-        Some(read("memory.max", "")?.saturating_sub(read("memory.stat", "anon ")?))
-    });
-    // Version 1 of control groups; there a container sees its own group at the root.
-    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let own = groups.lines().find_map(|line| Some(line.split_once(":memory:")?.1));
-    let limited = limited.chain([own.unwrap_or_default(), ""].into_iter().filter_map(|group| {
-        let read = |name| number(&format!("/sys/fs/cgroup/memory{group}/memory.stat"), name);
-        Some(read("hierarchical_memory_limit ")?.saturating_sub(read("total_rss ")?))
-    }));
-    limited.chain(number("/proc/meminfo", "MemAvailable").map(|kib| kib << 10)).min()
-}
-
-/// What `ulimit -v` leaves.
-fn address_room() -> Option<u64> {
-    let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;
-    Some(limit.saturating_sub(number("/proc/self/status", "VmSize")? << 10))
 }

@@ -2,23 +2,28 @@
 //!
 //! Backward runs layer by layer, from inputs that were detached. So ZeRO and the pipeline act
 //! between layers, in an order that all ranks know beforehand, and never from inside autograd.
+//!
+//! That order also lets a rank whose data or model fails go through the rest of the step without
+//! computing. No rank is left waiting, and all can then save the weights that the step began with.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use tch::{Device, Kind, Tensor};
+use anyhow::{Context, Result, ensure};
+use tch::{Kind, Tensor};
 
 use super::blueprint::Blueprint;
 use super::comm::{Direction, Groups, Label, Link, Seat};
 use super::ffi::{autograd, memory};
+use super::guard::caught;
 use super::hooks::Kind as Hook;
 use super::itinerary::{Itinerary, Visit};
-use super::nn::{Batch, Data, Run};
+use super::loader::{Loader, to_device};
+use super::nn::{Batch, Run};
 use super::probes::Probes;
 use super::reporter::Wait;
 use super::zero::Zero;
 use crate::config::Config;
-use crate::failure::Failure;
 use crate::plan::schedule::Instruction;
 use crate::protocol::Phase;
 
@@ -34,10 +39,9 @@ pub struct Executor<'a> {
     pub blueprint: &'a Blueprint,
     pub config: &'a Config,
     pub seat: Seat,
-    pub options: (Kind, Device),
     pub groups: &'a Groups,
     pub zero: &'a mut Zero,
-    pub data: &'a mut Data,
+    pub loader: &'a mut Loader,
     pub probes: &'a Probes,
     pub step: u64,
     /// That of the step's first sample.
@@ -45,6 +49,24 @@ pub struct Executor<'a> {
     pub first_backward_layer: usize,
     /// Backward starts from the summed loss times this.
     pub loss_scale: f64,
+    /// Where a failure of the data or the model is kept while the step goes on. Without it, such a
+    /// failure is returned at once.
+    pub failure: Option<&'a mut Option<PassFailure>>,
+    /// This rank or an earlier stage has failed, so nothing more is computed.
+    pub skipping: bool,
+}
+
+pub struct PassFailure {
+    pub error: anyhow::Error,
+    /// The module that was running.
+    pub node: Option<usize>,
+}
+
+/// The positions of a micro-batch's samples, in the step whose first sample is at `position`.
+pub fn samples(config: &Config, seat: Seat, position: u64, micro: u32) -> Range<u64> {
+    let size = u64::from(config.train.micro_batch);
+    let start = position + u64::from(seat.replica * config.micro_batches() + micro) * size;
+    start..start + size
 }
 
 #[derive(Default)]
@@ -61,6 +83,9 @@ impl Executor<'_> {
         let mut totals = Totals::default();
         let mut in_flight = HashMap::new();
         for (instruction, visits) in itinerary {
+            if self.skipping {
+                in_flight.clear();
+            }
             match *instruction {
                 Instruction::Forward(micro) => {
                     let (saved, bytes) = self.forward(micro, visits, &mut totals)?;
@@ -71,8 +96,7 @@ impl Executor<'_> {
                         totals.activations.max(in_flight.values().map(|held| held.1).sum());
                 }
                 Instruction::Backward(micro) => {
-                    let (saved, _) =
-                        in_flight.remove(&micro).context("backward came before forward")?;
+                    let (saved, _) = in_flight.remove(&micro).unwrap_or_default();
                     self.backward(micro, visits, saved)?;
                 }
             }
@@ -85,6 +109,19 @@ impl Executor<'_> {
         Ok(totals)
     }
 
+    /// Runs work that involves no other rank, unless the step is being skipped.
+    fn attempt<T: Default>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.skipping {
+            return Ok(T::default());
+        }
+        caught(|| work(self)).or_else(|error| {
+            let Some(failure) = &mut self.failure else { return Err(error) };
+            **failure = Some(PassFailure { error, node: self.probes.running_module() });
+            self.skipping = true;
+            Ok(T::default())
+        })
+    }
+
     fn forward(
         &mut self,
         micro: u32,
@@ -94,17 +131,19 @@ impl Executor<'_> {
         let (previous, next) = (&self.groups.previous, &self.groups.next);
         self.probes.phase(Phase::Data, Some(micro));
         let mut bytes = -memory::net_on_thread();
-        let Batch { inputs: mut tensors, labels } = match (previous, next) {
-            (Some(_), Some(_)) => Batch::new(Vec::new(), Vec::new()),
-            _ => self.batch(micro)?,
+        let (mut tensors, labels) = match (previous, next) {
+            (Some(_), Some(_)) => Default::default(),
+            _ => self.attempt(|this| {
+                let Batch { inputs, labels } = this.loader.load(this.samples(micro))?;
+                Ok((inputs, labels))
+            })?,
         };
         match previous {
             Some(link) => {
-                tensors = self
-                    .receive(link, &visits[0], micro, Direction::Forward)?
-                    .into_iter()
-                    .flatten()
-                    .collect()
+                let slots = self.receive(link, &visits[0], micro, Direction::Forward)?;
+                // An empty message says that an earlier stage has failed.
+                self.skipping |= slots.is_empty();
+                tensors = slots.into_iter().flatten().collect();
             }
             None => self.probes.recorder().inspect(None, &tensors),
         }
@@ -117,21 +156,14 @@ impl Executor<'_> {
             self.zero.before(visit)?;
             bytes -= memory::net_on_thread();
             let inputs = tensors;
-            let mut outputs = self.run_layer(visit, &inputs, Phase::Forward, micro);
-            if visit.layer + 1 == self.blueprint.layers.len() {
-                outputs = vec![self.loss(&outputs, &labels, totals)?];
+            tensors = self.attempt(|this| {
+                let (kept, outputs) = this.forward_layer(visit, inputs, &labels, micro, totals)?;
+                saved.extend(Some(kept).filter(|_| visit.layer >= this.first_backward_layer));
+                Ok(outputs)
+            })?;
+            if self.skipping {
+                saved.clear();
             }
-            let as_input = |output: &Tensor| {
-                let values = output.detach();
-                let values =
-                    if self.zero.would_free(visit, output) { values.copy() } else { values };
-                values.set_requires_grad(output.requires_grad())
-            };
-            tensors = outputs.iter().map(as_input).collect();
-            let recomputed =
-                self.config.model.recompute && self.blueprint.layers[visit.layer].is_block;
-            let kept = Saved { inputs, outputs: Some(outputs).filter(|_| !recomputed) };
-            saved.extend(Some(kept).filter(|_| visit.layer >= self.first_backward_layer));
             bytes += memory::net_on_thread();
             self.zero.after(visit)?;
         }
@@ -143,7 +175,31 @@ impl Executor<'_> {
         Ok((saved, bytes.max(0) as u64))
     }
 
-    fn backward(&mut self, micro: u32, visits: &[Visit], saved: Vec<Saved>) -> Result<()> {
+    /// Returns what backward will need, and the next layer's inputs.
+    fn forward_layer(
+        &self,
+        visit: &Visit,
+        inputs: Vec<Tensor>,
+        labels: &[Tensor],
+        micro: u32,
+        totals: &mut Totals,
+    ) -> Result<(Saved, Vec<Tensor>)> {
+        let mut outputs = self.run_layer(visit, &inputs, Phase::Forward, micro);
+        if visit.layer + 1 == self.blueprint.layers.len() {
+            outputs = vec![self.loss(&outputs, labels, totals)?];
+        }
+        ensure!(!outputs.is_empty(), "a layer gave no output; every layer must pass a tensor on");
+        let as_input = |output: &Tensor| {
+            let values = output.detach();
+            let values = if self.zero.would_free(visit, output) { values.copy() } else { values };
+            values.set_requires_grad(output.requires_grad())
+        };
+        let next_inputs = outputs.iter().map(as_input).collect();
+        let recomputed = self.config.model.recompute && self.blueprint.layers[visit.layer].is_block;
+        Ok((Saved { inputs, outputs: Some(outputs).filter(|_| !recomputed) }, next_inputs))
+    }
+
+    fn backward(&mut self, micro: u32, visits: &[Visit], mut saved: Vec<Saved>) -> Result<()> {
         self.probes.phase(Phase::Backward, Some(micro));
         let mut gradients = match &self.groups.next {
             Some(link) => self.receive(link, &visits[0], micro, Direction::Backward)?,
@@ -153,26 +209,12 @@ impl Executor<'_> {
                 losses.map(|loss| Some(loss.full_like(self.loss_scale))).collect()
             }
         };
-        for (visit, Saved { inputs, outputs }) in visits.iter().zip(saved.into_iter().rev()) {
+        for visit in visits {
             self.zero.before(visit)?;
-            let outputs =
-                outputs.unwrap_or_else(|| self.run_layer(visit, &inputs, Phase::Recompute, micro));
-            self.probes.recorder().enter_layer(
-                &self.blueprint.layers[visit.layer],
-                Phase::Backward,
-                micro,
-            );
-            self.probes.recorder().watch_backward(&outputs)?;
-            let pairs = outputs.iter().zip(&gradients).filter(|(output, _)| output.requires_grad());
-            let roots: Vec<_> =
-                pairs.filter_map(|(output, gradient)| Some((output, gradient.as_ref()?))).collect();
-            if !roots.is_empty() {
-                autograd::backward(&roots)?;
-            }
-            gradients = inputs.iter().map(autograd::take_gradient).collect();
-            drop((inputs, outputs));
-            self.probes.recorder().leave_layer();
-            self.zero.collect(visit);
+            gradients = self.attempt(|this| {
+                let saved = saved.pop().context("backward came before forward")?;
+                this.backward_layer(visit, saved, gradients, micro)
+            })?;
             self.zero.after(visit)?;
         }
         match (&self.groups.previous, visits.last()) {
@@ -181,6 +223,32 @@ impl Executor<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// From the gradients of the layer's outputs to those of its inputs.
+    fn backward_layer(
+        &mut self,
+        visit: &Visit,
+        Saved { inputs, outputs }: Saved,
+        gradients: Vec<Option<Tensor>>,
+        micro: u32,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let outputs =
+            outputs.unwrap_or_else(|| self.run_layer(visit, &inputs, Phase::Recompute, micro));
+        let layer = &self.blueprint.layers[visit.layer];
+        self.probes.recorder().enter_layer(layer, Phase::Backward, micro);
+        self.probes.recorder().watch_backward(&outputs)?;
+        let pairs = outputs.iter().zip(&gradients).filter(|(output, _)| output.requires_grad());
+        let roots: Vec<_> =
+            pairs.filter_map(|(output, gradient)| Some((output, gradient.as_ref()?))).collect();
+        if !roots.is_empty() {
+            autograd::backward(&roots)?;
+        }
+        let input_gradients = inputs.iter().map(autograd::take_gradient).collect();
+        drop((inputs, outputs, gradients));
+        self.probes.recorder().leave_layer();
+        self.zero.collect(visit);
+        Ok(input_gradients)
     }
 
     fn run_layer(&self, visit: &Visit, inputs: &[Tensor], phase: Phase, micro: u32) -> Vec<Tensor> {
@@ -213,35 +281,14 @@ impl Executor<'_> {
         );
         self.probes.recorder().inspect(Some(0), std::slice::from_ref(&sum));
         let scalar = |tensor: &Tensor| {
-            tensor.detach().view([0; 0]).to_device(sum.device()).to_kind(Kind::Double)
+            to_device(&tensor.detach().view([0; 0]), sum.device()).to_kind(Kind::Double)
         };
         totals.losses.extend([scalar(&sum), scalar(&count)]);
         Ok(sum)
     }
 
-    fn samples(&self, micro: u32) -> std::ops::Range<u64> {
-        let size = u64::from(self.config.train.micro_batch);
-        let start = self.position
-            + u64::from(self.seat.replica * self.config.micro_batches() + micro) * size;
-        start..start + size
-    }
-
-    fn batch(&mut self, micro: u32) -> Result<Batch> {
-        let samples = self.samples(micro);
-        let batch =
-            (self.data)(samples.clone()).map_err(|error| match error.downcast::<Failure>() {
-                Ok(failure) => anyhow!(*failure),
-                Err(error) => anyhow!("the data source failed on samples {samples:?}: {error}"),
-            })?;
-        let (kind, device) = self.options;
-        let input = |tensor: &Tensor| {
-            let tensor = tensor.detach().to_device(device);
-            if tensor.is_floating_point() { tensor.to_kind(kind) } else { tensor }
-        };
-        Ok(Batch::new(
-            batch.inputs.iter().filter(|_| self.groups.previous.is_none()).map(input).collect(),
-            batch.labels.iter().map(|label| label.to_device(device)).collect(),
-        ))
+    fn samples(&self, micro: u32) -> Range<u64> {
+        samples(self.config, self.seat, self.position, micro)
     }
 
     fn send(

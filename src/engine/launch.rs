@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::inputs::Inputs;
+use super::storage::identity::ModelIdentity;
 use crate::config::Config;
 
 /// A process that finds this variable set is a rank; it names a file that holds a `Launch`.
@@ -18,6 +19,8 @@ pub struct Launch {
     /// Its place among the ranks of its host.
     pub local_rank: u32,
     pub local_ranks: u32,
+    /// How many ranks may run on this one's cores, itself included.
+    pub core_sharers: u32,
     pub rendezvous: Rendezvous,
     pub job: Job,
     pub prepared: Prepared,
@@ -27,15 +30,20 @@ pub struct Launch {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub config: Config,
+    /// The absolute path by which `--resume` knows the config's earlier runs.
+    pub config_file: PathBuf,
+    /// That of `--name`.
+    pub name: Option<String>,
     /// An absolute path.
     pub export: Option<PathBuf>,
+    pub overwrite: bool,
     pub resume: bool,
     /// In a job on several hosts, the ranks that are known to share this one.
     pub neighbours: Option<std::ops::Range<u32>>,
     /// Nobody is there to look, so endless non-finite steps end the run instead of pausing it.
     pub headless: bool,
-    /// The run's folder, if all ranks are on its host.
-    pub run_dir: Option<PathBuf>,
+    /// The run's folder, on rank 0's host. The supervisor fills it in.
+    pub run_dir: PathBuf,
 }
 
 /// What `prepare` found; the supervisor passes it on unread.
@@ -43,6 +51,7 @@ pub struct Job {
 pub struct Prepared {
     pub(super) inputs: Option<Inputs>,
     pub(super) checkpoint: Option<PathBuf>,
+    pub(super) identity: ModelIdentity,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

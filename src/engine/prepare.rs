@@ -7,13 +7,15 @@ use super::hooks::Kind;
 use super::inputs::{self, Inputs, OnEvent};
 use super::models::{corpus_data, language_model};
 use super::nn::{Data, Model};
-use super::storage::checkpoint::Pieces;
-use super::storage::export;
+use super::storage::identity::ModelIdentity;
 use super::storage::load::Pretrained;
-use super::storage::manifest::{self, Manifest};
+use super::storage::manifest::Manifest;
+use super::storage::pieces::Pieces;
+use super::storage::{export, folders};
 use super::{Job, Prepared, device, forecast};
 use crate::config::Config;
 use crate::failure::Failure;
+use crate::protocol::Event;
 
 type Factory = Box<dyn Fn() -> Model + Send + Sync>;
 
@@ -28,7 +30,14 @@ pub fn use_custom_model(factory: Factory) {
 pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
     let config = &job.config;
     device::gpus_for(config)?;
-    let checkpoint = manifest::choose(config, job.resume)?;
+    let checkpoint = folders::choose(job, |line| on_event(Event::Log(line)))?;
+    let manifest = checkpoint.as_deref().map(Manifest::read).transpose()?;
+    if let Some(dir) = &job.export {
+        let own_run = manifest.as_ref().and_then(Manifest::run_id);
+        let target = export::Target { dir, overwrite: job.overwrite, own_run };
+        target.check_not_source(config)?;
+        target.check()?;
+    }
     let inputs = if CUSTOM.get().is_none() {
         // Before the weights are downloaded.
         let spec = inputs::describe(config)?.spec;
@@ -44,15 +53,15 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
         forecast::refuse_if_too_large(job, &blueprint, None)?;
     }
     first_hooks(config, &blueprint)?;
-    if let Some(dir) = &checkpoint {
-        Pieces::open(dir, &Manifest::read(dir, config, &blueprint.tree)?)?;
-    } else if let Some(model) = model.filter(|model| !model.weights.is_empty()) {
-        Pretrained::open(&model.weights, &blueprint.tree)?;
+    let tree = &blueprint.tree;
+    let weights = model.map(|model| &model.weights).filter(|files| !files.is_empty());
+    let fingerprint = weights.map(|files| Pretrained::open(files, tree)?.fingerprint());
+    let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint.transpose()?);
+    if let Some((dir, manifest)) = checkpoint.as_ref().zip(manifest) {
+        manifest.check(dir, config, tree, &identity)?;
+        Pieces::open(dir, &manifest)?;
     }
-    if let Some(dir) = &job.export {
-        export::check(dir, model)?;
-    }
-    Ok(Prepared { inputs, checkpoint })
+    Ok(Prepared { inputs, checkpoint, identity })
 }
 
 pub(super) fn lay_out(

@@ -7,7 +7,7 @@ use super::comm::Seat;
 use super::ffi::exit_now;
 use super::hooks::Kind;
 use super::reporter::{Reporter, unix_ns};
-use super::storage::manifest;
+use super::storage::folders;
 use super::trainer::Trainer;
 use super::{LIBTORCH_VERSION, Launch, guard};
 use crate::failure::Failure;
@@ -42,7 +42,7 @@ pub fn run_rank(launch: Launch) -> ExitCode {
 }
 
 fn train(launch: &Launch, reporter: &Reporter) -> anyhow::Result<()> {
-    let _claim = (launch.rank == 0).then(|| manifest::claim(&launch.job.config)).transpose()?;
+    let _claim = (launch.rank == 0).then(|| folders::claim(&launch.job.config)).transpose()?;
     Trainer::start(launch, reporter)?.run()
 }
 
@@ -58,6 +58,7 @@ fn hello(launch: &Launch) -> Hello {
         "freeze",
         "unfreeze",
         "checkpoint",
+        "export",
         "trace",
         "stop",
     ];

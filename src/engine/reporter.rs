@@ -52,12 +52,15 @@ impl Activity {
         self.module.store(node.map_or(0, |node| node as u64 + 1), Relaxed);
     }
 
+    pub fn module(&self) -> Option<usize> {
+        (self.module.load(Relaxed) as usize).checked_sub(1)
+    }
+
     pub fn set_waiting(&self, wait: Option<Wait>) {
         self.waiting.store(wait.map_or(0, |wait| wait as u64), Relaxed);
     }
 
     pub fn read(&self) -> protocol::Activity {
-        let index = |field: &AtomicU64| (field.load(Relaxed) as usize).checked_sub(1);
         let waits = [
             "gather",
             "reduce",
@@ -68,8 +71,10 @@ impl Activity {
         ];
         protocol::Activity {
             step: self.step.load(Relaxed),
-            module: index(&self.module).and_then(|node| self.paths.get()?.get(node).cloned()),
-            waiting: index(&self.waiting).map(|wait| waits[wait].into()),
+            module: self.module().and_then(|node| self.paths.get()?.get(node).cloned()),
+            waiting: (self.waiting.load(Relaxed) as usize)
+                .checked_sub(1)
+                .map(|wait| waits[wait].into()),
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Sums of squares, for norms.
 
+use std::collections::BTreeMap;
+
 use tch::{Kind, Tensor};
 
 use super::ffi::tensors::{read_ahead, vectorised, with_floats};
+use super::readback::Readback;
 
 /// Short blocks keep fp32's error small.
 const BLOCK: usize = 4096;
@@ -32,27 +35,36 @@ impl Squares {
         before -= after;
         [whole, Self::of(&before)]
     }
-
-    pub fn read_all<'a>(all: impl Iterator<Item = &'a Self> + Clone) -> Vec<f64> {
-        let queued = all.clone().filter_map(|squares| match squares {
-            Self::Known(_) => None,
-            Self::Queued(norm) => Some(norm),
-        });
-        let mut norms = read_rows(&queued.collect::<Vec<_>>()).into_iter();
-        let read = |squares: &Self| match squares {
-            Self::Known(sum) => *sum,
-            Self::Queued(_) => norms.next().unwrap_or(f64::NAN).powi(2),
-        };
-        all.map(read).collect()
-    }
 }
 
-/// Brings tensors of one shape to the host in a single transfer.
-pub fn read_rows(rows: &[&Tensor]) -> Vec<f64> {
-    if rows.is_empty() {
-        return Vec::new();
+/// Many sums, of which those on the GPU come to the host in one transfer.
+pub struct SquaresById {
+    known: BTreeMap<usize, f64>,
+    queued: Vec<usize>,
+    norms: Readback,
+}
+
+impl SquaresById {
+    pub fn start(all: impl IntoIterator<Item = (usize, Squares)>) -> Self {
+        let (mut known, mut queued, mut norms) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (id, squares) in all {
+            match squares {
+                Squares::Known(sum) => drop(known.insert(id, sum)),
+                Squares::Queued(norm) => {
+                    queued.push(id);
+                    norms.push(norm);
+                }
+            }
+        }
+        Self { known, queued, norms: Readback::start(&norms) }
     }
-    Vec::try_from(Tensor::stack(rows, 0).flatten(0, -1)).expect("a flat tensor converts")
+
+    /// As for a `Readback`, the GPU must have been waited for since `start`.
+    pub fn finish(mut self) -> BTreeMap<usize, f64> {
+        let squares = self.norms.finish().into_iter().map(|norm| norm.powi(2));
+        self.known.extend(self.queued.into_iter().zip(squares));
+        self.known
+    }
 }
 
 fn sum_of_squares(values: &[f32]) -> f64 {
@@ -94,12 +106,16 @@ fn block_sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f64
 mod tests {
     use super::*;
 
+    fn read(all: [Squares; 2]) -> Vec<f64> {
+        SquaresById::start(all.into_iter().enumerate()).finish().into_values().collect()
+    }
+
     #[test]
     fn both_ways_agree() {
         let values = Tensor::arange(5000, (Kind::Float, tch::Device::Cpu));
         let all = [Squares::of(&values.to_kind(Kind::Double)), Squares::of(&values)];
         assert!(matches!(all, [Squares::Queued(_), Squares::Known(_)]));
-        for sum in Squares::read_all(all.iter()) {
+        for sum in read(all) {
             assert!((sum / (4999.0 * 5000.0 * 9999.0 / 6.0) - 1.0).abs() < 1e-5);
         }
     }
@@ -109,7 +125,7 @@ mod tests {
         for kind in [Kind::Float, Kind::Double] {
             let before = Tensor::full([5000], 3.0, (kind, tch::Device::Cpu));
             let both = Squares::with_change(before.copy(), &(before + 0.5));
-            for (sum, expected) in Squares::read_all(both.iter()).iter().zip([45_000.0, 1250.0]) {
+            for (sum, expected) in read(both).iter().zip([45_000.0, 1250.0]) {
                 assert!((sum / expected - 1.0).abs() < 1e-5, "{kind:?}: {sum}");
             }
         }

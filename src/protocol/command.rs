@@ -1,5 +1,7 @@
 //! What the supervisor asks of ranks, and their answers.
 
+use std::path::PathBuf;
+
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Failure;
@@ -38,6 +40,11 @@ pub enum Command {
         pattern: String,
     },
     Checkpoint,
+    /// Writes the weights as a model's folder. The path is absolute.
+    Export {
+        dir: PathBuf,
+        overwrite: bool,
+    },
     /// Answered after that many steps, each of which is sent as an `Event::Trace`.
     Trace {
         steps: u32,
@@ -60,6 +67,7 @@ impl Command {
             Self::Freeze { .. } => "freeze",
             Self::Unfreeze { .. } => "unfreeze",
             Self::Checkpoint => "checkpoint",
+            Self::Export { .. } => "export",
             Self::Trace { .. } => "trace",
             Self::Stop => "stop",
         }

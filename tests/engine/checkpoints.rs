@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 
 use crate::support::{ENDLESS, Sandbox, findings, module, wait_for};
-use crate::trained::{DROPOUT, GRID, Trained, read, train};
+use crate::trained::{DROPOUT, GRID, Trained, flags, llama, read, strs, train};
 
 /// Every part of the state matters here: moments, schedule, dropout and the shuffled data.
 fn settings(more: &str) -> String {
@@ -65,8 +65,83 @@ fn the_last_few_are_kept_and_no_run_mixes_with_anothers() {
     sandbox.write("saved/step-7/rank-0.safetensors", &tensors[..tensors.len() - 1]);
     assert!(refusal(&["--resume"]).contains("is truncated"));
     let manifest = sandbox.read("saved/step-7/checkpoint.json");
-    sandbox.write("saved/step-7/checkpoint.json", manifest.replace("checkpoint/1", "checkpoint/2"));
+    sandbox.write("saved/step-7/checkpoint.json", manifest.replace("checkpoint/2", "checkpoint/3"));
     assert!(refusal(&["--resume"]).contains("install a newer dstop"));
+}
+
+#[test]
+fn a_damaged_file_is_refused_on_any_layout() {
+    let sandbox = Sandbox::tiny();
+    train(&sandbox, &format!("checkpoint.dir=saved {GRID}"));
+    for name in ["rank-3.safetensors", "model/config.json"] {
+        let file = format!("saved/step-4/{name}");
+        let whole = fs::read(sandbox.path(&file)).unwrap();
+        let mut damaged = whole.clone();
+        damaged[whole.len() - 64..].fill(0);
+        sandbox.write(&file, damaged);
+        let resume = ["train.toml", "--set=checkpoint.dir=saved", "--resume", "--steps=6"];
+        let grid = [&resume[..], &crate::support::GRID].concat();
+        for args in [&resume[..], &grid, &["export", "saved", "again"]] {
+            let message = sandbox.dstop(args).fails(2);
+            assert!(message.contains(&format!("{name}: is damaged")), "{message}");
+        }
+        sandbox.write(&file, whole);
+    }
+}
+
+#[test]
+fn another_model_of_the_same_shapes_is_refused() {
+    let (gpt2, llama) = (Sandbox::tiny(), llama());
+    let refusal = |sandbox: &Sandbox, settings: &str| {
+        let flags = flags(&format!("--resume --steps=6 {settings}"));
+        sandbox.dstop(&[&["train.toml"], &strs(&flags)[..]].concat()).fails(2)
+    };
+    gpt2.train(&["--export=first"]);
+    llama.train(&[]);
+    for (sandbox, setting, named) in [
+        (&gpt2, "model.config.activation_function=relu", "activation"),
+        (&gpt2, "model.config.n_head=4", "attention heads is 2, not 4"),
+        (&gpt2, "model.config.layer_norm_epsilon=0.001", "norm epsilon"),
+        (&gpt2, "model.source=./first model.init=pretrained", "began from random weights"),
+        (&llama, "model.config.rope_theta=500000", "rotary frequency"),
+    ] {
+        let message = refusal(sandbox, setting);
+        assert!(message.contains("another model") && message.contains(named), "{message}");
+    }
+
+    let source = "model.init=pretrained model.source";
+    gpt2.train(&strs(&flags(&format!("{source}=./first --export=tuned"))));
+    assert!(refusal(&gpt2, &format!("{source}=./tuned")).contains("other weights"));
+    fs::rename(gpt2.path("first"), gpt2.path("moved")).unwrap();
+    let resumed = gpt2.train(&strs(&flags(&format!("{source}=./moved --resume --steps=6"))));
+    assert_eq!(resumed["resumed_from"], 4);
+}
+
+#[test]
+fn what_has_changed_since_the_checkpoint_is_logged() {
+    let sandbox = Sandbox::tiny();
+    sandbox.train(&[]);
+    let log = |settings: &str| {
+        let output =
+            sandbox.dstop(&[&["train.toml", "--resume"], &strs(&flags(settings))[..]].concat());
+        assert_eq!(output.code, Some(0), "{}", output.stderr);
+        output.stdout + &output.stderr
+    };
+    assert!(!log("--steps=5").contains("will not continue"));
+    let tokenizer = serde_json::json!({
+        "version": "1.0",
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": {"type": "WordLevel", "vocab": {"?": 0, "times": 1, "is": 2}, "unk_token": "?"},
+    });
+    sandbox.write("tokenizer.json", tokenizer.to_string());
+    let said = log(
+        "--steps=6 optimizer.type=adam optimizer.schedule=cosine optimizer.eps=0.1 data.tokenizer=tokenizer.json",
+    );
+    for change in
+        ["optimizer.type was", "optimizer.schedule was", "optimizer.eps was", "the tokenizer"]
+    {
+        assert!(said.contains(change), "{change}: {said}");
+    }
 }
 
 #[test]
@@ -153,24 +228,35 @@ fn a_full_disk_costs_neither_the_run_nor_the_checkpoint_before() {
     assert!(findings(&run.snapshot(), "checkpoint_failed").is_empty());
 }
 
-/// The fixture was saved at step 2 of the run below, on 2 stages × 2 replicas with ZeRO-3.
+/// Each fixture was saved at step 2 of the run below, on 2 stages × 2 replicas with ZeRO-3.
 #[test]
-fn a_checkpoint_of_format_1_resumes() {
+fn a_checkpoint_of_every_format_resumes_and_exports() {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    for format in ["checkpoint-1", "checkpoint-2"] {
+        assert_resumes(
+            &fixtures.join(format),
+            &fixtures.join("checkpoint-1/after-step-4.safetensors"),
+        );
+    }
+}
+
+fn assert_resumes(fixture: &Path, expected: &Path) {
     let sandbox = Sandbox::new();
-    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/checkpoint-1");
     for entry in fs::read_dir(fixture.join("step-2")).unwrap().flatten() {
         sandbox.write(
             &format!("step-2/{}", entry.file_name().display()),
             fs::read(entry.path()).unwrap(),
         );
     }
+    assert!(sandbox.dstop(&["export", "step-2", "out"]).ok().contains("of step 2"));
+    assert!(read(&sandbox.path("out/model.safetensors")).keys().eq(read(expected).keys()));
     let settings = "train.steps=4 optimizer.type=adamw optimizer.lr=0.01 optimizer.schedule=linear";
     let resumed = crate::trained::case(
         "odd-sizes",
         &format!("{settings} checkpoint.dir={} --resume", sandbox.dir().display()),
     );
     assert_eq!(resumed.snapshot["resumed_from"], 2);
-    for (name, expected) in read(&fixture.join("after-step-4.safetensors")) {
+    for (name, expected) in read(expected) {
         assert!(
             resumed.weights[&name]
                 .iter()

@@ -6,10 +6,12 @@ mod checkpoints;
 mod counting;
 mod doctor;
 mod example;
+mod exports;
 mod faults;
 mod layouts;
 mod pipeline;
 mod probes;
+mod saving;
 mod sharding;
 #[path = "../support/mod.rs"]
 mod support;

@@ -35,7 +35,7 @@ pub fn strs(flags: &[String]) -> Vec<&str> {
 /// Trains the sandbox's train.toml.
 #[track_caller]
 pub fn train(sandbox: &Sandbox, settings: &str) -> Trained {
-    let snapshot = sandbox.train(&strs(&flags(&format!("--export=out {settings}"))));
+    let snapshot = sandbox.train(&strs(&flags(&format!("--export=out --overwrite {settings}"))));
     Trained { snapshot, weights: read(&sandbox.path("out/model.safetensors")) }
 }
 

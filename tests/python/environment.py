@@ -26,7 +26,9 @@ with (cache / "python.lock").open("w") as lock:
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         install = ["pip", "install", "--quiet", "-r", requirements]
         # uv is several times as fast, but knows nothing of the mirrors that pip is set up for.
-        with_uv = succeeds("pip", "install", "--quiet", "uv") and succeeds("uv", *install)
+        has_uv = succeeds("pip", "install", "--quiet", "uv")
+        # Without bytecode, every job would spend seconds compiling torch.
+        with_uv = has_uv and succeeds("uv", *install, "--compile-bytecode")
         if not (with_uv or succeeds(*install)):
             sys.exit(f"cannot install {requirements}: it takes Python 3.10 or later and 8 GB")
         (folder / "ready").touch()

@@ -92,6 +92,31 @@ fn two_hosts_train_exactly_as_one_does() {
 }
 
 #[test]
+fn a_job_saves_by_default_also_where_its_hosts_share_no_disk() {
+    let sandbox = Sandbox::tiny();
+    let Some(hosts) = Hosts::new(&sandbox) else { return };
+    let train = |more: &dyn Fn(usize) -> String| {
+        let start = |rank| {
+            let words =
+                format!("train.toml --set=parallel.data=2 --snapshot=end.json {}", more(rank));
+            hosts.rank(rank, 2, &words.split_whitespace().collect::<Vec<_>>())
+        };
+        assert_eq!([0, 1].map(start).map(|mut rank| rank.wait()), [Some(0); 2]);
+    };
+    train(&|_| "--steps=2".into());
+    train(&|_| "--resume".into());
+    assert_eq!(sandbox.json("end.json")["resumed_from"], 2);
+
+    train(&|rank| format!("--set=checkpoint.dir=disk-{rank}"));
+    assert!(!sandbox.path("disk-1").exists());
+    for file in ["step-4/rank-0.safetensors", "step-4/rank-1.safetensors"] {
+        let [shared, sent] = ["dstop-runs/job-2/checkpoints", "disk-0"]
+            .map(|folder| std::fs::read(sandbox.path(folder).join(file)).unwrap());
+        assert!(shared == sent, "{file}");
+    }
+}
+
+#[test]
 fn rank_0s_host_shows_and_controls_the_whole_job() {
     let sandbox = Sandbox::tiny();
     let Some(hosts) = Hosts::new(&sandbox) else { return };

@@ -305,6 +305,15 @@ impl Drop for Run<'_> {
     }
 }
 
+/// A Python that has torch and the tests' other packages, which are installed on first use.
+pub fn python() -> PathBuf {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/python/environment.py");
+    let made = Command::new("python3").arg(script).stderr(Stdio::inherit()).output();
+    let made = made.expect("these tests need python3");
+    assert!(made.status.success(), "the tests' Python environment could not be made");
+    Path::new(String::from_utf8(made.stdout).unwrap().trim_end()).join("bin/python")
+}
+
 /// Runs a command to its end, or kills it after a long wait.
 pub fn finish(command: Command) -> Output {
     let output = assert_cmd::Command::from_std(command).timeout(PATIENCE * 2).output().unwrap();

@@ -2,6 +2,7 @@
 
 mod group;
 mod link;
+mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{ToSocketAddrs, UdpSocket};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 pub use group::{Group, Pending};
 pub use link::{Direction, Label, Link};
+pub use sharing::GpuSharing;
 use tch::{Kind, Tensor};
 
 use super::Rendezvous;
@@ -60,14 +62,14 @@ impl Groups {
         rendezvous: &Rendezvous,
         seat: Seat,
         plan: &ShardPlan,
-        hardware: &Hardware,
+        hardware: &mut Hardware,
     ) -> Result<Self> {
         let network = Network::open(rendezvous)?;
         let Seat { stage, stages, replica, replicas } = seat;
         let world = network.group("world", seat.rank(), stages * replicas, None)?;
-        // NCCL refuses two ranks on one GPU; then every rank uses Gloo through host memory.
-        let without_nccl = world.sum(&[f64::from(!hardware.has_own_gpu())])?[0] > 0.0;
-        let nccl = (!without_nccl).then_some(hardware);
+        hardware.sharing = GpuSharing::find(&world, hardware.gpu().map(|gpu| &**gpu))?;
+        let hardware = &*hardware;
+        let nccl = hardware.sharing.clash.is_none().then_some(hardware);
         let link = |boundary: u32| -> Result<Link> {
             let from = |sender| {
                 let name = format!("link/{boundary}/{sender}/{replica}");

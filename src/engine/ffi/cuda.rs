@@ -6,8 +6,8 @@ use std::os::fd::IntoRawFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use cudarc::driver::{CudaContext, CudaEvent, result, sys};
+use anyhow::{Context, Result};
+use cudarc::driver::{CudaContext, CudaEvent, DriverError, result, sys};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
 
 use super::c10d::{Backend, Handle, Store, made};
@@ -17,39 +17,61 @@ const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda_plugin.so")
 
 type Note = unsafe extern "C" fn(*const c_void, i64);
 
-pub fn has_driver() -> bool {
-    // SAFETY: it only tries to open the driver's library. Any other call panics without one.
-    unsafe { sys::is_culib_present() }
+/// A GPU as the driver describes it, which takes no context and so none of its memory.
+pub struct GpuInfo {
+    pub name: String,
+    pub bytes: u64,
+    pub capability: (i32, i32),
 }
 
-/// The number of GPUs, or why there is none.
-pub fn gpu_count() -> Result<usize> {
-    ensure!(has_driver(), "no NVIDIA driver was found");
+/// Mirrors `GpuIdentity` in plugin.cpp.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct GpuIdentity {
+    /// Each MIG slice has its own.
+    pub uuid: [u8; 16],
+    /// The domain, bus and device. The MIG slices of a card share them.
+    pub pci: [c_int; 3],
+}
+
+pub fn is_built_in() -> bool {
+    !PLUGIN.is_empty()
+}
+
+/// The CUDA version that the driver supports, as 13000 for 13.0; `None` without its library.
+pub fn driver_version() -> Option<i32> {
     let mut version = 0;
-    // SAFETY: it writes one integer, and needs no initialised driver.
-    unsafe { sys::cuDriverGetVersion(&raw mut version) }.result()?;
-    let (major, minor) = (version / 1000, version % 1000 / 10);
-    ensure!(
-        major >= 13,
-        "the NVIDIA driver supports CUDA {major}.{minor}, and libtorch needs 13.0 (driver 580)"
-    );
-    let count = CudaContext::device_count().context("the NVIDIA driver did not start")?;
-    ensure!(count > 0, "the NVIDIA driver sees no GPU");
-    let attribute = |which| -> Result<i32> {
-        // SAFETY: the device comes from the driver.
-        Ok(unsafe { result::device::get_attribute(result::device::get(0)?, which) }?)
+    // SAFETY: the first call only tries to open the library; any other panics without it. The
+    // second writes one integer, and needs no initialised driver.
+    let known = unsafe {
+        sys::is_culib_present() && sys::cuDriverGetVersion(&raw mut version).result().is_ok()
     };
-    let major = attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-    let minor = attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-    ensure!(
-        (major, minor) >= (7, 5),
-        "the GPU has compute capability {major}.{minor}, and CUDA 13 needs 7.5"
-    );
-    ensure!(
-        !PLUGIN.is_empty(),
-        "dstop was built against a libtorch without the PyPI wheel's CUDA files"
-    );
-    Ok(count as usize)
+    known.then_some(version)
+}
+
+/// Those that this process may use. The driver applies CUDA_VISIBLE_DEVICES, and lists MIG slices.
+pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
+    use sys::CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
+    };
+    use sys::CUresult::{CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY};
+
+    let count = match driver_version().map(|_| CudaContext::device_count()) {
+        None | Some(Err(DriverError(CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY))) => 0,
+        Some(count) => count.context("the NVIDIA driver did not start")?,
+    };
+    let describe = |index| {
+        let device = result::device::get(index)?;
+        // SAFETY: the device comes from the driver.
+        let (bytes, major, minor) = unsafe {
+            let attribute = |which| result::device::get_attribute(device, which);
+            (result::device::total_mem(device)?, attribute(MAJOR)?, attribute(MINOR)?)
+        };
+        let name = result::device::get_name(device)?;
+        Ok(GpuInfo { name, bytes: bytes as u64, capability: (major, minor) })
+    };
+    (0..count).map(describe).collect()
 }
 
 pub struct Gpu {
@@ -80,6 +102,16 @@ impl Gpu {
 
     pub fn name(&self) -> Result<String> {
         Ok(self.context.name()?)
+    }
+
+    pub fn identity(&self) -> Result<GpuIdentity> {
+        let mut identity = GpuIdentity::default();
+        // SAFETY: the signature is that of plugin.cpp, which fills the struct.
+        unsafe {
+            type Identify = unsafe extern "C" fn(*mut GpuIdentity) -> Error;
+            check(self.plugin.get::<Identify>(b"dstop_cuda_identity")?(&raw mut identity))?;
+        }
+        Ok(identity)
     }
 
     /// Includes what libtorch had cached, which it is made to give back.
@@ -125,7 +157,7 @@ impl GpuClock {
         self.mark();
     }
 
-    /// Never waits. A failure comes out of `intervals_ns`.
+    /// Never waits. A failure comes out of `ns_between`.
     pub fn mark(&mut self) {
         if let Err(error) = self.record() {
             self.failed = Some(error);
@@ -144,14 +176,14 @@ impl GpuClock {
         Ok(())
     }
 
-    /// From each mark to the next.
-    pub fn intervals_ns(&mut self) -> Result<Vec<u64>> {
+    /// The time between two marks, counted from the restart. The GPU must have passed both.
+    pub fn ns_between(&mut self, first: usize, last: usize) -> Result<u64> {
         if let Some(error) = self.failed.take() {
             return Err(error);
         }
-        let interval =
-            |pair: &[CudaEvent]| Ok((f64::from(pair[0].elapsed_ms(&pair[1])?) * 1e6) as u64);
-        self.events[..self.used].windows(2).map(interval).collect()
+        let (first, last) = (self.events[first].cu_event(), self.events[last].cu_event());
+        // SAFETY: both events are alive. Unlike cudarc's safe call, this one never waits.
+        Ok((f64::from(unsafe { result::event::elapsed(first, last) }?) * 1e6) as u64)
     }
 }
 

@@ -176,9 +176,12 @@ impl Layer<'_> {
         let (run, spec, rate) = (self.run, self.spec, self.spec.attention_dropout);
         let multiply_adds =
             self.tokens as u128 * self.seq_len as u128 * (spec.heads * spec.head_width) as u128;
-        // The CPU's fused kernel has no dropout, and CUDA's takes grouped heads only in bf16.
-        let grouped_in_fp32 = key.bytes < query.bytes && self.element == FP32;
-        if if self.gpu { !grouped_in_fp32 } else { rate == 0.0 } {
+        // In fp32 on a GPU, the model repeats grouped keys and values for every head.
+        let repeats = self.gpu && key.bytes < query.bytes && self.element == FP32;
+        let [key, value] =
+            [key, value].map(|it| if repeats { run.apply(query.bytes, &[&it], 0.0) } else { it });
+        // The CPU's fused kernel has no dropout.
+        if self.gpu || rate == 0.0 {
             let mixed = run.apply(query.bytes, &[&query, &key, &value], 0.0);
             let sums = run.apply(self.tokens * spec.heads as f64 * FP32, &[], 0.0);
             run.save(&mixed, &[&query, &key, &value, &mixed, &sums]);

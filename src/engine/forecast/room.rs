@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use nvml_wrapper::Nvml;
-
 use super::Forecast;
 use crate::config::{Config, DeviceChoice};
 use crate::engine::Job;
 use crate::engine::blueprint::Blueprint;
-use crate::engine::device::{gpus_for, host_room};
+use crate::engine::device::gpus_for;
+use crate::engine::ffi::cuda::visible_gpus;
+use crate::engine::host::host_room;
 use crate::engine::inputs::ModelSpec;
 use crate::failure::Failure;
 use crate::units::bytes;
@@ -22,7 +22,7 @@ const BENEFIT_OF_DOUBT: f64 = 0.85;
 pub enum Room {
     /// For each rank.
     Given(u64),
-    /// This many GPUs, of which the largest has that much; ranks take them in turn.
+    /// This many GPUs, of which the smallest in use has that much; ranks take them in turn.
     Gpus(u32, u64),
     /// What is available on this host, for all its ranks.
     Host(u64),
@@ -38,14 +38,9 @@ impl Room {
     }
 
     fn gpus(config: &Config) -> Option<Self> {
-        let nvml = (config.train.device != DeviceChoice::Cpu).then(Nvml::init)?.ok()?;
-        let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().map(|list| {
-            list.split(',').take_while(|id| !id.is_empty() && !id.starts_with('-')).count() as u32
-        });
-        let total = |index| Some(nvml.device_by_index(index).ok()?.memory_info().ok()?.total);
-        let installed = nvml.device_count().ok()?;
-        let count = installed.min(visible.unwrap_or(installed));
-        Some(Self::Gpus(count, (0..installed).filter_map(total).max()?)).filter(|_| count > 0)
+        let gpus = (config.train.device != DeviceChoice::Cpu).then(visible_gpus)?.ok()?;
+        let smallest = gpus.iter().take(config.ranks() as usize).map(|gpu| gpu.bytes).min()?;
+        Some(Self::Gpus(gpus.len() as u32, smallest))
     }
 
     pub fn bytes(self) -> u64 {
@@ -93,7 +88,7 @@ pub(in crate::engine) fn refuse_if_too_large(
     blueprint: &Blueprint,
     spec: Option<&ModelSpec>,
 ) -> Result<(), Failure> {
-    let (config, gpu) = (&job.config, gpus_for(&job.config)? > 0);
+    let (config, gpu) = (&job.config, !gpus_for(&job.config)?.is_empty());
     let forecast = Forecast::new(spec, blueprint, config, gpu)?;
     let room = match (gpu, &job.neighbours) {
         (false, _) => host_room().map(Room::Host),

@@ -3,7 +3,7 @@
 mod gpt2;
 mod llama;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::ffi::autograd::affine;
 use super::inputs::{Activation, Corpus, Family, ModelSpec};
@@ -97,7 +97,13 @@ fn attend(call: &Call, [query, key, value]: [Tensor; 3], scale: f64, dropout: f6
     let dropout = if call.training() { dropout } else { 0.0 };
     // After the prompt there is one query at a time, and it sees every key.
     let causal = call.offset() == 0;
-    let grouped = query.size()[1] != key.size()[1];
+    let groups = query.size()[1] / key.size()[1];
+    // CUDA's fused fp32 kernel takes no grouped heads, and the fallback's memory is quadratic.
+    let repeats = groups > 1 && query.device().is_cuda() && query.kind() == Kind::Float;
+    let [key, value] = [key, value].map(|heads| match repeats {
+        true => heads.unsqueeze(2).expand([-1, -1, groups, -1, -1], false).flatten(1, 2),
+        false => heads,
+    });
     Tensor::scaled_dot_product_attention(
         &query,
         &key,
@@ -106,7 +112,7 @@ fn attend(call: &Call, [query, key, value]: [Tensor; 3], scale: f64, dropout: f6
         dropout,
         causal,
         scale,
-        grouped,
+        groups > 1 && !repeats,
     )
     .transpose(1, 2)
     .flatten(2, 3)

@@ -20,7 +20,7 @@ use std::time::Instant;
 use anyhow::Result;
 pub use hunt::Origin;
 pub use recorder::{Depth, Recorder};
-pub use sample::ParameterNorms;
+pub use sample::{FinishedStep, ParameterNorms};
 use tape::Place;
 use tch::Tensor;
 
@@ -54,6 +54,10 @@ impl Probes {
 
     pub fn has(&self, node: usize, kind: Kind) -> bool {
         self.recorder().hooks.has(node, kind)
+    }
+
+    pub fn running_module(&self) -> Option<usize> {
+        self.activity.module()
     }
 
     pub fn phase(&self, phase: Phase, micro_batch: Option<u32>) {

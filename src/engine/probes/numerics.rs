@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use crate::engine::ffi::autograd;
 use crate::engine::ffi::tensors::{read_ahead, vectorised, with_floats};
-use crate::engine::squares::read_rows;
+use crate::engine::readback::Readback;
 use crate::protocol::{Distribution, Real};
 
 const LANES: usize = 16;
@@ -146,7 +146,10 @@ type Key = (usize, bool);
 #[derive(Default)]
 pub struct Tallies {
     tallies: HashMap<Key, Tally>,
-    queued: Vec<(Key, Tensor)>,
+    /// The tensors that were measured on the GPU, and a row of figures for each.
+    queued: Vec<Key>,
+    rows: Vec<Tensor>,
+    readback: Readback,
 }
 
 impl Tallies {
@@ -172,7 +175,8 @@ impl Tallies {
         let values = tensor.detach();
         if values.device().is_cuda() {
             tally.count += values.numel() as u64;
-            self.queued.push((key, device_row(&values)));
+            self.queued.push(key);
+            self.rows.push(device_row(&values));
         } else {
             with_floats(&values.to_kind(Kind::Float).contiguous(), |values| {
                 tally.add_values(values)
@@ -180,10 +184,14 @@ impl Tallies {
         }
     }
 
-    /// Reads what was queued on the GPU, once the step is over.
+    pub fn start_readback(&mut self) {
+        self.readback = Readback::start(&std::mem::take(&mut self.rows));
+    }
+
+    /// Adds in the GPU's figures, once it has finished the step.
     pub fn settle(&mut self) {
-        let rows = read_rows(&self.queued.iter().map(|queued| &queued.1).collect::<Vec<_>>());
-        for ((key, _), row) in self.queued.drain(..).zip(rows.chunks(5 + BINS)) {
+        let rows = std::mem::take(&mut self.readback).finish();
+        for (key, row) in self.queued.drain(..).zip(rows.chunks(5 + BINS)) {
             self.tallies.entry(key).or_default().add_row(row);
         }
     }
@@ -210,7 +218,7 @@ mod tests {
         host.add_values(&values[..200]);
         host.add_values(&values[200..]);
         let mut device = Tally { count: 205, ..Tally::default() };
-        device.add_row(&read_rows(&[&device_row(&Tensor::from_slice(&values))]));
+        device.add_row(&Readback::start(&[device_row(&Tensor::from_slice(&values))]).finish());
         for tally in [host, device] {
             let found = tally.distribution(1.0);
             assert_eq!(

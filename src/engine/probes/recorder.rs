@@ -11,6 +11,7 @@ use super::census::Census;
 use super::hunt::{Hunt, Origin};
 use super::ledger::Ledger;
 use super::numerics::Tallies;
+use super::sample::FinishedStep;
 use super::tape::{Place, Tape};
 use crate::engine::blueprint::{Blueprint, Layer};
 use crate::engine::ffi::autograd::{self, FlopCounter, Observer};
@@ -63,18 +64,18 @@ pub struct Recorder {
     makers: Vec<(u64, Option<usize>)>,
     counter: FlopCounter,
     tape: Tape,
-    /// That of the last whole step.
-    pub(super) finished: Tape,
+    /// Those of reported steps, kept for their memory and their CUDA events.
+    spare_tapes: Vec<Tape>,
     pub(super) counts: Vec<Counts>,
     pub(super) expenses: Vec<Expenses>,
     /// What all user hooks have cost together since the last sample.
     pub(super) common_ns: u64,
-    pub(super) ledger: Ledger,
-    pub(super) tallies: Tallies,
+    ledger: Ledger,
+    tallies: Tallies,
     pub(super) census: Census,
     hunt: Option<Hunt>,
     pub(super) steps_since_sample: u64,
-    pub(super) on_gpu: bool,
+    gpu: Option<Rc<Gpu>>,
     deep_hooks: bool,
 }
 
@@ -93,7 +94,7 @@ impl Recorder {
             makers: Vec::new(),
             counter: autograd::flop_counter(),
             tape: Tape::new(gpu.cloned()),
-            finished: Tape::new(gpu.cloned()),
+            spare_tapes: Vec::new(),
             counts: vec![Counts::default(); nodes],
             expenses: vec![Expenses::default(); nodes],
             common_ns: 0,
@@ -102,7 +103,7 @@ impl Recorder {
             census: Census::default(),
             hunt: None,
             steps_since_sample: 0,
-            on_gpu: gpu.is_some(),
+            gpu: gpu.cloned(),
             deep_hooks: false,
         }
     }
@@ -142,24 +143,32 @@ impl Recorder {
         self.makers.clear();
         self.counts.fill(Counts::default());
         self.ledger.begin_step(depth.sampled && self.hooks.any(Kind::Memory));
-        if depth.sampled {
-            self.tallies = Tallies::default();
-        }
         autograd::watch_ops(self.depth.census);
         Ok(())
     }
 
-    /// Returns the step's time. The next step starts at once, so reporting this one counts too.
-    pub fn end_step(&mut self) -> u64 {
+    /// The next step starts at once, so the time that reporting takes is counted too.
+    pub fn end_step(&mut self) -> FinishedStep {
         autograd::watch_ops(false);
         self.activity.set_module(None);
+        self.tallies.start_readback();
         let now = Instant::now();
         self.cut(now);
         self.place = Place::new(Phase::Other, None, None);
-        std::mem::swap(&mut self.tape, &mut self.finished);
+        let next = self.spare_tapes.pop().unwrap_or_else(|| Tape::new(self.gpu.clone()));
+        let tape = std::mem::replace(&mut self.tape, next);
         self.tape.restart(now);
         self.steps_since_sample += 1;
-        self.finished.time_ns()
+        FinishedStep {
+            tape,
+            counts: self.counts.clone(),
+            tallies: std::mem::take(&mut self.tallies),
+            memory: std::mem::take(&mut self.ledger.figures),
+        }
+    }
+
+    pub fn recycle(&mut self, finished: FinishedStep) {
+        self.spare_tapes.push(finished.tape);
     }
 
     /// Those counted so far in this step.
@@ -314,7 +323,7 @@ impl Observer for Recorder {
         if let (Some(module), Some(pass)) = (self.place.module, self.place.pass()) {
             let start = Instant::now();
             // On a GPU that is only the time to queue it.
-            self.census.note_op(module, pass, name, flops, (!self.on_gpu).then_some(time_ns));
+            self.census.note_op(module, pass, name, flops, self.gpu.is_none().then_some(time_ns));
             self.expenses[module].switching_ns += start.elapsed().as_nanos() as u64;
         }
     }

@@ -1,16 +1,36 @@
-//! Folds the last step's tape into the figures that are reported.
+//! Folds a finished step's tape into the figures that are reported.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
 
+use super::numerics::Tallies;
+use super::recorder::Counts;
+use super::tape::Tape;
 use super::{Recorder, timeline};
 use crate::engine::hooks::Kind;
 use crate::protocol::{
-    Bytes, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample, TraceSpan,
-    Traffic,
+    Bytes, Memory, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample,
+    TraceSpan, Traffic,
 };
+
+/// What was recorded of one step. On a GPU its figures can be read only after a later wait.
+pub struct FinishedStep {
+    pub(super) tape: Tape,
+    pub(super) counts: Vec<Counts>,
+    pub(super) tallies: Tallies,
+    /// By node; empty if no `memory` hook ran.
+    pub(super) memory: Vec<Memory>,
+}
+
+impl FinishedStep {
+    /// The step's time, and the phases that add up to it. Must come before `Recorder::sample`.
+    pub fn settle(&mut self, sampled: bool) -> Result<(u64, BTreeMap<Phase, u64>)> {
+        self.tape.settle(sampled)?;
+        Ok((self.tape.time_ns(), self.tape.phases()))
+    }
+}
 
 /// Sums of squares over this rank's share of a module's parameters.
 #[derive(Clone, Copy, Default)]
@@ -32,29 +52,24 @@ impl Recorder {
     pub fn sample(
         &mut self,
         step: u64,
+        finished: &mut FinishedStep,
         bytes: Bytes,
         gradient_scale: f64,
         norms: impl Fn(usize) -> ParameterNorms,
-    ) -> Result<Sample> {
+    ) -> Sample {
         let start = Instant::now();
-        self.finished.settle()?;
-        self.tallies.settle();
-        let modules = self.modules(gradient_scale, norms);
+        finished.tallies.settle();
+        let modules = self.modules(finished, gradient_scale, norms);
         self.common_ns += start.elapsed().as_nanos() as u64;
         self.book_expenses();
 
-        let tape = &self.finished;
-        let mut phases = BTreeMap::new();
-        for segment in &tape.segments {
-            let phase = if segment.place.overhead { Phase::Other } else { segment.place.phase };
-            *phases.entry(phase).or_default() += segment.time_ns;
-        }
+        let tape = &finished.tape;
         let highest = tape.segments.iter().rev().max_by_key(|segment| segment.peak);
-        Ok(Sample {
+        Sample {
             step,
             start_ns: tape.start_unix_ns,
             time_ns: tape.time_ns(),
-            phases,
+            phases: tape.phases(),
             spans: timeline::lane(tape),
             modules,
             hooks: self.hooks.costs(std::mem::take(&mut self.steps_since_sample)),
@@ -64,12 +79,11 @@ impl Recorder {
                 micro_batch: segment.place.micro_batch,
                 module: segment.place.module.map(|node| self.blueprint.path(node).into()),
             }),
-        })
+        }
     }
 
-    /// Of the step that was just sampled.
-    pub fn trace(&self, step: u64) -> Vec<TraceSpan> {
-        timeline::trace(&self.finished, &self.blueprint.tree, step)
+    pub fn trace(&self, step: u64, finished: &FinishedStep) -> Vec<TraceSpan> {
+        timeline::trace(&finished.tape, &self.blueprint.tree, step)
     }
 
     pub fn details(&mut self) -> Vec<ModuleDetail> {
@@ -81,10 +95,10 @@ impl Recorder {
         details
     }
 
-    fn inclusive(&self) -> Vec<Inclusive> {
+    fn inclusive(&self, finished: &FinishedStep) -> Vec<Inclusive> {
         let nodes = &self.blueprint.tree.nodes;
         let mut totals = vec![Inclusive::default(); nodes.len()];
-        for segment in &self.finished.segments {
+        for segment in &finished.tape.segments {
             let Some(own) = segment.place.module.map(|node| &mut totals[node]) else { continue };
             if let Some(pass) = segment.place.pass() {
                 *own.flops.of(pass) += segment.flops;
@@ -94,7 +108,7 @@ impl Recorder {
             }
         }
         for (id, node) in nodes.iter().enumerate().rev() {
-            totals[id].traffic.bytes += self.counts[id].bytes_moved;
+            totals[id].traffic.bytes += finished.counts[id].bytes_moved;
             let child = totals[id];
             if let Some(parent) = node.parent.map(|parent| &mut totals[parent]) {
                 parent.flops += child.flops;
@@ -108,14 +122,15 @@ impl Recorder {
 
     fn modules(
         &self,
+        finished: &FinishedStep,
         gradient_scale: f64,
         norms: impl Fn(usize) -> ParameterNorms,
     ) -> Vec<ModuleSample> {
         let numerics = |node| {
             let (norms, root) = (norms(node), |squares: f64| Real(squares.sqrt()));
             Box::new(Numerics {
-                output: self.tallies.output(node),
-                gradient: self.tallies.gradient(node, gradient_scale),
+                output: finished.tallies.output(node),
+                gradient: finished.tallies.gradient(node, gradient_scale),
                 grad_norm: norms.gradient.map(|squares| root(squares * gradient_scale.powi(2))),
                 weight_norm: norms.weight.map(root),
                 update_norm: norms.update.map(root),
@@ -123,7 +138,7 @@ impl Recorder {
         };
         let row = |(node, totals): (usize, Inclusive)| {
             let has = |kind| self.hooks.has(node, kind);
-            let (hooked, calls) = (Kind::USER.into_iter().any(has), self.counts[node].calls);
+            let (hooked, calls) = (Kind::USER.into_iter().any(has), finished.counts[node].calls);
             let traffic = Some(totals.traffic).filter(|traffic| *traffic != Traffic::default());
             let is_container = calls == 0 && !self.blueprint.tree.nodes[node].has_forward();
             (hooked || traffic.is_some()).then(|| ModuleSample {
@@ -131,12 +146,12 @@ impl Recorder {
                 calls: (hooked && !is_container).then_some(calls),
                 flops: has(Kind::Flops).then_some(totals.flops),
                 time_ns: has(Kind::Time).then_some(totals.time_ns),
-                memory: self.ledger.figures.get(node).copied().filter(|_| has(Kind::Memory)),
+                memory: finished.memory.get(node).copied().filter(|_| has(Kind::Memory)),
                 numerics: has(Kind::Numerics).then(|| numerics(node)),
                 traffic,
             })
         };
-        self.inclusive().into_iter().enumerate().filter_map(row).collect()
+        self.inclusive(finished).into_iter().enumerate().filter_map(row).collect()
     }
 
     /// Charges the hooks with what they have cost since the last sample.

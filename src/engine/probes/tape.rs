@@ -1,5 +1,6 @@
 //! A step as a list of segments. Each moment is in exactly one, so all figures add up.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -22,6 +23,11 @@ pub struct Place {
 impl Place {
     pub fn new(phase: Phase, micro_batch: Option<u32>, module: Option<usize>) -> Self {
         Self { phase, micro_batch, module, overhead: false }
+    }
+
+    /// A probe's own work is not part of the phase that it interrupts.
+    fn charged_phase(&self) -> Phase {
+        if self.overhead { Phase::Other } else { self.phase }
     }
 
     pub fn pass(&self) -> Option<Pass> {
@@ -81,14 +87,32 @@ impl Tape {
         self.segments.last().map_or(0, |last| last.start_ns + last.time_ns)
     }
 
-    /// Replaces the host's times with the GPU's, once the step is over.
-    pub fn settle(&mut self) -> Result<()> {
+    pub fn phases(&self) -> BTreeMap<Phase, u64> {
+        let mut phases = BTreeMap::new();
+        for run in self.segments.chunk_by(same_phase) {
+            *phases.entry(run[0].place.charged_phase()).or_default() +=
+                run.iter().map(|segment| segment.time_ns).sum::<u64>();
+        }
+        phases
+    }
+
+    /// Replaces the host's times with the GPU's, once the GPU has finished the step. Reading an
+    /// event has a cost, so without `by_segment` only the phases' totals are made right.
+    pub fn settle(&mut self, by_segment: bool) -> Result<()> {
         let Some(clock) = &mut self.gpu_clock else { return Ok(()) };
-        let mut start_ns = 0;
-        for (segment, time_ns) in self.segments.iter_mut().zip(clock.intervals_ns()?) {
-            (segment.start_ns, segment.time_ns) = (start_ns, time_ns);
-            start_ns += time_ns;
+        let (mut first, mut start_ns) = (0, 0);
+        for run in self.segments.chunk_by_mut(|a, b| !by_segment && same_phase(a, b)) {
+            let mut time_ns = clock.ns_between(first, first + run.len())?;
+            first += run.len();
+            for segment in run {
+                (segment.start_ns, segment.time_ns) = (start_ns, std::mem::take(&mut time_ns));
+                start_ns += segment.time_ns;
+            }
         }
         Ok(())
     }
+}
+
+fn same_phase(a: &Segment, b: &Segment) -> bool {
+    a.place.charged_phase() == b.place.charged_phase()
 }

@@ -47,8 +47,12 @@ fn step(blueprint: &Blueprint, probes: &Probes, columns: i64) -> anyhow::Result<
         probes.recorder().watch_backward(&tensors).unwrap();
         autograd::backward(&[(&tensors[0], &tensors[0].ones_like())])
     });
-    probes.recorder().end_step();
-    passes.and(probes.recorder().sample(1, Bytes::default(), 1.0, |_| ParameterNorms::default()))
+    let mut finished = probes.recorder().end_step();
+    passes?;
+    let any_hook = Kind::USER.into_iter().any(|kind| probes.recorder().hooks.any(kind));
+    assert!(any_hook || finished.tape.segments.iter().all(|it| it.place.module.is_none()));
+    let no_norms = |_| ParameterNorms::default();
+    Ok(probes.recorder().sample(1, &mut finished, Bytes::default(), 1.0, no_norms))
 }
 
 #[test]
@@ -84,13 +88,5 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
         let counted = autograd::flop_counter().flops;
         assert_eq!(step(&blueprint, &probes, 4).unwrap().modules, []);
         assert_eq!(autograd::flop_counter().flops, counted);
-        assert!(
-            probes
-                .recorder()
-                .finished
-                .segments
-                .iter()
-                .all(|segment| segment.place.module.is_none())
-        );
     }
 }

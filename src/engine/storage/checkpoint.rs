@@ -1,74 +1,95 @@
-//! A checkpoint's tensors. Each rank writes flat pieces named `KIND/PARAMETER@FIRST_ELEMENT`, so
-//! any layout can read the ranges that it owns.
+//! Writes a checkpoint: a file of tensors from each rank, the model's other files, and the manifest.
 
-use std::collections::HashMap;
 use std::fs;
-use std::io;
-use std::ops::Range;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rustix::fs::{CWD, RenameFlags, renameat_with};
-use tch::Tensor;
+use crc32c::Crc32cWriter;
 
+use super::folders::Destination;
 use super::manifest::{self, Manifest};
-use super::tensor_file::{self, Stored, write_header, write_values};
-use crate::config::{Checkpoint, Optimizer};
-use crate::engine::comm::{Group, Seat};
-use crate::engine::nn::{Parameter, Tree};
-use crate::engine::zero::{OptimizerState, Weight, Zero};
+use super::pieces::rank_file;
+use super::tensor_file::{write_header, write_values};
+use super::transfer::{RankReader, RankWriter};
+use super::{Companions, RankState};
+use crate::engine::reporter::unix_ns;
 use crate::export::write_atomically;
 use crate::failure::Failure;
 
-fn rank_file(checkpoint: &Path, rank: u32) -> PathBuf {
-    checkpoint.join(format!("rank-{rank}.safetensors"))
-}
+/// The checkpoint's subfolder for config.json and the tokenizer's files.
+pub(super) const MODEL_FOLDER: &str = "model";
 
-/// Saves on all ranks together. A save that fails leaves the earlier ones whole and the ranks in
-/// step; the outer error is for lost ranks only.
+/// Saves on all ranks together; `manifest` and `companions` are rank 0's. A save that fails leaves
+/// the earlier ones whole and the ranks in step, so the outer error is for lost ranks only.
 pub fn save(
-    settings: &Checkpoint,
-    manifest: &Manifest,
-    tree: &Tree,
-    zero: &Zero,
-    seat: Seat,
-    world: &Group,
+    destination: &Destination,
+    mut manifest: Manifest,
+    companions: &Companions,
+    pinned: bool,
+    state: RankState,
 ) -> Result<Result<PathBuf, Failure>> {
-    let partial = settings.dir.join(".dstop-partial");
-    let failed = |error: io::Error| {
-        Failure::run(format!("cannot write in {}: {error}", settings.dir.display()))
-    };
-    let leads = seat.rank() == 0;
+    let partial = destination.dir.join(".dstop-partial");
+    let leads = state.seat.rank() == 0;
+    let mut outcome = write_rank_files(&partial, state)?.map(|checksums| {
+        manifest.checksums.extend((0..).map(rank_file).zip(checksums));
+    });
+    let step = manifest.counters.step;
     if leads {
+        outcome = outcome.and_then(|()| seal(&partial, manifest, companions)).and_then(|()| {
+            destination.publish(&partial, step, pinned).map_err(cannot_write(&destination.dir))
+        });
         let _ = fs::remove_dir_all(&partial);
     }
-    world.sum(&[0.0])?;
-    let written = fs::create_dir_all(&partial)
-        .map_err(failed)
-        .and_then(|()| write_shares(&partial, tree, zero, seat));
-    let mut outcome = agree(written, world)?;
-    let finished = manifest::folder(&settings.dir, manifest.counters.step);
-    if leads {
-        outcome = outcome
-            .and_then(|()| seal(&partial, manifest))
-            .and_then(|()| publish(&partial, &finished, settings).map_err(failed));
-        let _ = fs::remove_dir_all(&partial);
+    Ok(state.agree(outcome, other_rank_failed)?.map(|()| destination.folder(step)))
+}
+
+/// Returns each file's checksum. A rank on a host that does not share rank 0's disk sends its file
+/// to rank 0, so that the checkpoint is whole in one place.
+fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>, Failure>> {
+    let (world, rank) = (state.world, state.seat.rank());
+    // The marker's name is new for each save, so that no rank is fooled by an old folder of its own.
+    let marker = partial.join(format!(".{}", world.exchange((unix_ns() >> 12) as f64)?[0]));
+    let mut made = Ok(());
+    if rank == 0 {
+        let _ = fs::remove_dir_all(partial);
+        made = fs::create_dir_all(partial).and_then(|()| fs::write(&marker, ""));
     }
-    let own = outcome.clone();
-    Ok(agree(outcome, world)?.map_err(|other| own.err().unwrap_or(other)).map(|()| finished))
+    if let Err(failure) = state.agree(made.map_err(cannot_write(partial)), other_rank_failed)? {
+        return Ok(Err(failure));
+    }
+    let remote = world.exchange(f64::from(!marker.exists()))?;
+    let is_remote = |rank: u32| rank > 0 && remote[rank as usize] > 0.0;
+
+    let (mut checksum, mut outcome) = (0, Ok(()));
+    if is_remote(rank) {
+        let mut out = BufWriter::with_capacity(1 << 22, RankWriter::new(world, 0));
+        checksum = write_shares(&mut out, state)?;
+        out.flush()?;
+        out.get_ref().close()?;
+    } else {
+        outcome = write_atomically(&partial.join(rank_file(rank)), |out| {
+            write_shares(out, state).map(|sum| checksum = sum)
+        });
+    }
+    if rank == 0 {
+        let _ = fs::remove_file(&marker);
+        for sender in (0..world.size as u32).filter(|&sender| is_remote(sender)) {
+            let mut file = RankReader::new(world, sender as usize);
+            let path = partial.join(rank_file(sender));
+            outcome = outcome
+                .and_then(|()| write_atomically(&path, |out| io::copy(&mut file, out).map(drop)));
+            // The sender waits until all is taken, even if it could not be written.
+            io::copy(&mut file, &mut io::sink())?;
+        }
+    }
+    let checksums = world.exchange(checksum.into())?.into_iter().map(|sum| sum as u32).collect();
+    Ok(state.agree(outcome, other_rank_failed)?.map(|()| checksums))
 }
 
-fn agree(own: Result<(), Failure>, world: &Group) -> Result<Result<(), Failure>> {
-    let first = world.exchange(f64::from(own.is_err()))?.iter().position(|&failed| failed > 0.0);
-    let elsewhere = |rank| {
-        Err(Failure::run(format!(
-            "rank {rank} could not write its part of the checkpoint; is its disk full?"
-        )))
-    };
-    Ok(own.and(first.map_or(Ok(()), elsewhere)))
-}
-
-fn write_shares(dir: &Path, tree: &Tree, zero: &Zero, seat: Seat) -> Result<(), Failure> {
+/// Returns the checksum of what it wrote.
+fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
+    let RankState { tree, zero, seat, .. } = state;
     let mut pieces = Vec::new();
     // A weight that is tied across stages is saved by the first of them.
     for (&id, weight) in
@@ -89,106 +110,28 @@ fn write_shares(dir: &Path, tree: &Tree, zero: &Zero, seat: Seat) -> Result<(), 
             add("updates", 0, state.updates.view([1]));
         }
     }
-    write_atomically(&rank_file(dir, seat.rank()), |out| {
-        write_header(out, pieces.iter().map(|(name, tensor)| (name.as_str(), tensor.size())))?;
-        pieces.iter().try_for_each(|(_, tensor)| write_values(out, tensor))
-    })
+    let mut out = Crc32cWriter::new(out);
+    let shapes = pieces.iter().map(|(name, tensor)| (name.as_str(), tensor.size()));
+    write_header(&mut out, shapes)?;
+    pieces.iter().try_for_each(|(_, tensor)| write_values(&mut out, tensor))?;
+    Ok(out.crc32c())
 }
 
-fn seal(dir: &Path, manifest: &Manifest) -> Result<(), Failure> {
-    if let Some(rank) = (0..manifest.ranks).find(|&rank| !rank_file(dir, rank).exists()) {
-        return Err(Failure::run(format!(
-            "rank 0 cannot see rank {rank}'s file; put checkpoint.dir on a disk that all hosts share"
-        )));
+fn seal(dir: &Path, mut manifest: Manifest, companions: &Companions) -> Result<(), Failure> {
+    for (name, content) in &companions.0 {
+        let name = format!("{MODEL_FOLDER}/{name}");
+        write_atomically(&dir.join(&name), |out| out.write_all(content))?;
+        manifest.checksums.insert(name, crc32c::crc32c(content));
     }
     write_atomically(&dir.join(manifest::FILE), |out| {
-        Ok(serde_json::to_writer_pretty(out, manifest)?)
+        Ok(serde_json::to_writer_pretty(out, &manifest)?)
     })
 }
 
-fn publish(partial: &Path, finished: &Path, settings: &Checkpoint) -> io::Result<()> {
-    // Old ones are renamed before they are removed, so no half of one is ever taken for whole.
-    let discarded = settings.dir.join(".dstop-discarded");
-    let set_aside = |folder: &Path| {
-        let _ = fs::remove_dir_all(&discarded);
-        fs::rename(folder, &discarded)
-    };
-    fs::File::open(partial)?.sync_all()?;
-    // A step may be saved twice. Network file systems cannot swap the two in one move.
-    if renameat_with(CWD, partial, CWD, finished, RenameFlags::EXCHANGE).is_err() {
-        if finished.exists() {
-            set_aside(finished)?;
-        }
-        fs::rename(partial, finished)?;
-    }
-    fs::File::open(&settings.dir)?.sync_all()?;
-    for old in manifest::list(&settings.dir).iter().rev().skip(settings.keep.max(1) as usize) {
-        set_aside(old)?;
-    }
-    let _ = fs::remove_dir_all(&discarded);
-    Ok(())
+fn cannot_write(dir: &Path) -> impl Fn(io::Error) -> Failure {
+    move |error| Failure::run(format!("cannot write in {}: {error}", dir.display()))
 }
 
-/// The pieces of a checkpoint by `KIND/PARAMETER`, each with its first element, in order.
-pub struct Pieces {
-    dir: PathBuf,
-    pieces: HashMap<String, Vec<(u64, Stored)>>,
-}
-
-impl Pieces {
-    pub fn open(dir: &Path, manifest: &Manifest) -> Result<Self, Failure> {
-        let mut pieces = HashMap::<_, Vec<_>>::new();
-        for rank in 0..manifest.ranks {
-            for (name, stored) in tensor_file::index(&[rank_file(dir, rank)])? {
-                if let Some((name, Ok(first))) =
-                    name.rsplit_once('@').map(|(name, first)| (name, first.parse()))
-                {
-                    pieces.entry(name.to_owned()).or_default().push((first, stored));
-                }
-            }
-        }
-        pieces.values_mut().for_each(|list| list.sort_by_key(|piece| piece.0));
-        Ok(Self { dir: dir.into(), pieces })
-    }
-
-    pub fn fill(
-        &self,
-        parameter: &Parameter,
-        optimizer: &Optimizer,
-        weight: &mut Weight,
-    ) -> Result<(), Failure> {
-        let name = parameter.name();
-        self.read(&format!("weight/{name}"), &weight.owned, &weight.master)?;
-        let updates = format!("updates/{name}");
-        if weight.leaf.requires_grad() && self.pieces.contains_key(&updates) {
-            let state = OptimizerState::new(&weight.master, optimizer);
-            self.read(&updates, &(0..1), &state.updates.view([1]))?;
-            for (index, moment) in state.moments.iter().enumerate() {
-                self.read(&format!("moment{index}/{name}"), &weight.owned, moment)?;
-            }
-            weight.state = Some(state);
-        }
-        Ok(())
-    }
-
-    fn read(&self, name: &str, range: &Range<u64>, into: &Tensor) -> Result<(), Failure> {
-        let mut next = range.start;
-        for (first, stored) in self.pieces.get(name).into_iter().flatten() {
-            let end = range.end.min(first.saturating_add(stored.elements()));
-            if (*first..end).contains(&next) {
-                stored.read(
-                    next - first..end - first,
-                    &into.narrow(0, (next - range.start) as i64, (end - next) as i64),
-                )?;
-                next = end;
-            }
-        }
-        if next < range.end {
-            let dir = self.dir.display();
-            return Err(Failure::usage(format!(
-                "{dir}: lacks a part of `{name}`; move it away to resume from the one before"
-            )));
-        }
-        Ok(())
-    }
+fn other_rank_failed(rank: usize) -> String {
+    format!("rank {rank} could not write its part of the checkpoint; is its disk full?")
 }

@@ -1,103 +1,211 @@
-//! The final weights as a folder that `transformers` loads.
+//! Weights as a folder that `transformers` loads, from a run's ranks or from a checkpoint.
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use crc32c::Crc32cWriter;
+use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use super::tensor_file::{write_header, write_values};
-use crate::engine::comm::{Group, Seat};
-use crate::engine::inputs::ModelFiles;
-use crate::engine::nn::Tree;
-use crate::engine::zero::Zero;
+use super::checkpoint::MODEL_FOLDER;
+use super::manifest::Manifest;
+use super::pieces::{self, Pieces};
+use super::tensor_file::{self, CHUNK, write_header, write_values};
+use super::{Companions, RankState, check_writable};
+use crate::config::{Config, Init};
 use crate::export::write_atomically;
 use crate::failure::Failure;
 use crate::plan::shards::piece;
 
-/// Refuses now what would fail, or do harm, after the last step.
-pub fn check(dir: &Path, model: Option<&ModelFiles>) -> Result<(), Failure> {
-    let refuse = |problem: String| {
-        Failure::usage(format!("--export {}: {problem}; choose another folder", dir.display()))
-    };
-    let same = |folder: &Path| {
-        dir.canonicalize().is_ok_and(|dir| folder.canonicalize().is_ok_and(|folder| folder == dir))
-    };
-    if model.iter().flat_map(|model| &model.weights).filter_map(|file| file.parent()).any(same) {
-        return Err(refuse("that would overwrite the weights that the run starts from".into()));
-    }
-    let existing = dir.ancestors().find(|folder| folder.exists()).unwrap_or(dir);
-    tempfile::tempfile_in(existing)
-        .map(drop)
-        .map_err(|error| refuse(format!("cannot write in {}: {error}", existing.display())))
+const WEIGHTS: &str = "model.safetensors";
+/// Holds a `Provenance`. It is a file apart, so that equal weights make equal files.
+const PROVENANCE: &str = ".dstop-export.json";
+/// The files of a model. One that was left from another model would be loaded with the new one.
+const WEIGHT_FILES: [&str; 6] = [
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "adapter_model.*",
+    "adapter_config.json",
+    "tf_model*.h5*",
+    "flax_model*.msgpack*",
+];
+const COMPANION_FILES: [&str; 9] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.*",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.j*",
+    "vocab.json",
+    "merges.txt",
+];
+
+/// Which run an export came from.
+#[derive(Serialize, Deserialize)]
+struct Provenance {
+    run: Option<String>,
+    /// That of the weights, which something else may have replaced since.
+    checksum: u32,
 }
 
-/// Every rank sends its shares to rank 0, which writes them as they come.
-pub fn export(
-    dir: &Path,
-    model: Option<&ModelFiles>,
-    tree: &Tree,
-    zero: &Zero,
-    seat: Seat,
-    world: &Group,
-) -> Result<()> {
-    let share =
-        |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
-    let entries = || zero.plan.entries.iter().enumerate();
-    if seat.rank() != 0 {
-        let mut held = entries().filter(|(_, entry)| entry.stages[0] == seat.stage);
-        return held.try_for_each(|(id, _)| world.send(&share(id), 0)?.finish().map(drop));
+/// Where to export to, and which model there may be replaced.
+pub struct Target<'a> {
+    pub dir: &'a Path,
+    pub overwrite: bool,
+    /// The id of a run whose own earlier export may be replaced without `overwrite`.
+    pub own_run: Option<&'a str>,
+}
+
+impl Target<'_> {
+    /// Refuses a folder that cannot be written, or in which a model would be lost.
+    pub fn check(&self) -> Result<(), Failure> {
+        let found = self.files(&[&WEIGHT_FILES[..], &COMPANION_FILES].concat());
+        if let Some(file) = found.first().filter(|_| !self.overwrite && !self.holds_own_export()) {
+            let name = file.file_name().unwrap_or_default().display();
+            return Err(self.refusal(format!(
+                "it holds a model already ({name}); add --overwrite to replace that, or"
+            )));
+        }
+        check_writable(self.dir).map_err(|error| self.refusal(format!("{error};")))
     }
-    fs::create_dir_all(dir)
-        .map_err(|error| Failure::run(format!("cannot make {}: {error}", dir.display())))?;
-    let mut lost = None;
-    let written = write_atomically(&dir.join("model.safetensors"), |out| {
-        write_header(
-            out,
-            tree.parameters.iter().map(|parameter| (parameter.name(), parameter.shape.clone())),
-        )?;
-        for ((id, entry), replica) in
-            entries().flat_map(|entry| (0..seat.replicas).map(move |replica| (entry, replica)))
-        {
-            let (from, range) = (
-                seat.rank_at(entry.stages[0], replica),
-                piece(entry.elements, seat.replicas, replica),
-            );
-            let values = match from {
-                0 => Ok(share(id)),
-                _ => {
-                    let empty = Tensor::empty(
-                        [(range.end - range.start) as i64],
-                        (Kind::Float, Device::Cpu),
-                    );
-                    world.receive(&empty, from as usize).and_then(|pending| pending.finish())
-                }
-            };
-            write_values(
-                out,
-                &values.map_err(|error| io::Error::other(lost.insert(error).to_string()))?,
-            )?;
+
+    /// A run could not be resumed or repeated without the weights that it began from.
+    pub fn check_not_source(&self, config: &Config) -> Result<(), Failure> {
+        let source = config.model.source.as_ref().filter(|_| config.model.init == Init::Pretrained);
+        let source = source.and_then(|source| fs::canonicalize(source).ok());
+        if source.is_some() && source == self.dir.canonicalize().ok() {
+            return Err(self.refusal("that would overwrite the weights that the run starts from;"));
         }
         Ok(())
-    });
-    lost.map_or(Ok(()), Err)?;
-    written?;
-    Ok(model.map_or(Ok(()), |model| write_companions(dir, model))?)
+    }
+
+    fn refusal(&self, problem: impl std::fmt::Display) -> Failure {
+        let dir = self.dir.display();
+        Failure::usage(format!("cannot export to {dir}: {problem} choose another folder"))
+    }
+
+    fn holds_own_export(&self) -> bool {
+        let recorded = fs::read(self.dir.join(PROVENANCE)).unwrap_or_default();
+        serde_json::from_slice(&recorded).is_ok_and(|Provenance { run, checksum }| {
+            run.is_some_and(|run| self.own_run == Some(&run))
+                && tensor_file::checksum(&self.dir.join(WEIGHTS)).is_ok_and(|sum| sum == checksum)
+        })
+    }
+
+    fn files(&self, patterns: &[&str]) -> Vec<PathBuf> {
+        let patterns: Vec<_> = patterns.iter().copied().flat_map(glob::Pattern::new).collect();
+        let is_model_file = |path: &PathBuf| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            patterns.iter().any(|pattern| pattern.matches(&name)) && !path.is_dir()
+        };
+        files_in(self.dir).into_iter().filter(is_model_file).collect()
+    }
+
+    /// Every file is whole on disk before the first one replaces anything.
+    fn write<'a>(
+        &self,
+        shapes: impl Iterator<Item = (&'a str, Vec<i64>)>,
+        mut values: impl Iterator<Item = Result<Tensor>>,
+        companions: &Companions,
+        run_id: Option<&str>,
+    ) -> Result<(), Failure> {
+        // Another model may have arrived since the run began.
+        self.check()?;
+        let failed = |error| Failure::run(format!("cannot write {}: {error}", self.dir.display()));
+        fs::create_dir_all(self.dir).map_err(failed)?;
+        let draft = tempfile::TempDir::with_prefix_in(".dstop-", self.dir).map_err(failed)?;
+        let mut provenance = Provenance { run: run_id.map(Into::into), checksum: 0 };
+        write_atomically(&draft.path().join(WEIGHTS), |out| {
+            let mut out = Crc32cWriter::new(out);
+            write_header(&mut out, shapes)?;
+            values.try_for_each(|flat| write_values(&mut out, &flat.map_err(io::Error::other)?))?;
+            provenance.checksum = out.crc32c();
+            Ok(())
+        })?;
+        write_atomically(&draft.path().join(PROVENANCE), |out| {
+            Ok(serde_json::to_writer(out, &provenance)?)
+        })?;
+        for (name, content) in &companions.0 {
+            write_atomically(&draft.path().join(name), |out| out.write_all(content))?;
+        }
+        let mut replaced = self.files(&WEIGHT_FILES);
+        // Files that the user has put beside this run's weights, or beside bare weights, stay.
+        if !companions.0.is_empty() && !self.holds_own_export() {
+            replaced.extend(self.files(&COMPANION_FILES));
+        }
+        for file in files_in(draft.path()) {
+            let path = self.dir.join(file.file_name().unwrap_or_default());
+            fs::rename(&file, &path).map_err(failed)?;
+            replaced.retain(|old| *old != path);
+        }
+        replaced.iter().try_for_each(fs::remove_file).map_err(failed)
+    }
 }
 
-fn write_companions(dir: &Path, model: &ModelFiles) -> Result<(), Failure> {
-    let mut config = model.config_json.clone();
-    for key in ["dtype", "torch_dtype"] {
-        config.entry(key).and_modify(|dtype| *dtype = "float32".into());
+fn files_in(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let mut files: Vec<_> = entries.map(|entry| entry.path()).collect();
+    files.sort();
+    files
+}
+
+/// Every rank sends its shares to rank 0, which writes them as they come. The outer error is for
+/// lost ranks only.
+pub fn from_ranks(
+    target: &Target,
+    companions: &Companions,
+    run_id: &str,
+    state: RankState,
+) -> Result<Result<(), Failure>> {
+    let RankState { tree, zero, seat, world } = state;
+    let share =
+        |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
+    let entries = zero.plan.entries.iter().enumerate();
+    let mut written = Ok(());
+    if seat.rank() == 0 {
+        let shares = entries.flat_map(|entry| (0..seat.replicas).map(move |it| (entry, it)));
+        let mut values = shares.map(|((id, entry), replica)| {
+            let holder = seat.rank_at(entry.stages[0], replica) as usize;
+            if holder == 0 {
+                return Ok(share(id));
+            }
+            let range = piece(entry.elements, seat.replicas, replica);
+            let empty =
+                Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
+            world.receive(&empty, holder)?.finish()
+        });
+        let shapes = tree.parameters.iter().map(|it| (it.name(), it.shape.clone()));
+        written = target.write(shapes, &mut values, companions, Some(run_id));
+        // The senders wait until all is taken, even if it could not be written.
+        values.try_for_each(|unwritten| unwritten.map(drop))?;
+    } else {
+        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == seat.stage) {
+            drop(world.send(&share(id), 0)?.finish()?);
+        }
     }
-    write_atomically(&dir.join("config.json"), |out| {
-        Ok(serde_json::to_writer_pretty(out, &config)?)
-    })?;
-    for (file, name) in model.companions.iter().filter_map(|file| Some((file, file.file_name()?))) {
-        write_atomically(&dir.join(name), |out| {
-            io::copy(&mut fs::File::open(file)?, out).map(drop)
-        })?;
-    }
-    Ok(())
+    state.agree(written, |rank| format!("rank {rank} could not write the export"))
+}
+
+/// Returns the checkpoint's step, and whether it had a config.json to go with the weights.
+pub fn from_checkpoint(checkpoint: &Path, target: &Target) -> Result<(u64, bool), Failure> {
+    target.check()?;
+    let manifest = Manifest::read(checkpoint)?;
+    let pieces = &Pieces::open(checkpoint, &manifest)?;
+    pieces::verify(checkpoint, &manifest, 0, 1)?;
+    let companions = Companions::read(&files_in(&checkpoint.join(MODEL_FOLDER)))?;
+    let shapes = || manifest.parameters.iter().map(|(name, it)| (name.as_str(), it.shape.clone()));
+    let values = shapes().flat_map(|(name, shape)| {
+        let elements = shape.iter().fold(1_u64, |all, &size| all.saturating_mul(size as u64));
+        (0..elements).step_by(CHUNK as usize).map(move |start| {
+            let range = start..elements.min(start + CHUNK);
+            let chunk = Tensor::empty([(range.end - start) as i64], (Kind::Float, Device::Cpu));
+            pieces.read(&format!("weight/{name}"), &range, &chunk)?;
+            Ok(chunk)
+        })
+    });
+    target.write(shapes(), values, &companions, manifest.run_id())?;
+    Ok((manifest.counters.step, !companions.0.is_empty()))
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use tch::{Device, Kind, Tensor};
 
 use super::tensor_file::{self, Stored};
+use crate::engine::ffi::tensors::with_floats;
 use crate::engine::nn::{Init, Parameter, Tree};
 use crate::engine::zero::Weight;
 use crate::failure::Failure;
@@ -40,6 +41,24 @@ impl Pretrained {
 
     pub fn fill(&self, parameter: usize, weight: &Weight) -> Result<(), Failure> {
         self.tensors[&self.names[parameter]].read(weight.owned.clone(), &weight.master)
+    }
+
+    /// A hash of both ends of every parameter. It is quick, does not depend on how the files are
+    /// sharded or named, and changes with any fine-tuning.
+    pub fn fingerprint(&self) -> Result<String, Failure> {
+        const EACH_END: u64 = 256;
+        let mut hash = xxhash_rust::xxh3::Xxh3::new();
+        for stored in self.names.iter().map(|name| &self.tensors[name]) {
+            let (all, count) = (stored.elements(), stored.elements().min(EACH_END));
+            let values = Tensor::empty([count as i64], (Kind::Float, Device::Cpu));
+            for range in [0..count, all - count..all] {
+                stored.read(range, &values)?;
+                with_floats(&values, |values| {
+                    values.iter().for_each(|value| hash.update(&value.to_le_bytes()));
+                });
+            }
+        }
+        Ok(format!("{:016x}", hash.digest()))
     }
 
     /// Tensors in the files that look like weights and that the model has no place for.

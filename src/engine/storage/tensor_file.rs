@@ -2,22 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufReader, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use crc32c::Crc32cWriter;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
 
-use crate::engine::ffi::tensors::with_floats;
 use crate::engine::inputs::check_safetensors;
 use crate::failure::Failure;
 
 /// The elements that pass through memory at a time.
-const CHUNK: u64 = 1 << 20;
+pub const CHUNK: u64 = 1 << 20;
 
 pub struct Stored {
     pub path: PathBuf,
@@ -49,7 +49,7 @@ fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
     Ok((8 + header.len() as u64, serde_json::from_slice(&header)?))
 }
 
-fn damaged(path: &Path, error: io::Error) -> Failure {
+pub fn damaged(path: &Path, error: io::Error) -> Failure {
     Failure::usage(format!("{}: cannot be read: {error}; fetch or copy it again", path.display()))
 }
 
@@ -93,6 +93,13 @@ impl Stored {
     }
 }
 
+/// The CRC-32C of a whole file.
+pub fn checksum(path: &Path) -> io::Result<u32> {
+    let mut sum = Crc32cWriter::new(io::sink());
+    io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+    Ok(sum.crc32c())
+}
+
 /// Announces fp32 tensors, whose values must follow in this order.
 pub fn write_header<'a>(
     out: &mut dyn Write,
@@ -116,11 +123,9 @@ pub fn write_header<'a>(
 
 pub fn write_values(out: &mut dyn Write, flat: &Tensor) -> io::Result<()> {
     for chunk in flat.split(CHUNK as i64, 0) {
-        let bytes =
-            |values: &[f32]| values.iter().map(|value| value.to_le_bytes()).collect::<Vec<_>>();
-        out.write_all(
-            with_floats(&chunk.to_device(Device::Cpu), bytes).unwrap_or_default().as_flattened(),
-        )?;
+        let mut bytes = vec![0; 4 * chunk.numel()];
+        chunk.to_device(Device::Cpu).copy_data_u8(&mut bytes, chunk.numel());
+        out.write_all(&bytes)?;
     }
     Ok(())
 }

@@ -3,14 +3,12 @@
 //! All ranks get the same orders in the same sequence, but not at the same time. So each step
 //! ends by agreeing on how many rank 0 has seen, and every rank takes exactly that many.
 
-use std::path::PathBuf;
-
 use anyhow::Result;
 
 use super::Trainer;
-use crate::config::Checkpoint;
 use crate::engine::ffi::memory;
 use crate::engine::hooks::Kind;
+use crate::engine::storage::export::Target;
 use crate::failure::Failure;
 use crate::protocol::{Answer, Command, Event, Order, Outcome, State};
 use crate::units;
@@ -43,6 +41,9 @@ impl Trainer<'_> {
     pub(super) fn obey(&mut self) -> Result<()> {
         self.orders.traces.iter_mut().for_each(|trace| trace.1 -= 1);
         let finished: Vec<_> = self.orders.traces.extract_if(.., |trace| trace.1 == 0).collect();
+        if !finished.is_empty() || self.orders.any_due() || self.orders.paused {
+            self.catch_up()?;
+        }
         for (id, _) in finished {
             self.reply(id, Ok(Answer::new("traced")));
         }
@@ -125,7 +126,10 @@ impl Trainer<'_> {
             Command::Generate(request) => self.generate(&request)?,
             Command::Freeze { pattern } => self.set_trainable(&pattern, false)?,
             Command::Unfreeze { pattern } => self.set_trainable(&pattern, true)?,
-            Command::Checkpoint => self.checkpoint()?,
+            Command::Checkpoint => self.save_by_request()?,
+            Command::Export { dir, overwrite } => {
+                self.export(&Target { dir: &dir, overwrite, own_run: None })?.map(Answer::new)
+            }
             Command::Trace { .. } if self.orders.paused => {
                 Err(Failure::run("a paused run has no steps to trace; `resume` it first"))
             }
@@ -235,23 +239,5 @@ impl Trainer<'_> {
         memory::release_unused();
         self.hooks_changed()?;
         Ok(Ok(Answer::new("the weights are sharded, and ZeRO-3's hooks are on")))
-    }
-
-    fn checkpoint(&mut self) -> Result<Outcome> {
-        // A run that planned no checkpoint can still be saved.
-        let unplanned =
-            |run: &PathBuf| Checkpoint { dir: run.join("checkpoints"), every: 0, keep: u32::MAX };
-        let Some(settings) =
-            self.config.checkpoint.clone().or(self.launch.job.run_dir.as_ref().map(unplanned))
-        else {
-            return Ok(Err(Failure::run(
-                "a run on several hosts can save only where its config has a [checkpoint] table",
-            )));
-        };
-        let folder = self.save(&settings)?;
-        if folder.is_ok() {
-            self.tell(Event::Cleared { kind: "checkpoint_failed".into() });
-        }
-        Ok(folder.map(|folder| Answer::new(format!("saved {}", folder.display()))))
     }
 }

@@ -3,11 +3,11 @@
 mod commands;
 mod generate;
 mod report;
+mod saving;
 mod start;
 mod step;
 mod vigil;
 
-use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::Result;
@@ -16,17 +16,18 @@ use super::Launch;
 use super::blueprint::Blueprint;
 use super::comm::{Groups, Seat};
 use super::device::Hardware;
+use super::executor::PassFailure;
+use super::guard::caught;
 use super::inputs::Codec;
 use super::itinerary::Itinerary;
-use super::nn::Data;
+use super::loader::Loader;
 use super::probes::Probes;
 use super::reporter::Reporter;
-use super::storage::manifest::{Counters, Manifest};
-use super::storage::{checkpoint, export};
+use super::storage::export::Target;
+use super::storage::manifest::Counters;
 use super::zero::Zero;
-use crate::config::{Checkpoint, Config};
-use crate::failure::Failure;
-use crate::protocol::{Event, Finding, State};
+use crate::config::Config;
+use crate::protocol::{Event, State};
 
 pub struct Trainer<'a> {
     launch: &'a Launch,
@@ -38,7 +39,7 @@ pub struct Trainer<'a> {
     groups: Rc<Groups>,
     probes: Probes,
     zero: Zero,
-    data: Data,
+    loader: Loader,
     /// Loaded for the first `generate`.
     codec: Option<Codec>,
     /// These two follow the shard plan.
@@ -46,8 +47,13 @@ pub struct Trainer<'a> {
     first_backward_layer: usize,
     counters: Counters,
     resumed_from: Option<u64>,
-    /// The step and the plan's digest of the last checkpoint.
-    saved: Option<(u64, u64)>,
+    saving: saving::Saving,
+    /// The weights and the counters are out of step, so a save now would be wrong.
+    updating: bool,
+    /// Some rank has failed with the weights intact, and all ranks know it.
+    aborted: bool,
+    /// This rank's reason for that.
+    failure: Option<PassFailure>,
     sampling: report::Sampling,
     orders: commands::Orders,
     vigil: vigil::Vigil,
@@ -55,84 +61,64 @@ pub struct Trainer<'a> {
 
 impl Trainer<'_> {
     pub fn run(mut self) -> Result<()> {
+        let outcome = match caught(|| self.train()) {
+            // With no other rank to wait for, a save is possible after any error.
+            Err(error) if self.groups.world.size == 1 && !self.updating => {
+                self.abort(error);
+                caught(|| self.finish())
+            }
+            trained => trained.and_then(|()| caught(|| self.finish())),
+        };
+        let Some(PassFailure { error, node }) = self.failure.take() else { return outcome };
+        // The supervisor places the failure by the rank's last state and module.
+        self.announce(State::Training);
+        self.reporter.activity.set_module(node);
+        Err(error)
+    }
+
+    fn train(&mut self) -> Result<()> {
         self.announce(State::Training);
         self.probes.recorder().restart_clock();
         while self.counters.step < self.config.train.steps && !self.orders.stopping {
             self.step()?;
-            self.save_if_due()?;
-            if self.counters.step < self.config.train.steps {
-                self.obey()?;
+            if self.aborted || self.counters.step == self.config.train.steps {
+                break;
             }
+            self.save_if_due()?;
+            self.obey()?;
         }
-        self.finish()
-    }
-
-    /// A full disk must not end a run that could be saved later.
-    fn save_if_due(&mut self) -> Result<()> {
-        let (step, config) = (self.counters.step, self.config);
-        let due = |settings: &&Checkpoint| {
-            step.is_multiple_of(settings.every) && step < config.train.steps
-        };
-        let Some(settings) = config.checkpoint.as_ref().filter(due) else { return Ok(()) };
-        let outcome = self.save(settings)?;
-        self.announce(State::Training);
-        self.probes.recorder().restart_clock();
-        let kind = String::from("checkpoint_failed");
-        self.tell(match outcome {
-            Ok(_) => Event::Cleared { kind },
-            Err(failure) => Event::Finding(Finding {
-                kind,
-                module: None,
-                rank: None,
-                message: format!(
-                    "Step {step} was not saved: {failure}. The earlier checkpoints are whole."
-                ),
-                remedy: Some("Make room, then ask for a `checkpoint`.".into()),
-            }),
-        });
         Ok(())
     }
 
-    fn save(&mut self, settings: &Checkpoint) -> Result<Result<PathBuf, Failure>> {
-        let state = (self.counters.step, self.zero.plan.digest());
-        if self.saved == Some(state) {
-            return Ok(Ok(super::storage::manifest::folder(&settings.dir, state.0)));
-        }
-        self.announce(State::Saving);
-        let tree = &self.blueprint.tree;
-        let manifest = Manifest::new(self.counters, self.config, tree, &self.zero.plan);
-        let outcome =
-            checkpoint::save(settings, &manifest, tree, &self.zero, self.seat, &self.groups.world)?;
-        if let Ok(folder) = &outcome {
-            self.saved = Some(state);
-            self.tell(Event::Log(format!("saved {}", folder.display())));
-        }
-        Ok(outcome)
+    /// Ends training. Every rank must call it at the same step.
+    fn abort(&mut self, error: anyhow::Error) {
+        self.failure.get_or_insert(PassFailure { error, node: self.reporter.activity.module() });
+        self.aborted = true;
     }
 
-    fn finish(mut self) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
+        self.catch_up()?;
         self.flush_steps(None);
         self.answer_the_waiting();
-        let saved =
-            self.config.checkpoint.as_ref().map(|settings| self.save(settings)).transpose()?;
-        if let Some(dir) = &self.launch.job.export {
-            self.announce(State::Saving);
-            let model = self.launch.prepared.inputs.as_ref().map(|inputs| &inputs.model);
-            export::export(
-                dir,
-                model,
-                &self.blueprint.tree,
-                &self.zero,
-                self.seat,
-                &self.groups.world,
-            )?;
-            self.tell(Event::Log(format!("exported the weights to {}", dir.display())));
+        let job = &self.launch.job;
+        let mut outcomes = vec![self.save_at_end()?];
+        if let Some(dir) = job.export.as_ref().filter(|_| !self.aborted) {
+            let id = self.saving.run_id.clone();
+            let target = Target { dir, overwrite: job.overwrite, own_run: Some(&id) };
+            outcomes.push(self.export(&target)?.map(|line| self.tell(Event::Log(line))));
         }
-        // A rank's exit breaks what its peers still have open. None leaves before all are past
-        // the first of these, so only the second can break.
+        // Two barriers: a rank that exits can fail only its peers' second one, so that error is
+        // ignored.
         self.groups.world.sum(&[0.0])?;
         let _ = self.groups.world.sum(&[0.0]);
-        Ok(saved.transpose().map(drop)?)
+        let problems: Vec<_> =
+            outcomes.into_iter().filter_map(Result::err).map(|it| it.message).collect();
+        if !problems.is_empty() && self.aborted {
+            // The run's error is the failure that ended it, so this one goes to the log.
+            self.tell(Event::Log(problems.join("\n")));
+        }
+        anyhow::ensure!(problems.is_empty() || self.aborted, problems.join("\n"));
+        Ok(())
     }
 
     /// Sends what all ranks know, once.

@@ -7,8 +7,9 @@ use anyhow::Result;
 
 use super::Trainer;
 use crate::engine::ffi::memory;
-use crate::engine::probes::Depth;
-use crate::protocol::{Bytes, Event, Report, Sample, State, Status, Step};
+use crate::engine::probes::{Depth, FinishedStep};
+use crate::engine::zero::StepNorms;
+use crate::protocol::{Bytes, Event, ModuleDetail, Report, Sample, State, Status, Step};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
 /// A census slows its step, so it must be rare both in time and in steps.
@@ -18,8 +19,10 @@ const CENSUS_STEPS: u64 = 50;
 const MOST_UNSENT_STEPS: usize = 10_000;
 
 pub struct Sampling {
+    /// The last step, until the GPU is known to have finished it.
+    unsettled: Option<Unsettled>,
     /// Not yet reported.
-    pub steps: VecDeque<Step>,
+    steps: VecDeque<Step>,
     next: Depth,
     last_sample: Instant,
     last_census: Instant,
@@ -33,10 +36,28 @@ pub struct Sampling {
     pub working_bytes: u64,
 }
 
+/// A step whose work is all queued. Its times are still to be read.
+pub struct Unsettled {
+    pub step: Step,
+    pub recorded: FinishedStep,
+    /// Only for a step that is reported in full.
+    pub sample: Option<SampleParts>,
+}
+
+/// What a sample needs besides the recording, taken before the next step changes it.
+pub struct SampleParts {
+    depth: Depth,
+    bytes: Bytes,
+    gradient_scale: f64,
+    norms: StepNorms,
+    details: Vec<ModuleDetail>,
+}
+
 impl Default for Sampling {
     fn default() -> Self {
         let now = Instant::now();
         Self {
+            unsettled: None,
             steps: VecDeque::new(),
             next: Depth { sampled: true, census: true, every_module: false },
             last_sample: now,
@@ -94,29 +115,61 @@ impl Sampling {
 }
 
 impl Trainer<'_> {
-    pub(super) fn report_sample(
+    pub(super) fn begin_sample(
         &mut self,
-        step: u64,
         depth: Depth,
         activations: u64,
         gradient_scale: f64,
-    ) -> Result<()> {
+    ) -> SampleParts {
         self.sampling.last_sample = Instant::now();
-        let bytes = Bytes { activations: Some(activations), ..self.zero.held_bytes() };
-        let mut recorder = self.probes.recorder();
-        let sample = recorder.sample(
-            step,
-            bytes,
+        SampleParts {
+            depth,
+            bytes: Bytes { activations: Some(activations), ..self.zero.held_bytes() },
             gradient_scale,
-            self.zero.module_norms(&self.blueprint),
-        )?;
+            norms: self.zero.take_norms(),
+            details: self.probes.recorder().details(),
+        }
+    }
+
+    /// On a GPU a step is reported one step late, so that reading its times costs no wait: the step
+    /// that has just ended has waited for the one before it.
+    pub(super) fn report(&mut self, ended: Unsettled) -> Result<()> {
+        let settled = match self.hardware.gpu() {
+            Some(_) => self.sampling.unsettled.replace(ended),
+            None => Some(ended),
+        };
+        settled.map_or(Ok(()), |step| self.settle(step))
+    }
+
+    /// Reports the last step now, for a pause, a save or the end.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        let Some(last) = self.sampling.unsettled.take() else { return Ok(()) };
+        self.wait_for_gpu()?;
+        self.settle(last)
+    }
+
+    fn settle(&mut self, Unsettled { step, mut recorded, sample }: Unsettled) -> Result<()> {
+        let (time_ns, phases) = recorded.settle(sample.is_some())?;
+        let number = step.step;
+        self.sampling.steps.push_back(Step { time_ns, phases, ..step });
+        if let Some(parts) = sample {
+            self.report_sample(number, &mut recorded, parts);
+        }
+        self.probes.recorder().recycle(recorded);
+        Ok(())
+    }
+
+    fn report_sample(&mut self, step: u64, recorded: &mut FinishedStep, parts: SampleParts) {
+        let SampleParts { depth, bytes, gradient_scale, norms, details } = parts;
+        let norms = self.zero.module_norms(norms, &self.blueprint);
+        let mut recorder = self.probes.recorder();
+        let sample = recorder.sample(step, recorded, bytes, gradient_scale, norms);
         let held: u64 = [bytes.params, bytes.grads, bytes.optimizer].into_iter().flatten().sum();
         // The first step makes its moments only after its activations are gone.
         self.sampling.working_bytes =
-            sample.bytes.peak.unwrap_or(0).saturating_sub(held).max(activations);
-        let details = recorder.details();
+            sample.bytes.peak.unwrap_or(0).saturating_sub(held).max(bytes.activations.unwrap_or(0));
         if depth.every_module {
-            self.reporter.send(Event::Trace(recorder.trace(step)));
+            self.reporter.send(Event::Trace(recorder.trace(step, recorded)));
         }
         drop(recorder);
         if !details.is_empty() && !self.reporter.is_behind() {
@@ -132,7 +185,6 @@ impl Trainer<'_> {
         if depth.sampled {
             memory::trim();
         }
-        Ok(())
     }
 
     pub(super) fn flush_steps(&mut self, sample: Option<Sample>) {

@@ -6,18 +6,21 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::Trainer;
+use super::saving::{Saved, Saving};
 use crate::engine::Launch;
 use crate::engine::comm::{Groups, Seat};
-use crate::engine::device::{Hardware, passed_over_gpu};
+use crate::engine::device::Hardware;
 use crate::engine::ffi::memory;
 use crate::engine::hooks::Kind;
 use crate::engine::itinerary::itinerary;
+use crate::engine::loader::Loader;
 use crate::engine::prepare::{first_hooks, lay_out};
 use crate::engine::probes::Probes;
 use crate::engine::reporter::Reporter;
-use crate::engine::storage::checkpoint::Pieces;
 use crate::engine::storage::load::{Pretrained, fill_at_random};
 use crate::engine::storage::manifest::Manifest;
+use crate::engine::storage::pieces::{self, Pieces};
+use crate::engine::storage::resume;
 use crate::engine::zero::Zero;
 use crate::failure::Failure;
 use crate::plan::schedule::instructions;
@@ -27,7 +30,7 @@ impl<'a> Trainer<'a> {
     pub fn start(launch: &'a Launch, reporter: &'a Reporter) -> Result<Self> {
         let (config, prepared) = (&launch.job.config, &launch.prepared);
         let seat = Seat::new(launch.rank, config);
-        let hardware = Hardware::open(config, launch.local_rank, launch.local_ranks)?;
+        let mut hardware = Hardware::open(launch)?;
         // A program's own data source may draw from libtorch's generator as it is made.
         tch::manual_seed(config.train.seed as i64);
         let (blueprint, data) = lay_out(config, prepared.inputs.as_ref())?;
@@ -36,13 +39,9 @@ impl<'a> Trainer<'a> {
         reporter.activity.name_modules(tree.nodes.iter().map(|node| node.path.clone()).collect());
 
         let mut plan = blueprint.shard_plan(config)?;
-        let manifest = prepared
-            .checkpoint
-            .as_ref()
-            .map(|dir| Manifest::read(dir, config, tree))
-            .transpose()?;
+        let manifest = prepared.checkpoint.as_deref().map(Manifest::read).transpose()?;
         manifest.iter().for_each(|manifest| manifest.restore_trainable(config, tree, &mut plan));
-        let groups = Rc::new(Groups::join(&launch.rendezvous, seat, &plan, &hardware)?);
+        let groups = Rc::new(Groups::join(&launch.rendezvous, seat, &plan, &mut hardware)?);
         reporter.send(Event::Device(hardware.describe()?));
         let probes = Probes::new(blueprint.clone(), hardware.gpu(), reporter.activity.clone());
         let zero = Zero::new(
@@ -55,21 +54,25 @@ impl<'a> Trainer<'a> {
             probes.clone(),
         )?;
         let counters = manifest.as_ref().map(|manifest| manifest.counters);
+        let resumed = counters.map(|counters| Saved { counters, plan_digest: zero.plan.digest() });
         let mut trainer = Self {
             launch,
             config,
             reporter,
             seat,
+            loader: Loader::new(data, (hardware.kind, hardware.device), seat.stage == 0),
             hardware,
             groups,
             probes,
-            data,
             codec: None,
             itinerary: Vec::new(),
             first_backward_layer: 0,
             counters: counters.unwrap_or_default(),
             resumed_from: counters.map(|counters| counters.step),
-            saved: counters.map(|counters| (counters.step, zero.plan.digest())),
+            saving: Saving::new(launch, manifest.as_ref().and_then(Manifest::run_id), resumed)?,
+            updating: false,
+            aborted: false,
+            failure: None,
             sampling: Default::default(),
             orders: Default::default(),
             vigil: Default::default(),
@@ -80,6 +83,7 @@ impl<'a> Trainer<'a> {
         let model = model.unwrap_or_else(|| trainer.blueprint.tree.nodes[0].type_name().into());
         trainer.tell(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
         trainer.introduce();
+        manifest.iter().try_for_each(|manifest| trainer.verify(manifest))?;
         trainer.load(manifest)?;
         trainer.zero.start()?;
         trainer.follow_plan()?;
@@ -93,7 +97,7 @@ impl<'a> Trainer<'a> {
     /// Logs the choices that the config left to the engine.
     fn introduce(&self) {
         let resumed = self.launch.prepared.checkpoint.as_ref();
-        let mut lines = Vec::from_iter(passed_over_gpu(self.config));
+        let mut lines = Vec::from_iter(self.hardware.surprise(self.launch));
         lines.extend(resumed.map(|dir| format!("resuming from {}", dir.display())));
         let uses = |layer: usize| {
             self.blueprint.layers[layer].uses.iter().map(|&node| self.blueprint.path(node))
@@ -105,6 +109,21 @@ impl<'a> Trainer<'a> {
             lines.extend(ends.map(|(first, last)| format!("stage {stage} runs {first} to {last}")));
         }
         lines.into_iter().for_each(|line| self.tell(Event::Log(line)));
+    }
+
+    /// Checks the checkpoint's files, and that every host has found the same checkpoint.
+    fn verify(&self, manifest: &Manifest) -> Result<()> {
+        let Some(dir) = &self.launch.prepared.checkpoint else { return Ok(()) };
+        let steps = self.groups.world.exchange(manifest.counters.step as f64)?;
+        if let Some(rank) = steps.iter().position(|&step| step != steps[0]) {
+            return Err(Failure::usage(format!(
+                "rank 0 resumes from step {} and rank {rank} from step {}; copy the latest \
+                 checkpoint to every host, or keep checkpoints on a disk that they share",
+                steps[0], steps[rank]
+            ))
+            .into());
+        }
+        Ok(pieces::verify(dir, manifest, self.seat.rank(), self.config.ranks())?)
     }
 
     fn load(&mut self, manifest: Option<Manifest>) -> Result<(), Failure> {
@@ -121,7 +140,8 @@ impl<'a> Trainer<'a> {
             .map(|inputs| &inputs.model.weights)
             .filter(|files| !files.is_empty() && pieces.is_none());
         let pretrained = files.map(|files| Pretrained::open(files, tree)).transpose()?;
-        for change in manifest.iter().flat_map(|manifest| manifest.changes(self.config)) {
+        let settings = resume::settings(self.config, prepared.inputs.as_ref());
+        for change in manifest.iter().flat_map(|manifest| manifest.changes(&settings)) {
             self.tell(Event::Log(change));
         }
         let unused = pretrained.as_ref().map(|files| files.unused(tree)).unwrap_or_default();

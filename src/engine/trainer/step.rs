@@ -1,11 +1,12 @@
 //! One training step.
 
 use anyhow::Result;
-use tch::{Kind as Type, Tensor};
 
 use super::Trainer;
-use crate::engine::executor::{Executor, Totals};
+use super::report::Unsettled;
+use crate::engine::executor::{self, Executor, Totals};
 use crate::engine::hooks::Kind;
+use crate::engine::readback::Readback;
 use crate::engine::reporter::Wait;
 use crate::protocol::{Phase, Real, Step};
 
@@ -22,6 +23,10 @@ struct Tally {
     flops_changed: bool,
     /// Some rank has hooks that run only in sampled steps.
     looks_deep: bool,
+    /// The data or the model failed on some rank.
+    failed: bool,
+    /// The last checkpoint is too old, by rank 0's clock.
+    save_due: bool,
     /// By parameter: it got a gradient.
     touched: Vec<bool>,
 }
@@ -32,10 +37,16 @@ impl Trainer<'_> {
         self.reporter.activity.set_step(step);
         let depth = self.sampling.depth(step == config.train.steps, self.orders.is_tracing());
         self.probes.recorder().begin_step(depth)?;
-        let totals = self.run_passes()?;
+        let totals = self.run_passes(self.has_unsaved_updates())?;
 
         self.probes.phase(Phase::Optimizer, None);
         let tally = self.tally(&totals, depth.sampled)?;
+        if tally.failed {
+            self.probes.recorder().end_step();
+            self.aborted = true;
+            return Ok(());
+        }
+        self.saving.overdue = tally.save_due;
         // The number of labels is known only now, so backward has used a stand-in.
         let scale = 1.0 / (self.loss_scale() * tally.labels);
         let (loss, norm) = (tally.loss / tally.labels, tally.squares.sqrt() * scale);
@@ -48,37 +59,39 @@ impl Trainer<'_> {
         };
         let updated: Vec<_> = tally.touched.iter().map(|&touched| touched && !skipped).collect();
         let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
+        self.updating = true;
         self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
-        // With or without hooks: the step's time is that of its work, not of queueing it.
-        self.finish_gpu_work()?;
 
-        let time_ns = self.probes.recorder().end_step();
-        self.sampling.steps.push_back(Step {
+        // A command may pause the run, so the screen must first be brought up to date. If hooks
+        // sat this step out, the report and the command both wait for the next.
+        let wanted = tally.flops_changed || tally.orders > self.orders.handled;
+        let reported = depth.sampled || (wanted && !tally.looks_deep);
+        let sample = reported.then(|| {
+            self.orders.due = tally.orders;
+            let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
+            self.begin_sample(depth, totals.activations, gradient_scale)
+        });
+        let recorded = self.probes.recorder().end_step();
+        let figures = Step {
             step,
             loss: Some(Real(loss)),
             grad_norm: Some(Real(norm)),
             lr: Some(Real(lr)),
             skipped,
-            time_ns,
             samples: Some(config.train.global_batch.into()),
             tokens: config.data.is_some().then_some(tally.labels as u64),
-            phases: Default::default(),
-        });
-        // A command may pause the run, so the screen must first be brought up to date. If hooks
-        // sat this step out, the report and the command both wait for the next.
-        let wanted = tally.flops_changed || tally.orders > self.orders.handled;
-        let reported = depth.sampled || (wanted && !tally.looks_deep);
-        if reported {
-            self.orders.due = tally.orders;
-            let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
-            self.report_sample(step, depth, totals.activations, gradient_scale)?;
-        }
+            ..Step::default()
+        };
+        self.report(Unsettled { step: figures, recorded, sample })?;
         self.sampling.plan_next(tally.sample_next || (wanted && !reported), tally.census_next);
+        // A skipped step has changed no weight, so they are intact during its replay.
+        self.updating = !skipped;
         self.keep_vigil(step, skipped, tally.labels, &tally.touched)?;
 
         self.counters.step = step;
         self.counters.updates += u64::from(!skipped);
         self.counters.samples += u64::from(config.train.global_batch);
+        self.updating = false;
         Ok(())
     }
 
@@ -88,25 +101,44 @@ impl Trainer<'_> {
         (f64::from(self.config.train.global_batch) * f64::from(per_sample)).recip()
     }
 
-    pub(super) fn run_passes(&mut self) -> Result<Totals> {
+    /// With `recover`, a failure of the data or the model is kept for the end of the step.
+    pub(super) fn run_passes(&mut self, recover: bool) -> Result<Totals> {
         let executor = Executor {
             loss_scale: self.loss_scale(),
             blueprint: &self.blueprint,
             config: self.config,
             seat: self.seat,
-            options: (self.hardware.kind, self.hardware.device),
             groups: &self.groups,
             zero: &mut self.zero,
-            data: &mut self.data,
+            loader: &mut self.loader,
             probes: &self.probes,
             step: self.counters.step + 1,
             position: self.counters.samples,
             first_backward_layer: self.first_backward_layer,
+            failure: recover.then_some(&mut self.failure),
+            skipping: false,
         };
         executor.run(&self.itinerary)
     }
 
-    fn finish_gpu_work(&self) -> Result<()> {
+    /// Reads the next step's first micro-batch while the GPU is still busy with this step. The
+    /// later ones need no help, since the host then runs ahead of the GPU.
+    fn prefetch(&mut self) {
+        let (config, seat) = (self.config, self.seat);
+        let reads_data = seat.stage == 0 || seat.stage + 1 == seat.stages;
+        if self.hardware.gpu().is_some()
+            && reads_data
+            && self.counters.step + 1 < config.train.steps
+        {
+            let position = self.counters.samples + u64::from(config.train.global_batch);
+            self.probes.phase(Phase::Data, None);
+            self.loader.prefetch(executor::samples(config, seat, position, 0));
+            self.probes.phase(Phase::Optimizer, None);
+        }
+    }
+
+    /// The heartbeat reports this wait, which reading a tensor would hide.
+    pub(super) fn wait_for_gpu(&self) -> Result<()> {
         let Some(gpu) = self.hardware.gpu() else { return Ok(()) };
         self.reporter.activity.set_waiting((self.groups.world.size > 1).then_some(Wait::Gpu));
         gpu.finish()?;
@@ -115,19 +147,13 @@ impl Trainer<'_> {
     }
 
     fn tally(&mut self, totals: &Totals, sampled: bool) -> Result<Tally> {
-        if self.groups.world.size > 1 {
-            // Reading the norm would wait just as long, but unseen.
-            self.finish_gpu_work()?;
-        }
-        let squares = self.zero.gradient_squares();
-        let mut values = match totals.losses.as_slice() {
-            [] => vec![0.0; 2],
-            losses => Vec::try_from(Tensor::stack(losses, 0).view([-1, 2]).sum_dim_intlist(
-                0,
-                false,
-                Type::Double,
-            ))?,
-        };
+        let (squares, losses) = (self.zero.gradient_squares(), Readback::start(&totals.losses));
+        self.prefetch();
+        // This is the step's only wait for the GPU.
+        self.wait_for_gpu()?;
+        let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
+        let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
+        let mut values = vec![column(0), column(1)];
         let leads = self.seat.rank() == 0;
         let orders =
             if leads { self.orders.handled + self.reporter.orders.len() as u64 } else { 0 };
@@ -138,6 +164,7 @@ impl Trainer<'_> {
         values.extend(
             [leads && sample_next, leads && census_next, flops_changed, looks_deep].map(f64::from),
         );
+        values.extend([self.failure.is_some(), leads && self.last_save_is_old()].map(f64::from));
         let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
@@ -156,7 +183,9 @@ impl Trainer<'_> {
             census_next: sums[5] > 0.0,
             flops_changed: sums[6] > 0.0,
             looks_deep: sums[7] > 0.0,
-            touched: sums[8..].iter().map(|&ranks| ranks > 0.0).collect(),
+            failed: sums[8] > 0.0,
+            save_due: sums[9] > 0.0,
+            touched: sums[10..].iter().map(|&ranks| ranks > 0.0).collect(),
         })
     }
 

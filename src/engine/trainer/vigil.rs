@@ -36,19 +36,20 @@ impl Trainer<'_> {
         }
         self.vigil.skips_in_a_row += 1;
         if self.vigil.skips_in_a_row == 1 {
+            self.catch_up()?;
             self.flush_steps(None);
             self.find_origin(step, labels)?;
         }
         if self.vigil.skips_in_a_row.is_multiple_of(MOST_SKIPS_IN_A_ROW) {
+            self.catch_up()?;
             self.flush_steps(None);
             let problem = format!(
                 "{} steps in a row were not finite, and were skipped; the `non_finite` finding says where it began",
                 self.vigil.skips_in_a_row
             );
             if self.launch.job.headless {
-                // Every rank's last report is sent before any ends the run.
-                self.groups.world.sum(&[0.0])?;
-                return Err(Failure::run(problem).into());
+                self.abort(Failure::run(problem).into());
+                return Ok(());
             }
             self.tell(Event::Log(format!("paused: {problem}")));
             self.pause();
@@ -59,7 +60,7 @@ impl Trainer<'_> {
     /// Runs the step's passes again with every module watched. The first rank to see it reports.
     fn find_origin(&mut self, step: u64, labels: f64) -> Result<()> {
         self.probes.recorder().begin_hunt()?;
-        self.run_passes()?;
+        self.run_passes(false)?;
         let origin = self.probes.recorder().end_hunt();
         let order = |origin: Origin| {
             let depth = if origin.backward {

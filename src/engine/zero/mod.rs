@@ -13,7 +13,7 @@ use std::rc::Rc;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-pub use update::moment_count;
+pub use update::{StepNorms, moment_count};
 pub use weight::{OptimizerState, Weight};
 
 use super::blueprint::{Blueprint, Unit};
@@ -128,13 +128,11 @@ impl Zero {
         self.units.iter().map(unit).sum::<u64>() + self.units.iter().map(unit).max().unwrap_or(0)
     }
 
-    /// A newly frozen parameter loses its optimizer state; all others keep theirs.
+    /// A frozen parameter keeps its optimizer state, so that unfreezing it continues where it was.
     pub fn replace_plan(&mut self, plan: ShardPlan) {
         self.drop_gradients();
         for (&id, weight) in &mut self.weights {
-            let trainable = plan.entries[id].trainable;
-            weight.leaf = weight.leaf.set_requires_grad(trainable);
-            weight.state.take_if(|_| !trainable);
+            weight.leaf = weight.leaf.set_requires_grad(plan.entries[id].trainable);
         }
         self.plan = plan;
         self.set_hooks();

@@ -12,7 +12,7 @@ use crate::engine::blueprint::Blueprint;
 use crate::engine::ffi::tensors::{self, Rule, Target, Update};
 use crate::engine::hooks::Kind as Hook;
 use crate::engine::probes::ParameterNorms;
-use crate::engine::squares::Squares;
+use crate::engine::squares::{Squares, SquaresById};
 
 /// Sums of squares over this rank's shares, by parameter.
 #[derive(Default)]
@@ -20,6 +20,13 @@ pub struct Norms {
     gradients: BTreeMap<usize, f64>,
     weights: BTreeMap<usize, Squares>,
     updates: BTreeMap<usize, Squares>,
+}
+
+/// The norms of a finished step, some of which may still be on their way from the GPU.
+pub struct StepNorms {
+    gradients: BTreeMap<usize, f64>,
+    weights: SquaresById,
+    updates: SquaresById,
 }
 
 impl Norms {
@@ -46,13 +53,17 @@ impl OptimizerState {
 }
 
 impl Zero {
-    /// This rank's part of the squared global norm, in which a tied weight counts once.
-    pub fn gradient_squares(&mut self) -> f64 {
+    /// Starts to measure each parameter's gradient, for `global_squares`.
+    pub fn gradient_squares(&self) -> SquaresById {
         let share = |(&id, weight): (&usize, &Weight)| {
             Some((id, Squares::of(&weight.share_of(weight.gradient.as_ref()?))))
         };
-        let (ids, squares): (Vec<_>, Vec<_>) = self.weights.iter().filter_map(share).unzip();
-        self.norms.gradients = ids.into_iter().zip(Squares::read_all(squares.iter())).collect();
+        SquaresById::start(self.weights.iter().filter_map(share))
+    }
+
+    /// This rank's part of the squared global norm, in which a tied weight counts once.
+    pub fn global_squares(&mut self, by_parameter: SquaresById) -> f64 {
+        self.norms.gradients = by_parameter.finish();
         let counted = |id: usize| self.plan.entries[id].stages[0] == self.seat.stage;
         self.norms
             .gradients
@@ -154,15 +165,20 @@ impl Zero {
         Ok(())
     }
 
+    pub fn take_norms(&mut self) -> StepNorms {
+        let Norms { gradients, weights, updates } = std::mem::take(&mut self.norms);
+        let (weights, updates) = (SquaresById::start(weights), SquaresById::start(updates));
+        StepNorms { gradients, weights, updates }
+    }
+
     /// Gives each module's norms, over the parameters below it that no earlier stage counts.
     pub fn module_norms<'a>(
         &'a self,
+        norms: StepNorms,
         blueprint: &'a Blueprint,
     ) -> impl Fn(usize) -> ParameterNorms + 'a {
-        let read = |all: &BTreeMap<usize, Squares>| -> BTreeMap<_, _> {
-            all.keys().copied().zip(Squares::read_all(all.values())).collect()
-        };
-        let (weights, updates) = (read(&self.norms.weights), read(&self.norms.updates));
+        let (weights, updates) = (norms.weights.finish(), norms.updates.finish());
+        let gradients = norms.gradients;
         move |node| {
             let counted = |id: &usize| {
                 let mut holders = self.plan.entries[*id].stages.iter();
@@ -175,7 +191,7 @@ impl Zero {
                 ids.iter().filter_map(|id| all.get(id).copied()).reduce(|a, b| a + b)
             };
             ParameterNorms {
-                gradient: sum(&self.norms.gradients),
+                gradient: sum(&gradients),
                 weight: sum(&weights),
                 update: sum(&updates),
             }

@@ -4,6 +4,7 @@ mod describe;
 mod fates;
 pub mod hosts;
 mod process;
+mod signals;
 
 use std::sync::Arc;
 use std::thread;
@@ -81,12 +82,13 @@ impl Ranks {
     fn spawn_when_prepared(&mut self) -> Result<(), Failure> {
         let (Some(site), Some(preparing)) = (&self.site, &self.preparing) else { return Ok(()) };
         let ranks = self.job.config.ranks();
-        let (local, local_ranks, rendezvous) = match &self.hosts {
-            None => (0..ranks, ranks, Rendezvous::File(site.private.join("rendezvous"))),
+        let (local, local_ranks, core_sharers, rendezvous) = match &self.hosts {
+            None => (0..ranks, ranks, ranks, Rendezvous::File(site.private.join("rendezvous"))),
             Some(Hosts { welcome: None, .. }) => return Ok(()),
             Some(Hosts { place, welcome: Some(welcome), .. }) => (
                 place.local_rank..place.local_rank + 1,
                 place.local_ranks.unwrap_or(welcome.neighbours),
+                welcome.core_sharers,
                 place.rendezvous(welcome),
             ),
         };
@@ -98,6 +100,7 @@ impl Ranks {
                 rank,
                 local_rank,
                 local_ranks,
+                core_sharers,
                 rendezvous: rendezvous.clone(),
                 job: self.job.clone(),
                 prepared: prepared.clone(),
@@ -131,7 +134,8 @@ impl Launcher for Ranks {
 
     fn start(&mut self, site: Site) -> Result<(), Failure> {
         self.job.headless = site.headless;
-        self.job.run_dir = self.hosts.is_none().then(|| site.dir.clone());
+        self.job.run_dir = site.dir.clone();
+        site.link.event(None, Event::Log(engine::announcement(&self.job)?));
         for note in &self.job.config.notes {
             site.link.event(None, Event::Log(note.clone()));
         }
@@ -143,6 +147,10 @@ impl Launcher for Ranks {
         }
         self.site = Some(site);
         Ok(())
+    }
+
+    fn signals(&self) -> &'static [i32] {
+        signals::stopping()
     }
 
     fn stop(&mut self, why: Stop) -> bool {

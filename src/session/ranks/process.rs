@@ -8,11 +8,11 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
-use signal_hook::iterator::Signals;
+use signal_hook::consts::SIGKILL;
 use signal_hook::low_level::emulate_default_handler;
 
 use super::fates::Exit;
+use super::signals;
 use crate::engine::{self, LAUNCH_VARIABLE, Launch};
 use crate::failure::Failure;
 use crate::session::detach::this_program;
@@ -97,9 +97,9 @@ pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
 /// Terminals and schedulers signal every process of a job at once, and then the step must be
 /// finished. A signal for this rank alone has its usual effect.
 fn defer_to_parent(stopping: PathBuf) {
-    let Ok(mut signals) = Signals::new([SIGINT, SIGTERM]) else { return };
+    let signals = signals::receive();
     thread::spawn(move || {
-        for signal in signals.forever() {
+        for signal in signals {
             thread::sleep(Duration::from_millis(1500));
             if !stopping.exists() {
                 let _ = emulate_default_handler(signal);

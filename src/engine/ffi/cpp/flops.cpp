@@ -8,11 +8,14 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/constant_pad_nd_ops.h>
 #include <ATen/ops/mm_ops.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <chrono>
 #include <mutex>
+#include <vector>
 
 #include "shim.h"
 
@@ -37,13 +40,40 @@ int64_t product(Arguments inputs, Arguments) {
   return product_of(inputs[first].toTensor(), inputs[first + 1].toTensor());
 }
 
+// Before CUDA's flash attention, libtorch pads the heads to a multiple of 8. The padding is not the
+// model's work, so each padded tensor's true width is kept for as long as its storage lives.
+struct PaddedHeads {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  int64_t width;
+};
+thread_local std::vector<PaddedHeads> padded_heads;
+
+at::Tensor note_padding(c10::DispatchKeySet keys, const at::Tensor& input, c10::SymIntArrayRef pad,
+                        const at::Scalar& value) {
+  at::Tensor result = at::_ops::constant_pad_nd::redispatch(keys & kBelow, input, pad, value);
+  if (input.is_cuda() && input.dim() == 4 && pad.size() == 2 && pad[0] == 0 &&
+      result.size(-1) == (input.size(-1) + 7) / 8 * 8) {
+    const auto is_freed = [](const PaddedHeads& padded) { return padded.storage.expired(); };
+    padded_heads.erase(std::remove_if(padded_heads.begin(), padded_heads.end(), is_freed), padded_heads.end());
+    padded_heads.push_back({result.storage().getWeakStorageImpl(), input.size(-1)});
+  }
+  return result;
+}
+
+int64_t head_width(const at::Tensor& heads) {
+  for (const auto& padded : padded_heads) {
+    if (padded.storage._unsafe_get_target() == heads.storage().unsafeGetStorageImpl()) return padded.width;
+  }
+  return heads.size(-1);
+}
+
 // Query, key and value are [batch, heads, length, width]; grouped keys change nothing.
 template <size_t first, int passes>
 int64_t attention(Arguments inputs, Arguments) {
   const auto& query = inputs[first].toTensor();
   const auto& value = inputs[first + 2].toTensor();
   const int64_t rows = c10::multiply_integers(query.sizes().slice(0, query.dim() - 1));
-  return passes * 2 * rows * value.size(-2) * (query.size(-1) + value.size(-1));
+  return passes * 2 * rows * value.size(-2) * (head_width(query) + head_width(value));
 }
 
 // Each position of the output (of the input, when transposed) meets the whole weight once.
@@ -107,6 +137,7 @@ void register_kernels() {
   (new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__))
       ->fallback(torch::CppFunction::makeFallthrough());
   auto& aten = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  aten.impl("constant_pad_nd", TORCH_FN(note_padding));
   aten.impl("mm", TORCH_FN((Unboxed<at::_ops::mm, 0>::count)));
   aten.impl("addmm", TORCH_FN((Unboxed<at::_ops::addmm, 1>::count)));
   aten.impl("addmm_", TORCH_FN((Unboxed<at::_ops::addmm_, 1>::count)));

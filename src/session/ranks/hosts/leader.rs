@@ -1,6 +1,7 @@
 //! Rank 0's side of the relay: to the supervisor, every member looks like a local source.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,7 +10,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, never, unbo
 
 use super::pipe::Pipe;
 use super::place::JOIN_TIMEOUT;
-use super::{Down, Join, Place, Up, Welcome, clock, poll_interval};
+use super::{Down, Join, Place, Up, Welcome, clock, core_sharers, poll_interval};
 use crate::engine::{Job, Store};
 use crate::failure::Failure;
 use crate::protocol::{Event, Order};
@@ -39,6 +40,7 @@ pub struct Leader {
 struct Relay {
     place: Place,
     own: Join,
+    run_dir: PathBuf,
     link: Link,
     news: Sender<News>,
     ending: Receiver<Ending>,
@@ -62,6 +64,7 @@ impl Leader {
         let mut relay = Relay {
             place,
             own: Join::new(job),
+            run_dir: job.run_dir.clone(),
             link,
             news: news_sender,
             ending: ending_receiver,
@@ -148,17 +151,28 @@ impl Relay {
             self.tell(News::Broken(refusal));
             return Ok(());
         }
-        let mut hosts = BTreeMap::<String, u32>::new();
+        let mut hosts = BTreeMap::<&str, Vec<&Join>>::new();
         for join in self.members.values().map(|member| &member.join).chain([&self.own]) {
-            *hosts.entry(join.host.clone()).or_default() += 1;
+            hosts.entry(&join.host).or_default().push(join);
         }
-        let attempt = &self.own.token;
-        let welcome =
-            |join: &Join| Welcome { neighbours: hosts[&join.host], attempt: attempt.clone() };
-        for member in self.members.values_mut() {
-            member.down.push(&Down::Welcome(welcome(&member.join)))?;
+        let welcome = |join: &Join| {
+            let neighbours = &hosts[join.host.as_str()];
+            Welcome {
+                neighbours: neighbours.len() as u32,
+                core_sharers: core_sharers(
+                    &join.cpu_mask,
+                    neighbours.iter().map(|it| &it.cpu_mask[..]),
+                ),
+                run_dir: self.run_dir.clone(),
+                attempt: self.own.token.clone(),
+            }
+        };
+        let own = welcome(&self.own);
+        let others: Vec<_> = self.members.values().map(|member| welcome(&member.join)).collect();
+        for (member, welcome) in self.members.values_mut().zip(others) {
+            member.down.push(&Down::Welcome(welcome))?;
         }
-        self.tell(News::Joined(welcome(&self.own)));
+        self.tell(News::Joined(own));
         Ok(())
     }
 

@@ -16,9 +16,8 @@ use crate::protocol::Event;
 use crate::session::launcher::{Ending, for_each_line};
 use crate::session::ranks::fates::Exit;
 use crate::session::ranks::process::{RankProcess, announce_stop};
-use crate::session::ranks::{Preparing, finished, prepare};
+use crate::session::ranks::{Preparing, finished, prepare, signals};
 use crate::session::registry::{self, Claim, Registry};
-use crate::session::stop_signals;
 use crate::session::wire::{self, MESSAGE_LIMIT, Reader};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
@@ -40,7 +39,7 @@ struct Member {
 
 pub fn run(place: Place, job: Job) -> Ending {
     let (claim, listener) = Registry::open()?.claim_unlisted()?;
-    let signals = stop_signals();
+    let signals = signals::receive();
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
     let (up, up_queue) = bounded(256);
     let (down_sender, down) = unbounded();
@@ -74,6 +73,7 @@ pub fn run(place: Place, job: Job) -> Ending {
                 }
                 Down::End(ending) => return ending,
                 Down::Welcome(welcome) => {
+                    member.job.run_dir = welcome.run_dir.clone();
                     member.welcome = Some(welcome);
                     member.preparing = Some(prepare(member.job.clone(), Arc::new(drop), || ()));
                 }
@@ -125,6 +125,7 @@ impl Member {
             rank: self.place.rank,
             local_rank: self.place.local_rank,
             local_ranks: self.place.local_ranks.unwrap_or(welcome.neighbours),
+            core_sharers: welcome.core_sharers,
             rendezvous: self.place.rendezvous(welcome),
             job: self.job.clone(),
             prepared,

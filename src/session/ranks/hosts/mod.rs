@@ -9,6 +9,7 @@ mod place;
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use place::Place;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::fates::Exit;
-use crate::engine::Job;
+use crate::engine::{Job, host};
 use crate::protocol::{Event, Order};
 use crate::session::launcher::Ending;
 
@@ -26,6 +27,7 @@ struct Join {
     /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
     token: String,
     host: String,
+    cpu_mask: Vec<u32>,
     /// How far its clock is ahead of rank 0's.
     ahead_ns: i64,
     settings: BTreeMap<String, Value>,
@@ -59,6 +61,9 @@ enum Down {
 pub struct Welcome {
     /// How many ranks have the same host name as this one.
     pub neighbours: u32,
+    /// How many of those may run on one of its CPUs. Slurm often binds each rank to its own.
+    pub core_sharers: u32,
+    run_dir: PathBuf,
     /// Different each time that the job starts.
     attempt: String,
 }
@@ -66,6 +71,7 @@ pub struct Welcome {
 impl Join {
     fn new(job: &Job) -> Self {
         Self {
+            cpu_mask: host::cpu_mask(),
             token: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
             host: rustix::system::uname().nodename().to_string_lossy().into(),
             ahead_ns: 0,
@@ -76,6 +82,11 @@ impl Join {
     fn key(rank: u32) -> String {
         format!("dstop/relay/join/{rank}")
     }
+}
+
+/// How many of the masks of a host's ranks have a CPU in common with this one.
+fn core_sharers<'a>(own: &[u32], all: impl Iterator<Item = &'a [u32]>) -> u32 {
+    all.filter(|other| own.iter().zip(*other).any(|(own, other)| own & other != 0)).count() as u32
 }
 
 /// What must be the same on every host. Paths need not be, nor the number of threads.
@@ -106,4 +117,18 @@ fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
 /// How often each side looks at the store: less often in a large job, to spare it.
 fn poll_interval(world: u32) -> Duration {
     Duration::from_millis(u64::from(world).clamp(100, 500))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_divided_only_among_ranks_that_may_run_on_them() {
+        let sharers =
+            |masks: [[u32; 2]; 4]| core_sharers(&masks[0], masks.iter().map(|it| &it[..]));
+        assert_eq!(sharers([[0xf, 0xf]; 4]), 4);
+        assert_eq!(sharers([[0, 0xf], [0, 0xf], [0xf, 0], [0xf, 0]]), 2);
+        assert_eq!(sharers([[0, 0x3], [0, 0xc], [0x3, 0], [0xc, 0]]), 1);
+    }
 }

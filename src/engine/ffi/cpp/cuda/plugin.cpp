@@ -3,11 +3,13 @@
 #define USE_C10D_NCCL
 
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 #include <dlfcn.h>
 
+#include <cstring>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "c10d.h"
@@ -25,6 +27,12 @@ static void load_runtime_compiler() {
   }
 }
 
+// Mirrors `GpuIdentity` in cuda.rs.
+struct GpuIdentity {
+  char uuid[16];
+  int pci[3];
+};
+
 extern "C" {
 
 // Makes the GPU this thread's device, and gives the stream on which libtorch will queue work.
@@ -33,6 +41,8 @@ Error dstop_cuda_start(int index, NoteAllocation note, void** stream) {
     load_runtime_compiler();
     // Flash attention is part of libtorch, and needs nothing compiled at run time.
     at::globalContext().setSDPUseCuDNN(false);
+    // cuDNN would round fp32 convolutions to TF32, which is neither what "fp32" says nor its peak.
+    at::globalContext().setAllowTF32CuDNN(false);
     at::globalContext().lazyInitDevice(c10::DeviceType::CUDA);
     c10::cuda::set_device(index);
     *stream = c10::cuda::getCurrentCUDAStream(index).stream();
@@ -43,6 +53,14 @@ Error dstop_cuda_start(int index, NoteAllocation note, void** stream) {
       if (entry.action_ == Entry::ALLOC) note(address, size);
       if (entry.action_ == Entry::FREE_REQUESTED) note(address, -size);
     });
+  });
+}
+
+Error dstop_cuda_identity(GpuIdentity* out) {
+  return guarded([&] {
+    const auto& gpu = *at::cuda::getCurrentDeviceProperties();
+    *out = {{}, {gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID}};
+    std::memcpy(out->uuid, gpu.uuid.bytes, sizeof out->uuid);
   });
 }
 

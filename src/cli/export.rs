@@ -1,0 +1,75 @@
+//! `dstop export`: the latest weights of a live run, a run's folder or a checkpoint.
+
+use std::path::{Path, PathBuf};
+
+use clap::ValueHint;
+
+use super::print;
+use crate::failure::Failure;
+use crate::protocol::Command;
+use crate::session::client::Client;
+use crate::session::registry::Registry;
+use crate::session::wire::Ask;
+use crate::text::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A run's folder, a checkpoint, a folder of checkpoints, or the name of a live run
+    #[arg(value_hint = ValueHint::DirPath)]
+    run: PathBuf,
+    /// The folder to write
+    #[arg(value_hint = ValueHint::DirPath)]
+    dir: PathBuf,
+    /// Replace a model that is in DIR
+    #[arg(long)]
+    overwrite: bool,
+}
+
+pub fn run(args: &Args) -> Result<(), Failure> {
+    let dir = crate::config::current_dir()?.join(&args.dir);
+    let said = match live_run(&args.run)? {
+        Some(name) => {
+            let command = Command::Export { dir, overwrite: args.overwrite };
+            Client::connect(&name)?.request(&Ask::Command { ticket: 0, command })?.text
+        }
+        None => from_checkpoint(&args.run, &dir, args.overwrite)?,
+    };
+    print(&format!("{}\n", printable(&said)))
+}
+
+/// The live run that has this name or this folder. Its weights are newer than its checkpoints.
+fn live_run(run: &Path) -> Result<Option<String>, Failure> {
+    let names = Registry::open()?.names()?;
+    if let Some(name) = names.iter().find(|name| run.as_os_str() == name.as_str()) {
+        return Ok(Some(name.clone()));
+    }
+    let Ok(folder) = run.canonicalize() else { return Ok(None) };
+    let folder_of = |name: &String| {
+        Path::new(&Client::connect(name).and_then(Client::summary).ok()?.dir?).canonicalize().ok()
+    };
+    Ok(names.into_iter().find(|name| folder_of(name).is_some_and(|own| own == folder)))
+}
+
+#[cfg(not(feature = "engine"))]
+fn from_checkpoint(_run: &Path, _dir: &Path, _overwrite: bool) -> Result<String, Failure> {
+    Err(super::no_engine())
+}
+
+#[cfg(feature = "engine")]
+fn from_checkpoint(run: &Path, dir: &Path, overwrite: bool) -> Result<String, Failure> {
+    use crate::engine::{export, latest_checkpoint};
+
+    let checkpoint = latest_checkpoint(run).ok_or_else(|| {
+        let problem = match run.is_dir() {
+            true => "holds no checkpoint (a demo, a Python job and train.save = false leave none)",
+            false => "is neither a folder nor a live run",
+        };
+        let remedy = "name a run's folder, such as dstop-runs/train, or a checkpoint";
+        Failure::usage(format!("{} {problem}; {remedy}", run.display()))
+    })?;
+    let target = export::Target { dir, overwrite, own_run: None };
+    let (step, with_config) = export::from_checkpoint(&checkpoint, &target)?;
+    let lacks = if with_config { "" } else { "; the checkpoint holds no config.json or tokenizer" };
+    let (from, to) = (checkpoint.display(), dir.display());
+    Ok(format!("exported the weights of step {step} from {from} to {to}{lacks}"))
+}
