@@ -81,22 +81,19 @@ fn the_trainable_set_changes_during_a_run() {
             .collect::<crate::trained::Weights>()
     };
     run.ctl(&["pause"]).ok();
-    let (before, mut kept) = (run.snapshot(), saved());
+    let (before, kept) = (run.snapshot(), saved());
     for pattern in ["model.embed_tokens.**", "model.layers.0.**"] {
         run.ctl(&["freeze", pattern]).ok();
     }
-    kept.retain(|name, _| {
-        name.starts_with("weight/") || !(name.contains("embed") || name.contains("layers.0"))
-    });
-    assert_eq!(saved(), kept, "the others keep their optimizer state");
+    assert!(saved() == kept, "every parameter keeps its optimizer state");
     run.ctl(&["step"]).ok();
     let frozen = run.snapshot();
     assert_eq!(frozen["step"], before["step"].as_u64().unwrap() + 1);
     assert_ne!(plan(&frozen), plan(&before));
     assert_eq!(flops(&frozen, "model.layers.0")[1], 0);
-    for (name, weight) in saved().iter().filter(|(name, _)| name.starts_with("weight/")) {
+    for (name, values) in &saved() {
         assert_eq!(
-            *weight == kept[name],
+            *values == kept[name],
             name.contains("embed") || name.contains("layers.0"),
             "{name}"
         );
