@@ -19,6 +19,8 @@ def arm(socket: str) -> None:
 
 
 def _start(socket: str, version: str) -> None:
+    from contextlib import suppress
+
     try:
         if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
             raise RuntimeError(f"it needs torch 2.4 or later, and the job has {version}")
@@ -28,4 +30,6 @@ def _start(socket: str, version: str) -> None:
     except Exception as error:
         if guard := sys.modules.get(f"{__name__}.guard"):
             guard.switch.turn_off()
-        print(f"dstop: the agent could not start, and the job goes on: {error}", file=sys.stderr)
+        # Standard error may be a pipe to a supervisor that has died.
+        with suppress(OSError):
+            sys.stderr.write(f"dstop: the agent could not start, and the job goes on: {error}\n")

@@ -13,16 +13,19 @@ from typing import Any
 
 import torch
 
-from . import dispatch, figures, host, memory, timeline
+from . import dispatch, figures, host, memory, tensors
 from .backward import Backward
-from .guard import guarded, is_capturing, switch
+from .cuda_graphs import CudaGraphs
+from .guard import guarded, may_query_events, switch
 from .link import Link
 from .models import Models
 from .numerics import Numerics
 from .orders import Orders
-from .pace import Pace
+from .replicas import Replicas
 from .report import Reporter
+from .sampling import Sampler
 from .step import Step
+from .timeline import Mark, Timeline
 from .tracker import Tracker
 from .tree import KINDS
 from .updates import Updates
@@ -41,9 +44,14 @@ class Agent:
         self.updates = Updates(self.tracker, self._end_step)
         #: What libraries have told of the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
-        self._pace = Pace()
+        self._sampler = Sampler()
+        self.replicas = Replicas(self.tracker)
+        self.cuda_graphs = CudaGraphs(self.tracker, self.updates, self._sampler.restart)
+        self._devices = self.tracker.devices
         self._kernels: dispatch.Kernels | None = None
-        self._device = torch.device("cpu")
+        #: The devices and the precision that the supervisor last heard of.
+        self._described: list[torch.device] = []
+        self._precision: str | None = None
         self._peers: tuple[Reporter, Orders] | None = None
         #: Finished steps whose figures the device has yet to deliver.
         self._unread: deque[Step] = deque()
@@ -53,18 +61,17 @@ class Agent:
         os.register_at_fork(after_in_child=self._forked)
 
     def _before_call(self) -> None:
-        if self._kernels is None:
-            self._wake()
+        self.wake()
         self.updates.after_update_by_hand()
         step = self.tracker.step
         if step.memory is not None and step.memory.base is None:
             step.memory.base = sum(self._held().values())
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        if self._kernels is not None:
+            return
         self._kernels = dispatch.Kernels(self.tracker)
-        self._device = host.device_of(self.models.nodes)
-        if self._device.type not in ("cpu", "cuda"):
-            self.models.set_hooks(False, "time", "**")
+        self._devices.update()
         self._first_step = host.steps_done_before(self._socket) + 1
         self._begin_step(self._first_step)
         leave = guarded(self._leave)
@@ -75,7 +82,10 @@ class Agent:
     def connect(self) -> tuple[Reporter, Orders] | None:
         """Waits for the first backward pass: only then is this a rank, and its number certain."""
         if self._peers is None:
-            kinds = [k for k in KINDS if k != "time" or self._device.type in ("cpu", "cuda")]
+            kinds = list(KINDS)
+            if self._devices.all[0].type not in ("cpu", "cuda"):
+                kinds.remove("time")
+                self.models.set_hooks(False, "time", "**")
             hello = host.hello(kinds)
             try:
                 link = Link(self._socket, hello, self._activity)
@@ -111,109 +121,127 @@ class Agent:
         if self._peers is not None:
             self._peers[0].structure(self.updates.optimizers, hooks_changed=True)
 
-    def _begin_step(self, number: int, began: int | None = None) -> None:
+    def _begin_step(self, number: int, after: Mark | None = None) -> None:
         tracker, kinds = self.tracker, self.models.kinds
-        sampled, detailed = self._pace.choose(number)
-        step = tracker.step = Step(number, began)
-        step.is_traced = self._peers is not None and number <= self._peers[1].trace_until
-        tracker.routine.begin_step(step, "flops" in kinds, sampled or step.is_traced)
-        if sampled or step.is_traced:
-            step.follows, step.stride = bool(kinds), self._pace.stride
+        sampled, detailed = self._sampler.choose(number)
+        traced = self._peers is not None and number <= self._peers[1].trace_until
+        sampled |= traced
+        if self._kernels is not None:
+            self._kernels.see_allocations("memory" in kinds)
+        step = tracker.step = Step(number, Timeline(self._devices, sampled, after))
+        step.is_sampled, step.is_traced = sampled, traced
+        tracker.routine.begin_step(step, "flops" in kinds, sampled)
+        if sampled:
+            step.follows, step.stride = bool(kinds), self._sampler.stride
             step.times_modules = "time" in kinds
-            step.timeline = timeline.Timeline(self._device)
             step.memory = memory.Memory() if "memory" in kinds else None
             step.numerics = Numerics() if "numerics" in kinds else None
             step.shapes = {} if detailed and kinds else None
-        if self._kernels is not None:
-            self._kernels.see_allocations("memory" in kinds)
         tracker.payer = next((kind for kind in KINDS if kind in kinds), "flops")
-        tracker.move("other", None)
 
     def _end_step(self) -> None:
         tracker = self.tracker
         tracker.thread = get_ident()
-        if self._kernels is None:
-            self._wake()
+        self.wake()
         step, peers = tracker.step, self.connect()
         if peers is None or peers[0].link.lost:
             switch.turn_off()
             return
         reporter, orders = peers
         self._close(step)
-        began = step.began + step.time_ns
+        end = step.timeline.last
         regions = figures.mark_compiled(self.models.nodes, step, tracker.compiled_outside)
         tracker.compiled_outside = False
         age = step.number - self._first_step
         new_hooks = age < _CLOSE_WATCH and reporter.inventory.may_have_changed()
-        new_work = step.counts and self._pace.note_work(sum(step.flops.values()))
-        if step.timeline is not None or regions or new_hooks or new_work or reporter.is_outdated():
+        new_work = step.counts and self._sampler.note_work(sum(step.flops.values()))
+        if step.is_sampled or regions or new_hooks or new_work or reporter.is_outdated():
             reporter.structure(self.updates.optimizers)
             reporter.run(**self.run_info)
+        step.reporting_ns = perf_counter_ns() - end.host_ns
         self._report(wait=False)
-        self._set_pace(step, perf_counter_ns() - began)
+        payer = "time" if step.times_modules else tracker.payer
+        self.models.nodes[0].spent[payer] += perf_counter_ns() - end.host_ns
         # The agent's own work counts toward the next step, but one-off work and pauses do not.
-        fresh = orders.obey(step.number, lambda: self._report(wait=True))
-        if fresh:
-            self._pace.restart()
+        one_off = orders.obey(step.number, lambda: self._report(wait=True))
+        if one_off:
+            self._sampler.restart()
         if not age:
-            self._introduce(step, reporter)
-        self._begin_step(step.number + 1, None if fresh or not age else began)
+            self._introduce(reporter)
+        one_off |= self._describe_devices(step, reporter)
+        self._begin_step(step.number + 1, None if one_off else end)
 
     def _close(self, step: Step) -> None:
         tracker = self.tracker
         if step.numerics is not None:
-            tracker.measure("numerics", step.numerics.after_update)
+            tracker.run_numerics(None, step.numerics.after_update)
         if step.memory is not None:
             step.memory.close()
-        tracker.move("other", None)
-        step.time_ns = perf_counter_ns() - step.began
+        tracker.phase, tracker.owner = "other", None
+        step.timeline.mark("other", None, 0, step.overhead_ns)
+        step.copies_done = tensors.events_after_copies()
         tracker.owners.end_step()
         tracker.routine.end_step(step)
-        if step.timeline is not None:
+        if step.is_sampled:
             step.held = self._held()
-        if self._device.type == "cuda":
-            step.finished = timeline.cuda_event(self._device)
+            self._devices.update()
+            step.untimed |= self._devices.on_other_gpus
         self._unread.append(step)
 
-    def _set_pace(self, step: Step, reporting_ns: int) -> None:
-        self._pace.note_step(step.time_ns)
-        kinds = self.models.kinds
-        payer = "time" if step.times_modules else self.tracker.payer
-        self.models.nodes[0].spent[payer] += reporting_ns
-        if step.timeline is None:
-            self._plain_overhead_ns = step.overhead_ns
-        else:
-            extra = max(step.overhead_ns - self._plain_overhead_ns, 0) + reporting_ns
-            self._pace.note_sample(extra, heavy="memory" in kinds or "numerics" in kinds)
-
-    def _introduce(self, step: Step, reporter: Reporter) -> None:
+    def _introduce(self, reporter: Reporter) -> None:
         """What is best found out once the job is under way."""
-        self.tracker.step = Step(step.number + 1)
         self.tracker.detour_ns = host.detour_ns()
         if self._kernels is not None:
             self._kernels.add_heavy_ops()
-        reporter.run(precision=host.precision(self._device, step.main_type()))
-        reporter.link.send({"device": host.describe(self._device, step.main_type())})
         self.run_info.setdefault("sharding", host.sharding(self.models.nodes, self.models.wrappers))
         reporter.run(**self.run_info)
 
+    def _describe_devices(self, step: Step, reporter: Reporter) -> bool:
+        """Tells the supervisor if the devices or the precision have changed, and says whether."""
+        devices, dtype = self._devices, step.main_type()
+        moved = devices.all != self._described
+        if dtype is None and not moved:
+            return False
+        precision = devices.precision(dtype, step.convolution_share())
+        if precision == self._precision and not moved:
+            return False
+        if moved and self._described:
+            self._sampler.restart()
+        self._described, self._precision = devices.all, precision
+        reporter.run(precision=precision)
+        reporter.link.send({"placement": host.placement(devices.all[0])})
+        reporter.link.send({"device": devices.describe(dtype)})
+        return True
+
     def _report(self, wait: bool) -> None:
-        """Waiting for the device is for when the job is paused or over, and even then is brief."""
-        if self._peers is None or is_capturing():
+        """Waiting for the device is for a job that is paused or over, and lasts while it works."""
+        if self._peers is None or not may_query_events():
             return
-        reporter, orders = self._peers
         deadline = monotonic() + _DEVICE_PATIENCE_S
         while self._unread:
             if self._unread[0].is_readable():
-                step = self._unread.popleft()
-                reporter.step(step)
-                orders.reported(step.number)
+                self._report_step(self._unread.popleft(), *self._peers)
+                deadline = monotonic() + _DEVICE_PATIENCE_S
             elif wait and monotonic() < deadline:
                 sleep(0.005)
             else:
                 break
         if wait:
-            reporter.counts()
+            self._peers[0].counts()
+
+    def _report_step(self, step: Step, reporter: Reporter, orders: Orders) -> None:
+        began = perf_counter_ns()
+        reporter.step(step)
+        orders.reported(step.number)
+        if step.is_sampled:
+            cost = max(step.overhead_ns - self._plain_overhead_ns, 0) + step.gpu_overhead_ns()
+            cost += step.reporting_ns + perf_counter_ns() - began
+            kinds = self.models.kinds
+            self._sampler.note_sample(cost, heavy="memory" in kinds or "numerics" in kinds)
+        else:
+            self._plain_overhead_ns = step.overhead_ns
+        if step.number > self._first_step:  # The first step is a warm-up.
+            self._sampler.note_step(sum(step.timeline.phases().values()))
 
     def _leave(self) -> None:
         self.updates.after_update_by_hand()
@@ -225,7 +253,7 @@ class Agent:
 
     def _turned_off(self, reason: str | None) -> None:
         dispatch.intercept(False)
-        self.tracker.step = Step(self.tracker.step.number)
+        self.tracker.step = Step(self.tracker.step.number, self.tracker.step.timeline)
         self._unread.clear()
         with suppress(Exception):
             if self._kernels is not None:

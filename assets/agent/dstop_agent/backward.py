@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 import torch
 
-from . import dispatch
+from . import dispatch, graph
 from .graph import Owners
-from .guard import guarded, is_traced
+from .guard import guarded
 from .tracker import Place, Tracker
 from .tree import Node
 
@@ -29,11 +28,17 @@ class Backward:
         #: The loss of the next pass and its weight in the step, if a library is about to scale it.
         self.announced: tuple[Any, float | None] | None = None
         self._on_handover = guarded(self._hand_over)
+        self._on_derivative = guarded(self._tag_derivative)
         self._on_last_node = guarded(lambda: tracker.move("reduce", None))
 
-    def begin(self, outputs: Any, builds_graph: bool, accumulates: bool) -> Running | None:
+    def begin(
+        self, outputs: Any, gradients: Any, builds_graph: bool, accumulates: bool
+    ) -> Running | None:
         tracker, step = self._tracker, self._tracker.step
-        if not tracker.is_ours() or is_traced():
+        if not tracker.is_ours() or tracker.is_only_recording():
+            return None
+        if tracker.passes and step.is_replicated:
+            self._begin_inside_replica(outputs)
             return None
         began = perf_counter_ns()
         place, owners, outermost = tracker.place(), tracker.owners, not tracker.passes
@@ -43,6 +48,7 @@ class Backward:
         elif accumulates:
             step.note_loss(*(self.announced or (outputs[0] if len(outputs) == 1 else None,)))
             self.announced = None
+            tracker.devices.note_loss(next(iter(outputs), None))
             if step.memory is not None:
                 step.memory.begin_backward(tracker.models.nodes)
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
@@ -50,15 +56,16 @@ class Backward:
             tracker.routine.backward(step, owners, outputs, builds_graph)
         tracker.move("backward", None)
         handles = []
-        if step.times_modules or (builds_graph and step.follows):
-            for node, owner in owners.handovers(outputs):
-                handles.append(node.register_prehook(functools.partial(self._on_handover, owner)))
-            tracker.charge(tracker.models.nodes[0], "time", began)
-        if outermost and step.timeline is not None and self._reduces_at_the_end():
+        if step.times_modules:
+            handles += self._hook_handovers(owners, outputs)
+            began = tracker.charge(tracker.models.nodes[0], "time", began)
+        if builds_graph and step.follows:
+            handles += self._hook_derivatives(owners, [*outputs, *gradients])
+            tracker.charge(tracker.models.nodes[0], tracker.payer, began)
+        if outermost and self._reduces_at_the_end():
             self._mark_last_node(outputs, handles)
         tracker.passes.append((owners, builds_graph))
         tracker.owners, tracker.here = Owners(), None
-        tracker.watching &= step.follows
         dispatch.intercept(tracker.watching and (step.counts or step.memory is not None))
         return Running(place, owners, handles, outermost and accumulates)
 
@@ -71,17 +78,46 @@ class Backward:
         tracker.restore(running.place)
         for handle in running.handles:
             handle.remove()
-        if running.handles:
+        if running.handles and tracker.step.follows:
             tracker.charge(tracker.models.nodes[0], "time", began)
+
+    def _begin_inside_replica(self, outputs: Any) -> None:
+        """Reentrant checkpoints begin such passes on several threads, so they share no state."""
+        tracker = self._tracker
+        owner = tracker.backward_owner()
+        for node in graph.untagged_in_replica(outputs):
+            graph.tags.set_owner(node, owner)
+        if tracker.step.times_modules:
+            self._hook_handovers(tracker.passes[-1][0], outputs)
+
+    def _hook_handovers(self, owners: Owners, outputs: Any) -> list[Any]:
+        return [
+            node.register_prehook(functools.partial(self._on_handover, owner))
+            for node, owner in owners.handovers(outputs)
+        ]
 
     def _hand_over(self, owner: Node | None, gradients: Any) -> None:
         tracker = self._tracker
         began = perf_counter_ns()
-        tracker.move("backward", owner)
-        if tracker.passes and tracker.passes[-1][1] and get_ident() == tracker.thread:
-            # The nodes of a second derivative belong to the module of the first.
-            tracker.passes[-1][0].from_now(owner)
+        if tracker.is_on_timed_device():
+            tracker.move("backward", owner)
         tracker.charge(owner, "time", began - tracker.detour_ns // 2)
+
+    def _hook_derivatives(self, owners: Owners, tensors: list[Any]) -> list[Any]:
+        """The nodes of a second derivative belong to the module of the first."""
+        handles = []
+        for node in graph.nodes_behind(tensors):
+            # With every old node tagged, an untagged one is known to be new.
+            graph.tags.set_owner(node, owner := owners.of_node(node))
+            handles.append(node.register_hook(functools.partial(self._on_derivative, owner)))
+        return handles
+
+    def _tag_derivative(self, owner: Node | None, results: Any, gradients: Any) -> None:
+        tracker = self._tracker
+        began = perf_counter_ns()
+        for node in graph.untagged(results):
+            graph.tags.set_owner(node, owner)
+        tracker.charge(owner, tracker.payer, began - tracker.detour_ns // 2)
 
     def _reduces_at_the_end(self) -> bool:
         return "DistributedDataParallel" in self._tracker.models.wrappers

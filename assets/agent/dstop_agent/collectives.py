@@ -33,10 +33,10 @@ def install(tracker: Tracker) -> None:
             return None
         step, earlier = tracker.step, (operation, tracker.phase, tracker.owner)
         tracker.waiting = operation[0]
-        if step.timeline is not None:
-            owner = tracker.owner or tracker.models.nodes[0]
+        owner = tracker.owner or tracker.models.nodes[0]
+        if step.is_sampled:
             step.bytes_moved[owner] += max(map(_size, args), default=0)
-            tracker.move(operation[1], owner)
+        tracker.move(operation[1], owner)
         return earlier
 
     def end(earlier: Any, work: Any) -> None:

@@ -29,6 +29,7 @@ _RERUNNING = [
     _C._dispatch_key_parse(name)
     for name in ("AutocastCPU", "AutocastCUDA", "FuncTorchDynamicLayerBackMode")
 ]
+_ATTENTION = "scaled_dot_product_attention"
 _HEAVY_CUSTOM = re.compile("attn|attention|gemm|matmul|conv|scan")
 _NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
 
@@ -45,7 +46,7 @@ class Observer(Protocol):
         self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
     ) -> None: ...
 
-    def other_op(self, result: Any) -> None: ...
+    def new_tensors(self, result: Any) -> None: ...
 
 
 class Kernels:
@@ -59,21 +60,23 @@ class Kernels:
         self._fallthrough.fallback_fallthrough()
         self._heavy: dict[str, Any] = {}
         self._allocating: Any = None
+        self._attention = _library("aten")
+        self._attention.impl(_ATTENTION, _attention_kernel(), _KEY_NAME, with_keyset=True)
         self.add_heavy_ops()
 
     def add_heavy_ops(self) -> None:
         """Again takes in the operations that libraries have defined since."""
         for name in _C._dispatch_get_all_op_names():
             space, _, rest = name.partition("::")
-            short, _, overload = rest.partition(".")
+            short = rest.partition(".")[0]
             if space == "aten":
-                formula = None if "out" in overload else flops.FORMULAS.get(short)
+                formula = flops.FORMULAS.get(short)
             else:
                 custom = name in torch._library.custom_ops.OPDEFS and _HEAVY_CUSTOM.search(name)
                 formula, short = flops.uncounted if custom else None, name
             if formula and name not in self._heavy and not _is_composite(name):
                 library = self._heavy[name] = _library(space)
-                kernel = self._heavy_kernel(_operator(name), short, formula)
+                kernel = self._heavy_kernel(_operator(name), short, formula, _allocates(name))
                 library.impl(rest, kernel, _KEY_NAME, with_keyset=True)
 
     def see_allocations(self, on: bool) -> None:
@@ -88,8 +91,10 @@ class Kernels:
                     kernel = self._allocating_kernel(_operator(name))
                     self._allocating.impl(name.partition("::")[2], kernel, _KEY_NAME)
 
-    def _heavy_kernel(self, operator: Any, name: str, formula: Formula) -> Callable[..., Any]:
-        go_on, observe = operator._handle.redispatch_boxed, self._observer.heavy_op
+    def _heavy_kernel(
+        self, operator: Any, name: str, formula: Formula, allocates: bool
+    ) -> Callable[..., Any]:
+        go_on, observer = operator._handle.redispatch_boxed, self._observer
 
         @shielded
         def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +105,9 @@ class Kernels:
                 began = perf_counter_ns()
                 result = go_on(keys & _BELOW, *args, **kwargs)
                 try:
-                    observe(name, formula, args, result, began)
+                    observer.heavy_op(name, formula, args, result, began)
+                    if allocates:
+                        observer.new_tensors(result)
                 except Exception as error:
                     fail(error)
                 return result
@@ -111,7 +118,7 @@ class Kernels:
 
     def _allocating_kernel(self, operator: Any) -> Callable[..., Any]:
         # Unlike a redispatch, a fresh call accepts the plain numbers that stand for tensors here.
-        call, observe = operator._op, self._observer.other_op
+        call, observe = operator._op, self._observer.new_tensors
 
         @shielded
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -128,6 +135,21 @@ class Kernels:
                 intercept(switch.on)
 
         return kernel
+
+
+def _attention_kernel() -> Callable[..., Any]:
+    """Notes the size of the heads as the job gave them, before torch pads them for a kernel."""
+    go_on = _operator(f"aten::{_ATTENTION}")._handle.redispatch_boxed
+
+    @shielded
+    def kernel(keys: Any, query: Any, /, *args: Any, **kwargs: Any) -> Any:
+        flops.attention_call.query = query
+        try:
+            return go_on(keys & _BELOW, query, *args, **kwargs)
+        finally:
+            flops.attention_call.query = None
+
+    return kernel
 
 
 def _library(space: str) -> Any:

@@ -54,6 +54,7 @@ def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dic
     hidden = {below for node in tops for below in node.walk() if below is not node}
     hidden.update(node for node in regions if not node.ever_called)
     blind = hidden.union(regions, *(node.chain for node in regions if _has_weights(node)))
+    blind |= step.uncountable
     flops = _inclusive(nodes, ((n, _COLUMN[p], count) for (n, _, p), count in step.flops.items()))
     owned = [stretch for stretch in stretches if stretch.node is not None]
     times = _inclusive(
@@ -68,8 +69,9 @@ def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dic
     for node in nodes:
         row: dict[str, Any] = {"module": node.index}
         if node.hooks and step.follows and node not in hidden:
-            row["calls"] = step.calls.get(node, 0)
-            if step.times_modules and "time" in node.hooks:
+            if node in step.calls or node not in step.uncountable:
+                row["calls"] = step.calls.get(node, 0)
+            if step.times_modules and "time" in node.hooks and node not in step.untimed:
                 row["time_ns"] = dict(zip(PASSES, times[node.index]))
         if step.counts and "flops" in node.hooks and node not in blind:
             row["flops"] = dict(zip(PASSES, flops[node.index]))
@@ -88,7 +90,7 @@ def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dic
 def details(nodes: list[Node], step: Step) -> list[dict[str, Any]]:
     """`ModuleDetail`s. A module with no hook gives its operations to the nearest one above."""
     ops: dict[Node | None, dict[tuple[str, str], dict[str, Any]]] = {}
-    on_host = step.timeline is not None and not step.timeline.on_cuda
+    on_host = step.timeline.last.gpu is None
     for key, calls in step.op_calls.items():
         node, name, phase = key
         owner = next((above for above in reversed(node.chain) if above.hooks), None)

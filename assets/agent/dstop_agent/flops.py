@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import math
+import threading
 from typing import TYPE_CHECKING, Any, Callable
+
+from .graph import running_node, tags
 
 if TYPE_CHECKING:
     #: From an operation's arguments and its result; `None` where the shapes do not tell.
     Formula = Callable[[tuple[Any, ...], Any], int | None]
+
+_HEAD_PADDING = "dstop.head_padding"
+
+
+class _AttentionCall(threading.local):
+    #: That of the `scaled_dot_product_attention` under way in this thread.
+    query: Any = None
+
+
+attention_call = _AttentionCall()
 
 
 def _product(first: int) -> Formula:
@@ -51,15 +64,27 @@ def _convolution_backward(args: tuple[Any, ...], result: Any) -> int:
     return gradients * _sliding(args[1], args[2], args[0], transposed=args[7])
 
 
-def _attention(first: int, times: int) -> Formula:
-    def formula(args: tuple[Any, ...], result: Any) -> int | None:
-        query, key, value = args[first : first + 3]
-        if query.is_nested:
-            return None
-        *rows, depth = query.shape
-        return int(times * 2 * math.prod(rows) * key.shape[-2] * (depth + value.shape[-1]))
+def _attention(args: tuple[Any, ...], result: Any) -> int | None:
+    """Flash attention pads heads to a multiple of 8, which is no work that the model asked for."""
+    query, asked = args[0], attention_call.query
+    if query.is_nested:
+        return None
+    padding = 0 if asked is None else query.shape[-1] - asked.shape[-1]
+    if padding and result[0].grad_fn is not None:
+        tags.set(result[0].grad_fn, _HEAD_PADDING, padding)
+    return _attention_products(query, args[1], args[2], padding)
 
-    return formula
+
+def _attention_backward(args: tuple[Any, ...], result: Any) -> int | None:
+    if args[1].is_nested:
+        return None
+    padding = tags.get(running_node(), _HEAD_PADDING, 0)
+    return 2 * _attention_products(args[1], args[2], args[3], padding)
+
+
+def _attention_products(query: Any, key: Any, value: Any, padding: int) -> int:
+    *rows, depth = query.shape
+    return int(2 * math.prod(rows) * key.shape[-2] * (depth + value.shape[-1] - 2 * padding))
 
 
 def _lstm(times: int) -> Formula:
@@ -95,7 +120,7 @@ _WITHOUT_FORMULA = """
     linalg_solve_triangular linalg_matrix_exp
 """
 
-#: By the operation's name in `aten`. Only the outermost of nested ones is counted.
+#: By the operation's name in `aten`, for all its overloads. Of nested ones the outermost counts.
 FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(["mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"], _product(0)),
     **dict.fromkeys(["addmm", "addmm_", "_addmm_activation"], _product(1)),
@@ -108,9 +133,9 @@ FORMULAS: dict[str, Formula] = {
     "convolution_backward": _convolution_backward,
     "mkldnn_rnn_layer": _lstm(1),
     "mkldnn_rnn_layer_backward": _lstm(2),
-    "_scaled_dot_product_attention_math_for_mps": _attention(0, 1),
-    **dict.fromkeys(_FUSED_ATTENTION, _attention(0, 1)),
-    **{f"{name}_backward": _attention(1, 2) for name in _FUSED_ATTENTION},
+    "_scaled_dot_product_attention_math_for_mps": _attention,
+    **dict.fromkeys(_FUSED_ATTENTION, _attention),
+    **{f"{name}_backward": _attention_backward for name in _FUSED_ATTENTION},
     **dict.fromkeys(_WITHOUT_FORMULA.split(), uncounted),
 }
 

@@ -2,12 +2,15 @@
 
 Autograd numbers its nodes as it makes them, so a node belongs to the module that was running when
 the counter passed its number. Backward runs them from the highest number down.
+
+Each thread has a counter of its own. So the nodes that other threads make, for a second derivative
+or in `nn.DataParallel`, carry their owner as a tag.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
@@ -20,6 +23,58 @@ running_node: Callable[[], Any] = torch._C._current_autograd_node
 #: That of the nodes that only store a parameter's gradient.
 _UNNUMBERED = 2**64 - 1
 _KEPT = 500_000
+_OWNER = "dstop.owner"
+
+
+class Tags:
+    """Notes in the metadata of autograd's nodes, which is freed with them."""
+
+    def __init__(self) -> None:
+        #: Most jobs need no tag, and then none is looked for.
+        self.count = 0
+
+    def set(self, node: Any, name: str, value: object) -> None:
+        node.metadata[name] = value
+        self.count += 1
+
+    def get(self, node: Any, name: str, default: Any) -> Any:
+        return node.metadata.get(name, default) if self.count and node is not None else default
+
+    def set_owner(self, node: Any, owner: Node | None) -> None:
+        self.set(node, _OWNER, owner)
+
+    def has_owner(self, node: Any) -> bool:
+        return bool(self.count) and _OWNER in node.metadata
+
+
+tags = Tags()
+
+
+def nodes_behind(
+    outputs: Iterable[Any], stop_at: Callable[[Any], bool] | None = None
+) -> Iterator[Any]:
+    """The numbered nodes that a backward pass from these tensors can reach."""
+    seen = {None, *(getattr(output, "grad_fn", None) for output in outputs)}
+    pending = [node for node in seen if node is not None]
+    while pending:
+        node = pending.pop()
+        if node._sequence_nr() != _UNNUMBERED and not (stop_at and stop_at(node)):
+            yield node
+            for earlier, _ in node.next_functions:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    pending.append(earlier)
+
+
+def untagged(outputs: Iterable[Any]) -> Iterator[Any]:
+    """The nodes that lead to these tensors, back to those with an owner's tag."""
+    return nodes_behind(outputs, tags.has_owner)
+
+
+def untagged_in_replica(outputs: Iterable[Any]) -> Iterator[Any]:
+    """Also stops at the nodes by which `nn.DataParallel` gave a copy its inputs and weights."""
+    sources = ("ScatterBackward", "BroadcastBackward")
+    return nodes_behind(outputs, lambda n: type(n).__name__ in sources or tags.has_owner(n))
 
 
 class Owners:
@@ -42,6 +97,11 @@ class Owners:
 
     def of(self, number: int) -> Node | None:
         return self._owners[bisect_right(self._starts, number) - 1] or self.outside
+
+    def of_node(self, node: Any) -> Node | None:
+        if tags.has_owner(node):
+            return node.metadata[_OWNER]  # type: ignore[no-any-return]
+        return self.of(node._sequence_nr())
 
     def since(self, number: int) -> tuple[list[int], list[Node | None]]:
         """The owners from that number on, with their starts counted from it."""
@@ -69,19 +129,12 @@ class Owners:
         del self._starts[1:count], self._owners[1:count]
 
     def handovers(self, outputs: Iterable[Any]) -> list[tuple[Any, Node | None]]:
-        """The nodes at which backward from these tensors passes to another module, in order."""
-        pending = [getattr(output, "grad_fn", None) for output in outputs]
-        seen = {None, *pending}
-        numbered = []
-        while pending:
-            node = pending.pop()
-            if node is not None and (number := node._sequence_nr()) != _UNNUMBERED:
-                numbered.append((number, node))
-                for earlier, _ in node.next_functions:
-                    if earlier not in seen:
-                        seen.add(earlier)
-                        pending.append(earlier)
-        numbered.sort(key=lambda pair: -pair[0])
+        """The nodes at which backward from these tensors may pass to another module."""
+        nodes = list(nodes_behind(outputs))
+        if tags.count and any(map(tags.has_owner, nodes)):
+            # The numbers of several threads do not tell in which order their nodes will run.
+            return [(node, self.of_node(node)) for node in nodes]
+        numbered = sorted(((n._sequence_nr(), n) for n in nodes), key=lambda pair: -pair[0])
         found: list[tuple[Any, Node | None]] = []
         for number, node in numbered:
             owner = self.of(number)

@@ -108,8 +108,16 @@ def is_traced() -> bool:
         torch._guards.TracingContext.try_get() is not None
         or torch._C._get_tracing_state() is not None
         or torch.compiler.is_compiling()
-        or is_capturing()
     )
+
+
+#: The ids of the CUDA graphs that any thread is capturing.
+graphs_in_capture: set[int] = set()
+
+
+def may_query_events() -> bool:
+    """Asking after an event breaks a capture, even that of another thread."""
+    return not (graphs_in_capture or is_capturing())
 
 
 def is_capturing() -> bool:

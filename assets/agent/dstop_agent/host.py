@@ -17,7 +17,6 @@ from . import dispatch
 from .tree import Node
 
 PROTOCOL_VERSION = 1
-_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate")
 
 
@@ -58,33 +57,25 @@ def hello(kinds: list[str]) -> dict[str, Any]:
     }
 
 
-def device_of(nodes: list[Node]) -> torch.device:
-    devices = {p.device for node in nodes for p in node.own_parameters() if not p.is_meta}
-    if accelerators := [device for device in devices if device.type != "cpu"]:
-        return min(accelerators, key=str)  # type: ignore[no-any-return]
-    if torch.cuda.is_initialized() and rank_and_world()[1] > 1:  # weights that are offloaded
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def placement(device: torch.device) -> dict[str, Any]:
+    """The protocol's `Placement`."""
+    backends = {}
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        # For example `cpu:gloo,cuda:nccl`.
+        for pair in str(torch.distributed.get_backend_config()).split(","):
+            kind, _, backend = pair.partition(":")
+            backends[kind] = backend
+    return {
+        "backend": backends.get(device.type),
+        "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES"),
+    }
 
 
-def precision(device: torch.device, dtype: torch.dtype | None) -> str | None:
-    if dtype is torch.float32 and device.type == "cuda":
-        matmul = torch.backends.cuda.matmul
-        # Where the newer setting exists, reading the older one can raise.
-        newer = getattr(matmul, "fp32_precision", None)
-        if newer == "tf32" or (newer is None and matmul.allow_tf32):
-            return "tf32"
-    return _PRECISIONS.get(str(dtype).rpartition(".")[2])
-
-
-def describe(device: torch.device, dtype: torch.dtype | None) -> dict[str, Any]:
-    """The protocol's `Device`. A CPU's peak is that of a product in the job's own type."""
-    if device.type != "cpu":
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        return {"id": str(device), "name": name}
+def describe_cpu(dtype: torch.dtype) -> dict[str, Any]:
+    """The protocol's `Device`. Its peak is that of a product in the job's own type."""
     size = 384
     with _by_ourselves():
-        square = torch.ones(size, size, dtype=dtype or torch.float32, device=device)
+        square = torch.ones(size, size, dtype=dtype, device="cpu")
         fastest = _fastest(lambda: torch.mm(square, square), 20)
     return {
         "id": "cpu",

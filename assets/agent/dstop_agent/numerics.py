@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor
@@ -34,6 +35,36 @@ def _unseen() -> Iterator[None]:
         dispatch.intercept(was)
 
 
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only the GPU's allocator has an exception of its own."""
+    said = "can't allocate memory" in str(error) or "out of memory" in str(error)
+    return said or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
+def _has_room(weights: list[Tensor]) -> bool:
+    """The copy must fit twice beside all that the job's allocator holds for its own next peak."""
+    needed: Counter[torch.device] = Counter()
+    for weight in weights:
+        needed[weight.device] += weight.nbytes
+    fits = (2 * size <= _free_bytes(d) for d, size in needed.items() if d.type == "cuda")
+    return sum(needed.values()) <= _LARGEST_COPY and all(fits)
+
+
+def _free_bytes(gpu: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(gpu)
+    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda gpu: 1)(gpu)
+    return int(min(free, fraction * total - torch.cuda.memory_reserved(gpu)))
+
+
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Flat, without ever copying the whole of a tensor that is not contiguous."""
+    if tensor.numel() <= _PIECE or tensor.is_contiguous():
+        yield from tensor.reshape(-1).split(_PIECE)
+    else:
+        for half in tensor.chunk(2, tensor.shape.index(max(tensor.shape))):
+            yield from _pieces(half)
+
+
 def _summary(values: Tensor) -> Tensor:
     """Finite count, zeros, largest magnitude, scaled mean and variance, and the histogram."""
     finite = values.isfinite()
@@ -58,18 +89,16 @@ class _Values:
     def __init__(self) -> None:
         self._count = 0
         self._pieces: list[Tensor] = []
+        self.is_partial = False
 
-    def add(self, tensor: Tensor | None) -> None:
-        if tensor is None or not tensors.is_dense(tensor) or tensor.element_size() < 2:
-            return
-        with _unseen():
-            for piece in tensor.detach().reshape(-1).split(_PIECE) if tensor.numel() else ():
-                if (summary := tensors.to_host(_summary(piece))) is not None:
-                    self._count += len(piece)
-                    self._pieces.append(summary)
+    def add(self, tensor: Tensor) -> None:
+        for piece in _pieces(tensor.detach()):
+            if (summary := tensors.to_host(_summary(piece))) is not None:
+                self._count += len(piece)
+                self._pieces.append(summary)
 
     def read(self) -> dict[str, Any] | None:
-        if not self._pieces:
+        if self.is_partial or not self._pieces:
             return None
         rows = [piece.tolist() for piece in self._pieces]
         finite = sum(row[0] for row in rows)
@@ -95,22 +124,45 @@ class Numerics:
     def __init__(self) -> None:
         self.outputs: dict[Node, _Values] = {}
         self.gradients: dict[Node, _Values] = {}
-        #: By parameter: each norm of this rank's share.
-        self._norms: dict[int, dict[str, Tensor | None]] = {}
+        #: By name and parameter: the norm of this rank's share.
+        self._norms: dict[str, dict[int, Tensor | None]] = {}
         self._shared_by: dict[int, int] = {}
         self._before: list[tuple[int, Tensor, Tensor]] = []
         self._without_gradient: list[tuple[int, Tensor]] = []
         self._members: dict[Node, list[int]] = {}
+        self.lacked_memory = False
+        #: A failed allocation waits for the GPU, so none as large is tried again in this step.
+        self._too_large = math.inf
+
+    def _attempt(self, size: int, work: Callable[..., object], *args: Any) -> bool:
+        """Says whether there was memory for the work, which needs room for `size` values."""
+        if size >= self._too_large:
+            return False
+        try:
+            with _unseen():
+                work(*args)
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            self.lacked_memory, self._too_large = True, size
+            return False
+        return True
+
+    def _add(self, values: _Values, tensor: Tensor | None) -> None:
+        if tensor is None or not tensors.is_dense(tensor) or tensor.element_size() < 2:
+            return
+        if tensor.numel() and not self._attempt(min(tensor.numel(), _PIECE), values.add, tensor):
+            values.is_partial = True
 
     def add_output(self, node: Node, output: Any) -> Tensor | None:
         """Returns the tensor measured: the first floating one, and the loss only if alone."""
         found = [t for t in tensors.within(output) if t.is_floating_point()]
         tensor = next((t for t in found if t.dim()), found[0] if found else None)
-        self.outputs.setdefault(node, _Values()).add(tensor)
+        self._add(self.outputs.setdefault(node, _Values()), tensor)
         return tensor
 
     def add_gradient(self, node: Node, gradient: Tensor | None) -> None:
-        self.gradients.setdefault(node, _Values()).add(gradient)
+        self._add(self.gradients.setdefault(node, _Values()), gradient)
 
     def first_non_finite(self) -> Node | None:
         summaries = ((node, values.read()) for node, values in self.outputs.items())
@@ -123,35 +175,44 @@ class Numerics:
         below = tree.parameters_below(nodes)
         self._members = {n: list(below[n.index]) for n in nodes if "numerics" in n.hooks}
         wanted = {key: below[0][key] for keys in self._members.values() for key in keys}
-        shares = {key: tensors.local(parameter) for key, parameter in wanted.items()}
-        can_copy = sum(t.nbytes for t in shares.values() if t is not None) <= _LARGEST_COPY
-        with _unseen():
-            for key, parameter in wanted.items():
-                if (weight := shares[key]) is None or not weight.is_floating_point():
-                    continue
+        weights = {}
+        for key, parameter in wanted.items():
+            if (weight := tensors.local(parameter)) is not None and weight.is_floating_point():
+                weights[key] = weight
                 self._shared_by[key] = _copies(parameter, world)
-                self._norms[key] = {"weight_norm": _norm(weight)}
                 self._without_gradient.append((key, parameter))
-                if can_copy:
-                    self._before.append((key, parameter, weight.detach().clone()))
+        self._take_norms("weight_norm", weights.items())
         if has_gradients:
             self._take_gradients()
+        if _has_room(list(weights.values())) and not self._attempt(0, self._copy, weights, wanted):
+            self._before = []
+
+    def _copy(self, weights: dict[int, Tensor], parameters: dict[int, Any]) -> None:
+        for key, weight in weights.items():
+            self._before.append((key, parameters[key], weight.detach().clone()))
+
+    def _take_norms(self, name: str, shares: Iterable[tuple[int, Tensor]]) -> None:
+        """Takes all or none, since the norm of some of a module's parameters is not its own."""
+        norms: dict[int, Tensor | None] = {}
+        if self._attempt(0, norms.update, ((key, _norm(share)) for key, share in shares)):
+            self._norms[name] = norms
 
     def _take_gradients(self) -> None:
-        with _unseen():
-            for key, parameter in self._without_gradient:
-                if (gradient := tensors.local(parameter.grad)) is not None:
-                    self._norms[key]["grad_norm"] = _norm(gradient)
-        self._without_gradient = []
+        if self._without_gradient:
+            found = [(key, tensors.local(p.grad)) for key, p in self._without_gradient]
+            self._without_gradient = []
+            self._take_norms("grad_norm", [(key, g) for key, g in found if g is not None])
 
     def after_update(self) -> None:
         self._take_gradients()
-        with _unseen():
-            for key, parameter, before in self._before:
-                after = tensors.local(parameter)
-                if after is not None and after.shape == before.shape:
-                    self._norms[key]["update_norm"] = _norm(before.sub_(after))
+        pairs = [(key, old, tensors.local(parameter)) for key, parameter, old in self._before]
         self._before = []
+        changes = (
+            (key, old.sub_(new))
+            for key, old, new in pairs
+            if new is not None and (new.shape, new.device) == (old.shape, old.device)
+        )
+        self._take_norms("update_norm", changes)
 
     def read(self, node: Node) -> dict[str, Any]:
         row: dict[str, Any] = {
@@ -162,7 +223,7 @@ class Numerics:
             terms = [
                 norm.item() / self._shared_by[key] ** 0.5
                 for key in self._members.get(node, ())
-                if (norm := self._norms.get(key, {}).get(name)) is not None
+                if (norm := self._norms.get(name, {}).get(key)) is not None
             ]
             row[name] = real(math.hypot(*terms)) if terms else None
         return row

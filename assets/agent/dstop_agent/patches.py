@@ -29,6 +29,8 @@ def install(agent: Agent) -> None:
     _backward(agent)
     _updates(agent)
     _data(agent)
+    agent.replicas.install()
+    agent.cuda_graphs.install(agent.wake)
     collectives.install(agent.tracker)
     libraries.install(agent)
     after_import("torch._dynamo.eval_frame", guarded(lambda module: _compiled(agent, module)))
@@ -36,15 +38,17 @@ def install(agent: Agent) -> None:
 
 def _module_calls(agent: Agent) -> None:
     """Written out, not made by `around`: it runs for every module in every step."""
-    tracker, call = agent.tracker, torch.nn.Module.__call__
+    tracker, replicas, call = agent.tracker, agent.replicas, torch.nn.Module.__call__
 
     @functools.wraps(call)
     def watched_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not (tracker.watching and switch.on):
             return call(self, *args, **kwargs)
         entered = output = None
+        is_copy = tracker.step.is_replicated and "_is_replica" in self.__dict__
+        follower: Any = replicas if is_copy else tracker
         try:
-            entered = tracker.enter(self, args, kwargs)
+            entered = follower.enter(self, args, kwargs)
         except Exception as error:
             fail(error)
         if entered is None:
@@ -55,7 +59,7 @@ def _module_calls(agent: Agent) -> None:
         finally:
             try:
                 if switch.on:
-                    tracker.leave(entered, output)
+                    follower.leave(entered, output)
             except Exception as error:
                 fail(error)
 
@@ -66,7 +70,9 @@ def _backward(agent: Agent) -> None:
     def begin(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not agent.tracker.is_ours() or agent.connect() is None:
             return None
-        return agent.backward.begin(outputs, args[2], kwargs.get("accumulate_grad", False))
+        gradients, _, builds_graph = args[:3]
+        accumulates = kwargs.get("accumulate_grad", False)
+        return agent.backward.begin(outputs, gradients, builds_graph, accumulates)
 
     def end(running: Any, result: Any) -> None:
         agent.backward.end(running)
@@ -100,22 +106,26 @@ def _updates(agent: Agent) -> None:
         if hasattr(torch.nn.utils, name):
             around(torch.nn.utils, name, begin_clipping, end_clipping)
     around(torch.amp.GradScaler, "scale", scaling)
-    around(torch.amp.GradScaler, "update", lambda *args, **kwargs: updates.after_scaler())
+    around(torch.amp.GradScaler, "step", updates.before_scaler, updates.after_scaler)
 
 
 def _data(agent: Agent) -> None:
     tracker = agent.tracker
 
-    def begin(iterator: Any) -> Place | None:
-        if tracker.step.timeline is None or not tracker.is_ours():
+    def begin(loader: Any) -> Place | None:
+        if not tracker.is_ours():
             return None
         place = tracker.place()
         tracker.watching = False  # Transforms are often modules, but no part of the model.
         tracker.move("data", None)
         return place
 
-    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    around(iterator, "__next__", begin, lambda place, batch: tracker.restore(place))
+    def end(place: Place, result: Any) -> None:
+        tracker.restore(place)
+
+    # Each epoch's `iter` starts the workers.
+    around(torch.utils.data.DataLoader, "__iter__", begin, end)
+    around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", begin, end)
 
 
 def _compiled(agent: Agent, eval_frame: Any) -> None:

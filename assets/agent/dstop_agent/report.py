@@ -14,6 +14,8 @@ from .models import Models
 from .step import Step
 from .tree import KINDS, Node
 
+_LACKED_MEMORY = "dstop: `numerics` leaves out the figures for which the device has no memory free"
+
 
 class Reporter:
     def __init__(self, link: Link, models: Models, first_step: int) -> None:
@@ -26,11 +28,12 @@ class Reporter:
         self._version = 0
         self._run: dict[str, Any] = {}
         self._findings: list[dict[str, Any]] = []
-        #: The last step whose counts were sent, and a later one that differs from it.
-        self._counted = Step(0)
+        #: The FLOPs and calls that were last sent, and a later step that differs in them.
+        self._counted: tuple[object, object] = ({}, {})
         self._unsent: Step | None = None
         self._counted_at = 0.0
         self._last_sample = first_step - 1
+        self._told_of_memory = False
         self._non_finite_in: set[str | None] = set()
 
     def run(self, **fields: Any) -> None:
@@ -82,16 +85,20 @@ class Reporter:
         self._findings = new
 
     def step(self, step: Step) -> None:
+        stretches = step.timeline.read()
         row = step.row()
         self.link.report_step(row)
         if isinstance(row["loss"], str):
             self._non_finite(step, row["loss"])
-        if step.timeline is not None and step.timeline.is_whole:
-            self._sample(step, step.timeline.stretches())
+        if step.numerics is not None and step.numerics.lacked_memory and not self._told_of_memory:
+            self._told_of_memory = True
+            self.link.send({"log": _LACKED_MEMORY})
+        if step.is_sampled and step.timeline.is_whole:
+            self._sample(step, stretches)
         elif step.is_uncountable:
             self._unsent = step
         elif step.counts:
-            same = step.flops == self._counted.flops and step.calls == self._counted.calls
+            same = (step.flops, step.calls) == self._counted
             self._unsent = None if same else step
             if not same and monotonic() - self._counted_at >= REPORT_EVERY_S:
                 self.counts()
@@ -123,18 +130,20 @@ class Reporter:
 
     def _send(self, step: Step, sample: dict[str, Any]) -> None:
         self.link.report_sample(sample)
-        self._counted, self._unsent, self._counted_at = step, None, monotonic()
+        self._counted, self._unsent, self._counted_at = (step.flops, step.calls), None, monotonic()
 
     def _sample(self, step: Step, stretches: list[timeline.Stretch]) -> None:
         nodes = self._models.nodes
-        # The samples in a row after a command would else pass for the cost of every step.
-        costs = figures.hook_costs(nodes, step, max(step.number - self._last_sample, step.stride))
+        nodes[0].spent["numerics"] += step.gpu_overhead_ns()
+        # Samples come one in a stride on average, but the gaps vary, and close after a command.
+        gap = step.number - self._last_sample
+        costs = figures.hook_costs(nodes, step, step.stride if gap < 2 * step.stride else gap)
         self._last_sample = step.number
         sample = {
             "step": step.number,
             "start_ns": step.unix_ns,
             "time_ns": sum(stretch.time_ns for stretch in stretches),
-            "phases": timeline.phases(stretches),
+            "phases": step.timeline.phases(),
             "spans": timeline.spans(stretches),
             "modules": figures.modules(nodes, step, stretches),
             "hooks": [key and costs.get(key) for key in self._listed],

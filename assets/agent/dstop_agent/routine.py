@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import Owners, next_number
+from .graph import Owners, next_number, tags
 from .step import Step
 from .tree import Node
 
@@ -31,6 +31,8 @@ class _Act:
     signature: object
     #: The step's counts before this act.
     counts: tuple[Any, ...]
+    #: Whether the live autograd graph then carried tags, which a skipped act does not leave.
+    needs_tags: bool = False
     #: Of a call: how many autograd nodes it made, and whose they were.
     made: int = 0
     owners: tuple[list[int], list[Node | None]] | None = None
@@ -45,9 +47,13 @@ class Routine:
         self._skipped: list[int] | None = None
         self._number = 0
         self._owed = _FIRST_STEPS
+        #: The count of tags when the live autograd graph began, or `None` until its first act.
+        self._tags_before: int | None = None
+        self._has_derivatives = False
 
     def begin_step(self, step: Step, wanted: bool, sampled: bool) -> None:
-        self._recorded = self._skipped = None
+        self._recorded = self._skipped = self._tags_before = None
+        self._has_derivatives = False
         if not wanted:
             self._known = []
         elif self._known and not (sampled or self._owed):
@@ -65,8 +71,22 @@ class Routine:
     def backward(self, step: Step, owners: Owners, outputs: Any, builds_graph: bool) -> None:
         if self._recorded is not None or self._skipped is not None:
             ends = [getattr(output, "grad_fn", None) for output in outputs]
-            ages = [end and next_number() - end._sequence_nr() for end in ends]
-            self._act(step, owners, (builds_graph, ages))
+            if self._has_derivatives:  # Another thread's counter may have numbered these nodes.
+                kinds: list[object] = [type(end) for end in ends]
+            else:
+                kinds = [end and next_number() - end._sequence_nr() for end in ends]
+            self._act(step, owners, (builds_graph, kinds))
+            self._has_derivatives |= builds_graph
+            if not builds_graph:
+                self._tags_before = None
+
+    def stop_skipping(self, step: Step, owners: Owners, is_outermost: bool) -> None:
+        """For work that no signature describes. The next step is then counted from its start."""
+        self._owed = max(self._owed, 1)
+        if self._skipped is not None and is_outermost:
+            self._act(step, owners, object())
+        elif self._skipped is not None:
+            self._give_up(step)
 
     def returned(self, step: Step, owners: Owners) -> None:
         made = next_number() - self._number
@@ -74,29 +94,41 @@ class Routine:
             self._recorded[-1].made, self._recorded[-1].owners = made, owners.since(self._number)
         elif self._skipped and made != self._known[len(self._skipped) - 1].made:
             # The same inputs took another way through the model, and it is too late to count it.
-            self._skipped, self._known, self._owed = None, [], _AFTER_A_SURPRISE
-            step.is_uncountable = True
+            self._owed = _AFTER_A_SURPRISE
+            self._give_up(step)
+
+    def _give_up(self, step: Step) -> None:
+        self._skipped, self._known = None, []
+        step.is_uncountable = True
 
     def end_step(self, step: Step) -> None:
         if self._skipped is not None:
             step.take_counts(self._known[len(self._skipped)].counts)
         elif self._recorded is not None:
-            acts, known = [*self._recorded, _Act(None, step.copy_of_counts())], self._known
+            acts, known = [*self._recorded, self._record(step, None)], self._known
             alike = [act.signature for act in acts] == [act.signature for act in known]
             if alike and acts[-1].counts != known[-1].counts:
                 self._owed = _AFTER_A_SURPRISE
             self._known = acts
 
+    def _record(self, step: Step, signature: object) -> _Act:
+        if self._tags_before is None:
+            self._tags_before = tags.count
+        return _Act(signature, step.copy_of_counts(), tags.count != self._tags_before)
+
     def _act(self, step: Step, owners: Owners, signature: object) -> None:
         self._number = next_number()
         if self._recorded is not None:
-            self._recorded.append(_Act(signature, step.copy_of_counts()))
+            self._recorded.append(self._record(step, signature))
             if len(self._recorded) > _LONGEST:
                 self._recorded, self._known = None, []
         elif self._skipped is not None:
             expected = self._known[len(self._skipped)]
             if signature == expected.signature:
                 self._skipped.append(self._number)
+                return
+            if expected.needs_tags:
+                self._give_up(step)
                 return
             step.take_counts(expected.counts)
             for number, act in zip(self._skipped, self._known):

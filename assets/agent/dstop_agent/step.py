@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import tensors
@@ -20,18 +22,20 @@ _LOSSES = 4096
 
 
 class Step:
-    def __init__(self, number: int, began: int | None = None) -> None:
+    def __init__(self, number: int, timeline: Timeline) -> None:
         self.number = number
-        self.began = began or time.perf_counter_ns()
+        self.timeline = timeline
         self.unix_ns = time.time_ns()
-        self.time_ns = 0
-        #: The CUDA event after which everything here can be read.
-        self.finished: Any = None
+        #: The CUDA events after which the copies of its figures can be read.
+        self.copies_done: list[Any] = []
+        #: Every step's phases are timed, but only a sampled step's modules.
+        self.is_sampled = False
+        self.is_capture = False
+        self.is_replicated = False
         self.counts = False
         self.is_uncountable = False
         #: Whether calls inside the model are followed at all.
         self.follows = False
-        self.timeline: Timeline | None = None
         self.times_modules = False
         self.memory: Memory | None = None
         self.numerics: Numerics | None = None
@@ -44,17 +48,27 @@ class Step:
         #: By module, operation and pass.
         self.flops: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.uncounted: set[tuple[Node, str, str]] = set()
+        #: The modules whose times are unknown, as in a CUDA graph, and those whose FLOPs are.
+        self.untimed: set[Node] = set()
+        self.uncountable: set[Node] = set()
+        #: Takes the work that is done outside every module, which only a capture keeps.
+        self.outside: Node | None = None
         self.op_calls: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.op_ns: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.flops_by_type: dict[Any, int] = defaultdict(int)
         self.bytes_moved: dict[Node, int] = defaultdict(int)
         self.held: dict[str, int] = {}
-        self.overhead_ns = 0
+        #: The agent's own time on the host: in the step, and in describing it afterwards.
+        self.overhead_ns = self.reporting_ns = 0
         self.micro_batches = 0
         self.samples: int | None = None
         self.tokens: int | None = None
         self.skipped = False
+        #: The optimizers whose updates were captured, and `None` for an end of a step without one.
+        self.captured_updates: list[weakref.ref[Any] | None] = []
+        self.batch_is_from_last_call = False
         self._batches_seen = 0
+        self._overflows: list[Any] = []
         self._losses: list[tuple[Any, float | None]] = []
         self._norms: list[Any] = []
         self._rate: Any = None
@@ -70,11 +84,21 @@ class Step:
         """The type of number in which most of the work was done, if that was looked at."""
         return max(self.flops_by_type, key=self.flops_by_type.__getitem__, default=None)
 
+    def convolution_share(self) -> float:
+        """Of the step's FLOPs."""
+        ours = sum(count for (_, name, _), count in self.flops.items() if "convolution" in name)
+        return ours / max(sum(self.flops.values()), 1)
+
     def note_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """From the first call of a micro-batch, whose first dimension is taken for the samples."""
-        if self._batches_seen > self.micro_batches:
-            return
-        self._batches_seen = self.micro_batches + 1
+        """Takes the batch from the first call of a micro-batch that records gradients."""
+        is_first = self._batches_seen <= self.micro_batches and torch.is_grad_enabled()
+        self.batch_is_from_last_call = is_first
+        if is_first:
+            self._batches_seen = self.micro_batches + 1
+            self.add_batch(args, kwargs)
+
+    def add_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The first dimension of the first input is taken for the samples."""
         batch = next(tensors.within([kwargs.get("input_ids"), args, kwargs]), None)
         if batch is not None and batch.dim() and not batch.is_nested:
             self.samples = (self.samples or 0) + batch.shape[0]
@@ -87,31 +111,64 @@ class Step:
             return
         if weight is None and _was_scaled(loss.grad_fn):
             weight = 1.0
-        if (value := _scalar(loss)) is not None:
+        if (value := self._keep(loss)) is not None:
             self._losses.append((value, weight))
 
     def note_rate(self, rate: Any) -> None:
-        self._rate = _scalar(rate)
+        self._rate = self._keep(rate)
 
     def note_norm(self, norm: Any) -> None:
-        if len(self._norms) < _LOSSES and (value := _scalar(norm)) is not None:
+        if len(self._norms) < _LOSSES and (value := self._keep(norm)) is not None:
             self._norms.append(value)
 
+    def note_overflow(self, found_inf: Any) -> None:
+        """An update is dropped if this flag is set, which a fused optimizer reads on the device."""
+        # The first update of a second optimizer comes after its step has been ended.
+        if found_inf is None or not (self.micro_batches or self.is_capture):
+            return
+        if len(self._overflows) < _LOSSES and (value := self._keep(found_inf)) is not None:
+            self._overflows.append(value)
+
+    def add_results_of(self, capture: Step) -> None:
+        """Reads a graph's losses and the like, which its replay has just been queued to write."""
+        self.micro_batches += capture.micro_batches
+        for loss, weight in capture._losses:
+            self.note_loss(loss, weight)
+        for norm in capture._norms:
+            self.note_norm(norm)
+        for found_inf in capture._overflows:
+            self.note_overflow(found_inf)
+        if capture._rate is not None:
+            self.note_rate(capture._rate)
+        if capture.samples is not None:
+            self.samples = (self.samples or 0) + capture.samples
+        if capture.tokens is not None:
+            self.tokens = (self.tokens or 0) + capture.tokens
+
+    def _keep(self, value: Any) -> Any:
+        return _scalar(value)
+
     def is_readable(self) -> bool:
-        return (self.finished is None or self.finished.query()) and (
-            self.timeline is None or self.timeline.is_readable()
-        )
+        return all(event.query() for event in self.copies_done) and self.timeline.is_readable()
+
+    def gpu_overhead_ns(self) -> int:
+        """How much longer the agent's kernels took than the agent's work on the host."""
+        on_gpu = self.numerics is not None and self.timeline.last.gpu is not None
+        return max(self.timeline.overhead_ns - self.overhead_ns, 0) if on_gpu else 0
 
     def row(self) -> dict[str, Any]:
-        """The protocol's `Step`, with this rank's own loss, samples and tokens."""
+        """The protocol's `Step` for this rank alone, once the timeline has been read."""
+        phases = self.timeline.phases()
         even = 1 / max(len(self._losses), 1)
         terms = [float(loss) * (weight or even) for loss, weight in self._losses]
         norms = {real(float(norm)) for norm in self._norms}
         return {
             "step": self.number,
             "loss": real(sum(terms)) if terms else None,
-            "skipped": self.skipped,
-            "time_ns": self.time_ns,
+            "skipped": self.skipped or any(map(float, self._overflows)),
+            "time_ns": sum(phases.values()),
+            "phases": phases,
+            "overhead_ns": self.timeline.overhead_ns,
             "samples": self.samples,
             "tokens": self.tokens,
             "lr": None if self._rate is None else real(float(self._rate)),

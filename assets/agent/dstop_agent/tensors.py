@@ -12,6 +12,8 @@ from .guard import is_capturing
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u", "complex": "c"}
+#: The streams on which `to_host` has queued copies since the last `events_after_copies`.
+_copying: set[Any] = set()
 
 
 def within(value: Any, depth: int = 3) -> Iterator[Tensor]:
@@ -69,5 +71,11 @@ def storages(tensors: Iterable[Any]) -> dict[int, int]:
 def to_host(tensor: Tensor) -> Tensor | None:
     """A copy that can be read once the device has finished the step; this never waits for it."""
     if tensor.is_cuda and not is_capturing():
+        _copying.add(torch.cuda.current_stream(tensor.device))
         return tensor.detach().to("cpu", non_blocking=True)
     return tensor.detach().clone() if tensor.is_cpu else None
+
+
+def events_after_copies() -> list[Any]:
+    """The copies that `to_host` has made so far can be read once these events have passed."""
+    return [_copying.pop().record_event() for _ in range(len(_copying))]

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 import torch
 
-from .guard import is_capturing
+from . import guard
+from .devices import Devices
 from .tree import Node
 
 PASSES = ("forward", "backward", "recompute")
-#: A step with more, as when it holds a long evaluation, goes untimed.
-_MARKS = 200_000
+#: Of a step with more marks, as when it holds a long evaluation, only the phases' totals are kept.
+_SAMPLED_MARKS = 200_000
+_PLAIN_MARKS = 1_000
 _SPANS = 2_000
+
+
+class Mark(NamedTuple):
+    """The start of a stretch."""
+
+    host_ns: int
+    gpu: torch.device | None
+    event: Any
+    #: The agent's own time on the host, from the start of the step.
+    overhead_ns: int
+    phase: str
+    node: Node | None
+    micro_batch: int
+    #: Whether the GPU runs the agent's own kernels until the next mark.
+    is_overhead: bool
 
 
 class Stretch(NamedTuple):
@@ -27,55 +43,94 @@ class Stretch(NamedTuple):
     micro_batch: int | None
 
 
-def cuda_event(device: torch.device) -> Any:
-    """Marks a place in the current stream."""
-    if is_capturing():
-        return None
-    event = torch.cuda.Event(enable_timing=True)
-    event.record(torch.cuda.current_stream(device))
-    return event
-
-
 class Timeline:
     """On a GPU the marks are events, which are read once the device has passed them all."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.on_cuda = device.type == "cuda"
-        self._now = (lambda: cuda_event(device)) if self.on_cuda else perf_counter_ns
-        self._marks: list[tuple[Any, int, str, Node | None, int]] = []
+    def __init__(self, devices: Devices, is_sampled: bool, after: Mark | None = None) -> None:
+        """`after` is the end of the step before. The time since then is the agent's own."""
+        self._devices = devices
+        self._limit = _SAMPLED_MARKS if is_sampled else _PLAIN_MARKS
+        self._marks: list[Mark] = []
+        #: The job's time in each phase, and the agent's own, in the stretches read so far.
+        self._phases: dict[str, int] = {}
+        self.overhead_ns = 0
+        #: Whether `read` can still give every stretch.
         self.is_whole = True
-
-    def mark(self, phase: str, node: Node | None, micro_batch: int, overhead_ns: int) -> None:
-        stamp = self._now() if len(self._marks) < _MARKS else None
-        if stamp is None:
-            self.is_whole = False
+        if after is None:
+            self.mark("other", None, 0, 0)
         else:
-            self._marks.append((stamp, overhead_ns, phase, node, micro_batch))
+            self._marks.append(after._replace(overhead_ns=after.host_ns - perf_counter_ns()))
+
+    @property
+    def last(self) -> Mark:
+        return self._marks[-1]
+
+    def mark(
+        self,
+        phase: str,
+        node: Node | None,
+        micro_batch: int,
+        overhead_ns: int,
+        is_overhead: bool = False,
+    ) -> None:
+        gpu, event = self._devices.gpu, None
+        if gpu is not None:
+            if guard.is_capturing():
+                return
+            event = torch.cuda.Event(enable_timing=True)
+            event.record(torch.cuda.current_stream(gpu))
+        self._marks.append(
+            Mark(perf_counter_ns(), gpu, event, overhead_ns, phase, node, micro_batch, is_overhead)
+        )
+        if len(self._marks) > self._limit and guard.may_query_events():
+            self._keep_only_totals()
+
+    def _keep_only_totals(self) -> None:
+        passed = 0
+        while passed < len(self._marks) and _has_passed(self._marks[passed]):
+            passed += 1
+        self._read(passed)
+        self.is_whole = False
+        self._limit = len(self._marks) + _PLAIN_MARKS
 
     def is_readable(self) -> bool:
-        return not self.on_cuda or all(mark[0].query() for mark in reversed(self._marks))
+        return all(map(_has_passed, reversed(self._marks)))
 
-    def stretches(self) -> list[Stretch]:
+    def read(self) -> list[Stretch]:
         """From each mark to the next; the last mark is the step's end."""
-        marks, origin = self._marks, self._marks[0][0]
-        found, start = [], 0
-        for (_, spent, phase, node, batch), (stamp, spent_by_end, *_) in zip(marks, marks[1:]):
-            if self.on_cuda:
+        return self._read(len(self._marks))
+
+    def phases(self) -> dict[str, int]:
+        """Of what has been read. They add up to its time, with the agent's own under `other`."""
+        phases = {**self._phases, "other": self._phases.get("other", 0) + self.overhead_ns}
+        return {phase: time for phase, time in phases.items() if time}
+
+    def _read(self, count: int) -> list[Stretch]:
+        marks, phases = self._marks[:count], self._phases
+        del self._marks[: max(count - 1, 0)]
+        found: list[Stretch] = []
+        start = origin_ns = 0
+        origin: Any = marks[0].event if marks else None
+        for mark, end in zip(marks, marks[1:]):
+            if mark.gpu is not None and mark.gpu == end.gpu:
                 # Events on different streams need not pass in the order of their making.
-                time = net = max(round(origin.elapsed_time(stamp) * 1e6) - start, 0)
+                time = max(origin_ns + round(origin.elapsed_time(end.event) * 1e6) - start, 0)
+                net = 0 if mark.is_overhead else time
             else:
-                time = stamp - origin - start
-                net = max(time - (spent_by_end - spent), 0)
-            found.append(Stretch(start, time, net, phase, node, batch if phase in PASSES else None))
+                time = end.host_ns - mark.host_ns
+                net = max(time - (end.overhead_ns - mark.overhead_ns), 0)
+                origin, origin_ns = end.event, start + time
+            phase = mark.phase
+            batch = mark.micro_batch if phase in PASSES else None
+            found.append(Stretch(start, time, net, phase, mark.node, batch))
+            phases[phase] = phases.get(phase, 0) + net
+            self.overhead_ns += time - net
             start += time
         return found
 
 
-def phases(stretches: list[Stretch]) -> dict[str, int]:
-    totals: Counter[str] = Counter()
-    for stretch in stretches:
-        totals[stretch.phase] += stretch.time_ns
-    return dict(totals)
+def _has_passed(mark: Mark) -> bool:
+    return mark.event is None or mark.event.query()
 
 
 def spans(stretches: list[Stretch]) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ This is the hot path. Everything that can wait for the end of the step is in `re
 from __future__ import annotations
 
 import functools
+import threading
 from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
@@ -15,17 +16,21 @@ from torch import Tensor
 from torch.nn import Module
 
 from . import dispatch, flops, tensors
+from .devices import Devices
 from .graph import Owners, running_node
-from .guard import guarded, is_traced
+from .guard import guarded, is_capturing, is_traced
 from .models import Models
+from .numerics import Numerics
 from .routine import Routine
 from .step import Step
+from .timeline import Timeline
 from .tree import Node
 
 if TYPE_CHECKING:
     from .flops import Formula
 
 COMPILED_OP = "torch.compile region"
+_COMPILED_NODE = "CompiledFunctionBackward"
 _SHAPES_SHOWN = 8
 _running_graph: Callable[[], int] = torch._C._current_graph_task_id
 
@@ -41,10 +46,19 @@ class Place(NamedTuple):
     intercepting: bool
 
 
+class _Replica(threading.local):
+    #: The innermost module of an `nn.DataParallel` copy that this thread is calling.
+    node: Node | None = None
+
+
 class Tracker:
     def __init__(self, models: Models, before_call: Callable[[], None]) -> None:
         self.models = models
-        self.step = Step(1)
+        self.devices = Devices(models)
+        self.step = Step(1, Timeline(self.devices, is_sampled=False))
+        self.replica = _Replica()
+        #: Guards the step's counts while several GPUs' threads add to them.
+        self.lock = threading.RLock()
         #: False inside whatever is not looked into, so that calls there cost next to nothing.
         self.watching = True
         self.thread = 0
@@ -70,11 +84,22 @@ class Tracker:
         """Whether this is the training thread, or one of autograd's working for it."""
         return get_ident() == self.thread or (bool(self.passes) and _running_graph() != -1)
 
+    def is_only_recording(self) -> bool:
+        """Whether the job's code runs to be traced, or in a capture whose start was not seen."""
+        return is_traced() or (is_capturing() and not self.step.is_capture)
+
+    def is_on_timed_device(self) -> bool:
+        """Of the threads that run a model's copies, only one may say where the step is."""
+        gpu = self.devices.gpu
+        return (
+            not self.step.is_replicated or gpu is None or gpu.index == torch.cuda.current_device()
+        )
+
     def move(self, phase: str, owner: Node | None) -> None:
-        self.phase, self.owner = phase, owner
         step = self.step
-        if step.timeline is not None:
+        if phase != self.phase or (step.is_sampled and step.timeline.is_whole):
             step.timeline.mark(phase, owner, step.micro_batches, step.overhead_ns)
+        self.phase, self.owner = phase, owner
 
     def charge(self, node: Node | None, kind: str, since: int) -> int:
         """Books the agent's own time."""
@@ -84,11 +109,19 @@ class Tracker:
             node.spent[kind] += now - since
         return now
 
-    def measure(self, kind: str, work: Callable[..., object], *args: Any) -> None:
-        """Does work for all hooks of a kind."""
-        began = perf_counter_ns()
+    def run_numerics(self, node: Node | None, work: Callable[..., object], *args: Any) -> None:
+        """Keeps the hook's kernels out of the job's times. Without a node, all hooks share them."""
+        if is_capturing():
+            return
+        began, step = perf_counter_ns(), self.step
+        on_gpu = self.devices.gpu is not None and self.is_on_timed_device()
+        place = self.phase, self.owner, step.micro_batches, step.overhead_ns
+        if on_gpu:
+            step.timeline.mark(*place, is_overhead=True)
         work(*args)
-        self.charge(self.models.nodes[0], kind, began)
+        if on_gpu:
+            step.timeline.mark(*place)
+        self.charge(node or self.models.nodes[0], "numerics", began)
 
     def place(self, node: Node | None = None) -> Place:
         intercepting = dispatch.is_intercepting()
@@ -132,8 +165,8 @@ class Tracker:
             self.owners.from_now(caller)
             self.move(self.phase, caller)
         step = self.step
-        if step.timeline is not None and not self.passes:
-            began = self._inspect(node, output, self.charge(node, self.payer, began))
+        if step.shapes is not None or step.is_sampled:
+            began = began if self.passes else self.inspect(node, output, began)
         self.charge(node, self.payer, began)
 
     def _next_of(self, nodes: list[Node]) -> Node:
@@ -148,16 +181,21 @@ class Tracker:
         self.here = node
         self.owners.from_now(node)
         self.move(phase, node)
-        node.fired += 1
         if phase == "recompute":
+            node.fired += 1
             step.recalls[node] += 1
         else:
-            step.calls[node] += 1
-            if step.shapes is not None and node not in step.shapes:
-                step.shapes[node] = (_labels([args, kwargs]), [])
-            if step.memory is not None:
-                step.memory.enter()
+            self.note_call(node, args, kwargs)
         self.charge(node, self.payer, began)
+
+    def note_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        step = self.step
+        node.fired += 1
+        step.calls[node] += 1
+        if step.shapes is not None and node not in step.shapes:
+            step.shapes[node] = (_labels([args, kwargs]), [])
+        if step.memory is not None:
+            step.memory.enter()
 
     def _enter_outermost(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -172,7 +210,7 @@ class Tracker:
         nodes = self.models.candidates(model, caller)
         if not nodes and next(model.parameters(), None) is None:
             return None
-        ignored = is_traced() or torch.utils.data.get_worker_info() is not None
+        ignored = self.is_only_recording() or torch.utils.data.get_worker_info() is not None
         if not nodes and not ignored and self.models.admit(model, args, self.step.number):
             nodes = self.models.candidates(model, caller)
             self.thread = self.thread or get_ident()
@@ -191,16 +229,16 @@ class Tracker:
         place = self.place(node)
         if not self.passes:
             self.models.note_call(node, step.number)
+            self.devices.note_call(node)
             self.owners.limit()
             self.routine.call(step, self.owners, node, args, kwargs)
-            if torch.is_grad_enabled():
-                step.note_batch(args, kwargs)
+            step.note_batch(args, kwargs)
         self.watching = step.follows and not node.compiled
         dispatch.intercept(step.counts or step.memory is not None)
         self._begin(node, "recompute" if self.passes else "forward", args, kwargs, began)
         return place
 
-    def _inspect(self, node: Node, output: Any, began: int) -> int:
+    def inspect(self, node: Node, output: Any, began: int) -> int:
         """What only sampled steps do at the end of a forward call."""
         step = self.step
         if step.shapes is not None and node in step.shapes and not step.shapes[node][1]:
@@ -208,18 +246,21 @@ class Tracker:
         if step.memory is not None:
             step.memory.leave(node)
         if step.numerics is not None and "numerics" in node.hooks:
-            tensor = step.numerics.add_output(node, output)
-            # A hook on a leaf, such as a parameter that a module returns, would outlive the step.
-            if tensor is not None and tensor.grad_fn is not None and tensors.is_dense(tensor):
-                tensor.register_hook(functools.partial(self._on_gradient, node))
-            return self.charge(node, "numerics", began)
+            self.charge(node, self.payer, began)
+            self.run_numerics(node, self._measure_output, step.numerics, node, output)
+            return perf_counter_ns()
         return began
 
+    def _measure_output(self, numerics: Numerics, node: Node, output: Any) -> None:
+        tensor = numerics.add_output(node, output)
+        # A hook on a leaf, such as a parameter that a module returns, would outlive the step.
+        if tensor is not None and tensor.grad_fn is not None and tensors.is_dense(tensor):
+            tensor.register_hook(functools.partial(self._on_gradient, node))
+
     def _gradient_arrived(self, node: Node, gradient: Tensor | None) -> None:
-        began = perf_counter_ns()
-        if self.step.numerics is not None:
-            self.step.numerics.add_gradient(node, gradient)
-        self.charge(node, "numerics", began)
+        if (numerics := self.step.numerics) is not None:
+            with self.lock:
+                self.run_numerics(node, numerics.add_gradient, node, gradient)
 
     def enter_compiled(self) -> Place | None:
         """Steps aside for a function made by `torch.compile`, which must see no sign of us."""
@@ -238,50 +279,54 @@ class Tracker:
 
     def backward_owner(self) -> Node | None:
         running = running_node()
-        return None if running is None else self.passes[-1][0].of(running._sequence_nr())
+        return None if running is None else self.passes[-1][0].of_node(running)
 
-    def _locate(self) -> tuple[Node | None, str]:
+    def in_compiled_backward(self) -> bool:
+        return type(running_node()).__name__ == _COMPILED_NODE
+
+    def locate(self) -> tuple[Node | None, str]:
         """The module and the pass of the operation that is running."""
+        if self.step.is_replicated and self.replica.node is not None:
+            return self.replica.node, "recompute" if self.passes else "forward"
         if self.here is not None or not self.passes:
             return self.here, self.phase
         running = running_node()
-        if running is None or type(running).__name__ == "CompiledFunctionBackward":
+        if running is None or type(running).__name__ == _COMPILED_NODE:
             return None, "backward"
         owners, builds_graph = self.passes[-1]
         # Only recomputation records gradients inside a backward pass that builds no graph.
         recomputes = torch.is_grad_enabled() and not builds_graph
-        return owners.of(running._sequence_nr()), "recompute" if recomputes else "backward"
+        return owners.of_node(running), "recompute" if recomputes else "backward"
 
     def heavy_op(
         self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
     ) -> None:
         ended = perf_counter_ns()
         step = self.step
-        node, phase = self._locate()
-        if step.counts and node is not None and not node.compiled:
-            key = (node, name, phase)
-            count = formula(args, result)
+        node, phase = self.locate()
+        node = node or step.outside
+        if not step.counts or node is None or node.compiled:
+            return
+        key, count = (node, name, phase), formula(args, result)
+        if count is not None and type(args[0]) is not Tensor:
+            count = flops.local_share(count, next(tensors.within(result), None))
+        with self.lock:
             if count is None:
                 step.uncounted.add(key)
-            elif type(args[0]) is Tensor:
-                step.flops[key] += count
             else:
-                step.flops[key] += flops.local_share(count, next(tensors.within(result), None))
+                step.flops[key] += count
             if step.shapes is not None:
                 step.op_calls[key] += 1
                 step.op_ns[key] += ended - began
                 step.flops_by_type[args[0].dtype] += count or 0
             self.charge(node, "flops", ended - self.detour_ns)
-        if step.memory is not None:
-            self.other_op(result)
 
-    def other_op(self, result: Any) -> None:
-        began = perf_counter_ns()
-        step = self.step
-        node, phase = self._locate()
-        if step.memory is not None:
-            step.memory.note(result, node, phase, step.micro_batches)
-        self.charge(node, "memory", began - self.detour_ns)
+    def new_tensors(self, result: Any) -> None:
+        if (memory := self.step.memory) is not None:
+            began = perf_counter_ns()
+            node, phase = self.locate()
+            memory.note(result, node, phase, self.step.micro_batches)
+            self.charge(node, "memory", began - self.detour_ns)
 
 
 def _labels(value: Any) -> list[str]:

@@ -39,6 +39,8 @@ class Node:
         #: Whether its calls go into `torch.compile`, where they cannot be followed.
         self.compiled = False
         self.ever_called = False
+        #: Where its first weight was when the job last called it.
+        self.device: object = None
         #: Since the last sample: calls, and the agent's own time by kind of hook.
         self.fired = 0
         self.spent = dict.fromkeys(KINDS, 0)

@@ -6,7 +6,9 @@ import weakref
 from typing import Any, Callable
 
 from . import dispatch
+from .guard import is_capturing
 from .host import rank_and_world
+from .step import Step
 from .tracker import Place, Tracker
 
 
@@ -20,6 +22,7 @@ class Updates:
         self._in_backward = False
         #: Optimizers wrap one another; this is how deep in them the job is.
         self._depth = 0
+        self._begun = 0
         self._outermost = (0, 0)
         self._place: Place | None = None
         self._last: Callable[[], Any] = lambda: None
@@ -27,9 +30,12 @@ class Updates:
 
     def begin(self, optimizer: Any) -> None:
         tracker, step = self._tracker, self._tracker.step
+        self._begun += 1
         if tracker.passes:
             self._in_backward = True
             return
+        # `GradScaler` sets this on an optimizer that checks for overflow itself.
+        step.note_overflow(vars(optimizer).get("found_inf"))
         if self._outermost[0] == id(optimizer) and self._outermost[1] != step.micro_batches:
             self._depth = 0  # its last update ended in an exception
         self._depth += 1
@@ -49,7 +55,7 @@ class Updates:
         tracker.move("optimizer", None)
         if step.numerics is not None:
             facts = tracker.models.nodes, rank_and_world()[1], step.micro_batches > 0
-            tracker.measure("numerics", step.numerics.before_update, *facts)
+            tracker.run_numerics(None, step.numerics.before_update, *facts)
         dispatch.intercept(tracker.watching and step.memory is not None)
         return place
 
@@ -62,21 +68,42 @@ class Updates:
             return
         tracker.restore(self._place)
         self._outermost = (0, 0)
-        step = tracker.step
-        did_work = bool(step.calls or step.micro_batches or tracker.compiled_outside)
-        if tracker.models.nodes and self._is_last(optimizer, did_work):
+        if is_capturing():
+            tracker.step.captured_updates.append(weakref.ref(optimizer))
+        else:
+            self._after_update(optimizer)
+
+    def after_replay(self, capture: Step) -> None:
+        for update in capture.captured_updates:
+            if update is None:
+                if self._tracker.step.micro_batches:
+                    self._close()
+            elif (optimizer := update()) is not None:
+                self._after_update(optimizer)
+
+    def _after_update(self, optimizer: Any) -> None:
+        tracker, step = self._tracker, self._tracker.step
+        did_work = step.calls or step.micro_batches or step.untimed or tracker.compiled_outside
+        if tracker.models.nodes and self._is_last(optimizer, bool(did_work)):
             self._close()
 
     def after_backward(self) -> None:
         if self._in_backward:
             self._close()
 
-    def after_scaler(self) -> None:
-        """A gradient scaler leaves the optimizer out of a step that overflowed."""
-        step = self._tracker.step
-        if step.micro_batches and not self._stepped:
-            step.skipped = True
-            self._close()
+    def before_scaler(self, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return (optimizer, self._begun) if self.has_optimizer else None
+
+    def after_scaler(self, before: tuple[Any, int], result: Any) -> None:
+        """After an overflow, a gradient scaler does not call an optimizer that is not fused."""
+        optimizer, begun = before
+        if begun == self._begun:
+            self._tracker.step.note_overflow(1.0)
+            # The scaler may have been given a wrapper around the optimizer that is known here.
+            alike = (known for known in self.optimizers if _overlap(known, optimizer))
+            self._after_update(
+                optimizer if optimizer in self.optimizers else next(alike, optimizer)
+            )
 
     def after_update_by_hand(self) -> None:
         if not self.has_optimizer and self._tracker.step.micro_batches:
@@ -84,8 +111,11 @@ class Updates:
 
     def _close(self) -> None:
         self._in_backward = False
-        self._stepped.clear()
-        self._end_step()
+        if is_capturing():
+            self._tracker.step.captured_updates.append(None)
+        else:
+            self._stepped.clear()
+            self._end_step()
 
     def _is_last(self, optimizer: Any, did_work: bool) -> bool:
         """The one that joined last ends the step, until another comes twice before it."""

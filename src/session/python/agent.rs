@@ -19,10 +19,10 @@ macro_rules! files {
 
 const SITECUSTOMIZE: &str = include_str!("../../../assets/agent/sitecustomize.py");
 const PACKAGE: &[(&str, &str)] = &files!(
-    "__init__" "agent" "backward" "collectives" "dispatch" "figures" "flops" "foreign" "graph"
-    "guard" "host" "imports" "libraries" "link" "memory" "models" "numerics" "orders" "pace"
-    "patches" "pattern" "report" "routine" "step" "tensors" "timeline" "tracker" "tree"
-    "updates" "wrapping"
+    "__init__" "agent" "backward" "collectives" "cuda_graphs" "devices" "dispatch" "figures"
+    "flops" "foreign" "graph" "guard" "host" "imports" "libraries" "link" "memory" "models"
+    "numerics" "orders" "patches" "pattern" "replicas" "report" "routine" "sampling" "step"
+    "tensors" "timeline" "tracker" "tree" "updates" "wrapping"
 );
 
 /// Unpacks the agent into `folder`, where every Python that `command` starts will find it.

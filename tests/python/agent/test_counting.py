@@ -70,6 +70,43 @@ def test_every_spelling_has_its_formula(run):
     assert ("_fft_r2c", None) in [(o["name"], o["flops"]) for o in snapshot.rows["fourier"]["ops"]]
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_product_counts_wherever_its_result_goes(run, autocast):
+    a, b, c, v = torch.rand(4, 8), torch.rand(8, 6), torch.rand(4, 6), torch.rand(8)
+    many, image, kernel = (a[None], b[None]), torch.rand(1, 2, 4, 4), torch.rand(3, 2, 4, 4)
+    sliding = (image, kernel, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
+    cases = {
+        "mm": (lambda out: torch.mm(a, b, out=out), 384),
+        "matmul": (lambda out: torch.matmul(a[None], b, out=out), 384),
+        "linear": (lambda out: functional.linear(a, b.T, out=out), 384),
+        "tensordot": (lambda out: torch.tensordot(a, b, 1, out=out), 384),
+        "multi_dot": (lambda out: torch.linalg.multi_dot([a, b], out=out), 384),
+        "bmm": (lambda out: torch.bmm(*many, out=out), 384),
+        "addmm": (lambda out: torch.addmm(c, a, b, out=out), 384),
+        "addmm_": (lambda out: c.clone().addmm_(a, b), 384),
+        "baddbmm": (lambda out: torch.baddbmm(c[None], *many, out=out), 384),
+        "baddbmm_": (lambda out: c[None].clone().baddbmm_(*many), 384),
+        "addbmm": (lambda out: torch.addbmm(c, *many, out=out), 384),
+        "mv": (lambda out: torch.mv(a, v, out=out), 64),
+        "addmv": (lambda out: torch.addmv(c[:, 0], a, v, out=out), 64),
+        "dot": (lambda out: torch.dot(v, v, out=out), 16),
+        "addr": (lambda out: torch.addr(c, a[:, 0], b[0], out=out), 48),
+        "convolution": (lambda out: torch.ops.aten.convolution.out(*sliding, out=out), 192),
+    }
+    expected = {name: product(torch.empty(0)) for name, (product, _) in cases.items()}
+
+    def forward(m, x):
+        for name in cases:
+            # Autocast passes over these spellings, except for those that it sees in parts.
+            with torch.autocast("cpu", enabled=autocast and name in ("mm", "bmm", "addmm_")):
+                assert torch.equal(getattr(m, name)(torch.empty(0)), expected[name])
+        return m.layer(x)
+
+    parts = {name: Calls(lambda m, out, f=f: f(out)) for name, (f, _) in cases.items()}
+    snapshot = one_step(run, Calls(forward, layer=linear(), **parts), a)
+    assert {name: snapshot.flops(name)[0] for name in cases} == {n: c[1] for n, c in cases.items()}
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_lookup_is_free_and_a_tied_weight_counts_once(run, tied):
     model = nn.Sequential(nn.Embedding(100, 16), linear(16, 100))
@@ -195,3 +232,16 @@ def test_a_second_derivative_belongs_to_its_module(run):
 
     # One product for the first derivative, two for its own, and two back through the forward.
     assert one_step(run, model, batch, loss=penalty).flops("0") == (512, 5 * 512)
+
+
+def test_a_change_after_an_unfollowed_first_derivative_is_never_undercounted(run):
+    model, batch = nn.Sequential(linear(), nn.Tanh()), torch.rand(4, 8, requires_grad=True)
+    run.start_agent()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for number in range(STEADY + 1):
+        [slope] = torch.autograd.grad(model(batch).sum(), batch, create_graph=True)
+        if number == STEADY:
+            model(batch)
+        slope.square().sum().backward()
+        optimizer.step()
+    assert run.finish().flops("0") in [(1024, 5 * 512), None]

@@ -134,10 +134,12 @@ def test_an_optimizer_with_a_closure_makes_one_step(run):
     assert (snapshot["step"], snapshot.flops()) == (2, (1536, 1536))
 
 
-def test_a_scaler_neither_scales_the_loss_nor_hides_a_skipped_step(run):
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_neither_scales_the_loss_nor_hides_a_skipped_step(run, fused):
     model = linear()
     run.start_agent()
-    optimizer, scaler, losses = sgd(model), torch.amp.GradScaler("cpu"), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+    scaler, losses = torch.amp.GradScaler("cpu"), []
     for batch in (BATCH, BATCH * torch.nan, BATCH):
         optimizer.zero_grad()
         losses.append(model(batch).square().mean())
@@ -147,6 +149,23 @@ def test_a_scaler_neither_scales_the_loss_nor_hides_a_skipped_step(run):
     snapshot = run.finish()
     assert snapshot.losses == [losses[0].item(), "NaN", losses[2].item()]
     assert [step["skipped"] for step in snapshot["steps"]] == [False, True, False]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_step_is_marked_if_the_scaler_drops_any_of_its_updates(run, fused):
+    model = nn.Sequential(linear(), linear())
+    run.start_agent()
+    optimizers = [torch.optim.AdamW(layer.parameters(), fused=fused) for layer in model]
+    scaler, overflowing = torch.amp.GradScaler("cpu"), [[0, 1], [], [0], [], [1], [], [0, 1], []]
+    for layers in overflowing:
+        model.zero_grad()
+        scaler.scale(model(BATCH).mean()).backward()
+        for layer in layers:
+            model[layer].weight.grad[0, 0] = torch.inf
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+        scaler.update()
+    assert [step["skipped"] for step in run.finish()["steps"]] == list(map(bool, overflowing))
 
 
 def test_the_tree_follows_a_model_that_changes(run):

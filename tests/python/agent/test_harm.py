@@ -1,5 +1,6 @@
 """The job must not be able to tell that it is watched."""
 
+import atexit
 import copy
 import io
 import pickle
@@ -113,7 +114,7 @@ def test_workers_and_threads_that_run_modules_are_left_out(run):
     assert (snapshot["step"], len(snapshot["ranks"]), sum(snapshot.flops())) == (4, 1, 2_560)
 
 
-@pytest.mark.parametrize("place", ["Tracker._begin", "Tracker._locate", "Step.row"])
+@pytest.mark.parametrize("place", ["Tracker._begin", "Tracker.locate", "Step.row"])
 def test_an_error_in_the_agent_turns_it_off_and_says_so(run, place, capfd):
     model = nn.Sequential(linear(), linear())
     expected = trainer(copy.deepcopy(model), BATCH)
@@ -141,11 +142,11 @@ def test_an_exception_from_a_signal_handler_reaches_the_job_even_inside_the_agen
     step = trainer(nn.Sequential(linear(), linear()), BATCH)
     step()
     signal.signal(signal.SIGUSR1, preempted)
-    locate = Tracker._locate
-    Tracker._locate = lambda self: signal.raise_signal(signal.SIGUSR1)
+    locate = Tracker.locate
+    Tracker.locate = lambda self: signal.raise_signal(signal.SIGUSR1)
     with pytest.raises(TimeoutError):
         step()
-    Tracker._locate = locate
+    Tracker.locate = locate
     step()
     step()
     assert sum(run.finish().flops()) == 2_560
@@ -165,6 +166,52 @@ def test_the_job_goes_on_if_dstop_dies_even_while_it_is_paused(run):
         step()
     losses = [step() for _ in range(100)]
     assert losses[-1] < losses[0] or losses[0] < 1e-6
+
+
+@pytest.mark.parametrize("moment", ["start", "first call", "forward", "backward", "update", "exit"])
+def test_the_job_goes_on_whenever_dstop_dies(run, moment, capfd):
+    def die(now):
+        if now == moment and run.supervisor.poll() is None:
+            run.kill_supervisor()
+            run.supervisor.wait()
+
+    def train(model, die):
+        def forward(module, inputs, output):
+            die("forward" if losses else "first call")
+            output.register_hook(lambda gradient: die("backward"))
+
+        model[0].register_forward_hook(forward)
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
+        optimizer.register_step_pre_hook(lambda *arguments: die("update"))
+        for _ in range(20):
+            losses.append(model(BATCH).square().mean())
+            losses[-1].backward()
+            optimizer.step()
+        return losses
+
+    model = nn.Sequential(linear(), linear())
+    expected = train(copy.deepcopy(model), lambda now: None)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    die("start")
+    run.start_agent()
+    assert train(model, die) == expected
+    die("exit")
+    atexit._run_exitfuncs()
+    assert run.supervisor.poll() is not None and "dstop" not in capfd.readouterr().err
+
+
+def test_numerics_without_memory_leaves_figures_out_and_the_agent_goes_on(run):
+    run.start_agent()
+    from dstop_agent import numerics
+
+    summary = numerics._summary
+    numerics._summary = lambda values: torch.empty(2**60) if len(values) > 32 else summary(values)
+    step = trainer(nn.Sequential(linear(), linear(8, 16)), BATCH)
+    run.order(step, "attach", "numerics", "**")
+    step()
+    rows = run.finish().rows
+    assert rows["0"]["numerics"]["output"]["count"] == 32
+    assert rows["1"]["numerics"]["output"] is None and rows["1"]["numerics"]["weight_norm"]
 
 
 def test_a_supervisor_that_stops_reading_holds_nothing_up(run):

@@ -146,6 +146,16 @@ def test_memory_is_what_each_module_leaves_for_backward_and_what_it_needs_on_the
     assert rank["bytes"]["peak"] == pytest.approx((1 << 20) + 4 * weights + hidden, abs=100)
 
 
+def test_a_product_written_into_an_old_tensor_takes_no_memory(run):
+    total = torch.zeros(4, 4)
+    model = nn.Sequential(linear(), Calls(lambda m, x: [total.addmm_(x.data, x.data.T), x][1]))
+    run.start_agent()
+    step = trainer(model, torch.rand(4, 8))
+    run.order(step, "attach", "memory", "**")
+    memory = run.until(step, lambda now: now.rows["1"]["memory"]).rows["1"]["memory"]
+    assert memory == {"activations": 0, "peak": 0}
+
+
 def test_numerics_are_those_of_the_tensors(run):
     model, batch = nn.Sequential(linear(), nn.ReLU(inplace=True)), torch.randn(32, 8)
     weight = model[0].weight.detach().clone()
