@@ -48,6 +48,7 @@ def write_config(folder: Path, workload: Workload, device: str = "cpu") -> None:
         micro_batch = {workload.global_batch}
         clip = 0
         threads = 1
+        save = false
         device = "{device}"
         precision = "{"bf16" if device == "cuda" else "fp32"}"
     """)

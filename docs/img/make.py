@@ -34,6 +34,7 @@ seq_len = 64
 steps = 200
 global_batch = 8
 micro_batch = 1
+save = false
 
 [optimizer]
 lr = 5e-5
