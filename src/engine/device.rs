@@ -160,6 +160,7 @@ impl Hardware {
         };
         Ok(protocol::Device {
             id,
+            uuid: None,
             name,
             threads,
             peak_flops: Some(peak as u64),

@@ -65,7 +65,7 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>) -> Vec<HookRow> {
             .entry(Arc::as_ptr(&rank.inventory))
             .or_insert_with(|| union.add(&rank.inventory));
         let Some(sample) = &rank.latest else { continue };
-        step_ns += sample.time_ns as f64;
+        step_ns += rank.recent().step_ns().unwrap_or(sample.time_ns as f64);
         for (&place, cost) in places.iter().zip(&sample.hooks) {
             let Some(cost) = cost else { continue };
             let (row, step_cost_ns) = &mut union.rows[place];

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::hooks::Inventory;
+use super::pulse::Setup;
 use super::rank::{Counts, Rank};
 use super::series::Series;
+use super::timings::Timings;
 use super::tree::Tree;
 use super::window::Window;
-use super::{Bucket, LogLine, Profile};
+use super::{Bucket, LogLine, Profile, Totals};
 use crate::failure::Failure;
 use crate::protocol::{
     Device, Finding, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample,
@@ -26,8 +28,10 @@ pub struct Keyframe {
     progress: Option<Progress>,
     step: u64,
     changed_at: u64,
+    setup_since: Option<u64>,
     steps: Vec<Step>,
     history: Vec<Bucket>,
+    evicted: Totals,
     /// The distinct trees and inventories, which ranks refer to by place.
     trees: Vec<Vec<ModuleInfo>>,
     inventories: Vec<Vec<HookInfo>>,
@@ -51,6 +55,7 @@ struct StoredRank {
     latest: Option<Sample>,
     earlier: Option<Counts>,
     window: Window,
+    timings: Option<Timings>,
     details: Vec<ModuleDetail>,
     dropped: u64,
     ended: bool,
@@ -72,6 +77,7 @@ impl Profile {
             latest: rank.latest.clone(),
             earlier: rank.earlier.clone(),
             window: rank.window.clone(),
+            timings: Some(rank.timings.clone()),
             details: rank.details.clone(),
             dropped: rank.dropped,
             ended: rank.ended,
@@ -84,8 +90,10 @@ impl Profile {
             progress: self.progress.clone(),
             step: self.step,
             changed_at: self.changed_at,
+            setup_since: Some(self.setup.since_step),
             steps: self.steps().iter().cloned().collect(),
             history: self.series.history.clone(),
+            evicted: self.series.evicted.clone(),
             ranks: self.ranks.iter().map(store).collect(),
             trees: trees.iter().map(|tree| tree.modules.clone()).collect(),
             inventories: inventories.iter().map(|inventory| inventory.hooks.clone()).collect(),
@@ -118,6 +126,7 @@ impl From<Keyframe> for Profile {
             if rank.latest.is_some() && rank.window.timed == stored.window.timed {
                 (rank.window, rank.earlier) = (stored.window, stored.earlier);
             }
+            rank.timings = stored.timings.unwrap_or_else(|| rank.window.timings());
             rank.set_details(stored.details);
             (rank.device, rank.status) = (stored.device, stored.status);
             (rank.step, rank.ahead) = (stored.step, stored.ahead.into());
@@ -133,7 +142,15 @@ impl From<Keyframe> for Profile {
             ranks: keyframe.ranks.into_iter().map(restore).collect(),
             step: keyframe.step,
             changed_at: keyframe.changed_at,
-            series: Series { steps: keyframe.steps.into(), history: keyframe.history },
+            setup: Setup {
+                number: 0,
+                since_step: keyframe.setup_since.unwrap_or(keyframe.changed_at),
+            },
+            series: Series {
+                steps: keyframe.steps.into(),
+                history: keyframe.history,
+                evicted: keyframe.evicted,
+            },
             raised: keyframe.raised,
             log: keyframe.log.into(),
             gpus: keyframe.gpus.into(),

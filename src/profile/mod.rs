@@ -7,6 +7,7 @@ mod modules;
 mod numerics;
 mod pulse;
 mod rank;
+mod rates;
 mod series;
 mod snapshot;
 pub mod stats;
@@ -15,6 +16,8 @@ mod summary;
 pub mod synthetic;
 #[cfg(test)]
 mod tests;
+mod timings;
+mod totals;
 mod tree;
 mod window;
 
@@ -24,6 +27,7 @@ use std::sync::Arc;
 pub use keyframe::Keyframe;
 pub use pulse::{Pulse, Situation};
 pub use snapshot::*;
+pub use totals::Totals;
 
 use crate::failure::Failure;
 use crate::protocol::{
@@ -54,7 +58,7 @@ pub struct Profile {
     /// The ranks that have yet to get past `step`.
     behind: BTreeSet<u32>,
     step: u64,
-    /// Steps up to this one ran with other hooks, trainable parameters or sharding.
+    /// Steps up to this one ran with other hooks, trainable parameters, sharding or shapes.
     changed_at: u64,
     setup: Setup,
     series: Series,
@@ -71,7 +75,10 @@ pub struct Profile {
 impl Profile {
     /// Whether the event changes a profile. The others need not be recorded.
     pub fn heeds(event: &Event) -> bool {
-        !matches!(event, Event::Activity(_) | Event::Trace(_) | Event::Reply { .. })
+        !matches!(
+            event,
+            Event::Activity(_) | Event::Placement(_) | Event::Trace(_) | Event::Reply { .. }
+        )
     }
 
     pub fn apply(&mut self, record: &Record) {
@@ -125,6 +132,11 @@ impl Profile {
     /// The last 1,000 completed steps, oldest first.
     pub fn steps(&self) -> &VecDeque<Step> {
         &self.series.steps
+    }
+
+    /// The last lines of output, oldest first.
+    pub fn log(&self) -> &VecDeque<LogLine> {
+        &self.log
     }
 
     pub fn hook_rows(&self) -> Vec<HookRow> {
@@ -195,6 +207,7 @@ impl Profile {
             if !matches!(event, Event::Report(_)) {
                 let number = self.setup.number + 1;
                 self.setup = Setup { number, since_step: self.changed_at };
+                self.series.evicted = Totals::default();
             }
         }
         if !rank.holds_back(self.step) {
@@ -210,18 +223,17 @@ impl Profile {
         let awaited = self.ranks.values().filter(|rank| rank.is_awaited());
         let Some(reached) = awaited.map(|rank| rank.step).min() else { return };
         self.step = self.step.max(reached);
-        let mut completed = BTreeMap::new();
+        let mut completed = BTreeMap::<_, Vec<_>>::new();
         for rank in self.ranks.values_mut() {
             while let Some(step) = rank.ahead.pop_front_if(|step| step.step <= reached) {
-                let first = Step { step: step.step, time_ns: step.time_ns, ..Step::default() };
-                let (merged, losses) = completed.entry(step.step).or_insert((first, 0));
-                if rank.hello.source == Source::Python {
-                    series::add_share(merged, losses, &step);
-                }
-                series::fill_in(merged, &step);
+                completed.entry(step.step).or_default().push(step);
             }
         }
-        completed.into_values().for_each(|(step, _)| self.series.push(step));
+        let partial = self.first_rank().is_some_and(|rank| rank.hello.source == Source::Python);
+        let end_of_warm_up = self.end_of_warm_up(self.setup.since_step);
+        for reports in completed.values() {
+            self.series.push(series::merge(reports, partial), end_of_warm_up);
+        }
         self.find_ranks_behind();
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::rank::Rank;
 use super::tree::Union;
-use super::window::{Tick, add_aligned};
+use super::window::{Window, add_aligned};
 use super::{ModuleOnRank, ModuleRow, numerics, stats};
 use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes};
 
@@ -37,13 +37,12 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
         let root = rank.tree.find("").and_then(|root| samples.iter().find(|s| s.module == root));
         let means = rank.window.mean_times(root.and_then(|root| rank.counts(root, step).1));
         let mut means = means.into_iter().enumerate();
-        let ticks: Vec<_> = rank.window.ticks.iter().filter(|t| !t.times.is_empty()).collect();
         for sample in samples {
             let timed = sample.time_ns.and_then(|_| means.next());
             let sum = &mut sums[places[sample.module as usize]];
             sum.add_traffic(sample);
             if rank.runs(&rank.tree.modules[sample.module as usize]) {
-                sum.add_work(id, rank.counts(sample, step), timed, &ticks);
+                sum.add_work(id, rank.counts(sample, step), timed, &rank.window);
                 sum.add_tensors(rank.hello.stage, sample);
             }
         }
@@ -85,13 +84,13 @@ struct Sum {
 }
 
 impl Sum {
-    /// `timed` is the module's column in the rank's ticks, and its mean time.
+    /// `timed` is the module's column in the rank's window, and its mean time.
     fn add_work(
         &mut self,
         rank: u32,
         (calls, flops): (Option<u64>, Option<Passes>),
         timed: Option<(usize, Passes)>,
-        ticks: &[&Tick],
+        window: &Window,
     ) {
         let row = &mut self.row;
         self.calls += usize::from(calls.is_some());
@@ -103,8 +102,8 @@ impl Sum {
         if let Some((column, mean)) = timed {
             self.times += 1;
             *row.time_ns.get_or_insert_default() += mean;
-            let totals = ticks.iter().map(|tick| tick.time(column).unwrap_or_default().total());
-            add_aligned(&mut row.recent_time_ns, totals);
+            let totals: Vec<_> = window.history(column).map(|(time, _)| time.total()).collect();
+            add_aligned(&mut row.recent_time_ns, totals.into_iter());
         }
         if flops.is_some() || timed.is_some() {
             row.ranks.push(ModuleOnRank { rank, flops, time_ns: timed.map(|(_, mean)| mean) });

@@ -1,19 +1,21 @@
 //! What is known of one rank. Its figures always refer to its present tree and inventory:
 //! whatever a change makes stale is dropped at that change.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::hooks::{Inventory, KINDS};
+use super::rates::{RECENT_NS, RECENT_STEPS};
 use super::series::push_bounded;
 use super::stats;
+use super::timings::{Period, Timings};
 use super::tree::Tree;
 use super::window::{Tick, Window};
 use crate::protocol::{
-    Device, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Report, Sample,
-    Source, Status, Step,
+    Device, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Phase, Report,
+    Sample, Source, Status, Step,
 };
 
 /// How far a rank's reports may run ahead of the slowest rank's before its oldest are lost.
@@ -45,6 +47,7 @@ pub struct Rank {
     /// Of the sample before, for as long as other ranks have sent no later one.
     pub earlier: Option<Counts>,
     pub window: Window,
+    pub timings: Timings,
     pub details: Vec<ModuleDetail>,
     pub dropped: u64,
     pub ended: bool,
@@ -65,6 +68,7 @@ impl Rank {
             latest: None,
             earlier: None,
             window: Window::default(),
+            timings: Timings::default(),
             details: Vec::new(),
             dropped: 0,
             ended: false,
@@ -102,7 +106,19 @@ impl Rank {
         place.map_or((None, None), |place| (earlier.modules[place].1, earlier.modules[place].2))
     }
 
-    /// This and the next three return whether the means start again.
+    pub fn recent(&self) -> Period<'_> {
+        self.timings.latest(RECENT_STEPS as u64, RECENT_NS)
+    }
+
+    /// The time per step in each phase. The last sample stands in until the warm-up is over.
+    pub fn phases(&self) -> BTreeMap<Phase, u64> {
+        match self.window.ticks.back() {
+            Some(tick) if self.recent().steps() == 0 => tick.phases.clone(),
+            _ => self.recent().phases(),
+        }
+    }
+
+    /// This and the next three return whether the rates start again.
     pub fn set_tree(&mut self, tree: Arc<Tree>) -> bool {
         let old = std::mem::replace(&mut self.tree, tree);
         if Arc::ptr_eq(&old, &self.tree) || old.modules == self.tree.modules {
@@ -125,9 +141,31 @@ impl Rank {
             let cost = |id| costs.get(id).and_then(|&&cost| cost);
             sample.hooks = self.inventory.ids.iter().map(cost).collect();
         }
-        let ours = |hook: &&HookInfo| hook.owner != Owner::Foreign;
-        let same = old.hooks.iter().filter(ours).eq(self.inventory.hooks.iter().filter(ours));
-        !same && self.restart()
+        let differ = |owners: &[Owner]| {
+            let owned = |hook: &&HookInfo| owners.contains(&hook.owner);
+            old.hooks.iter().filter(owned).ne(self.inventory.hooks.iter().filter(owned))
+        };
+        if differ(&[Owner::Zero, Owner::Pipeline]) {
+            return self.restart();
+        }
+        differ(&[Owner::User]) && self.change_user_hooks()
+    }
+
+    /// Hooks change the step's time, but not the time of the modules that they are not on.
+    fn change_user_hooks(&mut self) -> bool {
+        let before = self.index_hooks();
+        (self.timings, self.earlier) = (Timings::default(), None);
+        let Some(mut sample) = self.latest.take() else { return true };
+        self.keep_hooked_figures(&mut sample);
+        let timed = sample.modules.iter().filter(|row| row.time_ns.is_some());
+        let changed = |module| before.get(module as usize) != self.hooked.get(module as usize);
+        self.window.change_hooks(timed.map(|row| row.module).collect(), changed);
+        let hook_ns = self.hook_costs(&sample);
+        if let Some(tick) = self.window.ticks.back_mut() {
+            tick.hook_ns = hook_ns;
+        }
+        self.latest = Some(sample);
+        true
     }
 
     pub fn set_status(&mut self, status: &Status) -> bool {
@@ -147,6 +185,13 @@ impl Rank {
                 push_bounded(&mut self.ahead, step.clone(), STEPS_AHEAD);
             }
             self.step = self.step.max(step.step);
+            // A source that does not time the phases of every step has those of its samples.
+            let sample = report.sample.as_ref().filter(|sample| sample.step == step.step);
+            if !step.phases.is_empty() {
+                self.timings.push(step.time_ns, &step.phases);
+            } else if let Some(sample) = sample.filter(|sample| !sample.phases.is_empty()) {
+                self.timings.push(sample.time_ns, &sample.phases);
+            }
         }
         let Some(sample) = &report.sample else { return false };
         self.earlier =
@@ -188,21 +233,27 @@ impl Rank {
 
     /// Leaves the latest sample as a stand-in, so that a paused run keeps its figures.
     pub fn restart(&mut self) -> bool {
-        self.hooked = vec![Default::default(); self.tree.modules.len()];
-        for (hook, &kind) in self.inventory.hooks.iter().zip(&self.inventory.kinds) {
-            if let Some((module, kind)) = self.tree.find(&hook.module).zip(kind) {
-                self.hooked[module as usize][kind] = true;
-            }
-        }
-        (self.window, self.earlier) = (Window::default(), None);
+        self.index_hooks();
+        (self.window, self.timings, self.earlier) = Default::default();
         if let Some(sample) = self.latest.take() {
             self.take_in(sample);
         }
         true
     }
 
-    /// Makes this the latest sample, less whatever no hook or module accounts for.
-    fn take_in(&mut self, mut sample: Sample) -> bool {
+    /// Renews `hooked`, and returns what it was.
+    fn index_hooks(&mut self) -> Vec<[bool; KINDS.len()]> {
+        let mut hooked = vec![[false; KINDS.len()]; self.tree.modules.len()];
+        for (hook, &kind) in self.inventory.hooks.iter().zip(&self.inventory.kinds) {
+            if let Some((module, kind)) = self.tree.find(&hook.module).zip(kind) {
+                hooked[module as usize][kind] = true;
+            }
+        }
+        std::mem::replace(&mut self.hooked, hooked)
+    }
+
+    /// Drops whatever no hook or module accounts for.
+    fn keep_hooked_figures(&self, sample: &mut Sample) {
         sample.hooks.resize(self.inventory.hooks.len(), None);
         sample.modules.sort_by_key(|row| row.module);
         sample.modules.dedup_by_key(|row| row.module);
@@ -216,12 +267,21 @@ impl Rank {
             row.numerics.take_if(|_| !numerics);
             true
         });
+    }
+
+    fn hook_costs(&self, sample: &Sample) -> [Option<u64>; KINDS.len()] {
         let mut hook_ns = [None; KINDS.len()];
         for (&kind, cost) in self.inventory.kinds.iter().zip(&sample.hooks) {
             if let Some(kind) = kind {
                 hook_ns[kind] = stats::add(hook_ns[kind], cost.map(|cost| cost.step_cost_ns));
             }
         }
+        hook_ns
+    }
+
+    /// Makes this the latest sample.
+    fn take_in(&mut self, mut sample: Sample) -> bool {
+        self.keep_hooked_figures(&mut sample);
         let root = self.tree.find("");
         let rows = sample.modules.iter();
         let work = rows.clone().find(|row| Some(row.module) == root).and_then(|row| row.flops);
@@ -236,7 +296,7 @@ impl Rank {
             phases: sample.phases.clone(),
             spans: sample.spans.clone(),
             work,
-            hook_ns,
+            hook_ns: self.hook_costs(&sample),
             times,
         };
         self.latest = Some(sample);

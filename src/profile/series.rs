@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Bucket, Range, stats};
-use crate::protocol::{Real, Step};
+use super::{Bucket, Range, Totals, stats};
+use crate::protocol::{Phase, Real, Step};
 
 const STEPS: usize = 1000;
 const BUCKETS: usize = 512;
@@ -13,10 +13,12 @@ pub struct Series {
     pub steps: VecDeque<Step>,
     /// All but the last hold as many steps as the first.
     pub history: Vec<Bucket>,
+    /// The steps of the present setup that have left `steps`.
+    pub evicted: Totals,
 }
 
 impl Series {
-    pub fn push(&mut self, step: Step) {
+    pub fn push(&mut self, step: Step, end_of_warm_up: u64) {
         let bucket = bucket_of(&step);
         let width = self.history.first().map_or(0, |first| first.steps);
         match self.history.last_mut() {
@@ -29,7 +31,11 @@ impl Series {
                 self.history.push(bucket);
             }
         }
-        push_bounded(&mut self.steps, step, STEPS);
+        self.steps.push_back(step);
+        let surplus = self.steps.drain(..self.steps.len().saturating_sub(STEPS));
+        surplus
+            .filter(|step| step.step > end_of_warm_up)
+            .for_each(|step| self.evicted.add(&step.without_overhead()));
     }
 }
 
@@ -38,24 +44,52 @@ pub fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
     queue.push_back(item);
 }
 
-/// Takes from a higher rank's account of a step what lower ranks did not know.
-pub fn fill_in(step: &mut Step, other: &Step) {
-    step.loss = step.loss.or(other.loss);
-    step.grad_norm = step.grad_norm.or(other.grad_norm);
-    step.lr = step.lr.or(other.lr);
-    step.samples = step.samples.or(other.samples);
-    step.tokens = step.tokens.or(other.tokens);
-    step.skipped |= other.skipped;
+/// One step from the reports of its ranks, lowest first. With `partial`, as in a Python job, each
+/// rank knows only its own samples, tokens and loss.
+pub fn merge(reports: &[Step], partial: bool) -> Step {
+    let first = |figure: fn(&Step) -> Option<Real>| reports.iter().find_map(figure);
+    let count = |figure: fn(&Step) -> Option<u64>| {
+        let mut known = reports.iter().filter_map(figure);
+        if partial { known.reduce(u64::saturating_add) } else { known.next() }
+    };
+    let losses = reports.iter().filter_map(|report| Some(report.loss?.0));
+    let mean_loss = || Real(losses.clone().sum::<f64>() / losses.clone().count() as f64);
+    let mut step = Step {
+        step: reports[0].step,
+        loss: first(|report| report.loss).map(|loss| if partial { mean_loss() } else { loss }),
+        grad_norm: first(|report| report.grad_norm),
+        lr: first(|report| report.lr),
+        skipped: reports.iter().any(|report| report.skipped),
+        time_ns: reports[0].time_ns,
+        samples: count(|report| report.samples),
+        tokens: count(|report| report.tokens),
+        ..Step::default()
+    };
+    if reports.iter().all(|report| !report.phases.is_empty()) {
+        average_times(&mut step, reports);
+    }
+    step
 }
 
-/// A Python job's rank knows only its own samples, tokens and loss. `losses` counts those so far.
-pub fn add_share(step: &mut Step, losses: &mut u32, share: &Step) {
-    step.samples = stats::add(step.samples, share.samples);
-    step.tokens = stats::add(step.tokens, share.tokens);
-    if let Some(Real(loss)) = share.loss {
-        let sum = step.loss.map_or(0.0, |mean| mean.0) * f64::from(*losses) + loss;
-        *losses += 1;
-        step.loss = Some(Real(sum / f64::from(*losses)));
+fn average_times(step: &mut Step, reports: &[Step]) {
+    let mean = |figure: &dyn Fn(&Step) -> u64| {
+        reports.iter().map(figure).fold(0, u64::saturating_add) / reports.len() as u64
+    };
+    step.time_ns = mean(&|report| report.time_ns);
+    if reports.iter().any(|report| report.overhead_ns.is_some()) {
+        step.overhead_ns = Some(mean(&|report| report.overhead_ns.unwrap_or(0)));
+    }
+    let mut rest = step.time_ns;
+    for phase in Phase::ALL {
+        if reports.iter().any(|report| report.phases.contains_key(&phase)) {
+            let time_ns = mean(&|report| report.phases.get(&phase).copied().unwrap_or(0));
+            step.phases.insert(phase, time_ns);
+            rest = rest.saturating_sub(time_ns);
+        }
+    }
+    // Each mean was rounded down.
+    if rest > 0 {
+        *step.phases.entry(Phase::Other).or_default() += rest;
     }
 }
 

@@ -44,8 +44,10 @@ pub struct Snapshot {
     /// The whole run, thinned.
     pub history: Vec<Bucket>,
     pub rates: Rates,
-    /// Time per step, as a mean over ranks and recent samples.
+    /// Time per step, as a mean over ranks and the steps of `rates.step_ns`.
     pub phases: BTreeMap<Phase, Mean>,
+    /// What `dstop diff` compares.
+    pub overall: Option<Overall>,
     /// Parents before children.
     pub modules: Vec<ModuleRow>,
     pub hooks: Vec<HookRow>,
@@ -85,6 +87,17 @@ pub struct Rates {
     pub bubble: Option<f64>,
     /// (p − 1) / (m + p − 1) for p stages and m micro-batches.
     pub ideal_bubble: Option<f64>,
+}
+
+/// Means over every step since the warm-up and the last change of hooks, trainable parameters or
+/// sharding, less each step's `overhead_ns`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Overall {
+    pub step_ns: Mean,
+    pub phases: BTreeMap<Phase, Mean>,
+    /// A single step that took far longer than any other, and is not in the means.
+    pub outlier: Option<Step>,
 }
 
 /// Nanoseconds over several steps.
@@ -178,7 +191,7 @@ pub struct RankRow {
     pub plan_hash: Option<String>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,
-    /// Time per step, as a mean over recent samples.
+    /// Time per step, as a mean over recent steps.
     pub phases: BTreeMap<Phase, u64>,
     pub timeline: Option<Lane>,
 }

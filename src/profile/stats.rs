@@ -2,17 +2,40 @@
 
 use super::Mean;
 
-/// The value below which this fraction of the values lies, by linear interpolation.
-pub fn quantile(values: impl IntoIterator<Item = f64>, fraction: f64) -> Option<f64> {
-    let mut sorted: Vec<f64> = values.into_iter().collect();
-    sorted.sort_by(f64::total_cmp);
-    let place = sorted.len().checked_sub(1)? as f64 * fraction;
-    let (low, high) = (sorted[place.floor() as usize], sorted[place.ceil() as usize]);
-    Some(low + (high - low) * place.fract())
+const LONGEST_WARM_UP: u64 = 5;
+
+/// How many of a run's first steps are left out of means, since they compile, tune and allocate.
+pub fn warm_up_steps(steps: u64) -> u64 {
+    (steps / 4).clamp(1, LONGEST_WARM_UP).min(steps)
+}
+
+/// A mean with its standard error.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Estimate {
+    pub mean: f64,
+    pub error: f64,
+}
+
+impl Estimate {
+    /// The sum of the first values over the sum of the second, which are their weights.
+    pub fn of_ratio(pairs: impl Iterator<Item = (f64, f64)> + Clone) -> Self {
+        let weight: f64 = pairs.clone().map(|pair| pair.1).sum();
+        let mean = ratio(pairs.clone().map(|pair| pair.0).sum(), weight).unwrap_or(0.0);
+        let squares: f64 = pairs.map(|(value, weight)| (value - mean * weight).powi(2)).sum();
+        Self { mean, error: ratio(squares.sqrt(), weight).unwrap_or(0.0) }
+    }
+
+    /// Whether it is above the limit by more than this many standard errors.
+    pub fn exceeds(self, limit: f64, errors: f64) -> bool {
+        self.mean - errors * self.error > limit
+    }
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    quantile(values, 0.5)
+    let mut sorted: Vec<f64> = values.into_iter().collect();
+    sorted.sort_by(f64::total_cmp);
+    let last = sorted.len().checked_sub(1)?;
+    Some(sorted[last / 2].midpoint(sorted[last.div_ceil(2)]))
 }
 
 /// The median, and a standard deviation that outliers do not move: the median absolute deviation,

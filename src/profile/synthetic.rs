@@ -110,18 +110,40 @@ impl Job {
         }
     }
 
+    /// Like `train`, but only every fourth step is sampled.
+    pub fn train_sampling_sparsely(
+        &mut self,
+        steps: u64,
+        mut change: impl FnMut(u32, &mut Sample),
+    ) {
+        for _ in 0..steps {
+            (self.step, self.at_ns) = (self.step + 1, self.at_ns + 100 * MS);
+            for rank in self.ranks() {
+                let mut sample = self.sample(rank, self.step);
+                change(rank, &mut sample);
+                let mut report = self.report_of(sample);
+                report.sample.take_if(|sample| sample.step % 4 != 0);
+                self.send(rank, Event::Report(report.into()));
+            }
+        }
+    }
+
+    pub fn report(&mut self, rank: u32, sample: Sample) {
+        self.send(rank, Event::Report(self.report_of(sample).into()));
+    }
+
     /// The step takes as long as its phases.
-    pub fn report(&mut self, rank: u32, mut sample: Sample) {
+    fn report_of(&self, mut sample: Sample) -> Report {
         sample.time_ns = sample.phases.values().sum();
         let step = Step {
             step: sample.step,
             loss: Some(Real(self.loss)),
             time_ns: sample.time_ns,
             tokens: Some(1000),
+            phases: sample.phases.clone(),
             ..Step::default()
         };
-        let report = Report { steps: vec![step], sample: Some(sample), dropped: 0 };
-        self.send(rank, Event::Report(report.into()));
+        Report { steps: vec![step], sample: Some(sample), dropped: 0 }
     }
 
     /// A block does 1 MFLOP in 5 ms forward and twice that backward. Every group is filled in,

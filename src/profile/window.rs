@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::hooks::KINDS;
 use super::series::push_bounded;
 use super::stats;
+use super::timings::Timings;
 use crate::protocol::{Passes, Phase, Span};
 
 const TICKS: usize = 32;
@@ -34,17 +35,13 @@ pub struct Tick {
 }
 
 impl Tick {
-    pub fn spent_in(&self, phases: &[Phase]) -> f64 {
-        phases.iter().filter_map(|phase| self.phases.get(phase)).map(|&ns| ns as f64).sum()
-    }
-
     pub fn time(&self, column: usize) -> Option<Passes> {
         let &[forward, backward, recompute] = self.times.get(column)?;
         Some(Passes { forward, backward, recompute })
     }
 }
 
-/// Every tick times the same modules, so that a parent's mean covers its children's.
+/// Modules whose hooks have not changed share their ticks, so a parent's mean covers its children's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Window {
@@ -53,6 +50,10 @@ pub struct Window {
     pub ticks: VecDeque<Tick>,
     /// If not, the only tick is a warm-up or predates a change, and gives way to the next.
     settled: bool,
+    /// For each of `timed`, how many of the oldest ticks predate a change of that module's hooks.
+    outdated: Vec<usize>,
+    /// How many of the oldest ticks predate a change of any module's hooks.
+    outdated_for_any: usize,
 }
 
 impl Window {
@@ -60,11 +61,16 @@ impl Window {
     pub fn push(&mut self, timed: Vec<u32>, tick: Tick, ranks: u32) -> bool {
         let first = self.ticks.is_empty();
         let changed = tick.work.is_some_and(|work| self.is_change(work));
-        if changed || !self.settled || timed != self.timed {
-            self.ticks.clear();
+        if changed || !self.settled {
+            *self = Self::default();
         }
-        let with_times = MODULE_TIMES / timed.len().max(1) / ranks.max(1) as usize;
-        (self.timed, self.settled) = (timed, !first);
+        self.set_timed(timed);
+        self.settled = !first;
+        if self.ticks.len() >= TICKS {
+            let counts = self.outdated.iter_mut().chain([&mut self.outdated_for_any]);
+            counts.for_each(|count| *count = count.saturating_sub(1));
+        }
+        let with_times = MODULE_TIMES / self.timed.len().max(1) / ranks.max(1) as usize;
         push_bounded(&mut self.ticks, tick, TICKS);
         if let Some(old) = self.ticks.iter_mut().nth_back(TIMELINES) {
             old.spans = Vec::new();
@@ -73,6 +79,34 @@ impl Window {
             old.times = Vec::new();
         }
         changed
+    }
+
+    /// Starts the history of the changed modules anew, and keeps that of the others.
+    pub fn change_hooks(&mut self, timed: Vec<u32>, changed: impl Fn(u32) -> bool) {
+        self.set_timed(timed);
+        self.outdated_for_any = self.ticks.len();
+        for (&module, outdated) in self.timed.iter().zip(&mut self.outdated) {
+            if changed(module) {
+                *outdated = self.ticks.len();
+            }
+        }
+    }
+
+    /// A module that was not timed before has no history.
+    fn set_timed(&mut self, timed: Vec<u32>) {
+        self.outdated.resize(self.timed.len(), 0);
+        if timed == self.timed {
+            return;
+        }
+        let columns: Vec<_> = timed.iter().map(|new| self.timed.binary_search(new).ok()).collect();
+        for tick in self.ticks.iter_mut().filter(|tick| tick.times.len() == self.timed.len().max(1))
+        {
+            let time = |column: &Option<usize>| column.map_or([0; 3], |old| tick.times[old]);
+            tick.times = columns.iter().map(time).collect();
+        }
+        let outdated =
+            |column: &Option<usize>| column.map_or(self.ticks.len(), |old| self.outdated[old]);
+        (self.outdated, self.timed) = (columns.iter().map(outdated).collect(), timed);
     }
 
     fn is_change(&self, work: Passes) -> bool {
@@ -89,22 +123,39 @@ impl Window {
         self.ticks.iter().nth_back(TICKS - 1)
     }
 
+    /// The ticks since the last change of hooks, oldest first.
+    pub fn current(&self) -> impl ExactSizeIterator<Item = &Tick> + Clone {
+        self.ticks_from(self.outdated_for_any)
+    }
+
+    /// The last tick stands in while there is no later one, so that a paused run keeps its figures.
+    fn ticks_from(&self, first: usize) -> impl ExactSizeIterator<Item = &Tick> + Clone {
+        self.ticks.range(first.min(self.ticks.len().saturating_sub(1))..)
+    }
+
     pub fn mean(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
-        stats::ratio(self.ticks.iter().map(figure).sum(), self.ticks.len() as f64)
+        stats::ratio(self.current().map(figure).sum(), self.current().len() as f64)
+    }
+
+    /// The recent times of one of `timed`, oldest first, each with the work of its step.
+    pub fn history(&self, column: usize) -> impl Iterator<Item = (Passes, Option<Passes>)> + Clone {
+        let ticks = self.ticks_from(self.outdated.get(column).copied().unwrap_or(0));
+        ticks.filter_map(move |tick| Some((tick.time(column)?, tick.work)))
     }
 
     /// The mean time of each of `timed`. Where shapes vary from step to step, only the samples that
     /// did this work enter, so that FLOPs over time is a rate that was really achieved.
     pub fn mean_times(&self, work: Option<Passes>) -> Vec<Passes> {
-        let timed = || self.ticks.iter().filter(|tick| tick.times.len() == self.timed.len());
-        let mut alike: Vec<_> = timed().filter(|tick| tick.work == work).collect();
-        if alike.is_empty() {
-            alike.extend(timed());
-        }
-        let count = alike.len().max(1) as u64;
+        let is_alike = |other: Option<Passes>| work.zip(other).is_none_or(|(a, b)| a == b);
         let mean = |column| {
-            let mut sum = Passes::default();
-            alike.iter().filter_map(|tick| tick.time(column)).for_each(|time| sum += time);
+            let any_alike = self.history(column).any(|(_, work)| is_alike(work));
+            let (mut sum, mut count) = (Passes::default(), 0);
+            for (time, _) in self.history(column).filter(|&(_, work)| !any_alike || is_alike(work))
+            {
+                sum += time;
+                count += 1;
+            }
+            let count = count.max(1);
             Passes {
                 forward: sum.forward / count,
                 backward: sum.backward / count,
@@ -112,6 +163,13 @@ impl Window {
             }
         };
         (0..self.timed.len()).map(mean).collect()
+    }
+
+    /// The phases of the sampled steps alone.
+    pub fn timings(&self) -> Timings {
+        let mut timings = Timings::after_warm_up();
+        self.current().for_each(|tick| timings.push(tick.time_ns, &tick.phases));
+        timings
     }
 
     /// The ticks that still have their spans, newest first.

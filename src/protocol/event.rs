@@ -27,6 +27,8 @@ pub enum Event {
     /// From the supervisor at the start; a source that learns more fills in the fields it knows.
     Run(RunInfo),
     Device(Device),
+    /// From a Python job, before its `Device`. Not recorded.
+    Placement(Placement),
     /// Replaces the rank's module tree: parents before children, siblings in the model's order.
     Modules(Vec<ModuleInfo>),
     /// Replaces the rank's inventory; hooks of one module are in firing order.
@@ -112,11 +114,23 @@ pub struct RunInfo {
 pub struct Device {
     /// `cpu` or `cuda:N`. Ranks of one host that name the same GPU share its peak.
     pub id: String,
+    /// Tells apart GPUs of the same `id`, where each rank sees other ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uuid: Option<String>,
     pub name: String,
     pub threads: Option<u32>,
     /// FLOP/s. On a CPU, that of this rank's threads.
     pub peak_flops: Option<u64>,
     pub peak_origin: Option<PeakOrigin>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Placement {
+    /// That of the default process group, such as `nccl`.
+    pub backend: Option<String>,
+    /// The rank's `CUDA_VISIBLE_DEVICES`, which the job may have set itself.
+    pub visible_devices: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

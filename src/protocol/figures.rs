@@ -26,6 +26,19 @@ pub struct Step {
     /// the mean over ranks.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub phases: BTreeMap<Phase, u64>,
+    /// The Python agent's own time, which is a part of the phase `other`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overhead_ns: Option<u64>,
+}
+
+impl Step {
+    /// As the step would have been without the agent.
+    pub fn without_overhead(&self) -> Self {
+        let (mut step, overhead_ns) = (self.clone(), self.overhead_ns.unwrap_or(0));
+        (step.time_ns, step.overhead_ns) = (step.time_ns.saturating_sub(overhead_ns), None);
+        step.phases.entry(Phase::Other).and_modify(|ns| *ns = ns.saturating_sub(overhead_ns));
+        step
+    }
 }
 
 /// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.

@@ -28,10 +28,12 @@ fn assert_says(finding: &Value, field: &str, words: &str) {
     assert!(finding[field].as_str().unwrap().contains(words), "{finding}");
 }
 
-/// Once the rules have samples enough to speak.
+/// Once the rules have had steps and samples enough to speak.
 fn settled(run: &Run) -> Value {
-    let samples = |snapshot: &Value| snapshot["phases"]["forward"]["count"].as_u64();
-    run.snapshot_when("16 samples", |snapshot| samples(snapshot) >= Some(16))
+    run.snapshot_when("16 steps and two seconds", |snapshot| {
+        let figure = |name| snapshot["overall"]["step_ns"][name].as_u64().unwrap_or(0);
+        figure("count") >= 16 && figure("count") * figure("mean") >= 2_000_000_000
+    })
 }
 
 #[test]

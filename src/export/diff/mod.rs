@@ -8,15 +8,17 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
-use crate::profile::{Mean, ModuleRow, Snapshot, stats};
-use crate::protocol::Phase;
+use crate::profile::{Mean, ModuleRow, Overall, Snapshot, Totals, stats};
+use crate::protocol::{Phase, Step};
 
 pub use report::report;
 
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {
-    /// Of the median step time, which one slow step does not move.
+    /// Of the mean step time, so that slow steps count however few they are.
     pub step: Option<Change>,
+    /// For each side, a single slow step that is not in its mean.
+    pub outliers: [Option<Step>; 2],
     /// Largest first.
     pub phases: Vec<(Phase, Change)>,
     /// The modules that both have; the largest changes beyond noise first.
@@ -53,11 +55,12 @@ impl Change {
         Some(Self { before: before?, after: after?, within_noise: false })
     }
 
-    /// Steps are not independent, so more of them never shrink the noise below their spread.
-    /// With few of them, three standard errors are the wider bound.
+    /// Steps are not independent, so more of them never shrink the noise below their spread. It is
+    /// the steadier side's, since the other's slow steps may be the very change. With few steps,
+    /// three standard errors are the wider bound.
     pub fn measured(before: Mean, after: Mean) -> Self {
         let variances = [before, after].map(|side| (side.spread as f64).powi(2));
-        let spread = ((variances[0] + variances[1]) / 2.0).sqrt();
+        let spread = before.spread.min(after.spread) as f64;
         let error = variances[0] / f64::from(before.count.max(1))
             + variances[1] / f64::from(after.count.max(1));
         let noise = spread.max(3.0 * error.sqrt());
@@ -79,13 +82,14 @@ impl ModuleChange {
 
 impl Comparison {
     pub fn new(before: &Snapshot, after: &Snapshot) -> Self {
+        let [a, b] = [before, after].map(overall);
         let of_phase = |phase: Phase| {
             // Phases add up to the step, so one that is missing among others took no time.
-            let time = |run: &Snapshot| {
-                (!run.phases.is_empty())
-                    .then(|| run.phases.get(&phase).copied().unwrap_or_default())
+            let time = |run: &Option<Overall>| {
+                let phases = &run.as_ref()?.phases;
+                (!phases.is_empty()).then(|| phases.get(&phase).copied().unwrap_or_default())
             };
-            let change = Change::measured(time(before)?, time(after)?);
+            let change = Change::measured(time(&a)?, time(&b)?);
             (change.before > 0 || change.after > 0).then_some((phase, change))
         };
         let mut phases: Vec<_> = Phase::ALL.into_iter().filter_map(of_phase).collect();
@@ -96,7 +100,8 @@ impl Comparison {
         let mut modules: Vec<_> = after.modules.iter().filter_map(of_module).collect();
         modules.sort_by_key(|module| Reverse(module.sizes()));
         Self {
-            step: median_step(before).zip(median_step(after)).map(|(a, b)| Change::measured(a, b)),
+            step: a.as_ref().zip(b.as_ref()).map(|(a, b)| Change::measured(a.step_ns, b.step_ns)),
+            outliers: [a, b].map(|side| side?.outlier),
             phases,
             removed: only_in(before, after),
             added: only_in(after, before),
@@ -105,13 +110,16 @@ impl Comparison {
     }
 }
 
-/// Over the steps that the snapshot's own rates cover: those since the warm-up and the last change.
-fn median_step(snapshot: &Snapshot) -> Option<Mean> {
-    let recent = snapshot.rates.step_ns.map_or(usize::MAX, |step| step.count as usize);
-    let steps = snapshot.steps.iter().rev().take(recent);
-    let times: Vec<_> = steps.map(|step| step.time_ns as f64).collect();
-    let (median, spread) = stats::robust(&times)?;
-    Some(Mean { mean: median as u64, spread: spread as u64, count: times.len() as u32 })
+/// A snapshot that lacks these means has them taken over the steps that its rates cover.
+fn overall(snapshot: &Snapshot) -> Option<Overall> {
+    let mut overall = snapshot.overall.clone().or_else(|| {
+        let recent = snapshot.rates.step_ns.map_or(usize::MAX, |step| step.count as usize);
+        Totals::default().with(snapshot.steps.iter().rev().take(recent)).means_without_outlier()
+    })?;
+    if overall.phases.is_empty() {
+        overall.phases.clone_from(&snapshot.phases);
+    }
+    Some(overall)
 }
 
 /// Of the module's recent times.

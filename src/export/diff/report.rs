@@ -29,15 +29,22 @@ fn totals(comparison: &Comparison, before: &Snapshot, after: &Snapshot) -> Strin
     let peak = exact(|side| side.ranks.iter().filter_map(|rank| rank.bytes.peak).max());
     let mut rows = vec![cells(["", "A", "B", "CHANGE"])];
     rows.push(match comparison.step {
-        Some(step) => row("step (median)", step, units::duration),
-        None => cells(["step (median)", UNKNOWN, UNKNOWN, UNKNOWN]),
+        Some(step) => row("step (mean)", step, units::duration),
+        None => cells(["step (mean)", UNKNOWN, UNKNOWN, UNKNOWN]),
     });
     for (phase, change) in &comparison.phases {
         rows.push(row(&format!("  {}", phase.name()), *change, units::duration));
     }
     rows.extend(tokens.map(|tokens| row("tokens a step", tokens, units::count)));
     rows.extend(peak.map(|peak| row("peak memory", peak, units::bytes)));
-    grid("lrrrrl", &rows)
+    let mut text = grid("lrrrrl", &rows);
+    for (side, outlier) in ["A", "B"].iter().zip(&comparison.outliers) {
+        if let Some(step) = outlier {
+            let (number, time) = (step.step, units::duration(step.time_ns));
+            text += &format!("Left out of {side}: step {number}, which alone took {time}.\n");
+        }
+    }
+    text
 }
 
 fn row(name: &str, change: Change, unit: fn(u64) -> String) -> Vec<String> {

@@ -31,11 +31,31 @@ fn the_spread_decides_what_is_noise() {
     }
 }
 
+/// 105 steps of 61 ms, some of which also wait this long for data.
+fn waiting(milliseconds: u64, waits: impl Fn(u64) -> bool) -> Snapshot {
+    let mut job = Job::new(1, 1);
+    job.train_sampling_sparsely(105, |_, sample| {
+        sample.phases.insert(Phase::Data, if waits(sample.step) { milliseconds * MS } else { 0 });
+    });
+    job.profile.snapshot()
+}
+
 #[test]
-fn one_slow_step_does_not_move_the_step_time() {
-    let (before, mut after) = (run(0, 0), run(0, 0));
-    after.steps[20].time_ns *= 1000;
-    assert_eq!(Comparison::new(&before, &after).step.unwrap().ratio(), Some(0.0));
+fn the_warm_up_and_one_slow_step_do_not_move_the_step_time() {
+    let (before, after) = (run(0, 0), waiting(60_000, |step| step <= 3 || step == 50));
+    let comparison = Comparison::new(&before, &after);
+    assert_eq!(comparison.step.unwrap().ratio(), Some(0.0));
+    assert!(report(&comparison, &before, &after).contains("Left out of B: step 50"));
+}
+
+#[test]
+fn slow_steps_that_recur_count_in_full() {
+    let comparison = Comparison::new(&run(0, 0), &waiting(976, |step| step % 4 == 1));
+    let step = comparison.step.unwrap();
+    assert_eq!((step.ratio(), step.within_noise), (Some(4.0), false));
+    assert_eq!((comparison.phases[0].0, comparison.phases[0].1.after), (Phase::Data, 244 * MS));
+    let rare = Comparison::new(&run(0, 0), &waiting(3050, |step| step % 50 == 1));
+    assert_eq!(rare.step.unwrap().ratio(), Some(1.0));
 }
 
 #[test]

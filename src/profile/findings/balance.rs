@@ -1,20 +1,32 @@
 //! Ranks or stages that compute for longer than the others, who must wait for them.
 
-use super::{Evidence, Rule, Usual, Verdict};
+use super::{Evidence, Replica, Rule, Verdict};
 use crate::profile::rank::Rank;
+use crate::profile::stats::{self, Estimate};
 use crate::protocol::{Phase, Source};
 use crate::units;
 
 pub const STRAGGLER: Rule = Rule { kind: "straggler", check: straggler };
 pub const UNBALANCED_STAGES: Rule = Rule { kind: "unbalanced_stages", check: unbalanced_stages };
 
+/// How many standard errors a gap must be over its limit. It takes about seven slow steps.
+const CONFIDENCE: f64 = 2.5;
+
+/// The time that a rank computes for in a step.
+#[derive(Clone, Copy)]
+struct Computing {
+    whole_period: Estimate,
+    newer_half: f64,
+}
+
 fn straggler(evidence: &Evidence) -> Option<Verdict> {
-    let slowest_of_stage = |replicas: &Vec<(u32, &Rank)>| {
-        let mut times: Vec<_> = replicas.iter().map(|(_, rank)| computing(rank)).collect();
-        let place = (0..times.len()).max_by(|&a, &b| times[a].low.total_cmp(&times[b].low))?;
-        let (slow, (id, rank)) = (times.remove(place), replicas[place]);
-        let others = Usual::among(&times);
-        holds_up(rank, slow, others, 1.25).then_some((id, slow.median, others.median))
+    let slowest_of_stage = |replicas: &Vec<Replica>| {
+        let mut times: Vec<_> = replicas.iter().map(Computing::of).collect();
+        let place =
+            (0..times.len()).max_by(|&a, &b| times[a].mean().total_cmp(&times[b].mean()))?;
+        let (slow, replica) = (times.remove(place), &replicas[place]);
+        let others = Computing::typical(&times)?;
+        holds_up(replica, slow, others, 1.25).then_some((replica.id, slow.mean(), others.mean()))
     };
     let stragglers = evidence.stages.values().filter_map(slowest_of_stage);
     let (id, slow, others) = stragglers.max_by(|a, b| (a.1 - a.2).total_cmp(&(b.1 - b.2)))?;
@@ -42,22 +54,22 @@ fn straggler(evidence: &Evidence) -> Option<Verdict> {
 fn unbalanced_stages(evidence: &Evidence) -> Option<Verdict> {
     // The quickest replica speaks for its stage, so that a straggler is not reported twice.
     let quickest = evidence.stages.iter().filter_map(|(&stage, replicas)| {
-        let times = replicas.iter().map(|&(_, rank)| (stage, rank, computing(rank)));
-        times.min_by(|a, b| a.2.median.total_cmp(&b.2.median))
+        let times = replicas.iter().map(|replica| (stage, replica, Computing::of(replica)));
+        times.min_by(|a, b| a.2.mean().total_cmp(&b.2.mean()))
     });
     let mut stages: Vec<_> = quickest.collect();
-    stages.sort_by(|a, b| a.2.median.total_cmp(&b.2.median));
-    let (&(light_stage, _, light), &(stage, rank, heavy)) = (stages.first()?, stages.last()?);
-    if !holds_up(rank, heavy, light, 1.5) {
+    stages.sort_by(|a, b| a.2.mean().total_cmp(&b.2.mean()));
+    let (&(light_stage, _, light), &(stage, replica, heavy)) = (stages.first()?, stages.last()?);
+    if !holds_up(replica, heavy, light, 1.5) {
         return None;
     }
     let mut message = format!(
         "Stage {stage} computes for {} a step, {:.1} times the {} of stage {light_stage}.",
-        units::duration(heavy.median as u64),
-        heavy.median / light.median,
-        units::duration(light.median as u64),
+        units::duration(heavy.mean() as u64),
+        heavy.mean() / light.mean(),
+        units::duration(light.mean() as u64),
     );
-    let costliest = costliest_layer(rank);
+    let costliest = costliest_layer(replica.rank);
     if let Some((path, time_ns)) = costliest {
         message += &format!(" Its costliest layer is {path}, at {}.", units::duration(time_ns));
     }
@@ -75,21 +87,38 @@ fn unbalanced_stages(evidence: &Evidence) -> Option<Verdict> {
     })
 }
 
-/// In a Python job, the backward pass also holds the wait for the slowest rank's gradients.
-fn computing(rank: &Rank) -> Usual {
-    let phases: &[Phase] = match rank.hello.source {
-        Source::Engine => &[Phase::Forward, Phase::Backward, Phase::Recompute],
-        Source::Python => &[Phase::Forward],
-    };
-    Usual::of(rank, |tick| tick.spent_in(phases))
+impl Computing {
+    /// In a Python job, the backward pass also holds the wait for the slowest rank's gradients.
+    fn of(replica: &Replica) -> Self {
+        let phases: &[Phase] = match replica.rank.hello.source {
+            Source::Engine => &[Phase::Forward, Phase::Backward, Phase::Recompute],
+            Source::Python => &[Phase::Forward],
+        };
+        Self {
+            whole_period: replica.period.per_step(phases),
+            newer_half: replica.period.newer_half().per_step(phases).mean,
+        }
+    }
+
+    fn typical(ranks: &[Self]) -> Option<Self> {
+        let median = |figure: fn(&Self) -> f64| stats::median(ranks.iter().map(figure));
+        let (mean, error) = (median(Self::mean)?, median(|rank| rank.whole_period.error)?);
+        let newer_half = median(|rank| rank.newer_half)?;
+        Some(Self { whole_period: Estimate { mean, error }, newer_half })
+    }
+
+    fn mean(&self) -> f64 {
+        self.whole_period.mean
+    }
 }
 
-/// Its quick steps are slower than the others' slow ones, by a part of the step that matters.
-fn holds_up(rank: &Rank, slow: Usual, others: Usual, factor: f64) -> bool {
-    let step_ns = Usual::of(rank, |tick| tick.time_ns as f64).median;
-    others.median > 0.0
-        && slow.low > factor * others.high
-        && slow.median - others.median > 0.1 * step_ns
+/// It is slower by this factor, has not stopped being so, and costs a part of the step that matters.
+fn holds_up(replica: &Replica, slow: Computing, others: Computing, factor: f64) -> bool {
+    let error = slow.whole_period.error.hypot(factor * others.whole_period.error);
+    others.mean() > 0.0
+        && Estimate { mean: slow.mean(), error }.exceeds(factor * others.mean(), CONFIDENCE)
+        && slow.newer_half > factor * others.newer_half
+        && replica.period.step_ns().is_some_and(|step| slow.mean() - others.mean() > 0.1 * step)
 }
 
 fn costliest_layer(rank: &Rank) -> Option<(&str, u64)> {

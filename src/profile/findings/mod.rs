@@ -1,5 +1,5 @@
-//! Rules that draw findings from the figures. Each asks that its symptom hold in nearly all recent
-//! samples, so that a busy machine or one slow step raises nothing.
+//! Rules that draw findings from the figures. They judge by total time, and ask that a symptom
+//! stand out from the noise, so that a busy machine or one slow step raises nothing.
 
 mod balance;
 mod loss;
@@ -9,13 +9,18 @@ mod tests;
 
 use std::collections::BTreeMap;
 
+use super::Profile;
 use super::rank::Rank;
-use super::window::Tick;
-use super::{Profile, stats};
+use super::timings::Period;
 use crate::protocol::{Finding, Source};
 
-/// Fewer samples than this say too little about what is usual.
-const ENOUGH_SAMPLES: usize = 8;
+/// Less than this says too little about a run.
+const FEWEST_STEPS: u64 = 8;
+const SHORTEST_NS: f64 = 5e8;
+/// Each rule tries the latest steps that reach each count, and the time, in turn. A short period
+/// shows a new symptom soon, and a long one shows a symptom that comes rarely.
+const PERIOD_STEPS: [u64; 5] = [32, 128, 512, 2048, u64::MAX];
+const PERIOD_NS: u64 = 3_000_000_000;
 
 struct Rule {
     kind: &'static str,
@@ -42,26 +47,41 @@ struct Verdict {
 
 struct Evidence<'a> {
     profile: &'a Profile,
-    /// The ranks that have enough samples, by stage.
-    stages: BTreeMap<u32, Vec<(u32, &'a Rank)>>,
+    /// The ranks that have taken enough steps, by stage.
+    stages: BTreeMap<u32, Vec<Replica<'a>>>,
+}
+
+/// A rank, with the steps that are judged.
+#[derive(Clone, Copy)]
+struct Replica<'a> {
+    id: u32,
+    rank: &'a Rank,
+    period: Period<'a>,
 }
 
 pub fn draw(profile: &Profile) -> Vec<Finding> {
-    let mut evidence = Evidence { profile, stages: BTreeMap::new() };
-    for (&id, rank) in &profile.ranks {
-        if rank.window.ticks.len() >= ENOUGH_SAMPLES {
-            evidence.stages.entry(rank.hello.stage).or_default().push((id, rank));
-        }
-    }
+    let mut periods = Vec::from(PERIOD_STEPS.map(|steps| Evidence::over(profile, steps)));
+    periods.dedup_by_key(|evidence| evidence.ranks().map(|rank| rank.period.steps()).max());
     let apply = |rule: &Rule| {
-        let Verdict { module, rank, message, remedy } = (rule.check)(&evidence)?;
+        let Verdict { module, rank, message, remedy } = periods.iter().find_map(rule.check)?;
         Some(Finding { kind: rule.kind.into(), module, rank, message, remedy: Some(remedy) })
     };
     RULES.iter().filter_map(apply).collect()
 }
 
-impl Evidence<'_> {
-    fn ranks(&self) -> impl Iterator<Item = (u32, &Rank)> {
+impl<'a> Evidence<'a> {
+    fn over(profile: &'a Profile, steps: u64) -> Self {
+        let mut stages = BTreeMap::<_, Vec<_>>::new();
+        for (&id, rank) in &profile.ranks {
+            let period = rank.timings.latest(steps, PERIOD_NS);
+            if period.steps() >= FEWEST_STEPS && period.time_ns() >= SHORTEST_NS {
+                stages.entry(rank.hello.stage).or_default().push(Replica { id, rank, period });
+            }
+        }
+        Self { profile, stages }
+    }
+
+    fn ranks(&self) -> impl Iterator<Item = Replica<'a>> {
         self.stages.values().flatten().copied()
     }
 
@@ -71,34 +91,6 @@ impl Evidence<'_> {
             Some(Source::Python) => python.into(),
             _ => engine.into(),
         }
-    }
-}
-
-/// Where a figure lies in a rank's recent samples.
-#[derive(Clone, Copy, Default)]
-struct Usual {
-    /// Nine in ten samples are above it.
-    low: f64,
-    median: f64,
-    /// Three in four are below it.
-    high: f64,
-}
-
-impl Usual {
-    fn of(rank: &Rank, figure: impl Fn(&Tick) -> f64) -> Self {
-        let at = |fraction| stats::quantile(rank.window.ticks.iter().map(&figure), fraction);
-        let [low, median, high] = [0.1, 0.5, 0.75].map(|fraction| at(fraction).unwrap_or(0.0));
-        Self { low, median, high }
-    }
-
-    fn share_of_step(rank: &Rank, part: impl Fn(&Tick) -> f64) -> Self {
-        Self::of(rank, |tick| stats::ratio(part(tick), tick.time_ns as f64).unwrap_or(0.0))
-    }
-
-    /// That of the typical one among several ranks.
-    fn among(ranks: &[Self]) -> Self {
-        let middle = |part: fn(&Self) -> f64| stats::median(ranks.iter().map(part)).unwrap_or(0.0);
-        Self { low: middle(|u| u.low), median: middle(|u| u.median), high: middle(|u| u.high) }
     }
 }
 

@@ -56,7 +56,7 @@ fn a_straggler_is_named_and_forgotten_once_it_recovers() {
     };
     job.train(4, slow);
     assert_eq!(job.profile.findings(), [], "too early to tell");
-    job.train(8, slow);
+    job.train(12, slow);
     let finding = the_only(job.profile.findings(), "straggler");
     assert_eq!(finding.rank, Some(3));
     assert!(finding.message.contains("45.0 ms a step, 1.5 times the 30.0 ms"), "{finding:?}");
@@ -112,18 +112,62 @@ fn slow_gathers_get_the_remedy_that_fits_the_config() {
     assert!(the_only(with("step", 40), "slow_gathers").remedy.unwrap().contains("zero = 2"));
 }
 
+/// Rank 1 waits for 61 ms, as long as a step's work, for each step of the period.
+fn waits_once_in(period: u64, phase: Phase) -> impl Fn(u32, &mut Sample) {
+    move |rank, sample| {
+        let due = rank == 1 && sample.step % period == 1 % period;
+        add(sample, phase, if due { 61 * period } else { 0 });
+    }
+}
+
 #[test]
-fn waiting_on_data_must_be_the_habit() {
-    let every = |period| {
-        after(Job::new(1, 2), |rank, sample| {
-            add(sample, Phase::Data, if rank == 1 && sample.step % period == 0 { 61 } else { 0 });
-        })
-    };
-    assert_eq!(every(20), []);
+fn waiting_on_data_is_judged_by_total_time() {
     assert_eq!(
-        the_only(every(1), "waiting_on_data").message,
+        the_only(after(Job::new(1, 2), waits_once_in(1, Phase::Data)), "waiting_on_data").message,
         "Rank 1 waits for its data for 50% of the step."
     );
+    let slight = after(Job::new(1, 2), |_, sample| {
+        add(sample, Phase::Data, if sample.step % 4 == 1 { 40 } else { 0 });
+    });
+    assert_eq!(slight, []);
+}
+
+#[test]
+fn a_slow_step_that_recurs_is_seen_though_it_is_never_sampled() {
+    for (phase, kind) in [(Phase::Data, "waiting_on_data"), (Phase::Forward, "straggler")] {
+        for period in [4, 20, 120] {
+            let mut job = Job::new(1, 2);
+            job.train_sampling_sparsely(20 * period, waits_once_in(period, phase));
+            for _ in 0..4 {
+                job.train_sampling_sparsely(period / 4, waits_once_in(period, phase));
+                assert_eq!(the_only(job.profile.findings(), kind).rank, Some(1), "{period}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_slow_start_and_a_few_long_steps_never_raise_one() {
+    for phase in [Phase::Data, Phase::Forward, Phase::Gather] {
+        let mut job = Job::new(1, 2);
+        for _ in 0..150 {
+            job.train(1, |rank, sample| {
+                let slow = [1, 2, 3, 40, 90].contains(&sample.step);
+                let affected = rank == 1 || phase == Phase::Gather;
+                add(sample, phase, if slow && affected { 30_000 } else { 0 });
+            });
+            assert_eq!(job.profile.findings(), [], "{phase:?} at step {}", job.step);
+        }
+    }
+}
+
+#[test]
+fn waiting_that_has_ended_is_forgotten() {
+    let mut job = Job::new(1, 2);
+    job.train(100, |_, sample| add(sample, Phase::Data, 1000));
+    the_only(job.profile.findings(), "waiting_on_data");
+    job.train(120, |_, _| {});
+    assert_eq!(job.profile.findings(), []);
 }
 
 #[test]

@@ -106,6 +106,46 @@ fn means_start_again_when_hooks_trainability_or_shapes_change() {
 }
 
 #[test]
+fn a_hook_on_one_module_leaves_the_history_of_the_others() {
+    let mut job = Job::new(1, 1);
+    let set_hooks = |job: &mut Job, on_first_block: &[&str]| {
+        let of_module = |module: &ModuleInfo| {
+            let kinds = if module.path == "h.0" { on_first_block } else { &["flops", "time"] };
+            kinds.iter().map(|kind| hook(kind, &module.path, Owner::User)).collect::<Vec<_>>()
+        };
+        let hooks = job.modules.iter().flat_map(of_module).collect();
+        job.send(0, Event::Hooks(hooks));
+    };
+    let train = |job: &mut Job, steps| {
+        job.train(steps, |_, sample| {
+            for row in &mut sample.modules {
+                let forward = 1000 * u64::from(row.module) + sample.step;
+                row.time_ns = Some(Passes { forward, ..Passes::default() });
+            }
+        });
+    };
+    let history = |job: &Job, path| row(&job.profile, path).recent_time_ns;
+    train(&mut job, 10);
+
+    set_hooks(&mut job, &["flops", "time", "memory"]);
+    assert_eq!(history(&job, "h.0"), [2010], "a paused run keeps its figure");
+    train(&mut job, 2);
+    assert_eq!(history(&job, "h.0"), [2011, 2012]);
+    set_hooks(&mut job, &["flops"]);
+    train(&mut job, 2);
+    assert_eq!(history(&job, "h.0"), [0; 0]);
+    set_hooks(&mut job, &["flops", "time"]);
+    train(&mut job, 2);
+    assert_eq!(history(&job, "h.0"), [2015, 2016]);
+    assert_eq!(history(&job, "h.1"), Vec::from_iter(4002..=4016));
+    assert_eq!(forward_ns(&job.profile, "h.1"), Some(4009));
+
+    train(&mut job, 20);
+    assert_eq!(history(&job, "h.0"), Vec::from_iter(2015..=2036));
+    assert_eq!(history(&job, "h.1"), Vec::from_iter(4005..=4036));
+}
+
+#[test]
 fn with_varying_shapes_the_time_is_that_of_the_flops_shown() {
     let mut job = Job::new(1, 1);
     job.train(20, |_, sample| scale(sample, 1 + sample.step % 3));

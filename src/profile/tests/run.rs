@@ -31,7 +31,14 @@ fn rates_follow_from_the_steps_and_a_shared_gpu_counts_once() {
         let peak_flops = Some(600_000_000);
         job.send(
             rank,
-            Event::Device(Device { id, name, threads: None, peak_flops, peak_origin: None }),
+            Event::Device(Device {
+                id,
+                uuid: None,
+                name,
+                threads: None,
+                peak_flops,
+                peak_origin: None,
+            }),
         );
     }
     job.train(5, |_, sample| _ = sample.phases.insert(Phase::Idle, 9 * MS));
@@ -51,6 +58,76 @@ fn the_phases_add_up_to_the_step_time_while_it_drifts() {
     let snapshot = job.profile.snapshot();
     let sum: u64 = snapshot.phases.values().map(|phase| phase.mean).sum();
     assert_eq!(sum, snapshot.rates.step_ns.unwrap().mean);
+}
+
+#[test]
+fn a_wait_that_no_sample_sees_is_in_the_phases_and_the_rates() {
+    let mut job = Job::new(1, 2);
+    job.train_sampling_sparsely(400, |rank, sample| {
+        let waits = rank == 1 && sample.step % 4 == 1;
+        sample.phases.insert(Phase::Data, if waits { 800 * MS } else { 0 });
+        sample
+            .phases
+            .insert(Phase::Reduce, if sample.step % 4 == 1 && !waits { 800 * MS } else { 0 });
+    });
+    let snapshot = job.profile.snapshot();
+    assert_eq!(snapshot.rates.step_ns.unwrap().mean, 261 * MS);
+    assert_eq!(snapshot.phases[&Phase::Data].mean, 100 * MS);
+    assert_eq!(snapshot.phases.values().map(|phase| phase.mean).sum::<u64>(), 261 * MS);
+    // A rank's own means are over 107 steps here, of which 26 waited.
+    assert_eq!(snapshot.ranks[1].phases[&Phase::Data], 26 * 800 * MS / 107);
+    assert!(snapshot.steps.iter().all(|step| step.phases.values().sum::<u64>() == step.time_ns));
+}
+
+#[test]
+fn a_step_without_phases_counts_as_other() {
+    let mut job = Job::new(1, 1);
+    job.train(4, |_, _| {});
+    let steps = vec![Step { step: 5, time_ns: 461 * MS, ..Step::default() }];
+    job.send(0, Event::Report(Report { steps, ..Report::default() }.into()));
+    let snapshot = job.profile.snapshot();
+    assert_eq!(snapshot.rates.step_ns.unwrap().mean, 161 * MS);
+    assert_eq!(snapshot.phases[&Phase::Other].mean, 116 * MS);
+}
+
+#[test]
+fn the_overall_means_reach_past_the_steps_that_are_kept() {
+    let mut job = Job::new(1, 1);
+    job.train(2005, |_, sample| {
+        let waits = [300, 600].contains(&sample.step);
+        sample.phases.insert(Phase::Data, if waits { 100_000 * MS } else { 0 });
+    });
+    let overall = job.profile.snapshot().overall.unwrap();
+    assert_eq!((overall.step_ns.mean, overall.step_ns.count), (161 * MS, 2000));
+    assert_eq!(overall.phases[&Phase::Data].mean, 100 * MS);
+    job.attach(&["time"]);
+    job.train(3, |_, _| {});
+    assert_eq!(job.profile.snapshot().overall.unwrap().step_ns.mean, 61 * MS);
+}
+
+#[test]
+fn the_agents_own_time_is_in_the_rates_but_not_in_what_is_compared() {
+    let mut job = Job::of(Source::Python, 1, 1);
+    let phases = [(Phase::Forward, 5 * MS), (Phase::Other, 4 * MS)].into();
+    let step =
+        Step { step: 1, time_ns: 9 * MS, phases, overhead_ns: Some(3 * MS), ..Step::default() };
+    job.send(0, Event::Report(Report { steps: vec![step], ..Report::default() }.into()));
+    let snapshot = job.profile.snapshot();
+    let overall = snapshot.overall.unwrap();
+    assert_eq!((snapshot.rates.step_ns.unwrap().mean, overall.step_ns.mean), (9 * MS, 6 * MS));
+    assert_eq!(overall.phases[&Phase::Other].mean, MS);
+}
+
+#[test]
+fn gpus_that_ranks_know_by_the_same_number_each_count() {
+    let mut job = Job::new(1, 2);
+    for rank in job.ranks() {
+        let (id, uuid, name) = ("cuda:0".into(), Some(format!("GPU-{rank}")), "card".into());
+        let device =
+            Device { id, uuid, name, threads: None, peak_flops: Some(7), peak_origin: None };
+        job.send(rank, Event::Device(device));
+    }
+    assert_eq!(job.profile.snapshot().hardware.peak_flops, Some(14));
 }
 
 #[test]

@@ -45,8 +45,10 @@ pub struct Recorder {
     /// Samples with counts alone come often, and must not crowd out those with times.
     counts: Ration,
     details: Ration,
+    /// A flood of output must not push the steps out of the file.
+    log: Ration,
     until_keyframe: u64,
-    /// Since the last keyframe, samples were left out by design, or records by a full queue.
+    /// Since the last keyframe, events were left out by design, or records by a full queue.
     thinned: bool,
     lost: bool,
     charted_step: u64,
@@ -69,6 +71,7 @@ impl Recorder {
             samples: Ration::new(limits.stretch, limits.samples_per_s),
             counts: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
             details: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
+            log: Ration::new(limits.stretch / 4, limits.samples_per_s / 64),
             until_keyframe: limits.stretch,
             thinned: false,
             lost: false,
@@ -117,6 +120,7 @@ impl Recorder {
                 (if timed { &mut self.samples } else { &mut self.counts }, sample.step)
             }
             Event::Details(_) => (&mut self.details, 0),
+            Event::Log(_) => (&mut self.log, 0),
             _ => return Some(json_line("", record, "")),
         };
         if ration.admits(record.at_ns, record.rank, step) {

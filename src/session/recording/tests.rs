@@ -10,7 +10,7 @@ use super::replay::Replay;
 use super::*;
 use crate::export::diff::{Comparison, report};
 use crate::export::{module_csv, module_table};
-use crate::profile::synthetic::Job;
+use crate::profile::synthetic::{Job, MS};
 use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Command, Event, Phase};
 use crate::session::feed::{Request, Update};
@@ -24,7 +24,8 @@ fn eventful(steps: u64) -> Job {
         job.attach(kinds);
         job.train(steps / 2, |rank, sample| {
             sample.modules[0].time_ns.as_mut().unwrap().forward += sample.step * 1000;
-            *sample.phases.get_mut(&Phase::Forward).unwrap() *= if rank == 2 { 4 } else { 1 };
+            let phase = if rank == 2 { Phase::Forward } else { Phase::Reduce };
+            *sample.phases.entry(phase).or_default() += 30 * MS;
         });
         job.send(1, Event::Log("a line".into()));
     }
@@ -119,6 +120,18 @@ fn thinned_samples_lose_no_step_and_are_of_one_step_on_all_ranks() {
     assert!(sampled.chunk_by(|a, b| a == b).all(|round| round.len() == 4), "{sampled:?}");
     assert!(sampled.len() < 4 * 25 && sampled.last() > Some(&80), "{sampled:?}");
     assert!(steps_of_frames(bytes).into_iter().eq(1..=100));
+}
+
+#[test]
+fn a_flood_of_output_loses_no_step_and_keeps_the_last_lines() {
+    let mut job = Job::new(1, 1);
+    for step in 0..20 {
+        job.train(1, |_, _| {});
+        (0..150).for_each(|line| job.tell(Event::Log(format!("{step} {line:>1000}"))));
+    }
+    let bytes = record(&job, Limits { file: 1 << 20, stretch: 1 << 18, samples_per_s: 1 << 16 });
+    assert_eq!(open(&bytes).unwrap(), job.profile.snapshot());
+    assert!(steps_of_frames(bytes).into_iter().eq(1..=20));
 }
 
 #[test]

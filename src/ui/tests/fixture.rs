@@ -261,6 +261,7 @@ pub fn rank(rank: u32) -> RankRow {
         stage,
         replica: rank / 2,
         device: Some(Device {
+            uuid: None,
             id: "cpu".into(),
             name: "Some CPU".into(),
             threads: Some(2),
@@ -296,7 +297,7 @@ fn step(step: u64) -> Step {
         time_ns: STEP_NS + (wobble * 4e7) as u64,
         samples: Some(8),
         tokens: Some(1024),
-        phases: Default::default(),
+        ..Step::default()
     }
 }
 

@@ -166,7 +166,9 @@ fn gpus(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let Some(latest) = readings.last().filter(|gpus| !gpus.is_empty()) else { return Vec::new() };
     let series = |title, colour, value: fn(&Gpu) -> Option<f64>, show: fn(f64) -> String| {
         Column::text(title, 14..36, move |row, width| {
-            let of_gpu = readings.iter().flatten().filter(|gpu| gpu.index == latest[row].index);
+            // MIG instances of one GPU share its index.
+            let of_gpu = readings.iter().filter_map(|reading| reading.get(row));
+            let of_gpu = of_gpu.filter(|gpu| gpu.index == latest[row].index);
             let values: Vec<_> = of_gpu.filter_map(value).collect();
             let now = right(row![figure(value(&latest[row]), show)], 8);
             join([now, sparkline(&values, Some(0.0), width - 9, colour)], blank(1))

@@ -50,7 +50,9 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
 /// The time of one step, summed over ranks as the time of a module is.
 pub fn step_on_all_ranks(snapshot: &Snapshot) -> Option<u64> {
     let step = phases::total(snapshot).or(snapshot.rates.step_ns.map(|step| step.mean))?;
-    Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64))
+    // Modules are timed in sampled steps, which may be slower than the mean of all steps.
+    let model = snapshot.modules.first().and_then(|root| root.time_ns).unwrap_or_default();
+    Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64).max(model.total()))
 }
 
 fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
