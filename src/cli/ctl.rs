@@ -1,7 +1,9 @@
 //! `dstop ctl`: everything a key can do, from a script.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use clap::{Subcommand, ValueHint};
 use serde_json::json;
@@ -13,6 +15,7 @@ use crate::profile::HookRow;
 use crate::protocol::{Answer, Command, Generate, Owner};
 use crate::session::TRACE_STEPS;
 use crate::session::client::Client;
+use crate::session::registry::Registry;
 use crate::session::wire::Ask;
 use crate::text::printable;
 use crate::{export, units};
@@ -95,7 +98,7 @@ enum Verb {
     Unfreeze { pattern: String },
     /// Save a checkpoint now
     Checkpoint,
-    /// Finish the step, save if checkpoints are on, and end the run
+    /// Finish the step, save, and end the run
     Stop,
 }
 
@@ -106,11 +109,12 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Hooks => return print(&hook_table(connect()?.hooks()?)),
         Verb::Snapshot { file } => {
             export::write_snapshot(&output_file(&file)?, &*connect()?.snapshot()?)?;
-            return print_answer(&Answer::new(format!("wrote {}", file.display())), json);
+            return print_written(&file, json);
         }
         Verb::Trace { file, steps } => {
-            let ask = Ask::Trace { ticket: 0, file: output_file(&file)?, steps };
-            return print_answer(&connect()?.request(&ask)?, json);
+            let path = output_file(&file)?;
+            trace(connect()?, &path, steps)?;
+            return print_written(&path, json);
         }
         Verb::Attach { kind, pattern } => Command::Attach { kind, pattern },
         Verb::Detach { kind, pattern } => Command::Detach { kind, pattern },
@@ -128,6 +132,26 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Stop => Command::Stop,
     };
     print_answer(&connect()?.request(&Ask::Command { ticket: 0, command })?, json)
+}
+
+fn trace(client: Client, file: &Path, steps: u32) -> Result<(), Failure> {
+    let request = |file: &Path| client.request(&Ask::Trace { ticket: 0, file: file.into(), steps });
+    if !export::is_stream(file) {
+        return request(file).map(drop);
+    }
+    // The supervisor has other streams than this process, and must not wait for a pipe's reader.
+    let folder = Registry::open()?.temporary_folder()?;
+    let draft = folder.path().join("trace.json");
+    request(&draft)?;
+    export::write_atomically(file, |stream| io::copy(&mut File::open(&draft)?, stream).map(drop))
+}
+
+/// Says nothing on standard output if the file went there, so that a pipe gets the file alone.
+fn print_written(file: &Path, json: bool) -> Result<(), Failure> {
+    if export::is_stdout(file) {
+        return Ok(());
+    }
+    print_answer(&Answer::new(format!("wrote {}", file.display())), json)
 }
 
 /// clap takes any verb for the verb, even in the name's place, as with a run of `resume.toml`.

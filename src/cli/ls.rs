@@ -17,6 +17,11 @@ pub fn run() -> Result<(), Failure> {
 
 /// `None` for a run that has just ended.
 fn row(name: String) -> Option<[String; 7]> {
+    if let Some(pid) = Client::suspended_pid(&name) {
+        let mut row = ["–"; 7].map(String::from);
+        (row[0], row[1], row[4]) = (name, "suspended".into(), pid.to_string());
+        return Some(row);
+    }
     let Ok(run) = Client::connect(&name).ok()?.summary() else {
         let mut row: [String; 7] = Default::default();
         (row[0], row[1]) = (name, "not answering".into());

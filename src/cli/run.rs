@@ -7,7 +7,7 @@ use clap::ValueHint;
 use super::flags::RunFlags;
 use crate::failure::Failure;
 use crate::session::launcher::Kind;
-use crate::session::python::PythonJob;
+use crate::session::python::{PythonJob, run_if_log_writer};
 use crate::session::start;
 
 #[derive(clap::Args)]
@@ -20,5 +20,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    if run_if_log_writer() {
+        return Ok(());
+    }
     start(&args.flags.options()?, Kind::Job, || Ok(PythonJob::new(args.command)))
 }

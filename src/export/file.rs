@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use super::stream;
 use crate::failure::Failure;
 use crate::text::printable;
 use crate::units;
@@ -41,7 +42,8 @@ pub fn bad_file(path: &Path, problem: &str) -> Failure {
     Failure::usage(printable(&format!("{} {problem}", path.display())))
 }
 
-/// After a crash or a full disk, the file is either the old one or the whole new one.
+/// After a crash or a full disk, the file is either the old one or the whole new one. A stream,
+/// such as `/dev/stdout`, is added to instead.
 pub fn write_atomically(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -51,23 +53,23 @@ pub fn write_atomically(
 }
 
 fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-    let fill = |file: &File| {
+    let fill = |file: &mut dyn Write| {
         let mut writer = BufWriter::with_capacity(1 << 16, file);
         write(&mut writer)?;
         writer.flush()
     };
-    // Renaming over a pipe, a device or a link would replace it, not write to it.
-    let old = fs::metadata(path).ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return fill(&File::create(path)?);
+    if stream::is_stream(path) {
+        return fill(&mut stream::open(path)?);
     }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let old = fs::metadata(path).ok();
+    // Renaming over a link would replace it, not write to it.
+    let path = stream::links(path).last().ok_or(io::ErrorKind::NotFound)?;
     let folder = path.parent().unwrap_or(&path);
     fs::create_dir_all(folder)?;
     let permissions = old.map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let draft =
         tempfile::Builder::new().prefix(".dstop-").permissions(permissions).tempfile_in(folder)?;
-    fill(draft.as_file())?;
+    fill(&mut draft.as_file())?;
     draft.as_file().sync_all()?;
     draft.persist(&path)?;
     Ok(())
@@ -95,11 +97,12 @@ mod tests {
     fn a_link_is_written_through() {
         let folder = tempfile::tempdir().unwrap();
         let (target, link) = (folder.path().join("target"), folder.path().join("link"));
-        fs::write(&target, "old").unwrap();
-        std::os::unix::fs::symlink(&target, &link).unwrap();
-        write_atomically(&link, |file| file.write_all(b"new")).unwrap();
-        assert!(link.is_symlink());
-        assert_eq!(fs::read(&target).unwrap(), b"new");
+        std::os::unix::fs::symlink("target", &link).unwrap();
+        for text in ["while it leads nowhere", "and after"] {
+            write_atomically(&link, |file| file.write_all(text.as_bytes())).unwrap();
+            assert!(link.is_symlink());
+            assert_eq!(fs::read_to_string(&target).unwrap(), text);
+        }
     }
 
     #[test]

@@ -1,10 +1,12 @@
 //! A connection to a live run's supervisor.
 
+use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::registry::Registry;
+use super::suspension::{self, AnswerStream};
 use super::wire::{self, ANSWER_LIMIT, Ask, Opening, Reader, Summary, Tell};
 use crate::failure::Failure;
 use crate::profile::{HookRow, Snapshot};
@@ -21,14 +23,24 @@ pub struct Client {
 impl Client {
     pub fn connect(name: &str) -> Result<Self, Failure> {
         let client = Self { name: name.into(), stream: Registry::open()?.connect(name)? };
+        // Before anything is sent, since the supervisor would obey it whenever it went on.
+        if let Some(pid) = suspension::suspended_pid(&client.stream) {
+            return Err(suspension::refusal(name, pid));
+        }
         wire::write(&client.stream, &Opening::Client { version: VERSION })
             .map_err(|error| client.lost(error))?;
         Ok(client)
     }
 
+    /// The process id of the run's supervisor, if that is stopped.
+    pub fn suspended_pid(name: &str) -> Option<u32> {
+        suspension::suspended_pid(&Registry::open().ok()?.connect(name).ok()?)
+    }
+
     pub fn summary(self) -> Result<Summary, Failure> {
         self.stream.set_read_timeout(Some(SUMMARY_TIMEOUT)).map_err(|error| self.lost(error))?;
-        self.ask(&Ask::Summary, |tell| if let Tell::Summary(it) = tell { Some(it) } else { None })
+        let summary = |tell| if let Tell::Summary(it) = tell { Some(it) } else { None };
+        self.exchange(&Ask::Summary, &self.stream, summary)
     }
 
     pub fn snapshot(self) -> Result<Arc<Snapshot>, Failure> {
@@ -48,9 +60,20 @@ impl Client {
     }
 
     fn ask<T>(&self, ask: &Ask, answer: impl Fn(Tell) -> Option<T>) -> Result<T, Failure> {
+        let stream =
+            AnswerStream::new(&self.name, &self.stream).map_err(|error| self.lost(error))?;
+        self.exchange(ask, stream, answer)
+    }
+
+    fn exchange<T>(
+        &self,
+        ask: &Ask,
+        stream: impl Read,
+        answer: impl Fn(Tell) -> Option<T>,
+    ) -> Result<T, Failure> {
         // If this fails, the supervisor's last line may still say why.
         let _ = wire::write(&self.stream, ask);
-        let mut reader = Reader::new(&self.stream, ANSWER_LIMIT);
+        let mut reader = Reader::new(stream, ANSWER_LIMIT);
         loop {
             match reader.read().map_err(|error| self.lost(error))? {
                 Some(Tell::Ended(Err(failure))) if !failure.message.is_empty() => {
@@ -69,6 +92,12 @@ impl Client {
     }
 
     fn lost(&self, error: impl std::fmt::Display) -> Failure {
-        Failure::run(format!("lost contact with `{}`: {error}", self.name))
+        Failure::run(match suspension::suspended_pid(&self.stream) {
+            Some(pid) => {
+                let refusal = suspension::refusal(&self.name, pid);
+                format!("{refusal}; the request may then still take effect")
+            }
+            None => format!("lost contact with `{}`: {error}", self.name),
+        })
     }
 }

@@ -1,11 +1,17 @@
 //! Starts the supervisor in a session of its own, so that it outlives the terminal.
 
-use std::io::{self, Read, Seek};
+use std::io::{self, IoSlice, IoSliceMut, IsTerminal, Read, Seek};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{Command, Stdio};
 use std::{env, process};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 
 use super::launcher::{Ending, Kind};
 use super::viewer;
@@ -13,6 +19,13 @@ use crate::failure::Failure;
 
 /// Holds the screen's process id, so that it means nothing to the supervisor's own children.
 const SCREEN_VARIABLE: &str = "DSTOP_SCREEN";
+
+/// What a supervisor gets from the command that started it.
+pub struct Screen {
+    pub socket: UnixStream,
+    /// The command's standard input, unless that is the terminal.
+    pub input: Option<OwnedFd>,
+}
 
 /// This program again, with the same arguments: a user's own binary must reach the same call.
 pub fn this_program() -> Command {
@@ -24,18 +37,42 @@ pub fn this_program() -> Command {
     command
 }
 
-/// In a process that `start_and_view` made: leaves the terminal and returns the screen's socket.
-pub fn screen() -> Option<UnixStream> {
+/// In a process that `start_and_view` made: leaves the terminal and returns the screen.
+pub fn screen() -> Option<Screen> {
     if env::var(SCREEN_VARIABLE).ok()? != parent_id().to_string() {
         return None;
     }
     let _ = rustix::process::setsid();
-    io::stdin().as_fd().try_clone_to_owned().ok().map(UnixStream::from)
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+    Some(Screen { input: receive_input(&socket), socket })
+}
+
+/// The socket takes the place of the supervisor's standard input, so its first byte carries that.
+fn send_input(socket: &UnixStream) -> io::Result<()> {
+    let input = io::stdin();
+    let descriptors = [input.as_fd()];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !input.is_terminal() {
+        control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    }
+    sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(())
+}
+
+fn receive_input(socket: &UnixStream) -> Option<OwnedFd> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty()).ok()?;
+    let RecvAncillaryMessage::ScmRights(mut sent) = control.drain().next()? else { return None };
+    // The copy is closed when a child starts another program, which the one that came is not.
+    sent.next()?.try_clone().ok()
 }
 
 pub fn start_and_view(kind: Kind) -> Ending {
     let failed = |error: io::Error| Failure::run(format!("cannot start the supervisor: {error}"));
     let (ours, theirs) = UnixStream::pair().map_err(failed)?;
+    send_input(&ours).map_err(failed)?;
     // A file, not a pipe: writing to it must stay safe after this process has gone.
     let mut errors = tempfile::tempfile().map_err(failed)?;
     let mut supervisor = this_program()

@@ -1,6 +1,7 @@
 //! How a supervisor starts, stops and outlives whatever sends it events.
 
-use std::io::{BufReader, Read};
+use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -9,12 +10,10 @@ use std::thread;
 use crossbeam_channel::{Sender, TrySendError};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+pub(super) use super::lines::for_each_line;
 use super::supervisor::Inbound;
 use crate::failure::Failure;
 use crate::protocol::{Event, RunInfo};
-
-/// Output without line ends, such as a binary dump, is cut into lines of this many bytes.
-const LONGEST_LOG_LINE: usize = 4096;
 
 /// How a run ended. The failure's code becomes the exit code.
 pub type Ending = Result<(), Failure>;
@@ -74,6 +73,8 @@ pub struct Site {
     pub dir: PathBuf,
     /// Otherwise the supervisor has no terminal, and children must not inherit its streams.
     pub headless: bool,
+    /// Behind a screen, the command's standard input, unless that is the terminal.
+    pub input: Option<Arc<OwnedFd>>,
     pub link: Link,
 }
 
@@ -140,43 +141,5 @@ impl Link {
 
     pub(super) fn is_reading(&self) -> bool {
         self.readers.load(Ordering::SeqCst) > 0
-    }
-}
-
-/// A carriage return ends a line too, so that a progress bar does not grow into one long line.
-pub(super) fn for_each_line(stream: impl Read, mut deliver: impl FnMut(String)) {
-    let mut line = Vec::new();
-    let mut flush = |line: &mut Vec<u8>| {
-        if !line.is_empty() {
-            deliver(String::from_utf8_lossy(line).into_owned());
-            line.clear();
-        }
-    };
-    for byte in BufReader::new(stream).bytes().map_while(Result::ok) {
-        let starts_character = byte & 0xc0 != 0x80;
-        let full = line.len() >= LONGEST_LOG_LINE + if starts_character { 0 } else { 4 };
-        if matches!(byte, b'\n' | b'\r') {
-            flush(&mut line);
-            continue;
-        } else if full {
-            flush(&mut line);
-        }
-        line.push(byte);
-    }
-    flush(&mut line);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn output_becomes_bounded_lines_of_whole_characters() {
-        let text = format!("one\r\n10%\r20%\n{}", "注".repeat(5000));
-        let mut lines = Vec::new();
-        for_each_line(text.as_bytes(), |line| lines.push(line));
-        assert_eq!(lines[..3], ["one", "10%", "20%"]);
-        assert_eq!(lines[3..].concat(), "注".repeat(5000));
-        assert!(lines.iter().all(|line| line.len() <= LONGEST_LOG_LINE + 4));
     }
 }

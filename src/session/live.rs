@@ -1,6 +1,7 @@
 //! Turns a supervisor's socket into a feed for the screen.
 
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -22,18 +23,22 @@ pub struct Watch {
     /// Gets one value: `None` if the supervisor vanished without a word.
     pub ended: Receiver<Option<Ending>>,
     pub asks: Sender<Ask>,
-    /// The run's name, and the line to print if it ends well.
-    words: Arc<Mutex<(String, String)>>,
+    words: Arc<Mutex<ClosingWords>>,
     stream: Arc<UnixStream>,
 }
 
-impl Watch {
-    pub fn name(&self) -> String {
-        self.words.lock().map(|words| words.0.clone()).unwrap_or_default()
-    }
+/// From the last snapshot.
+#[derive(Clone, Default)]
+pub struct ClosingWords {
+    pub name: String,
+    /// To print if the run ends well.
+    pub line: String,
+    pub checkpoint_folders: Vec<PathBuf>,
+}
 
-    pub fn closing_line(&self) -> String {
-        self.words.lock().map(|words| words.1.clone()).unwrap_or_default()
+impl Watch {
+    pub fn closing_words(&self) -> ClosingWords {
+        self.words.lock().map(|words| words.clone()).unwrap_or_default()
     }
 }
 
@@ -62,8 +67,11 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
             match reader.read() {
                 Ok(Some(Tell::Snapshot(snapshot))) => {
                     if let Ok(mut words) = words.lock() {
-                        let name = snapshot.run.name.clone().unwrap_or_default();
-                        *words = (name, plain::closing_line(&snapshot));
+                        *words = ClosingWords {
+                            name: snapshot.run.name.clone().unwrap_or_default(),
+                            line: plain::closing_line(&snapshot),
+                            checkpoint_folders: plain::checkpoint_folders(&snapshot),
+                        };
                     }
                     let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
                     if update_sender.send(update).is_ok() {

@@ -6,14 +6,17 @@ pub mod feed;
 mod home;
 mod journal;
 pub mod launcher;
+mod lines;
 mod live;
 pub mod plain;
 pub mod python;
 #[cfg(feature = "engine")]
 pub mod ranks;
 pub mod recording;
+pub mod redact;
 pub mod registry;
 mod supervisor;
+mod suspension;
 pub mod viewer;
 pub mod wire;
 
@@ -25,6 +28,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use self::launcher::{Ending, Kind, Launcher};
+use crate::export;
 use crate::failure::Failure;
 
 /// How many steps a trace covers unless told otherwise.
@@ -46,7 +50,11 @@ pub fn start<L: Launcher>(
     make: impl FnOnce() -> Result<L, Failure>,
 ) -> Ending {
     let screen = detach::screen();
-    if screen.is_none() && !options.headless && has_terminal() {
+    // A supervisor behind a screen has other standard streams than this process.
+    let prints_snapshot = options.snapshot.as_deref().is_some_and(|file| {
+        export::is_stdout(file) || export::is_stderr(file) || file.as_os_str() == "/dev/tty"
+    });
+    if screen.is_none() && !options.headless && !prints_snapshot && has_terminal() {
         return detach::start_and_view(kind);
     }
     supervisor::supervise(options, kind, &mut make()?, screen)

@@ -1,7 +1,8 @@
 //! A run in plain lines, for logs and for the moments before and after the screen.
 
+use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::profile::Snapshot;
 use crate::protocol::{Finding, Progress, RunInfo};
@@ -65,9 +66,30 @@ pub fn closing_line(snapshot: &Snapshot) -> String {
     format!("{how} at step {}; files in {}", snapshot.step, folder(&snapshot.run))
 }
 
-/// Relative to the current folder, if it lies in it.
+/// Where a run may have saved: its own folder, and the one in its config.
+pub fn checkpoint_folders(snapshot: &Snapshot) -> Vec<PathBuf> {
+    let own = snapshot.run.dir.as_ref().map(|dir| Path::new(dir).join("checkpoints"));
+    let configured = snapshot.config.as_ref().and_then(|it| it["checkpoint"]["dir"].as_str());
+    own.into_iter().chain(configured.map(PathBuf::from)).collect()
+}
+
+/// Names the checkpoint that was written last, if there is one.
+pub fn checkpoint_line(folders: &[PathBuf]) -> Option<String> {
+    let entries = folders.iter().flat_map(fs::read_dir).flatten().flatten();
+    let written = entries.filter_map(|entry| {
+        let step: u64 = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+        let manifest = entry.path().join("checkpoint.json").metadata().ok()?;
+        Some((manifest.modified().ok()?, step, entry.path()))
+    });
+    Some(format!("the latest checkpoint is {}", relative(&written.max()?.2)))
+}
+
 fn folder(run: &RunInfo) -> String {
-    let dir = Path::new(run.dir.as_deref().unwrap_or_default());
-    let relative = std::env::current_dir().ok().and_then(|here| dir.strip_prefix(here).ok());
-    relative.unwrap_or(dir).display().to_string()
+    relative(Path::new(run.dir.as_deref().unwrap_or_default()))
+}
+
+/// Relative to the current folder, if it lies in it.
+fn relative(path: &Path) -> String {
+    let relative = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
+    relative.unwrap_or(path).display().to_string()
 }

@@ -123,6 +123,11 @@ impl Registry {
         }
     }
 
+    /// A folder that every supervisor can write in, whichever /tmp it sees.
+    pub fn temporary_folder(&self) -> Result<tempfile::TempDir, Failure> {
+        tempfile::tempdir_in(&self.root).map_err(|error| self.unusable(error))
+    }
+
     /// The suffix keeps the clearing of dead runs away from anything else in the root.
     fn folder(&self, name: &str) -> PathBuf {
         self.root.join(format!("{name}.run"))
@@ -162,6 +167,17 @@ pub fn is_own(stream: &UnixStream) -> bool {
 #[cfg(not(target_os = "linux"))]
 pub fn is_own(_stream: &UnixStream) -> bool {
     true
+}
+
+#[cfg(target_os = "linux")]
+pub fn peer_pid(stream: &UnixStream) -> Option<u32> {
+    let peer = rustix::net::sockopt::socket_peercred(stream).ok()?;
+    peer.pid.as_raw_pid().try_into().ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn peer_pid(_stream: &UnixStream) -> Option<u32> {
+    None
 }
 
 fn allowed(character: char) -> bool {

@@ -24,7 +24,9 @@ use crate::ui::{self, Exit};
 const STOP: Ask = Ask::Command { ticket: u64::MAX, command: Command::Stop };
 
 pub fn attach(name: &str) -> Ending {
-    view(Client::connect(name)?.stream, None).unwrap_or_else(|| {
+    let client = Client::connect(name)?;
+    rewrite_line(&format!("waiting for `{name}`…"));
+    view(client.stream, None).unwrap_or_else(|| {
         Err(Failure::run(format!("lost contact with `{name}`: it has ended, or was killed")))
     })
 }
@@ -47,7 +49,7 @@ pub(super) fn view(stream: UnixStream, started: Option<Kind>) -> Option<Ending> 
         Ok(Exit::Ended) => {}
         Ok(Exit::Abort) => drop(watch.asks.send(Ask::Abort)),
         left if watch.ended.is_empty() => {
-            let name = watch.name();
+            let name = watch.closing_words().name;
             let advice = format!(
                 "{name} is still running: `dstop attach {name}` shows it, `dstop ctl {name} stop` ends it"
             );
@@ -62,9 +64,16 @@ pub(super) fn view(stream: UnixStream, started: Option<Kind>) -> Option<Ending> 
         Ok(Exit::LeftRunning) => {}
         Err(failure) => say(&failure.message),
     }
-    let ending = await_end(&watch)?;
-    if ending.is_ok() {
-        say(&watch.closing_line());
+    let mut ending = await_end(&watch)?;
+    // The log, which says where the run saved, has gone with the screen.
+    let words = watch.closing_words();
+    let saved = plain::checkpoint_line(&words.checkpoint_folders);
+    match (&mut ending, saved) {
+        (Ok(()), saved) => [words.line].into_iter().chain(saved).for_each(|line| say(&line)),
+        (Err(failure), Some(saved)) if failure.code != 2 => {
+            failure.message += &format!("\n{saved}")
+        }
+        (Err(_), _) => {}
     }
     Some(ending)
 }
@@ -90,7 +99,8 @@ fn first_snapshot(
                         break Some(snapshot);
                     }
                     let progress = snapshot.progress.as_ref().map(plain::progress_line);
-                    rewrite_line(progress.as_deref().unwrap_or("starting…"));
+                    let first_line = snapshot.log.first().map(|line| line.text.as_str());
+                    rewrite_line(progress.as_deref().or(first_line).unwrap_or("starting…"));
                 }
                 Ok(Update::Closed) | Err(_) => break None,
                 Ok(_) => {}

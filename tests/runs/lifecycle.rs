@@ -26,7 +26,7 @@ fn the_demo_prints_plain_lines_and_leaves_its_files() {
 fn no_run_overwrites_another_or_takes_a_live_name() {
     let sandbox = Sandbox::tiny();
     sandbox.write("dstop-runs/train/snapshot.json", "earlier");
-    assert_eq!(sandbox.train(&[])["run"]["name"], "train-2");
+    assert_eq!(sandbox.train(&[])["run"]["name"], "train");
 
     let mut run = sandbox.start("train", &ENDLESS);
     assert_eq!(sandbox.live_runs(), [("train".into(), run.pid())]);

@@ -5,9 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{PATIENCE, Run, Sandbox, wait_for};
+use crate::support::{DSTOP, PATIENCE, Run, Sandbox, finish, signal, wait_for};
 
 /// A run whose job does nothing, so that its only sources are the test's.
 fn idle_run(sandbox: &Sandbox) -> Run<'_> {
@@ -32,7 +33,7 @@ impl Peer {
         peer.send(json!({"hello": {
             "version": 1, "source": "python", "rank": rank, "world": world, "stage": 0,
             "replica": rank, "pid": 1000 + rank, "host": "here", "clock_ns": 0, "kinds": ["flops"],
-            "verbs": ["attach", "pause"], "versions": {},
+            "verbs": ["attach", "pause", "trace"], "versions": {},
         }}));
         peer.send(json!({"modules": [{"path": "", "type": "Net"}, {"path": "a\u{1b}[2J注"}]}));
         peer.send(json!({"hooks": [{"kind": "flops", "module": "a\u{1b}[2J注", "owner": "user"}]}));
@@ -165,4 +166,75 @@ fn only_its_user_can_enter_a_runs_private_folder() {
     for folder in [sandbox.runtime_dir(), sandbox.runtime_dir().join("idle.run")] {
         assert_eq!(folder.metadata().unwrap().mode() & 0o777, 0o700);
     }
+}
+
+#[test]
+fn no_command_waits_on_a_stopped_supervisor() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    let (remote, remedy) = (sandbox.remote("idle"), format!("kill -CONT {}", run.pid()));
+    thread::scope(|scope| {
+        let under_way = scope.spawn(|| remote.ctl(&["pause"]));
+        rank.read();
+        signal(run.pid(), Signal::STOP);
+        let message = under_way.join().unwrap().fails(1);
+        assert!(message.contains(&remedy) && message.contains("still take effect"), "{message}");
+    });
+    assert!(run.ctl(&["stop"]).fails(1).contains(&remedy));
+    assert!(sandbox.dstop(&["ls"]).ok().contains("suspended"));
+    let mut visitor = sandbox.terminal_of(200, 24, &[DSTOP, "attach"]);
+    assert_eq!(visitor.wait(), 1);
+    assert!(visitor.text().contains(&remedy), "{}", visitor.text());
+
+    // The refused `stop` was never sent.
+    signal(run.pid(), Signal::CONT);
+    assert_eq!(run.snapshot()["state"], "loading");
+}
+
+#[test]
+fn an_output_that_is_a_stream_is_added_to() {
+    let sandbox = Sandbox::new();
+    let _run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    thread::spawn(move || {
+        while let order @ Value::Object(_) = rank.read() {
+            rank.reply(&order, json!({"Ok": {"text": ""}}));
+        }
+    });
+    std::os::unix::fs::symlink("/dev/stdout", sandbox.path("link")).unwrap();
+    for (command, key) in [
+        ("run --snapshot /dev/stdout true", "schema"),
+        ("run --snapshot link true", "schema"),
+        ("ctl idle snapshot /dev/stdout", "schema"),
+        ("ctl idle snapshot /dev/stdout | cat", "schema"),
+        ("ctl idle snapshot /dev/stderr 2>&1 >/dev/null", "schema"),
+        ("ctl idle snapshot /dev/fd/3 3>&1 >/dev/null", "schema"),
+        ("ctl idle trace /dev/stdout", "traceEvents"),
+    ] {
+        // Other descriptors than the standard two need a file that is opened for appending.
+        let redirect = if command.contains("fd/3") { ">>" } else { ">" };
+        let script =
+            format!(r#": >log; {{ echo before; "$0" {command}; echo after; }} {redirect}log"#);
+        let mut shell = sandbox.program("sh");
+        shell.args(["-c", &script, DSTOP]);
+        finish(shell).ok();
+        let log = sandbox.read("log");
+        let between = log.strip_prefix("before\n").and_then(|log| log.strip_suffix("after\n"));
+        let written: Value = serde_json::from_str(between.expect(command)).expect(command);
+        assert!(written.get(key).is_some(), "{command}");
+    }
+}
+
+#[test]
+fn a_jobs_device_and_backend_are_named_and_its_findings_redacted() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 2);
+    rank.send(json!({"placement": {"backend": "nccl"}}));
+    rank.send(json!({"device": {"id": "cuda:0", "name": "A card"}}));
+    wait_for_log(&run, "dstop: rank 0 of 2 trains on cuda:0 (A card), backend nccl");
+    rank.send(json!({"finding": {"kind": "agent_off", "message": "at s3://me:hunter2@x/y"}}));
+    wait_for_log(&run, "at s3://me:[redacted]@x/y");
+    assert!(!run.snapshot().to_string().contains("hunter2"));
 }

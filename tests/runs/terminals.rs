@@ -119,7 +119,22 @@ fn the_screen_stays_when_training_ends() {
     assert_eq!(sandbox.json("end.json")["step"], 4);
     terminal.press("q");
     assert_eq!(terminal.wait(), 0);
-    assert_eq!(terminal.text(), "finished at step 4; files in dstop-runs/train");
+    assert_eq!(
+        terminal.text().lines().next(),
+        Some("finished at step 4; files in dstop-runs/train")
+    );
+}
+
+#[test]
+fn the_closing_words_say_where_the_run_saved() {
+    let sandbox = Sandbox::tiny();
+    let mut terminal = sandbox.terminal(&["train.toml", "--set=checkpoint.dir=kept"]);
+    terminal.wait_for("finished");
+    terminal.press("q");
+    assert_eq!(terminal.wait(), 0);
+    let words =
+        "finished at step 4; files in dstop-runs/train\nthe latest checkpoint is kept/step-4";
+    assert_eq!(terminal.text(), words);
 }
 
 #[test]

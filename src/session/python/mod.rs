@@ -1,24 +1,26 @@
 //! Starts somebody's command with the Python agent in it, and stands between it and its signals.
 
 mod agent;
+mod exit;
+mod log_writer;
 mod output;
 mod signals;
 
 use std::ffi::OsString;
 use std::fs;
 use std::io::{self, ErrorKind};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
-use std::process::{Child, Command, ExitStatus};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Child, Command, Stdio};
 
+pub use log_writer::run_if_log_writer;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
-use signal_hook::low_level::signal_name;
 
-use self::output::Output;
 use self::signals::{Witness, signal_descendants};
 use super::launcher::{Ending, Launcher, Site, Stop};
+use super::redact;
 use crate::failure::Failure;
-use crate::plan::peak::datasheet_peak;
+use crate::plan::peak::peak_flops;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
 
 const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or later, a backward \
@@ -33,7 +35,11 @@ pub struct PythonJob {
     has_source: bool,
     precision: String,
     steps_done: u64,
-    /// After a `stop`: what the processes that the job leaves behind get.
+    /// The rank that came first, whose device is announced, and the number of ranks.
+    first_rank: Option<(u32, u32)>,
+    backend: Option<String>,
+    device_line: String,
+    /// The signal that `stop` has sent.
     stopped_with: Option<Signal>,
 }
 
@@ -42,7 +48,9 @@ struct Running {
     site: Site,
     witness: Witness,
     /// `None` where the job writes to dstop's own streams.
-    output: Option<Output>,
+    output: Option<PathBuf>,
+    /// The job's own link to the supervisor's socket.
+    socket: PathBuf,
 }
 
 impl PythonJob {
@@ -56,12 +64,29 @@ impl PythonJob {
             has_source: false,
             precision: String::new(),
             steps_done: 0,
+            first_rank: None,
+            backend: None,
+            device_line: String::new(),
             stopped_with: None,
         }
     }
 
     fn words(&self) -> impl Iterator<Item = &OsString> {
         [&self.program].into_iter().chain(&self.arguments)
+    }
+
+    /// Says what the job trains on, and again if that changes.
+    fn announce(&mut self, device: &Device) {
+        let who = match self.first_rank {
+            Some((rank, world @ 2..)) => format!("rank {rank} of {world} trains"),
+            _ => "training".into(),
+        };
+        let backend = self.backend.as_ref().map_or(String::new(), |it| format!(", backend {it}"));
+        let line = format!("{who} on {} ({}){backend}", device.id, device.name);
+        if let Some(running) = self.running.as_ref().filter(|_| line != self.device_line) {
+            running.site.link.event(None, Event::Log(line.clone()));
+            self.device_line = line;
+        }
     }
 
     fn cannot_start(&self, error: &io::Error) -> Failure {
@@ -80,7 +105,9 @@ impl PythonJob {
 impl Launcher for PythonJob {
     fn info(&self) -> RunInfo {
         let script = self.words().find(|word| word.as_encoded_bytes().ends_with(b".py"));
-        let name = Path::new(script.unwrap_or(&self.program)).file_stem().unwrap_or_default();
+        // The word may be a whole command line, as after `sh -c`.
+        let word = script.unwrap_or(&self.program).to_string_lossy();
+        let name = Path::new(&*redact::text(&word)).file_stem().unwrap_or_default().to_owned();
         RunInfo { name: Some(name.to_string_lossy().into()), ..RunInfo::default() }
     }
 
@@ -90,16 +117,25 @@ impl Launcher for PythonJob {
         let unwritable = |folder: &Path, error: io::Error| {
             Failure::run(format!("cannot write in {}: {error}", folder.display()))
         };
-        agent::install(&site.private.join("agent"), &site.socket, &mut command)
+        // A job that outlives its supervisor must not take a later run of the same name for its own.
+        let unique = format!("{:x}", process::id());
+        let socket = site.socket.with_file_name(&unique);
+        std::os::unix::fs::symlink(&site.socket, &socket)
+            .and_then(|()| {
+                agent::install(&site.private.join(format!("agent-{unique}")), &socket, &mut command)
+            })
             .map_err(|error| unwritable(&site.private, error))?;
-        let output = (!site.headless).then(|| Output::capture(&site, &mut command));
-        let output = output.transpose().map_err(|error| unwritable(&site.dir, error))?;
+        let mut output = None;
         if !site.headless {
+            let cannot = |error| Failure::run(format!("cannot set up the job's streams: {error}"));
+            let input = site.input.as_ref().map(|input| input.try_clone()).transpose();
+            command.stdin(input.map_err(cannot)?.map_or_else(Stdio::null, Stdio::from));
+            output = Some(output::capture(&site, &mut command).map_err(cannot)?);
             command.process_group(0);
         }
         let witness = Witness::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
-        self.running = Some(Running { child, site, witness, output });
+        self.running = Some(Running { child, site, witness, output, socket });
         Ok(())
     }
 
@@ -112,7 +148,7 @@ impl Launcher for PythonJob {
         let job = Pid::from_child(&running.child);
         if why == Stop::Verb && !running.site.headless && !ignores_interrupts(job) {
             // As the terminal would have done, so that the job's own handler can save its work.
-            self.stopped_with = Some(Signal::TERM);
+            self.stopped_with = Some(Signal::INT);
             let _ = kill_process_group(job, Signal::INT);
             return true;
         }
@@ -130,6 +166,16 @@ impl Launcher for PythonJob {
 
     fn observe(&mut self, rank: u32, event: &Event) {
         self.has_source = true;
+        match event {
+            Event::Hello(hello) if self.first_rank.is_none_or(|(first, _)| rank == first) => {
+                self.first_rank = Some((rank, hello.world));
+            }
+            Event::Placement(placement) => self.backend.clone_from(&placement.backend),
+            Event::Device(device) if self.first_rank.is_some_and(|(first, _)| rank == first) => {
+                self.announce(device);
+            }
+            _ => {}
+        }
         match (event, &self.running) {
             (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
                 self.precision.clone_from(precision);
@@ -156,18 +202,23 @@ impl Launcher for PythonJob {
 
     fn poll(&mut self) -> Option<Ending> {
         let status = self.running.as_mut()?.child.try_wait().ok()??;
-        let Running { site, output, .. } = self.running.take()?;
+        let Running { site, output, socket, .. } = self.running.take()?;
         if let Some(signal) = self.stopped_with {
             // A shell script passes no signal on to the Python that it runs.
-            signal_descendants(&site.socket, signal);
+            signal_descendants(&socket, if signal == Signal::KILL { signal } else { Signal::TERM });
         } else if status.success() && !self.has_source {
             site.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
-        if status.success() || self.stopped_with == Some(Signal::TERM) {
+        let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
+        if status.success()
+            || asked.is_some_and(|it| exit::is_answer_to(it.as_raw(), status, self.words()))
+        {
             return Some(Ok(()));
         }
-        let mut failure = failure_of(status);
-        failure.message += &output.map(|output| output.last_words()).unwrap_or_default();
+        let mut failure = exit::failure_of(status);
+        if let Some(file) = output {
+            failure.message += &format!("; its output is in {}", file.display());
+        }
         Some(Err(failure))
     }
 }
@@ -184,20 +235,7 @@ fn ignores_interrupts(job: Pid) -> bool {
 
 /// The agent measures no GPU, since that would make the job wait and take its memory.
 fn with_datasheet_peak(device: &Device, precision: &str) -> Option<Device> {
-    let half = matches!(precision, "bf16" | "fp16");
-    let peak = datasheet_peak(&device.name, half).filter(|_| half || precision == "fp32")?;
+    let peak = peak_flops(&device.name, precision)?;
     let (peak_flops, peak_origin) = (Some(peak as u64), Some(PeakOrigin::Datasheet));
     Some(Device { peak_flops, peak_origin, ..device.clone() })
-}
-
-/// With the code that a shell would give.
-fn failure_of(status: ExitStatus) -> Failure {
-    let (code, how) = match (status.signal(), status.code().unwrap_or(1)) {
-        (Some(signal), _) => {
-            let name = signal_name(signal).map_or(format!("signal {signal}"), String::from);
-            (128 + signal, format!("was ended by {name}"))
-        }
-        (None, code) => (code, format!("exited with code {code}")),
-    };
-    Failure { code: code as u8, message: format!("the job {how}") }
 }

@@ -1,74 +1,51 @@
-//! A job's output behind a screen. It goes to a file, since a pipe would break the job's next
-//! `print` if dstop died.
+//! A job's output behind a screen. It goes through a pipe to a process of its own, the log writer,
+//! so that neither a full disk nor the supervisor's death fails the job's next `print`.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::path::PathBuf;
+use std::io::{self, PipeWriter, Read};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 use std::{env, thread};
 
+use super::log_writer::FILE_VARIABLE;
 use crate::session::launcher::Site;
-use crate::text::printable;
+use crate::session::redact;
 
-const LAST_LINES: usize = 20;
-const LAST_BYTES: u64 = 8192;
+/// The writer sits out the signals that a scheduler sends to every process, since the job may print
+/// while it handles them. If it is killed, `cat` keeps the pipe open and empty.
+const WRITER_SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2 XFSZ
+"$DSTOP_LOG_WRITER" run -- log-writer
+exec cat >/dev/null"#;
 
-pub struct Output {
-    file: PathBuf,
-    ended: Arc<AtomicBool>,
+/// Returns the log file's path.
+pub fn capture(site: &Site, job: &mut Command) -> io::Result<PathBuf> {
+    let file = site.dir.join("output.log");
+    let pipe = start_writer(site, &file)?;
+    job.stdout(pipe.try_clone()?).stderr(pipe);
+    if env::var_os("PYTHONUNBUFFERED").is_none() {
+        job.env("PYTHONUNBUFFERED", "1");
+    }
+    Ok(file)
 }
 
-impl Output {
-    pub fn capture(site: &Site, command: &mut Command) -> io::Result<Self> {
-        let output = Self { file: site.dir.join("output.log"), ended: Arc::default() };
-        let writer = File::options().create(true).append(true).open(&output.file)?;
-        command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        if env::var_os("PYTHONUNBUFFERED").is_none() {
-            command.env("PYTHONUNBUFFERED", "1");
-        }
-        let file = File::open(&output.file)?;
-        site.link.capture(None, Growing { file, ended: Arc::clone(&output.ended) });
-        Ok(output)
-    }
-
-    /// What the job said last, for a terminal that the screen has kept it from.
-    pub fn last_words(&self) -> String {
-        let mut bytes = Vec::new();
-        let _ = File::open(&self.file).and_then(|mut file| {
-            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LAST_BYTES)))?;
-            file.take(LAST_BYTES).read_to_end(&mut bytes)
-        });
-        let text = String::from_utf8_lossy(&bytes);
-        let lines: Vec<_> = text.lines().filter_map(|line| line.rsplit('\r').next()).collect();
-        let last = &lines[lines.len().saturating_sub(LAST_LINES)..];
-        let quoted: String = last.iter().map(|line| format!("\n  {}", printable(line))).collect();
-        format!("; its output is in {}{quoted}", self.file.display())
-    }
-}
-
-impl Drop for Output {
-    fn drop(&mut self) {
-        self.ended.store(true, Ordering::Release);
-    }
-}
-
-/// A file that has no end until its writer has.
-struct Growing {
-    file: File,
-    ended: Arc<AtomicBool>,
-}
-
-impl Read for Growing {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let ended = self.ended.load(Ordering::Acquire);
-            match self.file.read(buffer)? {
-                0 if !ended => thread::sleep(Duration::from_millis(100)),
-                count => return Ok(count),
-            }
-        }
-    }
+fn start_writer(site: &Site, file: &Path) -> io::Result<PipeWriter> {
+    let (job_output, pipe) = io::pipe()?;
+    let (mut lines, writer_output) = io::pipe()?;
+    // The writer has other arguments, so it learns the secrets among these from its environment.
+    let secrets = redact::known_secrets().iter().enumerate();
+    let mut writer = Command::new("/bin/sh")
+        .args(["-c", WRITER_SCRIPT])
+        .env("DSTOP_LOG_WRITER", env::current_exe()?)
+        .env(FILE_VARIABLE, file)
+        .envs(secrets.map(|(number, secret)| (format!("DSTOP_{number}_SECRET"), secret)))
+        .process_group(0)
+        .stdin(job_output)
+        .stdout(writer_output)
+        .stderr(Stdio::null())
+        .spawn()?;
+    thread::spawn(move || writer.wait());
+    // The writer sends an empty line once it is ready.
+    lines.read_exact(&mut [0])?;
+    site.link.capture(None, lines);
+    Ok(pipe)
 }

@@ -17,6 +17,9 @@ use crate::text::printable;
 pub struct Console {
     lines: Sender<String>,
     printer: JoinHandle<()>,
+    kind: Kind,
+    /// Held back until the engine's first line, which names the device, has been printed.
+    opening_line: Option<String>,
     lost: u64,
     began: Instant,
     next_look: Instant,
@@ -41,6 +44,8 @@ impl Console {
         Self {
             lines,
             printer,
+            kind,
+            opening_line: None,
             lost: 0,
             began: Instant::now(),
             next_look: Instant::now(),
@@ -53,7 +58,10 @@ impl Console {
 
     pub fn observe(&mut self, record: &Record) {
         match (&record.event, record.rank) {
-            (Event::Run(run), None) if run.dir.is_some() => self.print(plain::opening_line(run)),
+            (Event::Run(run), None) if run.dir.is_some() => match self.kind {
+                Kind::Ranks => self.opening_line = Some(plain::opening_line(run)),
+                Kind::Job => self.print(plain::opening_line(run)),
+            },
             (Event::Log(text), rank) => {
                 let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));
                 text.lines().for_each(|line| self.print(format!("{prefix}{line}")));
@@ -120,5 +128,8 @@ impl Console {
             self.print(format!("{lost} lines were left out: the output was not read in time"));
         }
         self.lost += u64::from(self.lines.try_send(line).is_err());
+        if let Some(line) = self.opening_line.take() {
+            self.print(line);
+        }
     }
 }

@@ -12,9 +12,12 @@ use crate::failure::Failure;
 use crate::protocol::{Answer, Event};
 use crate::session::home::Home;
 use crate::session::launcher::{Ending, Kind, Link};
+use crate::session::redact;
+use crate::text::printable;
 
 /// How long the end of a run waits on a quiet stream, which a stray grandchild may be holding open.
 const DRAIN: Duration = Duration::from_secs(1);
+const LINES_QUOTED: usize = 20;
 
 impl Supervisor<'_> {
     /// Takes in what the sources sent before they ended.
@@ -38,6 +41,14 @@ impl Supervisor<'_> {
         inbox: &Receiver<Inbound>,
     ) -> Ending {
         self.answer();
+        let mut how_it_ended = String::new();
+        if let Err(failure) = &mut ending {
+            redact::failure(failure);
+            how_it_ended = format!("; {failure}");
+            if self.kind == Kind::Job && self.console.is_none() {
+                failure.message += &self.last_output();
+            }
+        }
         self.record(None, ending.clone().map_or_else(Event::Failed, |()| Event::Done));
         if let Some(complaint) = self.journal.finish() {
             self.record(None, Event::Log(complaint));
@@ -45,13 +56,16 @@ impl Supervisor<'_> {
         let snapshot = self.journal.snapshot();
         let refused = self.kind == Kind::Ranks
             && snapshot.steps.is_empty()
+            && !home.holds_checkpoints()
             && ending.as_ref().is_err_and(|failure| failure.code == 2);
         if refused {
             home.discard();
         } else {
-            for file in [home.dir.join("snapshot.json")].into_iter().chain(snapshot_file) {
-                ending = both(ending, export::write_snapshot(&file, &snapshot));
-            }
+            let own = export::write_snapshot(&home.dir.join("snapshot.json"), &snapshot);
+            let asked = snapshot_file.map(|file| export::write_snapshot(&file, &snapshot));
+            // A file that nobody asked for is reported, but does not change a job's exit code.
+            let own = own.map_err(|it| Failure { code: u8::from(self.kind == Kind::Ranks), ..it });
+            ending = both(both(ending, asked.unwrap_or(Ok(()))), own);
         }
         let printer = self.console.map(|console| console.close(&snapshot, ending.is_ok()));
         // The name is free before anybody hears of the end, so a script can start the next run.
@@ -63,7 +77,7 @@ impl Supervisor<'_> {
         });
         let stopped = match &ending {
             Err(failure) if self.kind == Kind::Ranks => Err(failure.clone()),
-            _ => Ok(Answer::new(format!("stopped at step {}", snapshot.step))),
+            _ => Ok(Answer::new(format!("stopped at step {}{how_it_ended}", snapshot.step))),
         };
         for asker in self.stoppers {
             self.clients.reply(asker, stopped.clone(), &mut self.journal);
@@ -76,6 +90,13 @@ impl Supervisor<'_> {
         let _ = printer.map(JoinHandle::join);
         ending
     }
+
+    /// What a job said last, for a terminal that the screen has kept it from.
+    fn last_output(&self) -> String {
+        let log = self.journal.profile().log();
+        let last = log.range(log.len().saturating_sub(LINES_QUOTED)..);
+        last.map(|line| format!("\n  {}", printable(&line.text))).collect()
+    }
 }
 
 /// The first failure's code, and both messages.
@@ -84,7 +105,7 @@ fn both(first: Ending, second: Ending) -> Ending {
         (Err(first), Err(second)) => {
             Err(Failure { message: format!("{first}\n{second}").trim().into(), ..first })
         }
-        (Ok(()), Err(second)) => Err(Failure::run(second.message)),
+        (Ok(()), Err(second)) => Err(second),
         (first, Ok(())) => first,
     }
 }

@@ -7,14 +7,15 @@ mod gpus;
 mod socket;
 mod sources;
 mod stall;
+mod visible_gpus;
 
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
-use signal_hook::consts::{SIGCHLD, SIGINT};
+use signal_hook::consts::{SIGCHLD, SIGINT, SIGXFSZ};
 use signal_hook::iterator::Signals;
 pub use socket::PeerId;
 
@@ -22,11 +23,12 @@ use self::clients::{Asker, Clients};
 use self::console::Console;
 use self::sources::{Request, Sources};
 use self::stall::StallWatch;
-use super::RunOptions;
+use super::detach::Screen;
 use super::home::Home;
 use super::journal::{Journal, stamp};
 use super::launcher::{Ending, Kind, Launcher, Link, Site, Stop};
 use super::wire::{Ask, Summary, Tell};
+use super::{RunOptions, redact};
 use crate::export;
 use crate::failure::Failure;
 use crate::protocol::{Answer, Command, Event, Hello, Order};
@@ -54,18 +56,20 @@ struct Supervisor<'a> {
     clients: Clients,
     stalls: StallWatch,
     console: Option<Console>,
+    /// To the thread that reads the GPUs.
+    gpu_variables: Option<Sender<gpus::RankVariable>>,
     stop_ordered: bool,
     /// `stop` is answered when the run has ended, so that a script finds its files written.
     stoppers: Vec<Asker>,
     next_tick: Instant,
 }
 
-/// Runs until the launcher says that the run is over. With a screen's socket it prints nothing.
+/// Runs until the launcher says that the run is over. With a screen it prints nothing.
 pub fn supervise(
     options: &RunOptions,
     kind: Kind,
     launcher: &mut dyn Launcher,
-    screen: Option<UnixStream>,
+    mut screen: Option<Screen>,
 ) -> Ending {
     let (sender, inbox) = bounded(INBOX);
     let link = Link::new(sender);
@@ -78,6 +82,7 @@ pub fn supervise(
         private: home.claim.private.clone(),
         dir: home.dir.clone(),
         headless: screen.is_none(),
+        input: screen.as_mut().and_then(|screen| screen.input.take()).map(Arc::new),
         link: link.clone(),
     };
     let mut supervisor = Supervisor {
@@ -87,6 +92,7 @@ pub fn supervise(
         clients: Clients::default(),
         stalls: StallWatch::new(Instant::now()),
         console: site.headless.then(|| Console::new(kind)),
+        gpu_variables: None,
         stop_ordered: false,
         stoppers: Vec::new(),
         next_tick: Instant::now(),
@@ -95,10 +101,10 @@ pub fn supervise(
     supervisor.launcher.start(site).inspect_err(|_| home.discard())?;
     supervisor.record(None, Event::Run(info));
     if let Some(screen) = screen {
-        socket::adopt(screen, link.clone());
+        socket::adopt(screen.socket, link.clone());
     }
     socket::listen(listener, link.clone());
-    gpus::watch(link.clone());
+    supervisor.gpu_variables = Some(gpus::watch(link.clone()));
 
     let ending = supervisor.run(&inbox);
     supervisor.drain(&inbox, &link);
@@ -106,11 +112,13 @@ pub fn supervise(
 }
 
 fn forward_signals(signals: &[i32], link: Link) -> Result<(), Failure> {
-    let mut signals = Signals::new(signals.iter().chain(&[SIGCHLD]))
+    // With SIGXFSZ handled, a file past `ulimit -f` is a failed write, as on a full disk.
+    const WAKING: [i32; 2] = [SIGCHLD, SIGXFSZ];
+    let mut signals = Signals::new(signals.iter().chain(&WAKING))
         .map_err(|error| Failure::run(format!("cannot handle signals: {error}")))?;
     thread::spawn(move || {
         for signal in signals.forever() {
-            link.send(if signal == SIGCHLD {
+            link.send(if WAKING.contains(&signal) {
                 Inbound::Wake
             } else {
                 Inbound::Stop(Stop::Signal(signal))
@@ -187,7 +195,14 @@ impl Supervisor<'_> {
         self.stalls.observe(rank, &event, Instant::now());
         match event {
             Event::Activity(_) => {}
-            Event::Reply { id, outcome } => {
+            Event::Placement(placement) => {
+                let variable = (rank, placement.visible_devices);
+                let _ = self.gpu_variables.as_ref().map(|gpus| gpus.send(variable));
+            }
+            Event::Reply { id, mut outcome } => {
+                if let Err(failure) = &mut outcome {
+                    redact::failure(failure);
+                }
                 self.sources.answer(rank, id, outcome);
                 self.answer();
             }
@@ -200,7 +215,8 @@ impl Supervisor<'_> {
         }
     }
 
-    fn record(&mut self, rank: Option<u32>, event: Event) {
+    fn record(&mut self, rank: Option<u32>, mut event: Event) {
+        redact::event(&mut event);
         let record = stamp(rank, event);
         let lines = self.journal.add(&record);
         if let Some(console) = &mut self.console {
