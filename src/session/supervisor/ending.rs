@@ -63,8 +63,13 @@ impl Supervisor<'_> {
         } else {
             let own = export::write_snapshot(&home.dir.join("snapshot.json"), &snapshot);
             let asked = snapshot_file.map(|file| export::write_snapshot(&file, &snapshot));
-            // A file that nobody asked for is reported, but does not change a job's exit code.
-            let own = own.map_err(|it| Failure { code: u8::from(self.kind == Kind::Ranks), ..it });
+            let own = own.map_err(|failure| match self.kind {
+                // A file that nobody asked for is reported, but does not change a job's exit code.
+                Kind::Job => {
+                    Failure { code: 0, message: format!("{failure}; the job is unharmed") }
+                }
+                Kind::Ranks => failure,
+            });
             ending = both(both(ending, asked.unwrap_or(Ok(()))), own);
         }
         let printer = self.console.map(|console| console.close(&snapshot, ending.is_ok()));
