@@ -18,19 +18,21 @@ impl Choice {
     pub fn equip(&self, model: &mut ModelFiles, source: &Source) -> Result<(), Failure> {
         model.companions = self.files()?;
         let vocab = model.spec.vocab;
-        let in_vocab = |token: Option<u32>| token.map(i64::from).filter(|token| *token < vocab);
-        let end = in_vocab(self.tokenizer.end.as_ref().map(|(token, _)| *token));
+        let in_vocab = |token: &Option<(u32, String)>| {
+            token.as_ref().map(|(id, _)| i64::from(*id)).filter(|id| *id < vocab)
+        };
+        let end = in_vocab(&self.tokenizer.end);
         if self.is_models {
             return adopt_end_token(model, source, end);
         }
         // The model's generation_config.json stays behind, since it is full of the old ids.
-        let start = in_vocab(self.start.as_ref().map(|(token, _)| *token));
+        let start = in_vocab(&self.start);
         model.config_json.insert("bos_token_id".into(), json!(start));
         model.config_json.insert("eos_token_id".into(), json!(end));
         model.config_json.shift_remove("tokenizer_class");
         model.spec.end_tokens = end.into_iter().collect();
         if !self.tokenizer.is_bytes() {
-            let padding = in_vocab(self.padding);
+            let padding = in_vocab(&self.padding);
             model.config_json.insert("pad_token_id".into(), json!(padding));
             if let Family::Llama(llama) = &mut model.spec.family {
                 // Otherwise some ordinary token of this tokenizer would never be trained.
@@ -54,7 +56,8 @@ impl Choice {
         let mut settings = read_companion(&files, SETTINGS)?;
         // Without a class, transformers would build the one that is usual for the model's type.
         settings.entry("tokenizer_class").or_insert("PreTrainedTokenizerFast".into());
-        for (key, token) in [("bos_token", &self.start), ("eos_token", &self.tokenizer.end)] {
+        let tokens = [&self.start, &self.tokenizer.end, &self.padding];
+        for (key, token) in ["bos_token", "eos_token", "pad_token"].into_iter().zip(tokens) {
             if settings.get(key).is_none_or(Value::is_null) {
                 settings.insert(key.into(), json!(token.as_ref().map(|(_, name)| name)));
             }

@@ -75,7 +75,7 @@ pub struct Choice {
     is_models: bool,
     companions: Vec<PathBuf>,
     start: Option<(u32, String)>,
-    padding: Option<u32>,
+    padding: Option<(u32, String)>,
 }
 
 impl Choice {
@@ -130,7 +130,7 @@ impl Choice {
         let fingerprint = xxh3_128(format!("{content} {end:?}").as_bytes()) as u64;
         let tokenizer =
             Tokenizer { file: Some(file), end, fingerprint: format!("{fingerprint:016x}") };
-        Ok(Self { tokenizer, is_models, companions, start, padding: stated("pad_token") })
+        Ok(Self { tokenizer, is_models, companions, start, padding: named(stated("pad_token")) })
     }
 }
 

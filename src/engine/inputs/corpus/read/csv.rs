@@ -26,6 +26,8 @@ pub struct Csv {
     row: ByteRecord,
     column: usize,
     columns: usize,
+    /// Whether a space follows each separator, as in a table that was typed.
+    is_spaced: bool,
 }
 
 impl Csv {
@@ -38,11 +40,12 @@ impl Csv {
         // Spreadsheets in much of the world save "CSV" with semicolons.
         let separator = [usual, b',', b';', b'\t', b'|']
             .into_iter()
-            .find(|separator| header(&head, *separator).iter().any(|name| name == field))
+            .find(|separator| find_column(&header(&head, *separator), field).is_some())
             .unwrap_or(usual);
         let names = header(&head, separator);
-        let column = names.iter().position(|name| name == field);
-        let column = column.ok_or_else(|| no_field(path, field, names.iter()))?;
+        let column =
+            find_column(&names, field).ok_or_else(|| no_field(path, field, names.iter()))?;
+        let is_spaced = column > 0 && names[1..].iter().all(|name| name.starts_with(' '));
 
         let mut builder = ReaderBuilder::new();
         builder.delimiter(separator).flexible(true);
@@ -57,7 +60,7 @@ impl Csv {
         }
         let input = Cursor::new(head).chain(stream).chain(END_ROW).take(RECORD_BYTES);
         let (rows, row) = (builder.from_reader(input), ByteRecord::new());
-        Ok(Self { path: path.clone(), rows, row, column, columns: names.len() })
+        Ok(Self { path: path.clone(), rows, row, column, columns: names.len(), is_spaced })
     }
 }
 
@@ -88,7 +91,12 @@ impl Reader for Csv {
                 self.columns
             ));
         }
-        match std::str::from_utf8(&self.row[self.column]) {
+        let cell = &self.row[self.column];
+        let unspaced = cell.strip_prefix(b" ").filter(|_| self.is_spaced);
+        if unspaced.is_some_and(|cell| cell.starts_with(b"\"")) {
+            return refusal("has a space before a quote; remove the spaces after the separators");
+        }
+        match std::str::from_utf8(unspaced.unwrap_or(cell)) {
             Ok(text) => Ok(Some(Passage::record(text.into(), line))),
             Err(_) => refusal(NOT_UTF8),
         }
@@ -102,7 +110,13 @@ impl Reader for Csv {
 fn header(head: &[u8], separator: u8) -> Vec<String> {
     let mut rows = ReaderBuilder::new().delimiter(separator).from_reader(head);
     let names = rows.byte_headers().into_iter().flatten();
-    names.map(|name| String::from_utf8_lossy(name).trim().into()).collect()
+    names.map(|name| String::from_utf8_lossy(name).into()).collect()
+}
+
+/// People type headers, so case and spaces matter only where they tell two columns apart.
+fn find_column(names: &[String], field: &str) -> Option<usize> {
+    let exact = names.iter().position(|name| name == field);
+    exact.or_else(|| names.iter().position(|name| name.trim().eq_ignore_ascii_case(field)))
 }
 
 /// Whether every cell that has a quote is quoted, with `inner` as the pattern of one character.

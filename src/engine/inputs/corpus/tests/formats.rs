@@ -84,6 +84,7 @@ fn records_are_joined_by_a_separator() {
         ("pretty.json", "{\n \"text\": \"one\"\n}\n{\n \"text\": \"té\"\n}\n".into(), ""),
         ("a.csv", "\u{feff}id,text\r\n1,one\r\n2,\r\n,\r\n\r\n3,\"té\"".into(), ""),
         ("a.csv.gz", gzip("text; id\n\"one\nté\";1,5\n".as_bytes()), ""),
+        ("a.csv", "ID, Text\n1, one\n2, té\n".into(), ""),
         ("a.tsv", "text\tid\none\t1\nté\t2\n".into(), ""),
     ] {
         assert_eq!(read(name, content, keys).unwrap(), bytes("one\nté\n"), "{name}");
@@ -179,6 +180,7 @@ fn nothing_is_misread_in_silence() {
         ("a.csv", b"id,body\n".into(), "set data.field to one of [\"id\", \"body\"]"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n".into(), "a.csv:3: has 3 cells, but the header has 2"),
         ("a.csv", b"id,text\n1,a\n2,\"b\n3,c\n".into(), "a.csv:3: opens a quote"),
+        ("a.csv", b"id, text\n1, \"a\"\n".into(), "a.csv:2: has a space before a quote"),
         ("a.csv", b"id,text\n1,caf\xe9\n".into(), "a.csv:2: is not UTF-8"),
         ("a.gz", packed[..packed.len() - 20].into(), "a.gz: cannot be read"),
         ("a.zst", squeezed[..squeezed.len() - 20].into(), "a.zst: cannot be read"),
