@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::{DataFile, Kind};
 use super::order::{mix, permute};
-use super::read::{self, Passage, Reader};
+use super::read::{self, OpenFile, Passage, Reader};
 use super::summary::Records;
 use super::unpack::{RECORD_END, Unpacked};
 use crate::engine::inputs::{bad_file, unreadable};
@@ -54,7 +54,7 @@ impl Blocks {
         &self,
         place: u64,
         files: &'a [DataFile],
-    ) -> Result<Vec<(&'a DataFile, Box<dyn Reader>)>, Failure> {
+    ) -> Result<Vec<OpenFile<'a>>, Failure> {
         let start = permute(place, self.count(), mix(!self.seed)) * self.size;
         let (end, mut readers) = (start + self.size, Vec::new());
         for index in self.ends.partition_point(|file_end| *file_end <= start)..files.len() {

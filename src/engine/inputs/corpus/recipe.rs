@@ -9,7 +9,7 @@ use super::blocks::Blocks;
 use super::entry::Entry;
 use super::files::DataFile;
 use super::pieces::{Encoder, Piece, Pieces};
-use super::read::{self, Reader};
+use super::read::{self, OpenFile};
 use super::summary::Records;
 use super::tokens::{Dtype, TokenFile};
 use super::{cores, crashed};
@@ -146,7 +146,7 @@ impl Recipe {
     }
 
     /// A block may span several files.
-    fn open_part(&self, part: u64) -> Result<Vec<(&DataFile, Box<dyn Reader>)>, Failure> {
+    fn open_part(&self, part: u64) -> Result<Vec<OpenFile<'_>>, Failure> {
         let Some(blocks) = &self.blocks else {
             let file = &self.files[part as usize];
             return Ok(vec![(file, read::open(file, &self.field)?)]);

@@ -45,6 +45,8 @@ pub trait Reader {
     fn position(&self) -> u64;
 }
 
+pub type OpenFile<'a> = (&'a DataFile, Box<dyn Reader>);
+
 pub fn open(file: &DataFile, field: &str) -> Result<Box<dyn Reader>, Failure> {
     Ok(match file.format {
         Format::Json => Box::new(json::Json::open(&file.path, field)?),
