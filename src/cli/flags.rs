@@ -37,6 +37,11 @@ pub fn output_file(file: &Path) -> Result<PathBuf, Failure> {
     if path.is_dir() || file.as_os_str().as_encoded_bytes().ends_with(b"/") {
         return Err(refuse("it is a folder; name a file in it".into()));
     }
+    // Only root may write in /dev, but anybody may write to /dev/stdout.
+    if crate::export::is_stream(&path) {
+        let open = path.exists();
+        return open.then_some(path).ok_or_else(|| refuse("that descriptor is not open".into()));
+    }
     let folder = path.parent().unwrap_or(&path);
     if !folder.is_dir() {
         return Err(refuse(format!("there is no folder {}; make it first", folder.display())));

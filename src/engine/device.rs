@@ -158,9 +158,10 @@ impl Hardware {
             Some(peak) => (peak, PeakOrigin::Datasheet),
             None => (self.measure_peak(), PeakOrigin::Measured),
         };
+        let identity = self.gpu.as_deref().map(Gpu::identity).transpose()?;
         Ok(protocol::Device {
             id,
-            uuid: None,
+            uuid: identity.map(|identity| identity.uuid_text()),
             name,
             threads,
             peak_flops: Some(peak as u64),

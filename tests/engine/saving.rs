@@ -128,6 +128,20 @@ fn a_failure_of_the_data_or_the_model_leaves_the_weights_of_the_step_before() {
 }
 
 #[test]
+fn a_bad_token_late_in_the_corpus_ends_the_run_with_its_weights_saved() {
+    let sandbox = Sandbox::tiny();
+    // The first million are checked before training. A step takes 512 × 32 tokens.
+    let (good_steps, mut tokens) = (65, [7, 0].repeat(1 << 21));
+    tokens[2 * (good_steps * 512 * 32 + 1000) + 1] = 9;
+    sandbox.write("tokens.bin", tokens);
+    let settings = "data.path=tokens.bin data.dtype=uint16 data.seq_len=32 train.global_batch=512 \
+                    train.micro_batch=256 model.config.n_layer=1 parallel.data=2 --steps=100";
+    let message = sandbox.dstop(&[&["train.toml"], &strs(&flags(settings))[..]].concat()).fails(2);
+    assert!(message.contains("tokens.bin"), "{message}");
+    assert_eq!(steps_in(&sandbox, "dstop-runs/train/checkpoints"), [good_steps as u64]);
+}
+
+#[test]
 fn freezing_and_unfreezing_keeps_the_moments_also_through_a_checkpoint() {
     let sandbox = Sandbox::tiny();
     let layout = "optimizer.lr=0.01 parallel.data=2 parallel.zero=3";

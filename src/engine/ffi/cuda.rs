@@ -34,6 +34,14 @@ pub struct GpuIdentity {
     pub pci: [c_int; 3],
 }
 
+impl GpuIdentity {
+    /// As torch and `nvidia-smi` spell it, without the latter's prefix.
+    pub fn uuid_text(&self) -> String {
+        let hex = format!("{:032x}", u128::from_be_bytes(self.uuid));
+        [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-")
+    }
+}
+
 pub fn is_built_in() -> bool {
     !PLUGIN.is_empty()
 }

@@ -49,6 +49,8 @@ struct Provenance {
     run: Option<String>,
     /// That of the weights, which something else may have replaced since.
     checksum: u32,
+    /// The files that were written beside the weights.
+    companions: Vec<String>,
 }
 
 /// Where to export to, and which model there may be replaced.
@@ -63,7 +65,8 @@ impl Target<'_> {
     /// Refuses a folder that cannot be written, or in which a model would be lost.
     pub fn check(&self) -> Result<(), Failure> {
         let found = self.files(&[&WEIGHT_FILES[..], &COMPANION_FILES].concat());
-        if let Some(file) = found.first().filter(|_| !self.overwrite && !self.holds_own_export()) {
+        if let Some(file) = found.first().filter(|_| !self.overwrite && self.own_export().is_none())
+        {
             let name = file.file_name().unwrap_or_default().display();
             return Err(self.refusal(format!(
                 "it holds a model already ({name}); add --overwrite to replace that, or"
@@ -87,12 +90,12 @@ impl Target<'_> {
         Failure::usage(format!("cannot export to {dir}: {problem} choose another folder"))
     }
 
-    fn holds_own_export(&self) -> bool {
-        let recorded = fs::read(self.dir.join(PROVENANCE)).unwrap_or_default();
-        serde_json::from_slice(&recorded).is_ok_and(|Provenance { run, checksum }| {
-            run.is_some_and(|run| self.own_run == Some(&run))
-                && tensor_file::checksum(&self.dir.join(WEIGHTS)).is_ok_and(|sum| sum == checksum)
-        })
+    fn own_export(&self) -> Option<Provenance> {
+        let found: Provenance =
+            serde_json::from_slice(&fs::read(self.dir.join(PROVENANCE)).ok()?).ok()?;
+        let own = found.run.as_deref() == Some(self.own_run?)
+            && tensor_file::checksum(&self.dir.join(WEIGHTS)).ok()? == found.checksum;
+        own.then_some(found)
     }
 
     fn files(&self, patterns: &[&str]) -> Vec<PathBuf> {
@@ -117,7 +120,9 @@ impl Target<'_> {
         let failed = |error| Failure::run(format!("cannot write {}: {error}", self.dir.display()));
         fs::create_dir_all(self.dir).map_err(failed)?;
         let draft = tempfile::TempDir::with_prefix_in(".dstop-", self.dir).map_err(failed)?;
-        let mut provenance = Provenance { run: run_id.map(Into::into), checksum: 0 };
+        let names = companions.0.iter().map(|(name, _)| name.clone()).collect();
+        let mut provenance =
+            Provenance { run: run_id.map(Into::into), checksum: 0, companions: names };
         write_atomically(&draft.path().join(WEIGHTS), |out| {
             let mut out = Crc32cWriter::new(out);
             write_header(&mut out, shapes)?;
@@ -133,9 +138,11 @@ impl Target<'_> {
         }
         let mut replaced = self.files(&WEIGHT_FILES);
         // Files that the user has put beside this run's weights, or beside bare weights, stay.
-        if !companions.0.is_empty() && !self.holds_own_export() {
-            replaced.extend(self.files(&COMPANION_FILES));
-        }
+        let own = self.own_export();
+        replaced.extend(self.files(&COMPANION_FILES).into_iter().filter(|file| match &own {
+            Some(own) => own.companions.iter().any(|name| file.ends_with(name)),
+            None => !companions.0.is_empty(),
+        }));
         for file in files_in(draft.path()) {
             let path = self.dir.join(file.file_name().unwrap_or_default());
             fs::rename(&file, &path).map_err(failed)?;
