@@ -106,6 +106,15 @@ fn overrides_win_and_say_so() {
 }
 
 #[test]
+fn pythons_booleans_are_booleans_except_where_text_is_expected() {
+    let sets = ["model.config.use_cache=False", "model.recompute=True", "data.field=True"];
+    let config = from_text(LEAST, &sets, Workload::Configured).unwrap();
+    assert_eq!(config.model.config["use_cache"], false);
+    assert!(config.model.recompute);
+    assert_eq!(config.data.unwrap().field, "True");
+}
+
+#[test]
 fn a_program_with_its_own_model_needs_and_takes_no_other() {
     assert_eq!(from_text("", &[], Workload::Custom).unwrap().data, None);
     assert!(from_text(LEAST, &[], Workload::Custom).unwrap_err().message.contains("its own model"));
