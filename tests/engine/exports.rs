@@ -8,15 +8,16 @@ use crate::trained::{read, train};
 #[test]
 fn a_run_its_checkpoints_and_one_of_them_all_export_what_the_flag_does() {
     let sandbox = Sandbox::tiny();
-    let expected =
-        train(&sandbox, &format!("checkpoint.dir=saved {}", crate::trained::GRID)).weights;
+    train(&sandbox, &format!("checkpoint.dir=saved {}", crate::trained::GRID));
     // Nothing but the checkpoint is needed.
     fs::remove_file(sandbox.path("train.toml")).unwrap();
     for (index, run) in ["dstop-runs/train", "saved", "saved/step-4"].into_iter().enumerate() {
         let dir = format!("copy-{index}");
         sandbox.dstop(&["export", run, &dir]).ok();
-        assert!(read(&sandbox.path(&format!("{dir}/model.safetensors"))) == expected, "{run}");
-        assert_eq!(sandbox.json(&format!("{dir}/config.json")), sandbox.json("out/config.json"));
+        for file in ["model.safetensors", "config.json", "tokenizer.json"] {
+            let content = |dir: &str| fs::read(sandbox.path(dir).join(file)).unwrap();
+            assert!(content(&dir) == content("out"), "{run}: {file}");
+        }
     }
     assert!(sandbox.dstop(&["export", "out", "x"]).fails(2).contains("holds no checkpoint"));
     assert!(sandbox.dstop(&["export", "nobody", "x"]).fails(2).contains("nor a live run"));

@@ -170,7 +170,10 @@ pub fn from_ranks(
     let RankState { tree, zero, seat, world } = state;
     let share =
         |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
-    let entries = zero.plan.entries.iter().enumerate();
+    // By name, as in a checkpoint's manifest, so that both ways give the same file.
+    let mut ids: Vec<_> = (0..tree.parameters.len()).collect();
+    ids.sort_by_key(|&id| tree.parameters[id].name());
+    let entries = ids.iter().map(|&id| (id, &zero.plan.entries[id]));
     let mut written = Ok(());
     if seat.rank() == 0 {
         let shares = entries.flat_map(|entry| (0..seat.replicas).map(move |it| (entry, it)));
@@ -184,7 +187,8 @@ pub fn from_ranks(
                 Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
             world.receive(&empty, holder)?.finish()
         });
-        let shapes = tree.parameters.iter().map(|it| (it.name(), it.shape.clone()));
+        let shapes =
+            ids.iter().map(|&id| (tree.parameters[id].name(), tree.parameters[id].shape.clone()));
         written = target.write(shapes, &mut values, companions, Some(run_id));
         // The senders wait until all is taken, even if it could not be written.
         values.try_for_each(|unwritten| unwritten.map(drop))?;
