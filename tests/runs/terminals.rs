@@ -4,7 +4,7 @@ use rustix::process::Signal;
 
 use crate::support::custom::example;
 use crate::support::terminal::Terminal;
-use crate::support::{ENDLESS, Sandbox, alive, rank_pids, signal, wait_until_dead};
+use crate::support::{DSTOP, ENDLESS, Sandbox, alive, rank_pids, signal, wait_until_dead};
 
 const CTRL_C: &str = "\x03";
 /// On the screen once the module tree is.
@@ -198,4 +198,20 @@ fn a_panic_or_a_libtorch_error_in_a_program_of_ones_own_is_readable_afterwards()
         );
         wait_until_dead(&rank_pids(&sandbox.json("dstop-runs/cases/snapshot.json")));
     }
+}
+
+#[test]
+fn a_headless_run_names_its_device_first_and_saves_when_its_terminal_closes() {
+    let sandbox = Sandbox::tiny();
+    let mut terminal =
+        sandbox.terminal_of(200, 100, &[&[DSTOP], &ENDLESS[..], &["--headless"]].concat());
+    let text = terminal.wait_for("step ");
+    assert!(text.lines().next().unwrap().to_lowercase().contains("cpu"), "{text}");
+    terminal.vanish();
+    assert_eq!(terminal.wait(), 0);
+    let snapshot = sandbox.json("dstop-runs/train/snapshot.json");
+    assert_eq!(snapshot["state"], "finished");
+    assert!(
+        sandbox.path(&format!("dstop-runs/train/checkpoints/step-{}", snapshot["step"])).is_dir()
+    );
 }
