@@ -32,11 +32,6 @@ pub fn peak_flops(device_name: &str, precision: &str) -> Option<f64> {
     device_name.split(" + ").map(of_model).sum()
 }
 
-/// FLOP/s, in fp32 or else in 16 bits.
-pub fn datasheet_peak(name: &str, half: bool) -> Option<f64> {
-    peak_flops(name, if half { "bf16" } else { "fp32" })
-}
-
 fn datasheet(name: &str) -> Option<[f64; 3]> {
     let has = |word: &&str| name.split([' ', '-']).any(|part| part == *word);
     let (_, peaks) = DATASHEETS.iter().find(|(words, _)| words.iter().all(has))?;

@@ -361,6 +361,23 @@ class Graphs(PythonJobTest):
         self.assertEqual([row["time_ns"] for row in snapshot["modules"]], [None] * 4)
         self.assertEqual([row["calls"] for row in snapshot["modules"]], [1] * 4)
 
+    def test_micro_batches_and_the_update_may_be_graphs_of_their_own(self):
+        snapshot = self.watch("""
+            torch.cuda.set_stream(torch.cuda.Stream())
+            optimizer = torch.optim.SGD(model.cuda().parameters(), lr=1e-3)
+            x = torch.ones(8, 16, device="cuda")
+            trainer(model, x, optimizer)()
+            with torch.cuda.graph(passes := torch.cuda.CUDAGraph()):
+                model(x).sum().backward()
+            with torch.cuda.graph(update := torch.cuda.CUDAGraph()):
+                optimizer.step()
+            for _ in range(20):
+                passes.replay(), passes.replay(), update.replay()
+        """)
+        self.assertEqual([step["samples"] for step in snapshot["steps"]], [8] + [16] * 20)
+        self.assertEqual(set(snapshot["steps"][-1]["phases"]), {"optimizer", "other"})
+        self.assert_flops(snapshot, {"": passes(4 * PRODUCT, 6 * PRODUCT)})
+
     def test_a_graphed_module_is_timed_as_a_whole_and_counted_in_its_parts(self):
         snapshot = self.watch("""
             x = torch.ones(8, 16, device="cuda", requires_grad=True)

@@ -54,6 +54,7 @@ class Backward:
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
         if outermost and place.here is None:
             tracker.routine.backward(step, owners, outputs, builds_graph)
+        began = tracker.charge(tracker.models.nodes[0], tracker.payer, began)
         tracker.move("backward", None)
         handles = []
         if step.times_modules:
@@ -100,7 +101,7 @@ class Backward:
         tracker = self._tracker
         began = perf_counter_ns()
         if tracker.is_on_timed_device():
-            tracker.move("backward", owner)
+            tracker.move("backward", owner, began)
         tracker.charge(owner, "time", began - tracker.detour_ns // 2)
 
     def _hook_derivatives(self, owners: Owners, tensors: list[Any]) -> list[Any]:

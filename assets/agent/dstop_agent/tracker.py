@@ -95,10 +95,12 @@ class Tracker:
             not self.step.is_replicated or gpu is None or gpu.index == torch.cuda.current_device()
         )
 
-    def move(self, phase: str, owner: Node | None) -> None:
+    def move(self, phase: str, owner: Node | None, busy_since: int = 0) -> None:
+        """`busy_since` is the start of the agent's own work that has yet to be charged."""
         step = self.step
         if phase != self.phase or (step.is_sampled and step.timeline.is_whole):
-            step.timeline.mark(phase, owner, step.micro_batches, step.overhead_ns)
+            overhead_ns = step.overhead_ns + (busy_since and perf_counter_ns() - busy_since)
+            step.timeline.mark(phase, owner, step.micro_batches, overhead_ns)
         self.phase, self.owner = phase, owner
 
     def charge(self, node: Node | None, kind: str, since: int) -> int:
@@ -127,11 +129,11 @@ class Tracker:
         intercepting = dispatch.is_intercepting()
         return Place(node, self.here, self.phase, self.owner, self.watching, intercepting)
 
-    def restore(self, place: Place) -> None:
+    def restore(self, place: Place, busy_since: int = 0) -> None:
         self.here, self.watching = place.here, place.watching
         self.owners.from_now(place.here)
         dispatch.intercept(place.intercepting)
-        self.move(place.phase, place.owner)
+        self.move(place.phase, place.owner, busy_since)
 
     def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns what `leave` needs, or `None` if there is nothing to undo."""
@@ -155,15 +157,16 @@ class Tracker:
         began = perf_counter_ns()
         node, caller = entered[0], entered[1]
         if len(entered) > 2:
-            self.restore(entered)
             if node is None:
+                self.restore(entered)
                 return
+            self.restore(entered, began)
             if not self.passes:
                 self.routine.returned(self.step, self.owners)
         else:
             self.here = caller
             self.owners.from_now(caller)
-            self.move(self.phase, caller)
+            self.move(self.phase, caller, began)
         step = self.step
         if step.shapes is not None or step.is_sampled:
             began = began if self.passes else self.inspect(node, output, began)
@@ -180,7 +183,7 @@ class Tracker:
         step = self.step
         self.here = node
         self.owners.from_now(node)
-        self.move(phase, node)
+        self.move(phase, node, began)
         if phase == "recompute":
             node.fired += 1
             step.recalls[node] += 1

@@ -75,11 +75,10 @@ class Updates:
 
     def after_replay(self, capture: Step) -> None:
         for update in capture.captured_updates:
-            if update is None:
-                if self._tracker.step.micro_batches:
-                    self._close()
-            elif (optimizer := update()) is not None:
+            if (optimizer := update and update()) is not None:
                 self._after_update(optimizer)
+            elif self._tracker.step.micro_batches:
+                self._close()
 
     def _after_update(self, optimizer: Any) -> None:
         tracker, step = self._tracker, self._tracker.step
