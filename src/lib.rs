@@ -2,21 +2,28 @@
 //!
 //! As a library it has one use: describe a model with `nn`, and hand it to `train`.
 
-// Much of config, plan and session is there for the engine; the full build finds what is dead.
+// Much of config, plan and host is there for the engine; the full build finds what is dead.
 #![cfg_attr(not(feature = "engine"), allow(dead_code, unused_imports))]
 
 mod cli;
+mod client;
 mod config;
 #[cfg(feature = "engine")]
 mod engine;
+mod error;
 mod export;
-mod failure;
+mod fs;
+mod host;
+mod launch;
 mod pattern;
 mod plan;
 mod profile;
 mod protocol;
-mod session;
+mod redact;
+mod store;
+mod supervisor;
 mod text;
+mod transport;
 mod ui;
 mod units;
 
@@ -44,6 +51,6 @@ pub fn main() -> ExitCode {
 /// in each process. So call this first thing in `main`, and have `model` give the same every time.
 #[cfg(feature = "engine")]
 pub fn train(model: impl Fn() -> nn::Model + Send + Sync + 'static) -> ExitCode {
-    engine::use_custom_model(Box::new(model));
+    engine::train::use_custom_model(Box::new(model));
     cli::main_custom()
 }

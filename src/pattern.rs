@@ -1,6 +1,6 @@
 //! Patterns over dotted paths: `*` stays within a segment, `**` spans any number of them.
 
-use crate::failure::Failure;
+use crate::error::Failure;
 
 pub fn matches(pattern: &str, path: &str) -> bool {
     wildcard(&segments(pattern), &segments(path), &"**", |part, segment| {

@@ -1,6 +1,12 @@
 //! Other people's text, made safe to print: module names, log lines, messages, samples.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
+
+/// Prints to standard error, which may have gone away with the terminal.
+pub fn say(text: &str) {
+    let _ = text.lines().try_for_each(|line| writeln!(io::stderr(), "{}", printable(line)));
+}
 
 /// Spells out whatever a terminal would obey or would reorder the line by: `\x1b`, `\n`, `\u{202e}`.
 pub fn printable(text: &str) -> Cow<'_, str> {

@@ -1,8 +1,9 @@
 //! `dstop attach`: the screen of a run that is already going.
 
-use crate::failure::Failure;
-use crate::session::registry::Registry;
-use crate::session::{has_terminal, viewer};
+use super::start::has_terminal;
+use super::viewer;
+use crate::error::Failure;
+use crate::transport::registry::Registry;
 
 #[derive(clap::Args)]
 pub struct Args {

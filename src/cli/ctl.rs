@@ -10,15 +10,16 @@ use serde_json::json;
 
 use super::flags::output_file;
 use super::{print, table};
-use crate::failure::Failure;
+use crate::client::connection::Client;
+use crate::error::Failure;
+use crate::fs::{is_stdout, is_stream, write_atomically};
 use crate::profile::HookRow;
-use crate::protocol::{Answer, Command, Generate, Owner};
-use crate::session::TRACE_STEPS;
-use crate::session::client::Client;
-use crate::session::registry::Registry;
-use crate::session::wire::Ask;
+use crate::protocol::{Answer, Command, Generate, Owner, TRACE_STEPS};
+use crate::store::write_snapshot;
 use crate::text::printable;
-use crate::{export, units};
+use crate::transport::registry::Registry;
+use crate::transport::wire::Ask;
+use crate::units;
 
 /// No name holds this character.
 const SHIELD: &str = "/";
@@ -108,7 +109,7 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Hooks if json => return print(&format!("{:#}\n", json!(connect()?.hooks()?))),
         Verb::Hooks => return print(&hook_table(connect()?.hooks()?)),
         Verb::Snapshot { file } => {
-            export::write_snapshot(&output_file(&file)?, &*connect()?.snapshot()?)?;
+            write_snapshot(&output_file(&file)?, &*connect()?.snapshot()?)?;
             return print_written(&file, json);
         }
         Verb::Trace { file, steps } => {
@@ -136,19 +137,19 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
 
 fn trace(client: Client, file: &Path, steps: u32) -> Result<(), Failure> {
     let request = |file: &Path| client.request(&Ask::Trace { ticket: 0, file: file.into(), steps });
-    if !export::is_stream(file) {
+    if !is_stream(file) {
         return request(file).map(drop);
     }
     // The supervisor has other streams than this process, and must not wait for a pipe's reader.
     let folder = Registry::open()?.temporary_folder()?;
     let draft = folder.path().join("trace.json");
     request(&draft)?;
-    export::write_atomically(file, |stream| io::copy(&mut File::open(&draft)?, stream).map(drop))
+    write_atomically(file, |stream| io::copy(&mut File::open(&draft)?, stream).map(drop))
 }
 
 /// Says nothing on standard output if the file went there, so that a pipe gets the file alone.
 fn print_written(file: &Path, json: bool) -> Result<(), Failure> {
-    if export::is_stdout(file) {
+    if is_stdout(file) {
         return Ok(());
     }
     print_answer(&Answer::new(format!("wrote {}", file.display())), json)

@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::print;
-use crate::export::bad_file;
+use crate::error::Failure;
 use crate::export::diff::{Comparison, report};
-use crate::failure::Failure;
+use crate::fs::bad_file;
 use crate::profile::Snapshot;
-use crate::session::recording::Stored;
+use crate::store::Stored;
 use crate::text::printable;
 
 #[derive(clap::Args)]

@@ -3,9 +3,9 @@
 use std::process::{Command, Stdio};
 
 use super::print;
-use crate::failure::Failure;
-use crate::session::registry::Registry;
+use crate::error::Failure;
 use crate::text::printable;
+use crate::transport::registry::Registry;
 
 pub fn run() -> Result<(), Failure> {
     let mut report = Report::default();
@@ -59,8 +59,9 @@ fn python() -> String {
 #[cfg(feature = "engine")]
 mod training {
     use super::*;
-    use crate::export::{parse_snapshot, read_within_limit};
+    use crate::fs::read_within_limit;
     use crate::profile::Snapshot;
+    use crate::store::parse_snapshot;
     use crate::units;
 
     const ONE_RANK: &str = "parallel.data=1 parallel.pipeline=1";
@@ -76,7 +77,7 @@ mod training {
         let reference = train("cpu", &[ONE_RANK]);
         report.check("cpu", reference.as_ref().map(describe).map_err(Failure::clone))?;
         let Ok(reference) = reference else { return Ok(()) };
-        let gpus = crate::engine::usable_gpus(4).map(|gpus| gpus.len());
+        let gpus = crate::engine::parallel::device::usable_gpus(4).map(|gpus| gpus.len());
         for device in ["cpu", "cuda"].into_iter().take(1 + usize::from(matches!(gpus, Ok(1..)))) {
             for (name, settings, tolerance) in TRIALS {
                 let outcome =

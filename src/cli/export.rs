@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use clap::ValueHint;
 
 use super::print;
-use crate::failure::Failure;
+use crate::client::connection::Client;
+use crate::error::Failure;
 use crate::protocol::Command;
-use crate::session::client::Client;
-use crate::session::registry::Registry;
-use crate::session::wire::Ask;
 use crate::text::printable;
+use crate::transport::registry::Registry;
+use crate::transport::wire::Ask;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,9 +57,9 @@ fn from_checkpoint(_run: &Path, _dir: &Path, _overwrite: bool) -> Result<String,
 
 #[cfg(feature = "engine")]
 fn from_checkpoint(run: &Path, dir: &Path, overwrite: bool) -> Result<String, Failure> {
-    use crate::engine::{export, latest_checkpoint};
+    use crate::engine::checkpoint::{export, folders};
 
-    let checkpoint = latest_checkpoint(run).ok_or_else(|| {
+    let checkpoint = folders::latest_in(run).ok_or_else(|| {
         let problem = match run.is_dir() {
             true => "holds no checkpoint (a demo, a Python job and train.save = false leave none)",
             false => "is neither a folder nor a live run",

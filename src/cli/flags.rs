@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 
-use crate::failure::Failure;
-use crate::session::{RunOptions, registry};
+use crate::error::Failure;
+use crate::supervisor::RunOptions;
+use crate::transport::registry;
 
 #[derive(clap::Args, Debug, Default, PartialEq)]
 pub struct RunFlags {
@@ -38,7 +39,7 @@ pub fn output_file(file: &Path) -> Result<PathBuf, Failure> {
         return Err(refuse("it is a folder; name a file in it".into()));
     }
     // Only root may write in /dev, but anybody may write to /dev/stdout.
-    if crate::export::is_stream(&path) {
+    if crate::fs::is_stream(&path) {
         let open = path.exists();
         return open.then_some(path).ok_or_else(|| refuse("that descriptor is not open".into()));
     }

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Write};
 use clap::ValueHint;
 
 use crate::config::{self, DEMO_TEXT};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,10 +1,11 @@
 //! `dstop ls`: this user's live runs on this host.
 
 use super::{print, table};
-use crate::failure::Failure;
-use crate::session::client::Client;
-use crate::session::plain::{say, step_of};
-use crate::session::registry::Registry;
+use crate::client::connection::Client;
+use crate::error::Failure;
+use crate::export::plain::step_of;
+use crate::text::say;
+use crate::transport::registry::Registry;
 
 pub fn run() -> Result<(), Failure> {
     let rows: Vec<_> = Registry::open()?.names()?.into_iter().filter_map(row).collect();

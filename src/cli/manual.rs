@@ -7,7 +7,7 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 
 use super::print;
-use crate::failure::Failure;
+use crate::error::Failure;
 
 pub fn completions(shell: Shell, mut command: Command) -> Result<(), Failure> {
     let (name, mut script) = (command.get_name().to_owned(), Vec::new());

@@ -2,6 +2,7 @@
 
 mod attach;
 mod ctl;
+mod detach;
 mod diff;
 mod doctor;
 mod export;
@@ -12,10 +13,12 @@ mod manual;
 mod plan;
 mod run;
 mod show;
+mod start;
 mod table;
 #[cfg(test)]
 mod tests;
 mod train;
+mod viewer;
 
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
@@ -23,11 +26,12 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, ValueHint};
 
+use self::start::has_terminal;
 use self::train::Settings;
 use crate::config::Workload;
-use crate::failure::Failure;
-use crate::session::registry::Registry;
-use crate::session::{has_terminal, plain, viewer};
+use crate::error::Failure;
+use crate::text::say;
+use crate::transport::registry::Registry;
 
 /// These are about the built-in models, which a program with a model of its own does not train.
 const BUILT_IN_ONLY: [&str; 4] = ["demo", "init", "plan", "doctor"];
@@ -135,7 +139,7 @@ pub fn main_custom() -> ExitCode {
 
 fn main_for(workload: Workload) -> ExitCode {
     #[cfg(feature = "engine")]
-    if let Some(outcome) = crate::session::ranks::run_if_rank() {
+    if let Some(outcome) = crate::engine::launch::run_if_rank() {
         return outcome.unwrap_or_else(report);
     }
     run(workload).map_or_else(report, |()| ExitCode::SUCCESS)
@@ -144,7 +148,7 @@ fn main_for(workload: Workload) -> ExitCode {
 /// A failure with no message only sets the exit code.
 fn report(failure: Failure) -> ExitCode {
     if !failure.message.is_empty() {
-        plain::say(&format!("error: {failure}"));
+        say(&format!("error: {failure}"));
     }
     ExitCode::from(failure.code)
 }

@@ -5,10 +5,10 @@ use std::ffi::OsString;
 use clap::ValueHint;
 
 use super::flags::RunFlags;
-use crate::failure::Failure;
-use crate::session::launcher::Kind;
-use crate::session::python::{PythonJob, run_if_log_writer};
-use crate::session::start;
+use super::start::start;
+use crate::error::Failure;
+use crate::launch::python::{PythonJob, run_if_log_writer};
+use crate::supervisor::launcher::Kind;
 
 #[derive(clap::Args)]
 pub struct Args {

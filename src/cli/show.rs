@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::print;
-use crate::failure::Failure;
-use crate::session::has_terminal;
-use crate::session::recording::Stored;
+use super::start::has_terminal;
+use crate::error::Failure;
+use crate::store::Stored;
 use crate::{export, ui};
 
 #[derive(clap::Args)]

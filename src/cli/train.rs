@@ -5,15 +5,18 @@ use std::path::{Path, PathBuf};
 use clap::ValueHint;
 
 use super::flags::RunFlags;
-use crate::config::Workload;
-use crate::failure::Failure;
 #[cfg(feature = "engine")]
-use crate::session::{
-    self, RunOptions,
-    launcher::Kind,
-    ranks::Ranks,
-    ranks::hosts::{Place, member},
-};
+use super::start;
+use crate::config::Workload;
+#[cfg(feature = "engine")]
+use crate::engine::launch::Ranks;
+#[cfg(feature = "engine")]
+use crate::engine::launch::multi_host::{Place, member};
+use crate::error::Failure;
+#[cfg(feature = "engine")]
+use crate::supervisor::RunOptions;
+#[cfg(feature = "engine")]
+use crate::supervisor::launcher::Kind;
 
 #[derive(clap::Args, Debug, Default, PartialEq)]
 pub struct Flags {
@@ -59,7 +62,7 @@ pub fn run(_settings: Settings, _flags: &Flags) -> Result<(), Failure> {
 
 #[cfg(feature = "engine")]
 pub fn run(settings: Settings, flags: &Flags) -> Result<(), Failure> {
-    session::start(&flags.run.options()?, Kind::Ranks, || {
+    start::start(&flags.run.options()?, Kind::Ranks, || {
         Ok(Ranks::new(flags.job(settings)?, &settings.default_name()))
     })
 }
@@ -86,14 +89,14 @@ pub fn run_rank(args: &RankArgs, workload: Workload) -> Result<(), Failure> {
     }
     // The launcher owns this process and its output; `dstop attach` gives the screen.
     let options = RunOptions { headless: true, ..args.flags.run.options()? };
-    session::start(&options, Kind::Ranks, || {
+    start::start(&options, Kind::Ranks, || {
         Ok(Ranks::new(job, &settings.default_name()).leading(place))
     })
 }
 
 #[cfg(feature = "engine")]
 impl Flags {
-    fn job(&self, settings: Settings) -> Result<crate::engine::Job, Failure> {
+    fn job(&self, settings: Settings) -> Result<crate::engine::job::Job, Failure> {
         let steps = self.steps.map(|steps| format!("train.steps={steps}"));
         let sets: Vec<_> = self.set.iter().cloned().chain(steps).collect();
         let mut config = match settings {
@@ -105,7 +108,7 @@ impl Flags {
         }
         let export = self.export.as_deref().map(std::path::absolute).transpose();
         let export = export.map_err(|error| Failure::usage(format!("--export: {error}")))?;
-        Ok(crate::engine::Job {
+        Ok(crate::engine::job::Job {
             config,
             config_file: settings.config_file()?,
             name: self.run.name.clone(),

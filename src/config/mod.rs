@@ -22,7 +22,7 @@ use settings::Settings;
 pub use starter::starter;
 pub use types::*;
 
-use crate::failure::Failure;
+use crate::error::Failure;
 
 pub const DEMO_TEXT: &str = include_str!("../../assets/demo.txt");
 

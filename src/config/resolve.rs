@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::keys::{Fallback, KEYS};
 use super::settings::{DEFAULT, Settings, parse_value};
 use super::{Config, OptimizerKind, Workload, deepspeed, text, value};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 const MAX_RANKS: u32 = 1 << 16;
 

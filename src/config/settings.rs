@@ -11,7 +11,7 @@ use toml::de::{DeTable, DeValue};
 use super::keys::{self, Kind};
 use super::text::CONFIG_DEPTH;
 use super::value;
-use crate::failure::Failure;
+use crate::error::Failure;
 
 pub const COMMAND_LINE: &str = "--set";
 pub const DEFAULT: &str = "default";

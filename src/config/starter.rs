@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::keys::Kind;
 use super::value;
-use crate::failure::Failure;
+use crate::error::Failure;
 
 const CHOICES: &str = "\
 # freeze = [\"**.0.**\"]            # parameter patterns; this one is the first block

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use crate::failure::Failure;
+use crate::error::Failure;
 
 pub const CONFIG_BYTES: u64 = 1 << 20;
 pub const CONFIG_DEPTH: usize = 32;

@@ -6,9 +6,9 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::file::write_atomically;
 use super::grid::module_name;
-use crate::failure::Failure;
+use crate::error::Failure;
+use crate::fs::write_atomically;
 use crate::profile::Profile;
 use crate::protocol::TraceSpan;
 use crate::text::printable;

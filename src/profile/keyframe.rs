@@ -12,7 +12,7 @@ use super::timings::Timings;
 use super::tree::Tree;
 use super::window::Window;
 use super::{Bucket, LogLine, Profile, Totals};
-use crate::failure::Failure;
+use crate::error::Failure;
 use crate::protocol::{
     Device, Finding, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample,
     State, Status, Step,

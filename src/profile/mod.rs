@@ -29,7 +29,7 @@ pub use pulse::{Pulse, Situation};
 pub use snapshot::*;
 pub use totals::Totals;
 
-use crate::failure::Failure;
+use crate::error::Failure;
 use crate::protocol::{
     Event, Finding, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
 };

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
+use crate::error::Failure;
 use crate::protocol::{
     Bytes, Device, Finding, Gpu, HookInfo, Memory, ModuleInfo, Moment, Numerics, Op, Passes, Phase,
     Progress, Real, RunInfo, Source, Span, State, Step, Traffic,

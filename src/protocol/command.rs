@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::failure::Failure;
+use crate::error::Failure;
+
+/// How many steps a trace covers unless told otherwise.
+pub const TRACE_STEPS: u32 = 3;
 
 /// Every rank gets every order, in the same sequence, and answers each with one `Event::Reply`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Bytes, Finding, Gpu, ModuleDetail, Outcome, Sample, Step, TraceSpan};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 /// An event as the supervisor saw it: the reducer's only input, and one line of a recording.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use std::thread;
 use crossbeam_channel::{Receiver, bounded};
 
 use super::digest::Digest;
-use crate::session::feed::Update;
+use crate::client::feed::Update;
 
 pub type Digested = Update<Arc<Digest>>;
 

@@ -23,10 +23,10 @@ use crossbeam_channel::{at, never, select_biased, unbounded};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 
-use crate::export;
+use crate::client::feed::{Feed, Update};
 use crate::profile::Snapshot;
 use crate::protocol::{Answer, Outcome};
-use crate::session::feed::{Feed, Update};
+use crate::store::write_snapshot;
 use intake::Intake;
 use state::{App, Effect, Role};
 use terminal::{Input, Tty};
@@ -125,7 +125,7 @@ fn show(feed: Feed, role: Role) -> anyhow::Result<Exit> {
 }
 
 fn save(snapshot: &Snapshot, file: &Path) -> Outcome {
-    export::write_snapshot(file, snapshot)?;
+    write_snapshot(file, snapshot)?;
     let here = std::env::current_dir().unwrap_or_default();
     Ok(Answer::new(format!("wrote {}", file.strip_prefix(here).unwrap_or(file).display())))
 }

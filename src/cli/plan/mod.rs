@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use clap::ValueHint;
 
-use crate::failure::Failure;
+use crate::error::Failure;
 
 #[derive(clap::Args)]
 pub struct Args {

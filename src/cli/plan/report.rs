@@ -5,9 +5,9 @@ use serde_json::{Value, json};
 
 use crate::cli::table;
 use crate::config::{Config, Precision};
-use crate::engine::forecast::{Flops, Forecast, Room, StageForecast};
-use crate::engine::inputs;
-use crate::failure::Failure;
+use crate::engine::data;
+use crate::engine::estimate::{Flops, Forecast, Room, StageForecast};
+use crate::error::Failure;
 use crate::text::printable;
 use crate::units::{bytes, count, flop};
 
@@ -22,7 +22,7 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(config: &'a Config, memory: Option<u64>) -> Result<Self, Failure> {
-        let (model, (gpu, here)) = (inputs::describe(config)?, Room::here(config));
+        let (model, (gpu, here)) = (data::describe(config)?, Room::here(config));
         let own = Forecast::of(&model.spec, config, gpu)?;
         let layouts = Forecast::of_all_layouts(&model.spec, config, gpu)?;
         let room = memory.map(Room::Given).or(here);

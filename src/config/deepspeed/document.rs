@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::config::settings::{refusal, too_deep};
 use crate::config::text::CONFIG_DEPTH;
-use crate::failure::Failure;
+use crate::error::Failure;
 
 #[derive(Clone, Debug)]
 pub struct Entry {

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::document::Entry;
 use crate::config::{keys, value};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 /// Each stands for itself and for everything below it. They tune speed, logging or saving.
 const HARMLESS: &str = "

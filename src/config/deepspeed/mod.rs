@@ -12,7 +12,7 @@ use self::document::Entry;
 use super::keys::{self, MAX_BATCH, MAX_STEPS};
 use super::settings::Settings;
 use super::{Config, ModuleTable, text, value};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 /// What can be worked out only once the rest of the config is known.
 #[derive(Default)]

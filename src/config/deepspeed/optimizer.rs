@@ -4,7 +4,7 @@ use super::Merger;
 use super::document::Entry;
 use crate::config::keys::MAX_STEPS;
 use crate::config::{Config, DeepSpeedCurve, LrSchedule, value};
-use crate::failure::Failure;
+use crate::error::Failure;
 
 const DEFAULT_LR: f64 = 1e-3;
 

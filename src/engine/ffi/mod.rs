@@ -7,6 +7,7 @@ pub mod c10d;
 pub mod cuda;
 pub mod kernels;
 pub mod memory;
+pub mod panics;
 pub mod tensors;
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -14,6 +15,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use anyhow::{Result, anyhow};
 use tch::Tensor;
 use torch_sys::C_tensor;
+
+pub const LIBTORCH_VERSION: &str = "2.11.0";
 
 /// Null, or a message from `strdup`.
 type Error = *mut c_char;

@@ -3,8 +3,8 @@
 use tch::{Kind, Tensor};
 
 use super::{activation, attend, block_layers, embedding, head_layer, lm_head, module_list};
+use crate::engine::data::{Gpt2, ModelSpec};
 use crate::engine::ffi::autograd::affine;
-use crate::engine::inputs::{Gpt2, ModelSpec};
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
 
 pub fn build(spec: &ModelSpec, gpt2: &Gpt2, seq_len: i64) -> (Module, Vec<LayerSpec>) {

@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 use super::{
     activation, attend, block_layers, embedding, head_layer, lm_head, module_list, projection,
 };
-use crate::engine::inputs::{Llama, ModelSpec};
+use crate::engine::data::{Llama, ModelSpec};
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
 
 pub fn build(spec: &ModelSpec, llama: &Llama, seq_len: i64) -> (Module, Vec<LayerSpec>) {

@@ -5,8 +5,8 @@ mod llama;
 
 use tch::{Kind, Tensor};
 
+use super::data::{Activation, Corpus, Family, ModelSpec};
 use super::ffi::autograd::affine;
-use super::inputs::{Activation, Corpus, Family, ModelSpec};
 use super::nn::{Batch, Call, Data, Glue, Init, LayerSpec, Model, Module, Param};
 
 /// Builds the description only; no weight is made.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::module::Parts;
 use super::{Init, Module};
-use crate::failure::Failure;
+use crate::error::Failure;
 use crate::pattern;
 
 /// Nodes are in preorder, so the root is 0 and a subtree is a range.

@@ -1,13 +1,17 @@
 //! Measures a step from outside the model: the code behind the `flops`, `time`, `memory` and
 //! `numerics` hooks. Probes only read, so they cannot change a bit of the training.
 
-mod census;
-mod hunt;
-mod ledger;
+mod activity;
+mod allocations;
+pub mod hooks;
+mod nonfinite_origin;
 mod numerics;
+mod op_details;
+pub mod readback;
 mod recorder;
 mod sample;
-mod tape;
+mod segments;
+pub mod squares;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -17,19 +21,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use activity::{Activity, Wait};
 use anyhow::Result;
-pub use hunt::Origin;
+pub use nonfinite_origin::Origin;
 pub use recorder::{Depth, Recorder};
 pub use sample::{FinishedStep, ParameterNorms};
-use tape::Place;
+use segments::Place;
 use tch::Tensor;
 
-use super::blueprint::Blueprint;
+use self::hooks::Kind;
 use super::ffi::autograd::{self, Observer};
 use super::ffi::cuda::Gpu;
-use super::hooks::Kind;
 use super::nn::Watcher;
-use super::reporter::{Activity, Wait};
+use super::partition::Blueprint;
 use crate::protocol::Phase;
 
 /// The recorder, shared by the executor, ZeRO and libtorch's callbacks.

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 
 use tch::{Kind, Tensor};
 
+use super::readback::Readback;
 use crate::engine::ffi::autograd;
 use crate::engine::ffi::tensors::{read_ahead, vectorised, with_floats};
-use crate::engine::readback::Readback;
 use crate::protocol::{Distribution, Real};
 
 const LANES: usize = 16;

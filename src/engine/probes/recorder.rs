@@ -7,17 +7,17 @@ use std::time::Instant;
 use anyhow::Result;
 use tch::Tensor;
 
-use super::census::Census;
-use super::hunt::{Hunt, Origin};
-use super::ledger::Ledger;
+use super::Activity;
+use super::allocations::Ledger;
+use super::hooks::{Kind, Registry};
+use super::nonfinite_origin::{Hunt, Origin};
 use super::numerics::Tallies;
+use super::op_details::Census;
 use super::sample::FinishedStep;
-use super::tape::{Place, Tape};
-use crate::engine::blueprint::{Blueprint, Layer};
+use super::segments::{Place, Tape};
 use crate::engine::ffi::autograd::{self, FlopCounter, Observer};
 use crate::engine::ffi::cuda::Gpu;
-use crate::engine::hooks::{Kind, Registry};
-use crate::engine::reporter::Activity;
+use crate::engine::partition::{Blueprint, Layer};
 use crate::protocol::{Pass, Phase};
 
 /// How closely a step is watched. FLOPs and times are taken in every step.

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
+use super::hooks::Kind;
 use super::numerics::Tallies;
 use super::recorder::Counts;
-use super::tape::Tape;
+use super::segments::Tape;
 use super::{Recorder, timeline};
-use crate::engine::hooks::Kind;
 use crate::protocol::{
     Bytes, Memory, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample,
     TraceSpan, Traffic,

@@ -2,13 +2,13 @@ use std::rc::Rc;
 
 use tch::{Device, Kind as Type, Tensor};
 
+use super::hooks::Kind;
 use super::{Depth, ParameterNorms, Probes};
 use crate::config::{self, Workload};
-use crate::engine::blueprint::Blueprint;
 use crate::engine::ffi::autograd;
-use crate::engine::guard::caught;
-use crate::engine::hooks::Kind;
+use crate::engine::ffi::panics::caught;
 use crate::engine::nn::{Model, Module, Run, Weights};
+use crate::engine::partition::Blueprint;
 use crate::protocol::{Bytes, Phase, Sample};
 
 struct NoWeights;

@@ -1,6 +1,6 @@
 //! A tape as spans: coarse ones for the Timeline view, nested ones for a trace.
 
-use super::tape::{Place, Tape};
+use super::segments::{Place, Tape};
 use crate::engine::nn::Tree;
 use crate::protocol::{Span, TraceSpan};
 

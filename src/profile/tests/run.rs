@@ -1,7 +1,7 @@
 //! Steps, rates, clocks and the run's state.
 
 use super::*;
-use crate::failure::Failure;
+use crate::error::Failure;
 
 #[test]
 fn a_step_is_complete_when_every_rank_has_reported_it() {

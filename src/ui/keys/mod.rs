@@ -6,8 +6,8 @@ use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 pub use table::SECTIONS;
 
 use super::state::{App, Dialog, Motion, View};
+use crate::client::feed::Origin;
 use crate::protocol::State;
-use crate::session::feed::Origin;
 
 /// Stands for Ctrl-C in the table.
 const CTRL_C: KeyCode = KeyCode::Char('\u{3}');

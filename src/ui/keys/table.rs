@@ -6,7 +6,7 @@ use super::Action::{self, *};
 use super::Need::{self, Kind, Verb};
 use super::Place::{self, In};
 use super::{Binding, CTRL_C, Errand, Section};
-use crate::session::feed::Origin;
+use crate::client::feed::Origin;
 use crate::ui::state::{Motion, View};
 
 const REPLAY: Need = Need::From(Origin::Recording);

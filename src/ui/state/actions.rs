@@ -4,7 +4,7 @@ use crossterm::event::KeyEvent;
 
 use super::form::turn;
 use super::{App, Dialog, Effect, Field, Form, HookSort, Motion, Scroll, Sort, View};
-use crate::session::feed::Request;
+use crate::client::feed::Request;
 use crate::ui::keys::{self, Action};
 
 impl App {

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::{App, Dialog, Effect, Field, Form, Role};
+use crate::client::feed::{Origin, Request};
 use crate::pattern;
 use crate::protocol::{Command, Owner, State};
-use crate::session::feed::{Origin, Request};
 use crate::ui::Exit;
 use crate::ui::figures::module_name;
 use crate::ui::keys::Errand;

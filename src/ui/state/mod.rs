@@ -22,9 +22,9 @@ pub use position::{Cursor, Motion, Replay, Scroll, Zoom};
 use super::Exit;
 use super::digest::Digest;
 use super::intake::Digested;
+use crate::client::feed::{Origin, Request, Update};
 use crate::profile::{ModuleRow, Pulse, Snapshot};
 use crate::protocol::{Bytes, State};
-use crate::session::feed::{Origin, Request, Update};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum View {
@@ -163,7 +163,7 @@ impl App {
             Update::Closed => {
                 self.closed = true;
                 for ticket in self.notices.sent() {
-                    let outcome = Err(crate::failure::Failure::run("the run ended first"));
+                    let outcome = Err(crate::error::Failure::run("the run ended first"));
                     self.sampler.answer(ticket, &outcome);
                     self.notices.answer(ticket, outcome, false);
                 }

@@ -9,9 +9,9 @@ use ratatui::layout::Rect;
 use ratatui::{Terminal, TerminalOptions, Viewport};
 
 use super::fixture;
+use crate::client::feed::{Origin, Update};
 use crate::profile::synthetic::Job;
 use crate::profile::{Profile, RankRow, Snapshot, stats};
-use crate::session::feed::{Origin, Update};
 use crate::ui::intake::{Digested, Intake};
 use crate::ui::keyboard::Decoder;
 use crate::ui::state::{App, Role};

@@ -1,10 +1,10 @@
 //! Keys that reach the run, and the ways out.
 
 use super::{Screen, fixture};
-use crate::failure::Failure;
+use crate::client::feed::{Origin, Update};
+use crate::error::Failure;
 use crate::profile::Snapshot;
 use crate::protocol::{Command, Generate, State};
-use crate::session::feed::{Origin, Update};
 use crate::ui::Exit;
 use crate::ui::state::{App, Effect, Role};
 

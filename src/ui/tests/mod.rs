@@ -16,9 +16,9 @@ use super::intake::Intake;
 use super::keyboard::Decoder;
 use super::state::{App, Effect, Role};
 use super::views;
+use crate::client::feed::{Origin, Request, Update};
 use crate::profile::Snapshot;
 use crate::protocol::{Answer, Command};
-use crate::session::feed::{Origin, Request, Update};
 
 const ESC: &str = "\x1b";
 

@@ -1,8 +1,8 @@
 //! Keys that change only what is shown.
 
 use super::{ESC, Screen, fixture};
+use crate::client::feed::{Origin, Request, Update};
 use crate::profile::{LogLine, Pulse, Snapshot};
-use crate::session::feed::{Origin, Request, Update};
 use crate::ui::state::{Effect, View};
 
 #[test]

@@ -7,8 +7,8 @@ use ratatui::style::Color;
 use serde_json::Value;
 
 use super::{Screen, fixture};
+use crate::client::feed::Origin;
 use crate::profile::Snapshot;
-use crate::session::feed::Origin;
 
 const KEYS: &str = "12345678\t\r\r\x1b\x1b jjjkhlgG+-/sSxbrfadmNAuFpnciw?q[]{}<>*é注\x7f";
 

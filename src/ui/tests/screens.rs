@@ -3,10 +3,10 @@
 use ratatui::style::Color;
 
 use super::{Screen, fixture};
-use crate::failure::Failure;
+use crate::client::feed::Origin;
+use crate::error::Failure;
 use crate::profile::Snapshot;
 use crate::protocol::{Op, Pass, Phase, Progress, State};
-use crate::session::feed::Origin;
 
 fn at_both_sizes(name: &str, snapshot: &Snapshot, arrange: impl Fn(&mut Screen) -> &mut Screen) {
     let text = |(width, height)| {

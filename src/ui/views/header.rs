@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use crate::client::feed::Origin;
 use crate::profile::{Pulse, Snapshot};
 use crate::protocol::{PeakOrigin, Progress, State};
-use crate::session::feed::Origin;
 use crate::ui::figures::{counted, figure, flop_rate, per_second, percent, ratio, real};
 use crate::ui::state::{App, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, RULE, WARNING, bold, dim, inverse, plain, strong, tint};

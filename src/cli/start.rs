@@ -1,0 +1,32 @@
+//! Starts a run's supervisor, in this process or behind a screen.
+
+use std::io::{self, IsTerminal};
+
+use super::detach;
+use crate::error::{Ending, Failure};
+use crate::fs::{is_stderr, is_stdout};
+use crate::supervisor::launcher::{Kind, Launcher};
+use crate::supervisor::{self, RunOptions};
+
+/// Sees a run through, in the foreground or behind a screen. `make` is called only in the
+/// process that supervises, so a config is read once.
+pub fn start<L: Launcher>(
+    options: &RunOptions,
+    kind: Kind,
+    make: impl FnOnce() -> Result<L, Failure>,
+) -> Ending {
+    let screen = detach::screen();
+    // A supervisor behind a screen has other standard streams than this process.
+    let prints_snapshot = options
+        .snapshot
+        .as_deref()
+        .is_some_and(|file| is_stdout(file) || is_stderr(file) || file.as_os_str() == "/dev/tty");
+    if screen.is_none() && !options.headless && !prints_snapshot && has_terminal() {
+        return detach::start_and_view(kind);
+    }
+    supervisor::supervise(options, kind, &mut make()?, screen)
+}
+
+pub fn has_terminal() -> bool {
+    io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}

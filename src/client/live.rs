@@ -1,0 +1,174 @@
+//! Turns a supervisor's socket into a feed for the screen.
+
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
+
+use super::feed::{Feed, Origin, Request, Update};
+use crate::error::Ending;
+use crate::export::plain;
+use crate::protocol::TRACE_STEPS;
+use crate::transport::wire::{self, ANSWER_LIMIT, Ask, Reader, Tell};
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
+const LONGEST_PAUSE: Duration = Duration::from_secs(15);
+/// Keeps the header moving through a longer pause.
+const PULSE_EVERY: Duration = Duration::from_secs(1);
+
+/// What is known of a run after its screen has closed.
+pub struct Watch {
+    /// Gets one value: `None` if the supervisor vanished without a word.
+    pub ended: Receiver<Option<Ending>>,
+    pub asks: Sender<Ask>,
+    words: Arc<Mutex<ClosingWords>>,
+    stream: Arc<UnixStream>,
+}
+
+/// From the last snapshot.
+#[derive(Clone, Default)]
+pub struct ClosingWords {
+    pub name: String,
+    /// To print if the run ends well.
+    pub line: String,
+    pub checkpoint_folders: Vec<PathBuf>,
+}
+
+impl Watch {
+    pub fn closing_words(&self) -> ClosingWords {
+        self.words.lock().map(|words| words.clone()).unwrap_or_default()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let _ = self.stream.shutdown(std::net::Shutdown::Both);
+    }
+}
+
+pub fn open(stream: UnixStream) -> (Feed, Watch) {
+    let stream = Arc::new(stream);
+    // A screen that stops taking updates stops the asking too.
+    let (update_sender, updates) = bounded(2);
+    let (requests, request_queue) = unbounded();
+    let (asks, ask_queue) = unbounded();
+    let (pauses, pause_queue) = unbounded();
+    let (end, ended) = bounded(1);
+    let words = Arc::<Mutex<_>>::default();
+    let watch = Watch { ended, asks, words: words.clone(), stream: stream.clone() };
+
+    let writer = stream.clone();
+    thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
+    thread::spawn(move || {
+        let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
+        let ending = loop {
+            match reader.read() {
+                Ok(Some(Tell::Snapshot(snapshot))) => {
+                    if let Ok(mut words) = words.lock() {
+                        *words = ClosingWords {
+                            name: snapshot.run.name.clone().unwrap_or_default(),
+                            line: plain::closing_line(&snapshot),
+                            checkpoint_folders: plain::checkpoint_folders(&snapshot),
+                        };
+                    }
+                    let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
+                    if update_sender.send(update).is_ok() {
+                        let _ = pauses.send(pause_after(reader.last_size()));
+                    }
+                }
+                Ok(Some(Tell::Pulse(pulse))) => _ = update_sender.send(Update::Pulse(pulse)),
+                Ok(Some(Tell::Reply { ticket, outcome })) => {
+                    let _ = update_sender.send(Update::Reply { ticket, outcome });
+                }
+                Ok(Some(Tell::Ended(ending))) => break Some(ending),
+                Ok(Some(_)) => {}
+                Ok(None) | Err(_) => break None,
+            }
+        };
+        let _ = end.send(ending);
+        let _ = update_sender.send(Update::Closed);
+    });
+    (Feed { origin: Origin::Live, updates, requests }, watch)
+}
+
+/// Three snapshots a second, but no more than a megabyte, which takes about 1% of a core to read.
+fn pause_after(bytes: usize) -> Duration {
+    Duration::from_micros(bytes as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+}
+
+fn send_asks(
+    stream: &UnixStream,
+    mut requests: Receiver<Request>,
+    asks: &Receiver<Ask>,
+    pauses: &Receiver<Duration>,
+) {
+    let (mut next_watch, mut next_pulse) = (after(Duration::ZERO), never());
+    loop {
+        let ask = select! {
+            recv(next_watch) -> _ => {
+                next_pulse = never();
+                Ask::Watch
+            }
+            recv(next_pulse) -> _ => {
+                next_pulse = after(PULSE_EVERY);
+                Ask::Pulse
+            }
+            recv(pauses) -> pause => {
+                let Ok(pause) = pause else { return };
+                (next_watch, next_pulse) = (after(pause), after(PULSE_EVERY));
+                continue;
+            }
+            recv(asks) -> ask => match ask {
+                Ok(ask) => ask,
+                Err(_) => return,
+            },
+            recv(requests) -> request => match request {
+                Ok(Request::Command { ticket, command }) => Ask::Command { ticket, command },
+                Ok(Request::Trace { ticket, file }) => {
+                    let file = std::path::absolute(&file).unwrap_or(file);
+                    Ask::Trace { ticket, file, steps: TRACE_STEPS }
+                }
+                Ok(Request::Seek(_)) => continue,
+                Err(_) => {
+                    requests = never();
+                    continue;
+                }
+            },
+        };
+        if wire::write(stream, &ask).is_err() {
+            return;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{Pulse, Snapshot};
+
+    #[test]
+    fn pulses_follow_a_large_snapshot() {
+        let (near, far) = UnixStream::pair().unwrap();
+        let (feed, _watch) = open(near);
+        let mut asks = Reader::new(&far, wire::MESSAGE_LIMIT);
+        let mut answer = |expected: Ask, tell: Tell| {
+            assert_eq!(asks.read().unwrap(), Some(expected));
+            wire::write(&far, &tell).unwrap();
+        };
+        let large = Snapshot { schema: "x".repeat(15 << 20), ..Snapshot::default() };
+        let later = Pulse { step: 7, ..large.pulse() };
+
+        answer(Ask::Watch, Tell::Snapshot(large.into()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
+        answer(Ask::Pulse, Tell::Pulse(later.clone()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Pulse(pulse)) if pulse == later));
+        answer(Ask::Pulse, Tell::Snapshot(Arc::default()));
+        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
+        // On a busy machine a pulse may be asked for first; the whole pause would hold a dozen.
+        let mut next_asks = std::iter::from_fn(|| asks.read::<Ask>().unwrap()).take(5);
+        assert!(next_asks.any(|ask| ask == Ask::Watch));
+    }
+}

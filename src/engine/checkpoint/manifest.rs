@@ -1,0 +1,96 @@
+//! checkpoint.json: what a checkpoint holds besides tensors.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::identity::ModelIdentity;
+use crate::error::Failure;
+use crate::fs::read_within_limit;
+
+pub const FILE: &str = "checkpoint.json";
+pub const FORMAT: &str = "dstop.checkpoint/2";
+/// It lacks `run`, `model` and `checksums`.
+pub const FORMAT_1: &str = "dstop.checkpoint/1";
+
+/// How far a run has come. With the seed it is also the random state, since every draw is keyed
+/// by the position of its samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counters {
+    /// Completed, skipped ones included.
+    pub step: u64,
+    /// Steps that were not skipped: the learning-rate schedule's position.
+    pub updates: u64,
+    /// Used so far: the data's position.
+    pub samples: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    pub format: String,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub ranks: u32,
+    /// The tensors that the optimizer keeps for each parameter.
+    pub moments: usize,
+    pub run: Option<SavedBy>,
+    pub model: Option<ModelIdentity>,
+    /// Those on which a continuation depends, by `table.key`.
+    pub settings: BTreeMap<String, Value>,
+    /// The CRC-32C of every other file, by its path within the checkpoint.
+    #[serde(default)]
+    pub checksums: BTreeMap<String, u32>,
+    pub parameters: BTreeMap<String, SavedParameter>,
+}
+
+/// The run that saved a checkpoint.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SavedBy {
+    /// A resumed run keeps it, and an export records it.
+    pub id: String,
+    /// The config file, relative to the folder that holds dstop-runs if it is below that.
+    pub config: PathBuf,
+    /// Unix time.
+    pub saved_at_ns: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedParameter {
+    pub shape: Vec<i64>,
+    pub trainable: bool,
+}
+
+impl Manifest {
+    pub fn read(checkpoint: &Path) -> Result<Self, Failure> {
+        let path = checkpoint.join(FILE);
+        let json: Value = serde_json::from_slice(&read_within_limit(&path)?)
+            .map_err(|error| damaged(&path, error))?;
+        if let Some(format) = json["format"].as_str().filter(|it| ![FORMAT_1, FORMAT].contains(it))
+        {
+            return Err(Failure::usage(format!(
+                "{}: has the format `{format}`, and this dstop reads up to `{FORMAT}`; install a \
+                 newer dstop",
+                path.display()
+            )));
+        }
+        let manifest: Self = serde_json::from_value(json).map_err(|error| damaged(&path, error))?;
+        if manifest.format == FORMAT && manifest.checksums.len() < manifest.ranks as usize {
+            return Err(damaged(&path, "checksums are missing"));
+        }
+        Ok(manifest)
+    }
+
+    pub fn run_id(&self) -> Option<&str> {
+        self.run.as_ref().map(|run| run.id.as_str())
+    }
+}
+
+/// The error for any file of a checkpoint that is not as it was written.
+pub fn damaged(file: &Path, how: impl std::fmt::Display) -> Failure {
+    Failure::usage(format!(
+        "{}: is damaged: {how}; copy it again, or move its checkpoint away to use the one before",
+        file.display()
+    ))
+}

@@ -1,0 +1,77 @@
+//! Weights on disk: the model's files, checkpoints and exports. Each rank touches only its share.
+
+pub mod export;
+pub mod folders;
+pub mod identity;
+pub mod load;
+pub mod manifest;
+pub mod pieces;
+pub mod resume;
+mod save;
+mod tensor_file;
+mod transfer;
+
+use std::fs;
+use std::path::Path;
+
+pub use self::save::save;
+use super::data::ModelFiles;
+use super::nn::Tree;
+use super::parallel::comm::{Group, Seat};
+use super::parallel::zero::Zero;
+use crate::error::Failure;
+
+/// One rank's part of the training state, and the group of all ranks that hold the rest.
+#[derive(Clone, Copy)]
+pub struct RankState<'a> {
+    pub tree: &'a Tree,
+    pub zero: &'a Zero,
+    pub seat: Seat,
+    pub world: &'a Group,
+}
+
+impl RankState<'_> {
+    /// Gives every rank its own failure, or else the number of the first rank that had one.
+    fn agree<T>(
+        &self,
+        own: Result<T, Failure>,
+        elsewhere: impl FnOnce(usize) -> String,
+    ) -> anyhow::Result<Result<T, Failure>> {
+        let failed = self.world.exchange(f64::from(own.is_err()))?;
+        Ok(match (own, failed.iter().position(|&failed| failed > 0.0)) {
+            (Ok(_), Some(rank)) => Err(Failure::run(elsewhere(rank))),
+            (own, _) => own,
+        })
+    }
+}
+
+/// The name and content of each file that goes beside the weights: config.json and the tokenizer's.
+/// They are held in memory so that a save does not depend on the source still being there.
+#[derive(Default)]
+pub struct Companions(Vec<(String, Vec<u8>)>);
+
+impl Companions {
+    pub fn of(model: &ModelFiles) -> Result<Self, Failure> {
+        let mut config = model.config_json.clone();
+        for key in ["dtype", "torch_dtype"] {
+            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
+        }
+        let mut files = Self::read(&model.companions)?;
+        let json = format!("{:#}\n", serde_json::Value::Object(config));
+        files.0.push(("config.json".into(), json.into_bytes()));
+        Ok(files)
+    }
+
+    fn read(paths: &[impl AsRef<Path>]) -> Result<Self, Failure> {
+        let read = |path: &Path| {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+            Ok((name, fs::read(path).map_err(|error| tensor_file::damaged(path, error))?))
+        };
+        paths.iter().map(|path| read(path.as_ref())).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// Fails if a file could not be made in this folder, once the folder itself is made.
+fn check_writable(dir: &Path) -> std::io::Result<()> {
+    tempfile::tempfile_in(dir.ancestors().find(|folder| folder.exists()).unwrap_or(dir)).map(drop)
+}

@@ -1,0 +1,137 @@
+//! Writes a checkpoint: a file of tensors from each rank, the model's other files, and the manifest.
+
+use std::fs;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use crc32c::Crc32cWriter;
+
+use super::folders::Destination;
+use super::manifest::{self, Manifest};
+use super::pieces::rank_file;
+use super::tensor_file::{write_header, write_values};
+use super::transfer::{RankReader, RankWriter};
+use super::{Companions, RankState};
+use crate::error::Failure;
+use crate::fs::write_atomically;
+use crate::host::unix_ns;
+
+/// The checkpoint's subfolder for config.json and the tokenizer's files.
+pub(super) const MODEL_FOLDER: &str = "model";
+
+/// Saves on all ranks together; `manifest` and `companions` are rank 0's. A save that fails leaves
+/// the earlier ones whole and the ranks in step, so the outer error is for lost ranks only.
+pub fn save(
+    destination: &Destination,
+    mut manifest: Manifest,
+    companions: &Companions,
+    pinned: bool,
+    state: RankState,
+) -> Result<Result<PathBuf, Failure>> {
+    let partial = destination.dir.join(".dstop-partial");
+    let leads = state.seat.rank() == 0;
+    let mut outcome = write_rank_files(&partial, state)?.map(|checksums| {
+        manifest.checksums.extend((0..).map(rank_file).zip(checksums));
+    });
+    let step = manifest.counters.step;
+    if leads {
+        outcome = outcome.and_then(|()| seal(&partial, manifest, companions)).and_then(|()| {
+            destination.publish(&partial, step, pinned).map_err(cannot_write(&destination.dir))
+        });
+        let _ = fs::remove_dir_all(&partial);
+    }
+    Ok(state.agree(outcome, other_rank_failed)?.map(|()| destination.folder(step)))
+}
+
+/// Returns each file's checksum. A rank on a host that does not share rank 0's disk sends its file
+/// to rank 0, so that the checkpoint is whole in one place.
+fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>, Failure>> {
+    let (world, rank) = (state.world, state.seat.rank());
+    // The marker's name is new for each save, so that no rank is fooled by an old folder of its own.
+    let marker = partial.join(format!(".{}", world.exchange((unix_ns() >> 12) as f64)?[0]));
+    let mut made = Ok(());
+    if rank == 0 {
+        let _ = fs::remove_dir_all(partial);
+        made = fs::create_dir_all(partial).and_then(|()| fs::write(&marker, ""));
+    }
+    if let Err(failure) = state.agree(made.map_err(cannot_write(partial)), other_rank_failed)? {
+        return Ok(Err(failure));
+    }
+    let remote = world.exchange(f64::from(!marker.exists()))?;
+    let is_remote = |rank: u32| rank > 0 && remote[rank as usize] > 0.0;
+
+    let (mut checksum, mut outcome) = (0, Ok(()));
+    if is_remote(rank) {
+        let mut out = BufWriter::with_capacity(1 << 22, RankWriter::new(world, 0));
+        checksum = write_shares(&mut out, state)?;
+        out.flush()?;
+        out.get_ref().close()?;
+    } else {
+        outcome = write_atomically(&partial.join(rank_file(rank)), |out| {
+            write_shares(out, state).map(|sum| checksum = sum)
+        });
+    }
+    if rank == 0 {
+        let _ = fs::remove_file(&marker);
+        for sender in (0..world.size as u32).filter(|&sender| is_remote(sender)) {
+            let mut file = RankReader::new(world, sender as usize);
+            let path = partial.join(rank_file(sender));
+            outcome = outcome
+                .and_then(|()| write_atomically(&path, |out| io::copy(&mut file, out).map(drop)));
+            // The sender waits until all is taken, even if it could not be written.
+            io::copy(&mut file, &mut io::sink())?;
+        }
+    }
+    let checksums = world.exchange(checksum.into())?.into_iter().map(|sum| sum as u32).collect();
+    Ok(state.agree(outcome, other_rank_failed)?.map(|()| checksums))
+}
+
+/// Returns the checksum of what it wrote.
+fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
+    let RankState { tree, zero, seat, .. } = state;
+    let mut pieces = Vec::new();
+    // A weight that is tied across stages is saved by the first of them.
+    for (&id, weight) in
+        zero.weights.iter().filter(|(id, _)| zero.plan.entries[**id].stages[0] == seat.stage)
+    {
+        let name = tree.parameters[id].name();
+        let mut add =
+            |kind: &str, first, tensor| pieces.push((format!("{kind}/{name}@{first}"), tensor));
+        if weight.share.is_empty() {
+            continue;
+        }
+        add("weight", weight.share.start, weight.share_of(&weight.master));
+        let Some(state) = &weight.state else { continue };
+        for (index, moment) in state.moments.iter().enumerate() {
+            add(&format!("moment{index}"), weight.share.start, weight.share_of(moment));
+        }
+        if seat.replica == 0 {
+            add("updates", 0, state.updates.view([1]));
+        }
+    }
+    let mut out = Crc32cWriter::new(out);
+    let shapes = pieces.iter().map(|(name, tensor)| (name.as_str(), tensor.size()));
+    write_header(&mut out, shapes)?;
+    pieces.iter().try_for_each(|(_, tensor)| write_values(&mut out, tensor))?;
+    Ok(out.crc32c())
+}
+
+fn seal(dir: &Path, mut manifest: Manifest, companions: &Companions) -> Result<(), Failure> {
+    for (name, content) in &companions.0 {
+        let name = format!("{MODEL_FOLDER}/{name}");
+        write_atomically(&dir.join(&name), |out| out.write_all(content))?;
+        manifest.checksums.insert(name, crc32c::crc32c(content));
+    }
+    write_atomically(&dir.join(manifest::FILE), |out| {
+        Ok(serde_json::to_writer_pretty(out, &manifest)?)
+    })
+}
+
+fn cannot_write(dir: &Path) -> impl Fn(io::Error) -> Failure {
+    move |error| Failure::run(format!("cannot write in {}: {error}", dir.display()))
+}
+
+fn other_rank_failed(rank: usize) -> String {
+    format!("rank {rank} could not write its part of the checkpoint; is its disk full?")
+}

@@ -1,0 +1,131 @@
+//! Safetensors files, read by ranges and written as a stream, so that none is ever held whole.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crc32c::Crc32cWriter;
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde_json::{Map, json};
+use tch::{Device, Kind, Tensor};
+
+use crate::engine::data::check_safetensors;
+use crate::error::Failure;
+
+/// The elements that pass through memory at a time.
+pub const CHUNK: u64 = 1 << 20;
+
+pub struct Stored {
+    pub path: PathBuf,
+    pub shape: Vec<i64>,
+    dtype: Dtype,
+    offset: u64,
+}
+
+/// The tensors of some files, by name.
+pub fn index(paths: &[PathBuf]) -> Result<BTreeMap<String, Stored>, Failure> {
+    let mut tensors = BTreeMap::new();
+    for path in paths {
+        check_safetensors(path)?;
+        let (start, header) = read_header(path).map_err(|error| damaged(path, error))?;
+        for (name, info) in header.tensors() {
+            let shape = info.shape.iter().map(|&size| size as i64).collect();
+            let offset = start + info.data_offsets.0 as u64;
+            tensors.insert(name, Stored { path: path.clone(), shape, dtype: info.dtype, offset });
+        }
+    }
+    Ok(tensors)
+}
+
+fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
+    let (file, mut length) = (File::open(path)?, [0; 8]);
+    file.read_exact_at(&mut length, 0)?;
+    let mut header = vec![0; u64::from_le_bytes(length) as usize];
+    file.read_exact_at(&mut header, 8)?;
+    Ok((8 + header.len() as u64, serde_json::from_slice(&header)?))
+}
+
+pub fn damaged(path: &Path, error: io::Error) -> Failure {
+    Failure::usage(format!("{}: cannot be read: {error}; fetch or copy it again", path.display()))
+}
+
+impl Stored {
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().product::<i64>() as u64
+    }
+
+    pub fn kind(&self) -> Result<Kind, Failure> {
+        Ok(match self.dtype {
+            Dtype::F64 => Kind::Double,
+            Dtype::F32 => Kind::Float,
+            Dtype::F16 => Kind::Half,
+            Dtype::BF16 => Kind::BFloat16,
+            Dtype::F8_E4M3 => Kind::Float8e4m3fn,
+            Dtype::F8_E5M2 => Kind::Float8e5m2,
+            other => {
+                let path = self.path.display();
+                return Err(Failure::usage(format!(
+                    "{path}: holds {other:?} weights; use a model that is not quantised"
+                )));
+            }
+        })
+    }
+
+    /// Fills a flat tensor with a range of the elements.
+    pub fn read(&self, range: Range<u64>, into: &Tensor) -> Result<(), Failure> {
+        let kind = self.kind()?;
+        let size = kind.elt_size_in_bytes() as u64;
+        let file = File::open(&self.path).map_err(|error| damaged(&self.path, error))?;
+        let mut bytes = Vec::new();
+        for start in range.clone().step_by(CHUNK as usize) {
+            let count = CHUNK.min(range.end - start);
+            bytes.resize((count * size) as usize, 0);
+            file.read_exact_at(&mut bytes, self.offset + start * size)
+                .map_err(|error| damaged(&self.path, error))?;
+            let values = Tensor::from_data_size(&bytes, &[count as i64], kind);
+            into.narrow(0, (start - range.start) as i64, count as i64).copy_(&values);
+        }
+        Ok(())
+    }
+}
+
+/// The CRC-32C of a whole file.
+pub fn checksum(path: &Path) -> io::Result<u32> {
+    let mut sum = Crc32cWriter::new(io::sink());
+    io::copy(&mut BufReader::with_capacity(1 << 20, File::open(path)?), &mut sum)?;
+    Ok(sum.crc32c())
+}
+
+/// Announces fp32 tensors, whose values must follow in this order.
+pub fn write_header<'a>(
+    out: &mut dyn Write,
+    tensors: impl Iterator<Item = (&'a str, Vec<i64>)>,
+) -> io::Result<()> {
+    let mut header = Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]);
+    let mut end = 0;
+    for (name, shape) in tensors {
+        let start = end;
+        end += 4 * shape.iter().product::<i64>();
+        header.insert(
+            name.into(),
+            json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]}),
+        );
+    }
+    let mut text = serde_json::to_vec(&header)?;
+    text.resize(text.len().next_multiple_of(8), b' ');
+    out.write_all(&(text.len() as u64).to_le_bytes())?;
+    out.write_all(&text)
+}
+
+pub fn write_values(out: &mut dyn Write, flat: &Tensor) -> io::Result<()> {
+    for chunk in flat.split(CHUNK as i64, 0) {
+        let mut bytes = vec![0; 4 * chunk.numel()];
+        chunk.to_device(Device::Cpu).copy_data_u8(&mut bytes, chunk.numel());
+        out.write_all(&bytes)?;
+    }
+    Ok(())
+}

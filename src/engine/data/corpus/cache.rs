@@ -1,0 +1,85 @@
+//! Tokenised text in the user's cache. It only ever grows, so it can be read while it is written.
+//!
+//! Whoever needs tokens that are not there yet, supervisor or rank, takes the lock and writes
+//! them; everyone else waits. So a writer that dies is replaced, and its error is met again by
+//! the process that depends on it.
+
+use std::fs::{File, TryLockError};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::crashed;
+use super::recipe::{Extent, Recipe};
+use crate::engine::data::OnEvent;
+use crate::error::Failure;
+use crate::protocol::{Event, Progress};
+
+pub struct Cache {
+    recipe: Arc<Recipe>,
+    writer: Option<JoinHandle<Result<(), Failure>>>,
+    _claims: Vec<File>,
+}
+
+impl Cache {
+    pub fn open(recipe: Arc<Recipe>) -> Result<Self, Failure> {
+        let claims = recipe.entries().map(|entry| entry.claim()).collect::<Result<_, _>>()?;
+        Ok(Self { recipe, writer: None, _claims: claims })
+    }
+
+    /// Returns once there are that many tokens or the text has ended, and leaves a writer going.
+    pub fn wait_for(&mut self, tokens: u64, on_event: Option<&OnEvent>) -> Result<Extent, Failure> {
+        let mut reported = 0;
+        loop {
+            let ended = self.writer.take_if(|writer| writer.is_finished());
+            let outcome = ended.map_or(Ok(()), |writer| writer.join().unwrap_or_else(crashed));
+            let extent = self.recipe.extent();
+            if !extent.covers(tokens) {
+                outcome?;
+            }
+            if self.writer.is_none() && !extent.covers(tokens.max(self.recipe.goal)) {
+                self.start_writer(tokens)?;
+            }
+            if extent.covers(tokens) {
+                return Ok(extent);
+            }
+            if let Some(on_event) = on_event.filter(|_| extent.input > reported) {
+                reported = extent.input;
+                let label = "tokenising".into();
+                on_event(Event::Progress(Progress { label, done: reported, total: None }));
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// Calls `then` in the background when this process's writer ends, if it has one.
+    pub fn after_writing(mut self, then: impl FnOnce(Extent) + Send + 'static) {
+        if let Some(writer) = self.writer.take() {
+            thread::spawn(move || {
+                // The rank that needs the faulty part meets the writer's error again.
+                let _ = writer.join();
+                let cache = self;
+                then(cache.recipe.extent());
+            });
+        }
+    }
+
+    /// Does nothing if another writer is at work.
+    fn start_writer(&mut self, tokens: u64) -> Result<(), Failure> {
+        let entry = &self.recipe.entry;
+        let failure = |error| entry.failure(error);
+        let lock = entry.open("writer").map_err(failure)?;
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(()),
+            locked => locked.map_err(|error| failure(error.into()))?,
+        }
+        let recipe = self.recipe.clone();
+        let write = move || {
+            let _held = lock;
+            recipe.write(tokens)
+        };
+        self.writer =
+            Some(thread::Builder::new().name("tokenise".into()).spawn(write).map_err(failure)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,198 @@
+//! Which of the files that `data.path` names are taken, and why the others are not.
+
+mod format;
+mod names;
+mod walk;
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+pub use self::format::{DataFile, Format, Kind};
+use self::names::{Name, Split};
+use self::walk::{Found, Glob};
+use super::summary::some_of;
+use crate::config::{Config, Data, text};
+use crate::engine::data::OnEvent;
+use crate::error::Failure;
+use crate::protocol::Event;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Reason {
+    OtherSplit,
+    Link,
+    NotData,
+    Temporary,
+    System,
+    Hidden,
+    Empty,
+}
+
+impl Reason {
+    fn words(self) -> &'static str {
+        match self {
+            Self::OtherSplit => "not the training split",
+            Self::Link => "a link that repeats or loops",
+            Self::NotData => "not data",
+            Self::Temporary => "a backup or a temporary file",
+            Self::System => "a system file",
+            Self::Hidden => "hidden",
+            Self::Empty => "empty",
+        }
+    }
+}
+
+/// Relative paths, by the reason for leaving them out.
+#[derive(Default)]
+struct LeftOut(BTreeMap<Reason, Vec<PathBuf>>);
+
+impl LeftOut {
+    fn add(&mut self, reason: Reason, path: PathBuf) {
+        self.0.entry(reason).or_default().push(path);
+    }
+
+    fn take(
+        &mut self,
+        reason: Reason,
+        files: &mut Vec<Found>,
+        mut applies: impl FnMut(&Found) -> bool,
+    ) {
+        files.extract_if(.., |file| applies(file)).for_each(|file| self.add(reason, file.path));
+    }
+
+    fn lines(&mut self) -> Vec<String> {
+        let line = |(reason, paths): (&Reason, &mut Vec<PathBuf>)| {
+            paths.sort();
+            format!("left out {} ({})", some_of(paths.iter()), reason.words())
+        };
+        self.0.iter_mut().map(line).collect()
+    }
+}
+
+pub struct Selection {
+    /// The folder that messages name the files from.
+    pub root: PathBuf,
+    /// At least one, all of one kind, in the order of their paths.
+    pub files: Vec<DataFile>,
+}
+
+impl Selection {
+    pub fn holds_tokens(&self) -> bool {
+        self.files[0].kind() == Kind::Tokens
+    }
+}
+
+/// Logs what is left out. A file that is named outright is always taken.
+pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Selection, Failure> {
+    let name = data.path.display();
+    let refusal = |problem: String| config.error("data.path", problem);
+    let is_folder = data.path.is_dir();
+    let (root, glob) = if is_folder {
+        (data.path.as_path(), Glob::default())
+    } else if data.path.exists() {
+        let root = data.path.parent().unwrap_or(&data.path).into();
+        let files = vec![DataFile::identify(data.path.clone(), &data.field)?];
+        return Ok(Selection { root, files });
+    } else if name.to_string().contains(['*', '?', '[']) {
+        let mistake = |error: glob::PatternError| format!("{name}: {}; mend the glob", error.msg);
+        Glob::split(&data.path).map_err(mistake).map_err(refusal)?
+    } else {
+        return Err(refusal(format!("{name} does not exist; name a file, a folder or a glob")));
+    };
+    let mut left_out = LeftOut::default();
+    let mut found = walk::walk(root, &glob, &mut left_out)?;
+    let is_documentation = |file: &Found| Name::of(&file.path).is_documentation();
+    if is_folder || !found.iter().all(is_documentation) {
+        left_out.take(Reason::NotData, &mut found, is_documentation);
+    }
+    left_out.take(Reason::NotData, &mut found, |file| is_bookkeeping(&root.join(&file.path)));
+    if is_folder {
+        keep_training_split(root, &mut found, &mut left_out);
+    }
+    left_out.take(Reason::Empty, &mut found, |file| file.is_empty);
+    let mut seen = HashSet::new();
+    left_out.take(Reason::Link, &mut found, |file| file.id.is_some_and(|id| !seen.insert(id)));
+    let files = identify(root, &mut found, &data.field, &mut left_out)?;
+
+    let lines = left_out.lines();
+    let Some(first) = files.first() else {
+        let why: String = lines.iter().map(|line| format!("; {line}")).collect();
+        return Err(refusal(format!("{name} has no files{why}; name a file, a folder or a glob")));
+    };
+    if let Some(other) = files.iter().find(|file| file.kind() != first.kind()) {
+        return Err(refusal(format!(
+            "{} holds {} but {} holds {}; choose one kind with a glob, such as \"data/*.jsonl\"",
+            first.path.display(),
+            first.kind(),
+            other.path.display(),
+            other.kind()
+        )));
+    }
+    let held_out: Vec<_> = found.iter().filter(|file| is_certainly(file, Split::HeldOut)).collect();
+    let note = (!held_out.is_empty()).then(|| {
+        let names = some_of(held_out.iter().map(|file| &file.path));
+        format!("training on {names}, which data.path asks for, though named as held out")
+    });
+    lines.into_iter().chain(note).for_each(|line| on_event(Event::Log(format!("data: {line}"))));
+    Ok(Selection { root: root.into(), files })
+}
+
+fn is_certainly(file: &Found, split: Split) -> bool {
+    names::split(&file.path).is_some_and(|name| name.split == split && name.is_certain)
+}
+
+/// The `state.json` of `save_to_disk`, and the Arrow files beside it that it does not list.
+fn is_bookkeeping(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if name != "state.json" && !name.ends_with(".arrow") {
+        return false;
+    }
+    let state = text::read(&path.with_file_name("state.json"), text::CONFIG_BYTES).ok();
+    let state: Value = state.and_then(|text| text.parse().ok()).unwrap_or_default();
+    let listed = state["_data_files"].as_array();
+    listed.is_some_and(|listed| listed.iter().all(|file| file["filename"] != *name))
+}
+
+fn keep_training_split(root: &Path, found: &mut Vec<Found>, left_out: &mut LeftOut) {
+    let split = |file: &Found| names::split(&file.path).map(|name| name.split);
+    let is_training = |file: &Found| split(file) == Some(Split::Training);
+    let has_training = found.iter().any(is_training);
+    let is_held_out = |file: &Found| {
+        is_certainly(file, Split::HeldOut) || (has_training && split(file) == Some(Split::HeldOut))
+    };
+    let held_out: HashSet<_> = found.iter().filter(|it| is_held_out(it)).map(|it| it.id).collect();
+    let has_splits = !held_out.is_empty() || root.join("dataset_dict.json").exists();
+    if has_splits && found.iter().any(|file| is_certainly(file, Split::Training)) {
+        // A file of no split, such as `all.jsonl`, may well hold the held-out records too.
+        left_out.take(Reason::OtherSplit, found, |file| !is_training(file));
+    } else if !found.iter().all(is_held_out) {
+        let is_other = |file: &Found| !is_training(file) && held_out.contains(&file.id);
+        left_out.take(Reason::OtherSplit, found, is_other);
+    }
+}
+
+/// Scripts and notes are a corpus only where there is no data set beside them.
+fn identify(
+    root: &Path,
+    found: &mut Vec<Found>,
+    field: &str,
+    left_out: &mut LeftOut,
+) -> Result<Vec<DataFile>, Failure> {
+    let is_accessory = |file: &Found| Name::of(&file.path).is_accessory();
+    let identify = |file: &Found| DataFile::identify(root.join(&file.path), field);
+    let others = || found.iter().filter(|file| !is_accessory(file));
+    let mut files: Vec<_> = others().map(identify).collect::<Result<_, _>>()?;
+    let is_training_file = |file: &Found| {
+        let name = names::split(Path::new(file.path.file_name().unwrap_or_default()));
+        name.is_some_and(|name| name.split == Split::Training && name.is_certain)
+    };
+    if files.iter().any(|file| file.kind() != Kind::Text) || others().any(is_training_file) {
+        left_out.take(Reason::NotData, found, is_accessory);
+    }
+    for file in found.iter().filter(|file| is_accessory(file)) {
+        files.push(identify(file)?);
+    }
+    files.sort_by(|one, other| one.path.cmp(&other.path));
+    Ok(files)
+}

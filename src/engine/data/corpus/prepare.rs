@@ -1,0 +1,162 @@
+//! Makes the chosen files ready for the first step, and logs what they hold.
+
+use std::sync::Arc;
+use std::thread;
+
+use super::blocks::Blocks;
+use super::cache::Cache;
+use super::files::{DataFile, Kind, Selection};
+use super::order::Order;
+use super::recipe::Recipe;
+use super::summary::{self, Records};
+use super::tokens::{TokenFile, TokenReader};
+use super::unpack::Unpacked;
+use super::{Corpus, Store, crashed, read};
+use crate::config::{Config, Data};
+use crate::engine::data::OnEvent;
+use crate::engine::data::tokenizer::Tokenizer;
+use crate::error::Failure;
+use crate::protocol::Event;
+
+/// How much is done before training starts: a few seconds' work. A change to these or to the
+/// blocks' size changes the shuffled order, and so what a resumed run reads.
+#[derive(Clone, Copy)]
+pub struct HeadStart {
+    /// Up to this much text, a shuffled corpus is tokenised whole.
+    pub whole_bytes: u64,
+    /// Of any other, this many tokens are made first.
+    pub tokens: u64,
+}
+
+impl HeadStart {
+    pub fn of(tokenizer: &Result<Tokenizer, Failure>) -> Self {
+        match tokenizer.as_ref().is_ok_and(Tokenizer::is_bytes) {
+            true => Self { whole_bytes: 64 << 20, tokens: 1 << 26 },
+            false => Self { whole_bytes: 16 << 20, tokens: 1 << 20 },
+        }
+    }
+}
+
+/// Small blocks mix well, and large ones leave few samples that span two. This is about 16 samples.
+fn block_bytes(seq_len: u64) -> u64 {
+    (64 * seq_len).clamp(16 << 10, 16 << 20)
+}
+
+/// The first window has at least this many samples, so that it takes some 64 blocks.
+const LEAST_WINDOW: u64 = 1024;
+/// Of files of tokens, this many are checked against the vocabulary before training.
+const CHECKED_TOKENS: u64 = 1 << 20;
+
+pub struct Preparation<'a> {
+    pub config: &'a Config,
+    pub data: &'a Data,
+    pub vocab: u64,
+    pub head_start: HeadStart,
+    pub on_event: &'a OnEvent,
+}
+
+impl Preparation<'_> {
+    pub fn corpus(
+        &self,
+        selection: Selection,
+        tokenizer: Result<Tokenizer, Failure>,
+    ) -> Result<Corpus, Failure> {
+        let names = summary::files(&selection.root, &selection.files);
+        let seed = self.data.shuffle.then_some(self.config.train.seed);
+        let mut order = Order { seq_len: self.data.seq_len.into(), seed, first_window: u64::MAX };
+        let store = match selection.holds_tokens() {
+            true => self.tokens(&selection.files, &names)?,
+            false => self.text(selection.files, &names, tokenizer.clone()?, &mut order)?,
+        };
+        Ok(Corpus { store, tokenizer, vocab: self.vocab, order })
+    }
+
+    fn tokens(&self, files: &[DataFile], names: &str) -> Result<Store, Failure> {
+        let describe = |file| TokenFile::describe(file, &self.data.dtype, self.vocab);
+        let files: Vec<_> = files.iter().map(describe).collect::<Result<_, _>>()?;
+        let mut reader = TokenReader::new(files.clone(), self.vocab);
+        reader.read(0, reader.len().min(CHECKED_TOKENS), &mut Vec::new())?;
+        self.require_sample(reader.len())?;
+        log(self.on_event, format!("{names}, {}", summary::counted(reader.len(), "token")));
+        Ok(Store::Tokens(files))
+    }
+
+    fn text(
+        &self,
+        files: Vec<DataFile>,
+        names: &str,
+        tokenizer: Tokenizer,
+        order: &mut Order,
+    ) -> Result<Store, Failure> {
+        let (field, train) = (&self.data.field, &self.config.train);
+        let window = self.head_start.tokens.div_ceil(order.seq_len);
+        let mut blocks = None;
+        match order.seed {
+            None => order.first_window = window,
+            Some(_) if is_short(&files, field, self.head_start.whole_bytes)? => {}
+            Some(seed) => {
+                order.first_window = window.max(LEAST_WINDOW);
+                let text = Unpacked::new(&files, field, self.on_event)?;
+                blocks = Some(Blocks::new(text, block_bytes(order.seq_len), seed));
+            }
+        }
+        let first = order.first_window.saturating_mul(order.seq_len).saturating_add(1);
+        let samples = train.steps.saturating_mul(train.global_batch.into());
+        let goal = order.tokens_needed(samples - 1).max(first);
+        let end =
+            tokenizer.end.as_ref().map_or("a newline".into(), |(_, name)| format!("{name:?}"));
+        let recipe = Arc::new(Recipe::new(files, blocks, tokenizer, field, self.vocab, goal)?);
+        let mut cache = Cache::open(recipe.clone())?;
+        let extent = cache.wait_for(first, Some(self.on_event))?;
+        self.require_sample(extent.tokens)?;
+        log(self.on_event, format!("{names}, {}", summary::contents(&recipe, &extent)));
+        if recipe.files[0].kind() == Kind::Records {
+            log(self.on_event, format!("each record ends with {end}"));
+        }
+        let (on_event, store) = (self.on_event.clone(), Store::Text(recipe.clone()));
+        cache.after_writing(move |later| {
+            if later.complete != extent.complete || later.records.skipped > extent.records.skipped {
+                log(&on_event, summary::contents(&recipe, &later));
+            }
+        });
+        Ok(store)
+    }
+
+    fn require_sample(&self, tokens: u64) -> Result<(), Failure> {
+        let needed = u64::from(self.data.seq_len) + 1;
+        if tokens >= needed {
+            return Ok(());
+        }
+        let problem = format!(
+            "{} has {tokens} tokens, and one sample takes seq_len + 1 = {needed}; \
+             add text or lower data.seq_len",
+            self.data.path.display()
+        );
+        Err(self.config.error("data.path", problem))
+    }
+}
+
+fn log(on_event: &OnEvent, line: String) {
+    on_event(Event::Log(format!("data: {line}")));
+}
+
+/// Whether the files hold at most `limit` bytes of text. Their sizes do not tell, since they may
+/// be compressed or have other fields.
+fn is_short(files: &[DataFile], field: &str, limit: u64) -> Result<bool, Failure> {
+    let measure = || {
+        let (mut bytes, mut records) = (0, Records::default());
+        for file in files {
+            let mut reader = read::open(file, field)?;
+            while let Some(passage) = reader.read()? {
+                bytes += passage.text.len() as u64;
+                if bytes > limit {
+                    return Ok(false);
+                }
+                records.count(!passage.text.is_empty());
+                records.require_text(&files[0], field, false)?;
+            }
+        }
+        Ok(true)
+    };
+    thread::scope(|scope| scope.spawn(measure).join().unwrap_or_else(crashed))
+}

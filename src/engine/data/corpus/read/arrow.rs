@@ -1,0 +1,98 @@
+//! One column of an Arrow stream, as `save_to_disk` writes it, or of an Arrow (Feather) file.
+
+use std::fs::File;
+use std::io::{BufReader, Seek};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use arrow_array::cast::AsArray;
+use arrow_array::{Array, ArrayRef, RecordBatchReader};
+use arrow_ipc::reader::{FileReader, StreamReader};
+
+use super::{Passage, Reader, no_field, not_text, utf8_cell};
+use crate::engine::data::unreadable;
+use crate::error::Failure;
+
+pub const FILE_MARK: &[u8] = b"ARROW1\0\0";
+
+pub struct Arrow {
+    path: PathBuf,
+    field: String,
+    batches: Box<dyn RecordBatchReader>,
+    column: usize,
+    /// Shares its offset with the handle that `batches` reads.
+    file: File,
+    /// The column of the latest batch, its rows that are still to come, and its place in the file.
+    cells: Option<ArrayRef>,
+    unread: Range<usize>,
+    span: Range<u64>,
+    rows_read: u64,
+}
+
+impl Arrow {
+    pub fn open(path: &Path, field: &str) -> Result<Self, Failure> {
+        let file = File::open(path).map_err(|error| unreadable(path, error))?;
+        let batches = batches(&file).map_err(|error| unreadable(path, error))?;
+        let schema = batches.schema();
+        let names = || schema.fields().iter().map(|column| column.name());
+        let column = names().position(|name| name == field);
+        Ok(Self {
+            path: path.into(),
+            field: field.into(),
+            batches,
+            column: column.ok_or_else(|| no_field(path, field, names()))?,
+            file,
+            cells: None,
+            unread: 0..0,
+            span: 0..0,
+            rows_read: 0,
+        })
+    }
+}
+
+impl Reader for Arrow {
+    fn read(&mut self) -> Result<Option<Passage>, Failure> {
+        loop {
+            if let Some((cells, row)) = self.cells.as_ref().zip(self.unread.next()) {
+                self.rows_read += 1;
+                let bytes = cell(cells, row).ok_or_else(|| not_text(&self.path, &self.field))?;
+                let text = utf8_cell(&self.path, self.rows_read, bytes)?;
+                return Ok(Some(Passage::record(text, self.rows_read)));
+            }
+            let Some(batch) = self.batches.next() else { return Ok(None) };
+            let batch = batch.map_err(|error| unreadable(&self.path, error))?;
+            self.cells = Some(batch.column(self.column).clone());
+            self.unread = 0..batch.num_rows();
+            self.span = self.span.end..self.file.stream_position().unwrap_or(0);
+        }
+    }
+
+    fn position(&self) -> u64 {
+        let share = self.unread.start as f64 / self.unread.end.max(1) as f64;
+        self.span.start + (self.span.end.saturating_sub(self.span.start) as f64 * share) as u64
+    }
+}
+
+fn batches(file: &File) -> anyhow::Result<Box<dyn RecordBatchReader>> {
+    let mut mark = [0; FILE_MARK.len()];
+    file.read_exact_at(&mut mark, 0)?;
+    let input = BufReader::new(file.try_clone()?);
+    Ok(match mark == FILE_MARK {
+        true => Box::new(FileReader::try_new(input, None)?),
+        false => Box::new(StreamReader::try_new(input, None)?),
+    })
+}
+
+/// Empty for a null, and `None` if the column does not hold text.
+fn cell(cells: &dyn Array, row: usize) -> Option<&[u8]> {
+    if cells.is_null(row) || cells.data_type().is_null() {
+        return Some(&[]);
+    }
+    let text = (cells.as_string_opt::<i32>().map(|it| it.value(row)))
+        .or_else(|| cells.as_string_opt::<i64>().map(|it| it.value(row)))
+        .or_else(|| cells.as_string_view_opt().map(|it| it.value(row)));
+    text.map(str::as_bytes)
+        .or_else(|| cells.as_binary_opt::<i32>().map(|it| it.value(row)))
+        .or_else(|| cells.as_binary_opt::<i64>().map(|it| it.value(row)))
+}

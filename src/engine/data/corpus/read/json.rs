@@ -1,0 +1,224 @@
+//! JSON records: objects one after another, on one line each or on several, or in one array.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::{BufRead, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
+use serde_json::Value;
+
+use super::stream::Stream;
+use super::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG};
+use crate::config::text::{line_at, non_finite_to_null, parse_json};
+use crate::config::value::quoted;
+use crate::engine::data::{bad_line, unreadable};
+use crate::error::Failure;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layout {
+    Unknown,
+    /// The fast case, in which a line end is a record's end.
+    Lines,
+    Objects,
+    Array,
+}
+
+pub struct Json {
+    path: PathBuf,
+    field: String,
+    stream: Stream,
+    layout: Layout,
+    /// The line of the next byte.
+    line: u64,
+    /// The source of the latest record.
+    record: Vec<u8>,
+}
+
+impl Json {
+    pub fn open(path: &Path, field: &str) -> Result<Self, Failure> {
+        let (stream, layout, record) = (Stream::open(path)?, Layout::Unknown, Vec::new());
+        Ok(Self { path: path.into(), field: field.into(), stream, layout, line: 1, record })
+    }
+
+    /// Reads the next record's source, and returns the line where it starts.
+    fn next_record(&mut self) -> Result<Option<u64>, Failure> {
+        self.record.clear();
+        loop {
+            let buffer = self.stream.bytes.fill_buf();
+            let next = buffer.map_err(|error| unreadable(&self.path, error))?.first().copied();
+            match (next, self.layout) {
+                (None, Layout::Array) => {
+                    let problem = "ends before its array does; write or copy the file again";
+                    return Err(bad_line(&self.path, self.line, problem));
+                }
+                (None, _) => return Ok(None),
+                (Some(b'\n'), _) => self.line += 1,
+                // Files that were joined with `cat` keep their byte-order marks.
+                (Some(b' ' | b'\t' | b'\r' | 0xef | 0xbb | 0xbf), _) => {}
+                (Some(b'['), Layout::Unknown) => self.layout = Layout::Array,
+                (Some(b','), Layout::Array) => {}
+                (Some(b']'), Layout::Array) => self.layout = Layout::Objects,
+                _ => break,
+            }
+            self.stream.bytes.consume(1);
+        }
+        let line = self.line;
+        let read = if self.layout == Layout::Lines { self.take_line() } else { self.take_value() };
+        read.map_err(|error| unreadable(&self.path, error))?;
+        if self.record.len() as u64 >= RECORD_BYTES {
+            return Err(bad_line(&self.path, line, TOO_LONG));
+        }
+        if self.layout == Layout::Unknown {
+            let rest = self.stream.bytes.fill_buf().unwrap_or_default();
+            let is_line = self.line == line && matches!(rest, [b'\n', ..] | [b'\r', b'\n', ..]);
+            self.layout = if is_line { Layout::Lines } else { Layout::Objects };
+        }
+        Ok(Some(line))
+    }
+
+    fn take_line(&mut self) -> std::io::Result<()> {
+        self.line += 1;
+        self.stream.bytes.by_ref().take(RECORD_BYTES).read_until(b'\n', &mut self.record).map(drop)
+    }
+
+    /// Only finds where the value ends, since serde_json's own streaming would stop at a `NaN`.
+    fn take_value(&mut self) -> std::io::Result<()> {
+        let (mut depth, mut in_string, mut escaped, mut started) = (0, false, false, false);
+        while (self.record.len() as u64) < RECORD_BYTES {
+            let buffer = self.stream.bytes.fill_buf()?;
+            let end = buffer.iter().position(|&byte| {
+                let ends = match byte {
+                    // A string cannot hold a line end, so a stray quote spoils only this record.
+                    _ if in_string => byte == b'\n',
+                    b',' | b']' | b'{' | b'\n' | b'\r' => started && depth == 0,
+                    _ => false,
+                };
+                if ends {
+                    return true;
+                }
+                match byte {
+                    b'"' if !escaped => in_string = !in_string,
+                    b'{' | b'[' if !in_string => depth += 1,
+                    b'}' | b']' if !in_string && depth > 0 => depth -= 1,
+                    b'\n' => self.line += 1,
+                    _ => {}
+                }
+                (escaped, started) = (byte == b'\\' && !escaped, true);
+                false
+            });
+            let taken = end.unwrap_or(buffer.len());
+            self.record.extend_from_slice(&buffer[..taken]);
+            self.stream.bytes.consume(taken);
+            if end.is_some() || taken == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the latest record lacks the field.
+    fn value(&self, line: u64) -> Result<Option<Value>, Failure> {
+        let json = std::str::from_utf8(&self.record).map_err(|error| {
+            let within = line_at(&self.record, error.valid_up_to()) as u64;
+            bad_line(&self.path, line + within - 1, NOT_UTF8)
+        })?;
+        let parse = |json: &str| {
+            let mut parser = serde_json::Deserializer::from_str(json.trim_end());
+            let value = Field(&self.field).deserialize(&mut parser)?;
+            parser.end().map(|()| value)
+        };
+        parse(json).or_else(|_| parse(&non_finite_to_null(json))).map_err(|error| {
+            let cause = error.to_string();
+            let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
+            let problem = if error.is_data() {
+                format!("is no record ({cause}); write each as {{{:?}: …}}", self.field)
+            } else if parse_json::<IgnoredAny>(json).is_ok() {
+                format!("{:?} is no valid text ({cause}); mend or drop the record", self.field)
+            } else {
+                format!("is not JSON ({cause}, column {}); mend or drop the record", error.column())
+            };
+            bad_line(&self.path, line + (error.line() as u64).saturating_sub(1), problem)
+        })
+    }
+
+    fn fields(&self) -> Option<Vec<String>> {
+        let json = std::str::from_utf8(&self.record).ok()?;
+        Some(parse_json::<BTreeMap<String, IgnoredAny>>(json).ok()?.into_keys().collect())
+    }
+}
+
+impl Reader for Json {
+    fn read(&mut self) -> Result<Option<Passage>, Failure> {
+        let Some(line) = self.next_record()? else { return Ok(None) };
+        let text = match self.value(line)? {
+            Some(Value::String(text)) => text,
+            Some(Value::Null) | None => String::new(),
+            Some(other) => {
+                let (field, other) = (&self.field, quoted(&other));
+                let remedy = "mend the record, or set data.field";
+                let problem = format!("{field:?} is {other}, not text; {remedy}");
+                return Err(bad_line(&self.path, line, problem));
+            }
+        };
+        Ok(Some(Passage::record(text, line)))
+    }
+
+    fn position(&self) -> u64 {
+        self.stream.position()
+    }
+}
+
+/// With a `field`, only a record that has it counts.
+pub fn starts_with_record(path: &Path, field: Option<&str>) -> Result<bool, Failure> {
+    let mut json = Json::open(path, field.unwrap_or_default())?;
+    let head = json.stream.bytes.fill_buf().map_err(|error| unreadable(path, error))?;
+    let head = head.trim_ascii_start();
+    if !head.strip_prefix(b"[").unwrap_or(head).trim_ascii_start().starts_with(b"{") {
+        return Ok(false);
+    }
+    let value = json.next_record().ok().flatten().and_then(|line| json.value(line).ok());
+    Ok(value.is_some_and(|value| value.is_some() || field.is_none()))
+}
+
+/// The names of the fields of the file's first record.
+pub fn first_fields(path: &Path) -> Option<Vec<String>> {
+    let mut json = Json::open(path, "").ok()?;
+    json.next_record().ok()?.and_then(|_| json.fields())
+}
+
+/// Takes one field of an object; a dotted name reaches into nested objects. The other fields are
+/// never decoded, so a lone surrogate or a huge number in them does no harm.
+struct Field<'a>(&'a str);
+
+impl<'de> DeserializeSeed<'de> for Field<'_> {
+    type Value = Option<Value>;
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Field<'_> {
+    type Value = Option<Value>;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self::Value, E> {
+        Ok(None)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {
+        let (mut direct, mut nested) = (None, None);
+        while let Some(key) = object.next_key::<String>()? {
+            match self.0.strip_prefix(&key).map(|rest| (rest, rest.strip_prefix('.'))) {
+                Some(("", _)) => direct = Some(object.next_value()?),
+                Some((_, Some(inner))) => nested = object.next_value_seed(Field(inner))?,
+                _ => object.next_value().map(|IgnoredAny| ())?,
+            }
+        }
+        Ok(direct.or(nested))
+    }
+}

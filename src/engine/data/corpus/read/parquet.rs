@@ -1,0 +1,63 @@
+//! One column of a Parquet file.
+
+use std::fs::File;
+
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::record::Field;
+use parquet::record::reader::RowIter;
+use parquet::schema::types::Type;
+
+use super::{Passage, Reader, no_field, not_text, utf8_cell};
+use crate::engine::data::corpus::files::DataFile;
+use crate::engine::data::unreadable;
+use crate::error::Failure;
+
+pub struct Parquet {
+    file: DataFile,
+    field: String,
+    rows: RowIter<'static>,
+    rows_read: u64,
+    rows_in_all: u64,
+}
+
+impl Parquet {
+    pub fn open(file: &DataFile, field: &str) -> Result<Self, Failure> {
+        let path = &file.path;
+        let handle = File::open(path).map_err(|error| unreadable(path, error))?;
+        let reader = SerializedFileReader::new(handle).map_err(|error| unreadable(path, error))?;
+        let metadata = reader.metadata().file_metadata();
+        let (schema, rows_in_all) = (metadata.schema(), metadata.num_rows().max(1) as u64);
+        let columns = schema.get_fields();
+        let Some(column) = columns.iter().find(|column| column.name() == field) else {
+            return Err(no_field(path, field, columns.iter().map(|column| column.name())));
+        };
+        if !column.is_primitive() {
+            return Err(not_text(path, field));
+        }
+        let rows = Type::group_type_builder(schema.name())
+            .with_fields(vec![column.clone()])
+            .build()
+            .and_then(|only| RowIter::from_file_into(Box::new(reader)).project(Some(only)))
+            .map_err(|error| unreadable(path, error))?;
+        Ok(Self { file: file.clone(), field: field.into(), rows, rows_read: 0, rows_in_all })
+    }
+}
+
+impl Reader for Parquet {
+    fn read(&mut self) -> Result<Option<Passage>, Failure> {
+        let Some(row) = self.rows.next() else { return Ok(None) };
+        let path = &self.file.path;
+        self.rows_read += 1;
+        let text = match row.map_err(|error| unreadable(path, error))?.into_columns().pop() {
+            Some((_, Field::Str(text))) => text,
+            Some((_, Field::Bytes(bytes))) => utf8_cell(path, self.rows_read, bytes.data())?,
+            Some((_, Field::Null)) => String::new(),
+            _ => return Err(not_text(path, &self.field)),
+        };
+        Ok(Some(Passage::record(text, self.rows_read)))
+    }
+
+    fn position(&self) -> u64 {
+        (self.file.bytes as f64 * self.rows_read as f64 / self.rows_in_all as f64) as u64
+    }
+}

@@ -1,0 +1,104 @@
+//! What was taken from the corpus, counted and put into words.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::files::DataFile;
+use super::read;
+use super::recipe::{Extent, Recipe};
+use crate::error::Failure;
+use crate::text::printable;
+use crate::units;
+
+/// A corpus that starts with this many records without a text is not read to its end.
+const MAX_LEADING_SKIPS: u64 = 1_000_000;
+const NAMES_SHOWN: usize = 5;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Records {
+    pub taken: u64,
+    /// Those whose text is null, missing or empty.
+    pub skipped: u64,
+}
+
+impl Records {
+    pub fn count(&mut self, has_text: bool) {
+        *(if has_text { &mut self.taken } else { &mut self.skipped }) += 1;
+    }
+
+    /// Refuses a corpus, starting with `first`, if these records show that it has no text.
+    pub fn require_text(
+        &self,
+        first: &DataFile,
+        field: &str,
+        are_all: bool,
+    ) -> Result<(), Failure> {
+        let least = if are_all { 1 } else { MAX_LEADING_SKIPS };
+        if self.taken == 0 && self.skipped >= least {
+            return Err(read::no_text(first, field, self.skipped));
+        }
+        Ok(())
+    }
+}
+
+impl std::iter::Sum for Records {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            taken: sum.taken + part.taken,
+            skipped: sum.skipped + part.skipped,
+        })
+    }
+}
+
+/// `a.txt, b.txt`, or the first few and `and 7 more`.
+pub fn some_of(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String {
+    let more = paths.len().saturating_sub(NAMES_SHOWN);
+    let name = |path: &Path| printable(&path.to_string_lossy()).into_owned();
+    let names: Vec<_> = paths.take(NAMES_SHOWN).map(|path| name(path.as_ref())).collect();
+    names.join(", ")
+        + &if more > 0 { format!(" and {} more", grouped(more as u64)) } else { String::new() }
+}
+
+/// `2 files (a.txt, b.txt)`.
+pub fn files(root: &Path, files: &[DataFile]) -> String {
+    let names = files.iter().map(|file| file.path.strip_prefix(root).unwrap_or(&file.path));
+    format!("{} ({})", counted(files.len() as u64, "file"), some_of(names))
+}
+
+/// The records and tokens of a corpus of text, as far as they are known.
+pub fn contents(recipe: &Recipe, extent: &Extent) -> String {
+    let share = extent.input.max(1) as f64 / recipe.input_bytes().max(1) as f64;
+    let total = |so_far: u64, noun: &str| match extent.complete {
+        true => counted(so_far, noun),
+        false => {
+            let estimate = (so_far as f64 / share.min(1.0)) as u64;
+            format!("about {} {noun}s (estimated)", units::count(estimate))
+        }
+    };
+    let known = recipe.blocks.as_ref().map(|blocks| blocks.records());
+    let Records { taken, skipped } = known.unwrap_or(extent.records);
+    let mut words = total(extent.tokens, "token");
+    if taken > 0 {
+        let records =
+            if known.is_some() { counted(taken, "record") } else { total(taken, "record") };
+        words = format!("{records}, {words}");
+    }
+    if skipped > 0 {
+        let so_far = if known.is_some() || extent.complete { "" } else { " so far" };
+        words += &format!("; skipped {} without text{so_far}", counted(skipped, "record"));
+    }
+    words
+}
+
+/// `1 file`, `1,234 tokens`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}
+
+fn grouped(count: u64) -> String {
+    match count {
+        ..1000 => count.to_string(),
+        _ => format!("{},{:03}", grouped(count / 1000), count % 1000),
+    }
+}

@@ -1,0 +1,78 @@
+//! Takes micro-batches from the data source to the device, without making the host wait for a GPU.
+
+use std::ops::Range;
+
+use anyhow::{Result, anyhow};
+use tch::{Device, Kind, Tensor};
+
+use crate::engine::ffi::panics::caught;
+use crate::engine::nn::{Batch, Data};
+use crate::error::Failure;
+
+pub struct Loader {
+    data: Data,
+    device: Device,
+    /// The type that float inputs get.
+    kind: Kind,
+    /// Only the first stage needs the inputs.
+    takes_inputs: bool,
+    prefetched: Option<(Range<u64>, Result<Batch>)>,
+}
+
+impl Loader {
+    pub fn new(data: Data, (kind, device): (Kind, Device), takes_inputs: bool) -> Self {
+        Self { data, device, kind, takes_inputs, prefetched: None }
+    }
+
+    /// Reads a batch into host memory ahead of its use. A failure is kept until then.
+    pub fn prefetch(&mut self, samples: Range<u64>) {
+        self.prefetched = Some((samples.clone(), caught(|| self.read(samples))));
+    }
+
+    pub fn load(&mut self, samples: Range<u64>) -> Result<Batch> {
+        let batch = match self.prefetched.take_if(|(ahead, _)| *ahead == samples) {
+            Some((_, batch)) => batch?,
+            None => self.read(samples)?,
+        };
+        let input = |tensor: &Tensor| {
+            let tensor = upload(&tensor.detach(), self.device);
+            if tensor.is_floating_point() { tensor.to_kind(self.kind) } else { tensor }
+        };
+        Ok(Batch::new(
+            batch.inputs.iter().map(input).collect(),
+            batch.labels.iter().map(|label| upload(label, self.device)).collect(),
+        ))
+    }
+
+    fn read(&mut self, samples: Range<u64>) -> Result<Batch> {
+        let mut batch =
+            (self.data)(samples.clone()).map_err(|error| match error.downcast::<Failure>() {
+                Ok(failure) => anyhow!(*failure),
+                Err(error) => anyhow!("the data source failed on samples {samples:?}: {error}"),
+            })?;
+        batch.inputs.retain(|_| self.takes_inputs);
+        for tensor in batch.inputs.iter_mut().chain(&mut batch.labels) {
+            *tensor = pinned_for(self.device, tensor);
+        }
+        Ok(batch)
+    }
+}
+
+/// A copy from ordinary host memory would wait for all that the GPU has queued; one from pinned
+/// memory does not.
+fn pinned_for(device: Device, tensor: &Tensor) -> Tensor {
+    if device.is_cuda() && tensor.device() == Device::Cpu {
+        tensor.detach().contiguous().internal_pin_memory(device)
+    } else {
+        tensor.shallow_clone()
+    }
+}
+
+fn upload(pinned: &Tensor, device: Device) -> Tensor {
+    pinned.to_device_(device, pinned.kind(), device.is_cuda(), false)
+}
+
+/// Moves any tensor to the device, with no wait if that is a GPU.
+pub fn to_device(tensor: &Tensor, device: Device) -> Tensor {
+    upload(&pinned_for(device, tensor), device)
+}

@@ -1,0 +1,141 @@
+//! A model's files, from a folder, from the hub or from `[model.config]` alone.
+
+mod architecture;
+mod fields;
+mod hub;
+mod integrity;
+mod rotary;
+pub mod weights;
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use self::fields::Fields;
+use self::hub::Hub;
+use super::{ModelFiles, OnEvent};
+use crate::config::{Config, text};
+use crate::error::Failure;
+
+const INDEX: &str = "model.safetensors.index.json";
+const INDEX_BYTES: u64 = 64 << 20;
+
+/// Where a model's files are.
+pub struct Source<'a> {
+    config: &'a Config,
+    place: Place,
+}
+
+enum Place {
+    Nowhere,
+    Folder(PathBuf),
+    Hub(Box<Hub>),
+}
+
+impl<'a> Source<'a> {
+    pub fn new(config: &'a Config, on_event: OnEvent) -> Result<Self, Failure> {
+        let refusal = |problem| config.error("model.source", problem);
+        let place = match config.model.source.as_deref() {
+            None => Place::Nowhere,
+            Some(id) if !id.starts_with('/') => {
+                Place::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
+            }
+            Some(path) if Path::new(path).is_dir() => Place::Folder(path.into()),
+            Some(path) if Path::new(path).exists() => {
+                let remedy = "name the folder that holds config.json";
+                return Err(refusal(format!("{path} is a file; {remedy}")));
+            }
+            Some(path) => {
+                let remedy = "name a folder, or a hub id such as distilbert/distilgpt2";
+                return Err(refusal(format!("{path} does not exist; {remedy}")));
+            }
+        };
+        Ok(Self { config, place })
+    }
+
+    /// The file, downloaded if need be; `None` if the model has none of that name.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
+        match &self.place {
+            Place::Nowhere => Ok(None),
+            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Hub(hub) => hub.file(name).map_err(|failure| Failure {
+                code: failure.code,
+                ..self.config.error("model.source", failure)
+            }),
+        }
+    }
+
+    /// The error for a model that has no file called `name`.
+    pub fn lacks(&self, key: &str, name: &str, remedy: &str) -> Failure {
+        let problem = match &self.place {
+            Place::Hub(hub) => hub.absence(name),
+            _ => None,
+        };
+        let source = self.config.model.source.as_deref().unwrap_or_default();
+        self.config.error(key, problem.unwrap_or(format!("{source} has no {name}; {remedy}")))
+    }
+
+    /// The architecture, for which no file but config.json is needed.
+    pub fn describe(&self) -> Result<ModelFiles, Failure> {
+        let source = self.config.model.source.as_deref();
+        let mut fields = match (self.file("config.json")?, source) {
+            (Some(path), _) => Fields::read(&path, self.config)?,
+            (None, None) => Fields::empty(self.config),
+            (None, Some(_)) => {
+                let remedy = "name a folder that `save_pretrained` or `--export` wrote";
+                return Err(self.lacks("model.source", "config.json", remedy));
+            }
+        };
+        let spec = architecture::spec(&mut fields)?;
+        let config_json = fields.into_json();
+        let name = source.and_then(|source| source.rsplit('/').next());
+        let name = name.or(config_json["model_type"].as_str()).unwrap_or_default().to_owned();
+        Ok(ModelFiles { name, config_json, spec, weights: Vec::new(), companions: Vec::new() })
+    }
+
+    pub fn weights(&self) -> Result<Vec<PathBuf>, Failure> {
+        let files = self.weight_files()?;
+        files.iter().try_for_each(|file| weights::check(file))?;
+        Ok(files)
+    }
+
+    fn weight_files(&self) -> Result<Vec<PathBuf>, Failure> {
+        if let Some(single) = self.file("model.safetensors")? {
+            return Ok(vec![single]);
+        }
+        let Some(index) = self.file(INDEX)? else {
+            let remedy = "dstop does not read pickled weights such as pytorch_model.bin: load them \
+                with transformers and call `save_pretrained`, or set model.init = \"random\"";
+            return Err(self.lacks("model.source", "model.safetensors", remedy));
+        };
+        let remedy = format!("{INDEX} names it, so fetch the whole model again");
+        let shard = |name: &String| {
+            self.file(name)?.ok_or_else(|| self.lacks("model.source", name, &remedy))
+        };
+        shard_names(&index)?.iter().map(shard).collect()
+    }
+}
+
+pub fn read_object(path: &Path, text: &str) -> Result<Map<String, Value>, Failure> {
+    serde_json::from_str(text).map_err(|error| {
+        let (name, line) = (path.display(), error.line());
+        Failure::usage(format!("{name}:{line}: is not a JSON object ({error}); mend or replace it"))
+    })
+}
+
+fn shard_names(index: &Path) -> Result<BTreeSet<String>, Failure> {
+    let json = read_object(index, &text::read(index, INDEX_BYTES)?)?;
+    let inside =
+        |name: &&str| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
+    let names = json.get("weight_map").and_then(Value::as_object).and_then(|map| {
+        map.values().map(|name| name.as_str().filter(inside).map(str::to_owned)).collect()
+    });
+    names.filter(|names: &BTreeSet<_>| !names.is_empty()).ok_or_else(|| {
+        Failure::usage(format!(
+            "{}: weight_map must map each weight to a file in the model's folder; \
+             fetch the model again",
+            index.display()
+        ))
+    })
+}

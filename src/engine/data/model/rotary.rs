@@ -1,0 +1,215 @@
+//! Rotary frequencies under each scaling, in the float widths that `transformers` uses.
+
+use std::f64::consts::TAU;
+
+use serde_json::{Map, Value, json};
+
+use super::fields::Fields;
+use crate::config::{self, value};
+use crate::error::Failure;
+
+const SCALINGS: [&str; 6] = ["default", "linear", "dynamic", "llama3", "yarn", "longrope"];
+const ORIGINAL: &str = "original_max_position_embeddings";
+#[rustfmt::skip]
+const PARAMETERS: [&str; 15] = [
+    "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL,
+    "attention_factor", "beta_fast", "beta_slow", "short_factor", "long_factor",
+    "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim",
+];
+
+pub struct Rotary {
+    pub frequencies: Vec<f32>,
+    pub factor: f64,
+    /// How far these frequencies hold.
+    pub positions: i64,
+}
+
+/// A parameter's name and what is wrong with it.
+type Fault = (&'static str, String);
+
+struct Parameters(Map<String, Value>);
+
+impl Parameters {
+    fn optional(&self, key: &'static str) -> Result<Option<f64>, Fault> {
+        let given = self.0.get(key).filter(|given| !given.is_null());
+        given.map(value::non_negative).transpose().map_err(|problem| (key, problem))
+    }
+
+    /// Here 0 also stands for "not set".
+    fn positive(&self, key: &'static str) -> Result<Option<f64>, Fault> {
+        Ok(self.optional(key)?.filter(|number| *number > 0.0))
+    }
+
+    fn required(&self, key: &'static str) -> Result<f64, Fault> {
+        self.positive(key)?.ok_or((key, "is missing; set it to a positive number".into()))
+    }
+}
+
+pub fn read(
+    fields: &mut Fields,
+    head_width: i64,
+    positions: i64,
+    seq_len: i64,
+) -> Result<Rotary, Failure> {
+    let (table, parameters) = gather(fields, positions)?;
+    let rotary = scale(&parameters, head_width as usize, positions, seq_len);
+    let rotary = rotary.map_err(|(key, problem)| match fields.raw(key) {
+        Some(_) => fields.error(key, problem),
+        None => fields.error(&format!("{table}.{key}"), problem),
+    })?;
+    if !rotary.frequencies.iter().all(|it| it.is_finite()) || !rotary.factor.is_finite() {
+        return Err(fields.error(table, "gives frequencies that are not finite; check its values"));
+    }
+    Ok(rotary)
+}
+
+/// Joins the old spelling (`rope_scaling`, `rope_theta`) and the new (`rope_parameters`). An
+/// override in either wins, and is written back so that an export means the same.
+fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Parameters), Failure> {
+    let mut table_at = |key| match fields.raw(key).cloned() {
+        None | Some(Value::Null) => Ok(Map::new()),
+        Some(Value::Object(table)) => Ok(table),
+        Some(other) => {
+            let problem = format!("{} is not a table; write keys under it", value::quoted(&other));
+            Err(fields.error(key, problem))
+        }
+    };
+    let (old, new) = (table_at("rope_scaling")?, table_at("rope_parameters")?);
+    let mut name = if old.is_empty() { "rope_parameters" } else { "rope_scaling" };
+    let mut table = if old.is_empty() { new.clone() } else { old };
+    for key in ["rope_scaling", "rope_parameters"] {
+        let Some(given) = fields.config.model.config.get(key) else { continue };
+        name = key;
+        let theta = table.get("rope_theta").or(new.get("rope_theta")).cloned();
+        match given.as_object() {
+            None => table.clear(),
+            Some(given) => {
+                refuse_unknown(fields, key, given)?;
+                if given.contains_key("type") {
+                    table.remove("rope_type");
+                }
+                table.extend(given.clone());
+            }
+        }
+        if let Some(theta) = theta {
+            table.entry("rope_theta").or_insert(theta);
+        }
+    }
+    for key in ["rope_theta", "partial_rotary_factor", ORIGINAL] {
+        if let Some(given) = fields.raw(key).cloned().filter(|given| !given.is_null())
+            && (key == ORIGINAL || fields.is_overridden(key) || !table.contains_key(key))
+        {
+            table.insert(key.into(), given);
+        }
+    }
+    table.entry("rope_theta").or_insert(json!(10_000.0));
+    let kind = table.remove("type").unwrap_or(json!("default"));
+    table.entry("rope_type").or_insert(kind);
+    if fields.config.model.config.keys().any(|key| key.starts_with("rope_")) {
+        fields.take("rope_scaling");
+        fields.put("rope_theta", table["rope_theta"].clone());
+        fields.put("rope_parameters", json!(table));
+    }
+    table.entry(ORIGINAL).or_insert(json!(positions));
+    Ok((name, Parameters(table)))
+}
+
+fn refuse_unknown(fields: &Fields, name: &str, given: &Map<String, Value>) -> Result<(), Failure> {
+    let known = |key: &str| key == "truncate" || PARAMETERS.contains(&key);
+    let Some(key) = given.keys().find(|key| !known(key)) else { return Ok(()) };
+    let remedy = config::nearest(key, PARAMETERS)
+        .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));
+    Err(fields.error(&format!("{name}.{key}"), format!("unknown key; {remedy}")))
+}
+
+fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Result<Rotary, Fault> {
+    if given.optional("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
+        let problem = "partial rotary embeddings are not implemented; use a model without them";
+        return Err(("partial_rotary_factor", problem.into()));
+    }
+    let theta = given.required("rope_theta")?;
+    let periods = (0..width / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / width as f32));
+    let periods: Vec<_> = periods.collect();
+    let frequencies = periods.iter().map(|period| 1.0 / period).collect();
+    let mut rotary = Rotary { frequencies, factor: 1.0, positions };
+    match value::choice(&given.0["rope_type"], &SCALINGS).map_err(|why| ("rope_type", why))? {
+        "linear" => {
+            let factor = given.required("factor")?;
+            rotary.frequencies.iter_mut().for_each(|frequency| *frequency /= factor as f32);
+            rotary.positions = positions.max((positions as f64 * factor).min(1e9) as i64);
+        }
+        "llama3" => llama3(given, &mut rotary)?,
+        "yarn" => yarn(given, theta, &periods, &mut rotary)?,
+        "longrope" => longrope(given, &periods, seq_len, &mut rotary)?,
+        // Dynamic scaling sets in only beyond the model's positions.
+        _ => {}
+    }
+    Ok(rotary)
+}
+
+fn llama3(given: &Parameters, rotary: &mut Rotary) -> Result<(), Fault> {
+    let (factor, original) = (given.required("factor")? as f32, given.required(ORIGINAL)? as f32);
+    let low = given.required("low_freq_factor")? as f32;
+    let high = given.required("high_freq_factor")? as f32;
+    for frequency in &mut rotary.frequencies {
+        let wavelength = TAU as f32 / *frequency;
+        if wavelength > original / low {
+            *frequency /= factor;
+        } else if wavelength >= original / high {
+            let smooth = (original / wavelength - low) / (high - low);
+            *frequency = (1.0 - smooth) * *frequency / factor + smooth * *frequency;
+        }
+    }
+    Ok(())
+}
+
+fn yarn(given: &Parameters, theta: f64, periods: &[f32], rotary: &mut Rotary) -> Result<(), Fault> {
+    let original = given.required(ORIGINAL)?;
+    let factor = given.positive("factor")?.unwrap_or(rotary.positions as f64 / original);
+    let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
+    let weights = given.positive("mscale")?.zip(given.positive("mscale_all_dim")?);
+    let usual = weights.map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
+    rotary.factor = given.optional("attention_factor")?.unwrap_or(usual);
+    rotary.positions = rotary.positions.max((original * factor).min(1e9) as i64);
+
+    // The pair of channels that turns this many times within the original positions.
+    let pairs = periods.len() as f64;
+    let pair_turning = |turns: f64| pairs * (original / (turns * TAU)).ln() / theta.ln();
+    let mut low = pair_turning(given.positive("beta_fast")?.unwrap_or(32.0));
+    let mut high = pair_turning(given.positive("beta_slow")?.unwrap_or(1.0));
+    if given.0.get("truncate").map_or(Ok(true), value::flag).map_err(|why| ("truncate", why))? {
+        (low, high) = (low.floor(), high.ceil());
+    }
+    (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+    let span = if low == high { 0.001 } else { high - low };
+    for (pair, (frequency, period)) in rotary.frequencies.iter_mut().zip(periods).enumerate() {
+        let stretched = ((pair as f32 - low as f32) / span as f32).clamp(0.0, 1.0);
+        *frequency = stretched / (factor as f32 * period) + *frequency * (1.0 - stretched);
+    }
+    Ok(())
+}
+
+/// It has one set of frequencies for short sequences and one for long; `seq_len` chooses.
+fn longrope(
+    given: &Parameters,
+    periods: &[f32],
+    seq_len: i64,
+    rotary: &mut Rotary,
+) -> Result<(), Fault> {
+    let original = given.required(ORIGINAL)?;
+    let factor = given.positive("factor")?.unwrap_or(rotary.positions as f64 / original);
+    let usual = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
+    rotary.factor = given.optional("attention_factor")?.unwrap_or(usual);
+    let key = if seq_len as f64 > original { "long_factor" } else { "short_factor" };
+    if key == "short_factor" {
+        rotary.positions = rotary.positions.min(original as i64);
+    }
+    let stretches = given.0.get(key).and_then(Value::as_array);
+    let stretches = stretches.filter(|list| list.len() == periods.len());
+    let stretches = stretches.ok_or((key, format!("must list {} numbers", periods.len())))?;
+    for ((frequency, period), stretch) in rotary.frequencies.iter_mut().zip(periods).zip(stretches)
+    {
+        *frequency = 1.0 / (value::number(stretch).map_err(|why| (key, why))? as f32 * period);
+    }
+    Ok(())
+}

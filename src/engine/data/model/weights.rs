@@ -1,0 +1,44 @@
+//! Whether a weights file is whole, judged from its header alone.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::config::text::{LFS_MARK, LFS_PROBLEM};
+use crate::engine::data::{bad_file, unreadable};
+use crate::error::Failure;
+
+/// The format's own limit.
+const HEADER_BYTES: u64 = 100_000_000;
+
+pub fn check(path: &Path) -> Result<(), Failure> {
+    let file = File::open(path).map_err(|error| unreadable(path, error))?;
+    let length = file.metadata().map_err(|error| unreadable(path, error))?.len();
+    let mut bytes = Vec::new();
+    let read_to = |bytes: &mut Vec<u8>, end: u64| {
+        let missing = end.saturating_sub(bytes.len() as u64);
+        (&file).take(missing).read_to_end(bytes).map_err(|error| unreadable(path, error))
+    };
+    let foreign = || bad_file(path, "is not a safetensors file; fetch or save the model again");
+    let truncated = |needed: u64| {
+        let problem = format!("is truncated: it has {length} bytes and needs at least {needed}");
+        bad_file(path, format!("{problem}; fetch or copy it again"))
+    };
+    read_to(&mut bytes, LFS_MARK.len() as u64)?;
+    if bytes == LFS_MARK {
+        return Err(bad_file(path, LFS_PROBLEM));
+    }
+    let header = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(|| truncated(8))?);
+    if header > HEADER_BYTES {
+        return Err(foreign());
+    }
+    let start = 8 + header;
+    read_to(&mut bytes, start)?;
+    let header = bytes.get(8..start as usize).ok_or_else(|| truncated(start))?;
+    let tensors: Map<String, Value> = serde_json::from_slice(header).map_err(|_| foreign())?;
+    let ends = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64());
+    let needed = start.saturating_add(ends.max().unwrap_or(0));
+    if length < needed { Err(truncated(needed)) } else { Ok(()) }
+}

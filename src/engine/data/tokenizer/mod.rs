@@ -1,0 +1,161 @@
+//! The tokenizer that a run uses, and its special tokens.
+
+mod codec;
+mod export;
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use xxhash_rust::xxh3::xxh3_128;
+
+pub use self::codec::Codec;
+use self::codec::TOKENIZER_BYTES;
+use super::ModelFiles;
+use super::model::{Source, read_object};
+use crate::config::{Config, Data, text};
+use crate::error::Failure;
+
+const FILE: &str = "tokenizer.json";
+const SETTINGS: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+/// What `save_pretrained` writes beside a tokenizer.json.
+const COMPANIONS: [&str; 6] = [
+    SETTINGS,
+    SPECIAL_TOKENS,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+];
+/// A tokenizer.json alone does not say which token ends a text, so it is known by its name.
+const END_TOKENS: [&str; 11] = [
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "</s>",
+    "<eos>",
+    "<EOS>",
+    "[EOS]",
+    "<|eos|>",
+    "<|eot|>",
+    "<|end|>",
+    "<|im_end|>",
+    "[SEP]",
+];
+
+/// What a process needs in order to tokenise as the run does.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tokenizer {
+    /// `None` makes each byte a token.
+    file: Option<PathBuf>,
+    /// The token that ends a text, if there is one, and its name.
+    pub end: Option<(u32, String)>,
+    /// Follows the content and the end token, and not the path.
+    pub fingerprint: String,
+}
+
+impl Tokenizer {
+    pub fn bytes() -> Self {
+        Self { file: None, end: None, fingerprint: "bytes".into() }
+    }
+
+    pub fn is_bytes(&self) -> bool {
+        self.file.is_none()
+    }
+
+    pub fn load(&self, vocab: u64) -> Result<Codec, Failure> {
+        Codec::load(self.file.as_deref(), vocab)
+    }
+}
+
+/// The tokenizer that `data.tokenizer` names, with all that an export needs of it.
+pub struct Choice {
+    pub tokenizer: Tokenizer,
+    /// Whether it has the content of the model's own, so that the model's token ids hold.
+    is_models: bool,
+    companions: Vec<PathBuf>,
+    start: Option<(u32, String)>,
+    padding: Option<(u32, String)>,
+}
+
+impl Choice {
+    pub fn new(
+        config: &Config,
+        data: &Data,
+        source: &Source,
+        model: &ModelFiles,
+    ) -> Result<Self, Failure> {
+        if data.tokenizer == "bytes" {
+            let (tokenizer, companions) = (Tokenizer::bytes(), Vec::new());
+            return Ok(Self {
+                tokenizer,
+                is_models: false,
+                companions,
+                start: None,
+                padding: None,
+            });
+        }
+        let file = find(config, data, source)?;
+        let codec = Codec::load(Some(&file), model.spec.vocab as u64)?;
+        let content = hash(&file)?;
+        let is_models = data.tokenizer == "model"
+            || source.file(FILE)?.is_some_and(|models| hash(&models).ok() == Some(content));
+        let beside = COMPANIONS.iter().map(|name| file.with_file_name(name));
+        let mut companions: Vec<_> =
+            beside.filter(|it| file.ends_with(FILE) && it.exists()).collect();
+        if data.tokenizer == "model" || (is_models && companions.is_empty()) {
+            let fetched = COMPANIONS.iter().filter_map(|name| source.file(name).transpose());
+            companions = fetched.collect::<Result<_, _>>()?;
+        }
+
+        let stated =
+            [read_companion(&companions, SETTINGS)?, read_companion(&companions, SPECIAL_TOKENS)?];
+        let stated = |key: &str| {
+            let mut tokens = stated.iter().filter_map(|settings| settings.get(key));
+            tokens.find_map(|token| codec.id(token.as_str().or(token["content"].as_str())?))
+        };
+        // The model's id means nothing to another tokenizer, unless the user has set it.
+        let applies = is_models || config.model.config.contains_key("eos_token_id");
+        let configured = (model.spec.end_tokens.first().map(|token| *token as u32))
+            .filter(|_| applies && model.config_json.contains_key("eos_token_id"));
+        let mut usual = END_TOKENS.iter().filter_map(|name| codec.id(name));
+        let end = stated("eos_token")
+            .or(configured.filter(|token| codec.is_added(*token)))
+            .or(codec.suffix.last().copied())
+            .or(usual.next())
+            .or(configured);
+        let named = |token: Option<u32>| token.and_then(|token| Some((token, codec.name(token)?)));
+        let (start, end) =
+            (named(stated("bos_token").or(codec.prefix.first().copied())), named(end));
+        let fingerprint = xxh3_128(format!("{content} {end:?}").as_bytes()) as u64;
+        let tokenizer =
+            Tokenizer { file: Some(file), end, fingerprint: format!("{fingerprint:016x}") };
+        Ok(Self { tokenizer, is_models, companions, start, padding: named(stated("pad_token")) })
+    }
+}
+
+fn find(config: &Config, data: &Data, source: &Source) -> Result<PathBuf, Failure> {
+    let remedy = "set data.tokenizer to the path of a tokenizer.json, or to \"bytes\"";
+    if data.tokenizer == "model" {
+        return source.file(FILE)?.ok_or_else(|| source.lacks("data.tokenizer", FILE, remedy));
+    }
+    let path = Path::new(&data.tokenizer);
+    let file = if path.is_dir() { path.join(FILE) } else { path.into() };
+    if !file.exists() {
+        let problem = format!("{} does not exist; {remedy}", file.display());
+        return Err(config.error("data.tokenizer", problem));
+    }
+    Ok(file)
+}
+
+fn hash(file: &Path) -> Result<u128, Failure> {
+    Ok(xxh3_128(text::read(file, TOKENIZER_BYTES)?.as_bytes()))
+}
+
+/// Empty if there is no file of that name.
+fn read_companion(files: &[PathBuf], name: &str) -> Result<Map<String, Value>, Failure> {
+    match files.iter().find(|file| file.ends_with(name)) {
+        Some(path) => read_object(path, &text::read(path, TOKENIZER_BYTES)?),
+        None => Ok(Map::new()),
+    }
+}

@@ -1,0 +1,124 @@
+//! The memory that a run may use, and the refusal of one that cannot fit.
+
+use std::ops::Range;
+
+use super::Forecast;
+use crate::config::{Config, DeviceChoice};
+use crate::engine::data::ModelSpec;
+use crate::engine::ffi::cuda::visible_gpus;
+use crate::engine::job::Job;
+use crate::engine::parallel::device::gpus_for;
+use crate::engine::partition::Blueprint;
+use crate::error::Failure;
+use crate::host::resources::available_memory;
+use crate::units::bytes;
+
+/// What a rank's process takes of its own, beside its tensors.
+const PROCESS_BYTES: u64 = 100 << 20;
+/// A forecast may be this far too high, and a run that might fit must not be refused.
+const BENEFIT_OF_DOUBT: f64 = 0.85;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Room {
+    /// For each rank.
+    Given(u64),
+    /// This many GPUs, of which the smallest in use has that much; ranks take them in turn.
+    Gpus(u32, u64),
+    /// What is available on this host, for all its ranks.
+    Host(u64),
+}
+
+impl Room {
+    /// Whether the run would use GPUs, and the room here. It starts no CUDA context.
+    pub fn here(config: &Config) -> (bool, Option<Self>) {
+        match (config.train.device, Self::gpus(config)) {
+            (DeviceChoice::Cuda, room) | (_, room @ Some(_)) => (true, room),
+            (_, None) => (false, available_memory().map(Self::Host)),
+        }
+    }
+
+    fn gpus(config: &Config) -> Option<Self> {
+        let gpus = (config.train.device != DeviceChoice::Cpu).then(visible_gpus)?.ok()?;
+        let smallest = gpus.iter().take(config.ranks() as usize).map(|gpu| gpu.bytes).min()?;
+        Some(Self::Gpus(gpus.len() as u32, smallest))
+    }
+
+    pub fn bytes(self) -> u64 {
+        let (Self::Given(bytes) | Self::Gpus(_, bytes) | Self::Host(bytes)) = self;
+        bytes
+    }
+
+    /// What these ranks need of it at once.
+    pub fn needed(self, forecast: &Forecast, ranks: Range<u32>) -> u64 {
+        let peaks =
+            ranks.map(|rank| forecast.stages[(rank / forecast.parallel.data) as usize].bytes.peak);
+        match self {
+            Self::Given(_) => peaks.max().unwrap_or(0),
+            Self::Host(_) => {
+                peaks.fold(0, |sum, peak| sum.saturating_add(peak).saturating_add(PROCESS_BYTES))
+            }
+            Self::Gpus(count, _) => {
+                let mut loads = vec![0u64; count as usize];
+                for (gpu, peak) in (0..count as usize).cycle().zip(peaks) {
+                    loads[gpu] = loads[gpu].saturating_add(peak);
+                }
+                loads.into_iter().max().unwrap_or(0)
+            }
+        }
+    }
+
+    pub fn fits(self, forecast: &Forecast) -> bool {
+        self.needed(forecast, 0..forecast.parallel.data * forecast.parallel.pipeline)
+            <= self.bytes()
+    }
+
+    pub fn describe(self) -> String {
+        match self {
+            Self::Given(each) => format!("{} a rank", bytes(each)),
+            Self::Gpus(1, each) => format!("this host's GPU of {}", bytes(each)),
+            Self::Gpus(count, each) => format!("this host's {count} GPUs of {}", bytes(each)),
+            Self::Host(all) => format!("the {} of memory available on this host", bytes(all)),
+        }
+    }
+}
+
+/// `spec` is that of a built-in model.
+pub(in crate::engine) fn refuse_if_too_large(
+    job: &Job,
+    blueprint: &Blueprint,
+    spec: Option<&ModelSpec>,
+) -> Result<(), Failure> {
+    let (config, gpu) = (&job.config, !gpus_for(&job.config)?.is_empty());
+    let forecast = Forecast::new(spec, blueprint, config, gpu)?;
+    let room = match (gpu, &job.neighbours) {
+        (false, _) => available_memory().map(Room::Host),
+        (true, None) => Room::gpus(config),
+        // A launcher may show each rank a GPU of its own.
+        (true, Some(_)) => Room::gpus(config).map(|room| Room::Given(room.bytes())),
+    };
+    let ranks = job.neighbours.clone().unwrap_or(0..config.ranks());
+    let Some(room) = room else { return Ok(()) };
+    let (count, needed) = (ranks.len(), room.needed(&forecast, ranks));
+    if needed as f64 * BENEFIT_OF_DOUBT <= room.bytes() as f64 {
+        return Ok(());
+    }
+    let most = forecast.fullest().bytes;
+    let mut parts = vec![("parameters", most.params), ("gradients", most.grads)];
+    parts.extend([("optimizer state", most.optimizer), ("activations", most.activations)]);
+    let parts: Vec<_> = parts
+        .iter()
+        .filter(|it| it.1 > 0)
+        .map(|(what, size)| format!("{what} {}", bytes(*size)))
+        .collect();
+    let who =
+        if count == 1 { "its rank needs".into() } else { format!("its {count} ranks here need") };
+    Err(Failure::usage(format!(
+        "the run cannot fit in {}: {who} about {}{}, with a peak of {} on the fullest ({}); {}",
+        room.describe(),
+        bytes(needed),
+        if gpu { " on one GPU" } else { "" },
+        bytes(most.peak),
+        parts.join(", "),
+        config.memory_remedy(),
+    )))
+}

@@ -1,0 +1,171 @@
+//! What a run will take, worked out with no weights: for `dstop plan`, and to refuse what cannot fit.
+
+mod layers;
+mod memory_budget;
+mod stage;
+
+use serde::Serialize;
+
+pub use self::memory_budget::Room;
+pub(super) use self::memory_budget::refuse_if_too_large;
+use self::stage::Stage;
+use super::data::ModelSpec;
+use super::models::language_model;
+use super::partition::Blueprint;
+use crate::config::{Config, Parallel, Reshard};
+use crate::error::Failure;
+use crate::plan::cost::{bubble, ideal_bubble};
+
+/// One step on one layout.
+#[derive(Clone, Debug)]
+pub struct Forecast {
+    pub parallel: Parallel,
+    pub micro_batch: u32,
+    pub micro_batches: u32,
+    pub params: u64,
+    pub trainable: u64,
+    pub flops: Flops,
+    pub bubble: f64,
+    pub ideal_bubble: f64,
+    pub stages: Vec<StageForecast>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Flops {
+    pub forward: u128,
+    pub backward: u128,
+    pub recompute: u128,
+}
+
+/// For each rank of a stage.
+#[derive(Clone, Debug, Serialize)]
+pub struct StageForecast {
+    /// Its first and its last.
+    pub layers: [String; 2],
+    pub bytes: Bytes,
+    /// Bytes sent and received.
+    pub traffic: u64,
+}
+
+/// As in a snapshot's `ranks`.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Bytes {
+    pub params: u64,
+    pub grads: u64,
+    pub optimizer: u64,
+    pub activations: u64,
+    pub peak: u64,
+}
+
+impl Forecast {
+    /// Without a `spec`, only weights, gradients and optimizer state are counted.
+    fn new(
+        spec: Option<&ModelSpec>,
+        blueprint: &Blueprint,
+        config: &Config,
+        gpu: bool,
+    ) -> Result<Self, Failure> {
+        let plan = blueprint.shard_plan(config)?;
+        let costs = layers::costs(spec, blueprint, &plan, config, gpu);
+        let passes = u128::from(config.train.global_batch / config.train.micro_batch);
+        let (mut flops, mut stages, mut work) = (Flops::default(), Vec::new(), Vec::new());
+        for (index, range) in (0..).zip(&blueprint.stages) {
+            let stage = Stage::new(config, blueprint, &plan, &costs, gpu, index);
+            let before = flops.total();
+            for (layer, cost) in range.clone().zip(&costs.layers[range.clone()]) {
+                flops.forward += passes * cost.forward_flops;
+                flops.backward += passes * cost.backward_flops;
+                flops.recompute +=
+                    passes * cost.forward_flops * u128::from(stage.recomputes(layer));
+            }
+            work.push((flops.total() - before) as f64);
+            stages.push(stage.forecast());
+        }
+        let micro_batches = config.micro_batches();
+        Ok(Self {
+            parallel: config.parallel.clone(),
+            micro_batch: config.train.micro_batch,
+            micro_batches,
+            params: plan.entries.iter().map(|entry| entry.elements).sum(),
+            trainable: plan.trainable_elements(),
+            flops,
+            bubble: bubble(&work, micro_batches).max(0.0),
+            ideal_bubble: ideal_bubble(config.parallel.pipeline, micro_batches),
+            stages,
+        })
+    }
+
+    pub fn of(spec: &ModelSpec, config: &Config, gpu: bool) -> Result<Self, Failure> {
+        Self::new(Some(spec), &lay_out(spec, config)?, config, gpu)
+    }
+
+    /// Every layout of as many ranks that the model and the global batch allow, this one included.
+    pub fn of_all_layouts(
+        spec: &ModelSpec,
+        config: &Config,
+        gpu: bool,
+    ) -> Result<Vec<Self>, Failure> {
+        let (ranks, global_batch) = (config.ranks(), config.train.global_batch);
+        let most_stages = lay_out(spec, config)?.layers.len() as u32;
+        let mut all = Vec::new();
+        for stages in (1..=ranks.min(most_stages)).filter(|stages| ranks.is_multiple_of(*stages)) {
+            let (mut other, replicas) = (config.clone(), ranks / stages);
+            let divides = |micro: &u32| {
+                u64::from(global_batch) % (u64::from(*micro) * u64::from(replicas)) == 0
+            };
+            let Some(micro_batch) = (1..=config.train.micro_batch).rfind(divides) else { continue };
+            (other.parallel.pipeline, other.parallel.data) = (stages, replicas);
+            other.train.micro_batch = micro_batch;
+            if stages != config.parallel.pipeline {
+                other.parallel.split.clear();
+            }
+            let blueprint = lay_out(spec, &other)?;
+            let usual = if stages > 1 { Reshard::Step } else { Reshard::Layer };
+            let both = |zero| [Reshard::Layer, Reshard::Step].map(|reshard| (zero, reshard));
+            let choices = [[(0, usual), (1, usual)], both(2), both(3)];
+            for &(zero, reshard) in &choices.as_flattened()[..if replicas > 1 { 6 } else { 1 }] {
+                (other.parallel.zero, other.parallel.reshard) = (zero, reshard);
+                all.push(Self::new(Some(spec), &blueprint, &other, gpu)?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// The stage with the highest peak.
+    pub fn fullest(&self) -> &StageForecast {
+        self.stages.iter().max_by_key(|stage| stage.bytes.peak).expect("there is a stage")
+    }
+
+    /// The ZeRO stage, with `reshard` where that makes a difference: `1`, `3 by step`.
+    pub fn sharding(&self) -> String {
+        match (self.parallel.data, self.parallel.zero, self.parallel.reshard) {
+            (1, ..) => "0".into(),
+            (_, zero @ (0 | 1), _) => zero.to_string(),
+            (_, zero, Reshard::Layer) => format!("{zero} by layer"),
+            (_, zero, Reshard::Step) => format!("{zero} by step"),
+        }
+    }
+
+    /// `2 stages × 4 replicas, ZeRO-3 by step`.
+    pub fn layout(&self) -> String {
+        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let Parallel { pipeline, data, .. } = self.parallel;
+        let grid = format!("{} × {}", counted(pipeline, "stage"), counted(data, "replica"));
+        match self.sharding().as_str() {
+            "0" => grid,
+            sharding => format!("{grid}, ZeRO-{sharding}"),
+        }
+    }
+}
+
+impl Flops {
+    pub fn total(self) -> u128 {
+        self.forward + self.backward + self.recompute
+    }
+}
+
+pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Blueprint, Failure> {
+    let seq_len = config.data.as_ref().map_or(1, |data| data.seq_len);
+    let model = language_model(spec, seq_len, Box::new(|_| Err("a forecast reads no data".into())));
+    Ok(Blueprint::new(model, config)?.0)
+}

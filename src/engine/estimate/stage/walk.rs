@@ -1,0 +1,213 @@
+//! A stage's real itinerary, walked with a ledger where `executor` and `zero` would allocate.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::{Sizes, Stage, element_bytes, exchanged};
+use crate::engine::partition::layer_schedule::{Visit, itinerary};
+use crate::plan::cost::{Block, Ledger};
+use crate::plan::schedule::{Instruction, instructions};
+
+impl Stage<'_> {
+    /// The peak beyond weights and optimizer state, the most activations, and the traffic.
+    pub(super) fn walk(&self, micro_batches: u32) -> [f64; 3] {
+        let parallel = &self.config.parallel;
+        let list = instructions(parallel.schedule, self.index, parallel.pipeline, micro_batches);
+        let backward = self.layers.start.max(self.first_backward)..self.layers.end;
+        let mut walk = Walk {
+            stage: self,
+            ledger: Rc::default(),
+            units: self.units.iter().map(|unit| (self.sizes(unit), Held::default())).collect(),
+            reducing: None,
+            in_flight: VecDeque::new(),
+            sent: Default::default(),
+            activations: 0.0,
+            traffic: 0.0,
+        };
+        let mut most = 0.0;
+        for (instruction, visits) in
+            itinerary(&list, self.layers.clone(), backward, &self.units, self.plan, parallel)
+        {
+            match instruction {
+                Instruction::Forward(_) => walk.forward(&visits),
+                Instruction::Backward(_) => walk.backward(&visits),
+            }
+            most = walk.activations.max(most);
+        }
+        walk.update();
+        [walk.ledger.peak(), most, walk.traffic]
+    }
+}
+
+#[derive(Default)]
+struct Held {
+    weights: Option<Block>,
+    unreduced: Option<Block>,
+    reduced: Option<Block>,
+    arriving: bool,
+}
+
+/// What a layer's backward needs.
+struct Saved {
+    _input: Rc<Block>,
+    outputs: Option<(Block, Rc<Block>)>,
+}
+
+struct Walk<'a> {
+    stage: &'a Stage<'a>,
+    ledger: Rc<Ledger>,
+    units: Vec<(Sizes, Held)>,
+    reducing: Option<(usize, Block)>,
+    /// With the bytes of each.
+    in_flight: VecDeque<(Vec<Saved>, f64)>,
+    /// Forward and backward: the messages that a link has not let go of.
+    sent: [VecDeque<Rc<Block>>; 2],
+    activations: f64,
+    traffic: f64,
+}
+
+impl Walk<'_> {
+    fn forward(&mut self, visits: &[Visit]) {
+        let Stage { costs, layers, first_backward, .. } = self.stage;
+        let received =
+            layers.start.checked_sub(1).map(|it| costs.layers[it].output + costs.passengers);
+        self.traffic += received.unwrap_or(0.0);
+        let mut x = Rc::new(self.ledger.take(received.unwrap_or(costs.passengers)));
+        let (mut saved, mut bytes) = (Vec::new(), 0.0);
+        for visit in visits {
+            self.gather(visit);
+            let cost = &costs.layers[visit.layer];
+            self.ledger.touch(cost.forward_peak);
+            let input = std::mem::replace(&mut x, Rc::new(self.ledger.take(cost.output)));
+            if visit.layer >= *first_backward {
+                let inner = || (self.ledger.take(cost.held - cost.output), x.clone());
+                let outputs = (!self.stage.recomputes(visit.layer)).then(inner);
+                bytes += input.bytes + outputs.as_ref().map_or(0.0, |it| it.0.bytes);
+                saved.push(Saved { _input: input, outputs });
+            }
+            self.release_and_reduce(visit);
+        }
+        if !saved.is_empty() {
+            self.activations += bytes + x.bytes;
+            self.in_flight.push_back((saved, bytes + x.bytes));
+        }
+        if layers.end < costs.layers.len() {
+            self.traffic += costs.passengers;
+            self.send(0, x);
+        }
+    }
+
+    fn backward(&mut self, visits: &[Visit]) {
+        let Stage { costs, layers, first_backward, .. } = self.stage;
+        let (mut saved, bytes) = self.in_flight.pop_front().unwrap_or_default();
+        self.activations -= bytes;
+        let mut gradient = self.ledger.take(costs.layers[layers.end - 1].output);
+        if layers.end < costs.layers.len() {
+            self.traffic += gradient.bytes;
+        }
+        for visit in visits {
+            self.gather(visit);
+            let (cost, kept) = (&costs.layers[visit.layer], saved.pop());
+            self.ledger.touch(match kept.as_ref().and_then(|kept| kept.outputs.as_ref()) {
+                Some(_) => cost.backward_peak,
+                None => cost.forward_peak.max(cost.held + cost.backward_peak),
+            });
+            drop((kept, gradient));
+            let flows_on = visit.layer > *first_backward;
+            gradient =
+                self.ledger.take(if flows_on { costs.layers[visit.layer - 1].output } else { 0.0 });
+            self.collect(visit);
+            self.release_and_reduce(visit);
+        }
+        if layers.start > *first_backward {
+            self.send(1, Rc::new(gradient));
+        }
+    }
+
+    fn send(&mut self, direction: usize, message: Rc<Block>) {
+        self.traffic += message.bytes;
+        self.sent[direction].push_back(message);
+        if self.sent[direction].len() > self.stage.config.parallel.pipeline as usize {
+            self.sent[direction].pop_front();
+        }
+    }
+
+    fn gather(&mut self, visit: &Visit) {
+        if self.stage.level < 3 {
+            return;
+        }
+        for need in visit.needs.iter().chain(&visit.prefetch) {
+            let (sizes, held) = &mut self.units[need.unit];
+            if held.weights.is_none() {
+                (held.weights, held.arriving) = (Some(self.ledger.take(sizes.weights)), true);
+                self.traffic += exchanged(sizes.weights, self.stage.plan.parts);
+            }
+        }
+        for need in &visit.needs {
+            let (sizes, held) = &mut self.units[need.unit];
+            if std::mem::take(&mut held.arriving) && sizes.copies_weights {
+                self.ledger.touch(sizes.weights);
+            }
+        }
+    }
+
+    fn collect(&mut self, visit: &Visit) {
+        for need in &visit.needs {
+            let (sizes, held) = &mut self.units[need.unit];
+            // A bf16 gradient is widened to be kept and, on the CPU, also to be added.
+            let widening = match held.unreduced {
+                None => sizes.largest_gradient / 2.0,
+                Some(_) if self.stage.gpu => 0.0,
+                Some(_) => sizes.gradients / 2.0 + sizes.largest_gradient,
+            };
+            held.unreduced.get_or_insert_with(|| self.ledger.take(sizes.gradients));
+            if element_bytes(self.stage.config) < 4.0 {
+                self.ledger.touch(widening);
+            }
+        }
+    }
+
+    fn release_and_reduce(&mut self, visit: &Visit) {
+        let (replicas, scatters) = (self.stage.config.parallel.data, self.stage.level >= 2);
+        for need in &visit.release {
+            self.units[need.unit].1.weights = None;
+        }
+        for need in visit.reduce.iter().filter(|_| replicas > 1) {
+            self.finish_reduce();
+            let (sizes, held) = &mut self.units[need.unit];
+            if sizes.copies_gradients {
+                self.ledger.touch(sizes.packed);
+            }
+            held.unreduced = None;
+            // Gloo receives every replica's row and then adds them up; NCCL needs room for one.
+            let received = match (scatters, self.stage.gpu) {
+                (false, _) => 0.0,
+                (true, false) => sizes.packed,
+                (true, true) => sizes.packed / f64::from(replicas),
+            };
+            self.reducing = Some((need.unit, self.ledger.take(sizes.packed + received)));
+            self.traffic += exchanged(sizes.packed * if scatters { 1.0 } else { 2.0 }, replicas);
+        }
+    }
+
+    fn finish_reduce(&mut self) {
+        let Some((unit, buffers)) = self.reducing.take() else { return };
+        drop(buffers);
+        let (sizes, held) = &mut self.units[unit];
+        let rows = if self.stage.level >= 2 { self.stage.plan.parts } else { 1 };
+        held.reduced.get_or_insert_with(|| self.ledger.take(sizes.packed / f64::from(rows)));
+    }
+
+    /// Under ZeRO stages 1 and 2 the updated pieces go round, two units at a time.
+    fn update(&mut self) {
+        self.finish_reduce();
+        self.sent = Default::default();
+        let mut earlier = 0.0;
+        for (sizes, _) in self.units.iter().filter(|_| matches!(self.stage.level, 1 | 2)) {
+            let sent = if sizes.gradients > 0.0 { sizes.weights } else { 0.0 };
+            let copied = if sizes.copies_weights { sent } else { 0.0 };
+            self.ledger.touch(std::mem::replace(&mut earlier, copied) + copied);
+            self.traffic += exchanged(sent, self.stage.plan.parts);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! This process's place in a job, from the variables that torchrun or Slurm sets.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::Welcome;
+use crate::config::Config;
+use crate::engine::ffi::c10d::Store;
+use crate::engine::job::Rendezvous;
+use crate::error::Failure;
+
+/// How long the processes of a job wait for each other at the start.
+pub const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub rank: u32,
+    pub world: u32,
+    pub local_rank: u32,
+    /// Slurm does not say; then the ranks that report the same host name are counted.
+    pub local_ranks: Option<u32>,
+    host: String,
+    port: u16,
+    /// torchrun's agent serves the store on that port already.
+    agent_store: bool,
+}
+
+impl Place {
+    pub fn from_environment() -> Result<Self, Failure> {
+        Self::read(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, Failure> {
+        let place = Self {
+            rank: required(&variable, &["RANK", "SLURM_PROCID"])?,
+            world: required(&variable, &["WORLD_SIZE", "SLURM_NTASKS"])?,
+            local_rank: required(&variable, &["LOCAL_RANK", "SLURM_LOCALID"])?,
+            local_ranks: optional(&variable, &["LOCAL_WORLD_SIZE"])?,
+            host: required(&variable, &["MASTER_ADDR"])?,
+            port: required(&variable, &["MASTER_PORT"])?,
+            agent_store: variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True"),
+        };
+        let Self { rank, world, local_rank, .. } = place;
+        if rank >= world || local_rank >= place.local_ranks.unwrap_or(world) {
+            return Err(Failure::usage(format!(
+                "RANK={rank} and LOCAL_RANK={local_rank} do not fit a job of {world} ranks; both \
+                 count from 0"
+            )));
+        }
+        Ok(place)
+    }
+
+    pub fn check(&self, config: &Config) -> Result<(), Failure> {
+        let (data, stages, world) = (config.parallel.data, config.parallel.pipeline, self.world);
+        if config.ranks() == world {
+            return Ok(());
+        }
+        let remedy = match world % stages {
+            0 => format!("set parallel.data = {}", world / stages),
+            _ => format!("start a multiple of {stages} ranks"),
+        };
+        let problem = format!(
+            "{data} replicas × {stages} stages make {} ranks, but the job has {world}; {remedy}",
+            config.ranks()
+        );
+        Err(config.error("parallel.data", problem))
+    }
+
+    pub fn store(&self) -> Result<Store, Failure> {
+        let (host, port, serve) = (&self.host, self.port, self.rank == 0 && !self.agent_store);
+        Store::tcp(host, port, serve, JOIN_TIMEOUT).map_err(|error| {
+            let error = error.to_string();
+            let cause = error.lines().next().unwrap_or_default();
+            Failure::run(if serve {
+                format!("cannot listen on port {port}; choose another MASTER_PORT ({cause})")
+            } else {
+                format!("cannot reach {host}:{port}; check MASTER_ADDR and MASTER_PORT ({cause})")
+            })
+        })
+    }
+
+    pub fn rendezvous(&self, welcome: &Welcome) -> Rendezvous {
+        Rendezvous::Tcp {
+            host: self.host.clone(),
+            port: self.port,
+            attempt: welcome.attempt.clone(),
+        }
+    }
+}
+
+fn optional<T: FromStr>(
+    variable: impl Fn(&str) -> Option<String>,
+    names: &[&str],
+) -> Result<Option<T>, Failure> {
+    let found = names.iter().find_map(|name| Some((name, variable(name)?)));
+    let parse = |(name, value): (_, String)| {
+        let refusal = format!("{name}={value} is not a whole number in range");
+        value.trim().parse().map_err(|_| Failure::usage(refusal))
+    };
+    found.map(parse).transpose()
+}
+
+fn required<T: FromStr>(
+    variable: impl Fn(&str) -> Option<String>,
+    names: &[&str],
+) -> Result<T, Failure> {
+    optional(variable, names)?.ok_or_else(|| {
+        Failure::usage(format!(
+            "{} is not set; start `dstop rank` with `torchrun --no-python`, or with `srun` after \
+             exporting MASTER_ADDR and MASTER_PORT. On one host, use `dstop train.toml`",
+            names[0]
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &str) -> Result<Place, Failure> {
+        Place::read(|name| {
+            let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
+            pairs.find(|(key, _)| *key == name).map(|(_, value)| value.into())
+        })
+    }
+
+    const SLURM: &str = "SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=1 MASTER_ADDR=a MASTER_PORT=9";
+
+    #[test]
+    fn torchruns_variables_come_before_slurms() {
+        let place = read(SLURM).unwrap();
+        assert_eq!((place.rank, place.world, place.local_rank), (3, 4, 1));
+        let place = read(&format!("{SLURM} RANK=9 WORLD_SIZE=16 LOCAL_RANK=7")).unwrap();
+        assert_eq!((place.rank, place.world, place.local_rank), (9, 16, 7));
+    }
+
+    #[test]
+    fn a_missing_or_wrong_variable_is_named() {
+        for (variables, named) in [
+            ("RANK=0 WORLD_SIZE=2 LOCAL_RANK=0".into(), "MASTER_ADDR is not set"),
+            (format!("MASTER_PORT=70000 {SLURM}"), "MASTER_PORT=70000"),
+            (format!("RANK=4 {SLURM}"), "RANK=4"),
+        ] {
+            let failure = read(&variables).unwrap_err();
+            assert!(failure.code == 2 && failure.message.contains(named), "{failure}");
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! The process of any rank but 0: the rank's parent, and its stand-in for the supervisor.
+
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
+use signal_hook::consts::SIGINT;
+
+use super::pipe::Pipe;
+use super::{Down, Join, Place, Up, Welcome, clock, poll_interval};
+use crate::engine::job::{Job, LocalRank};
+use crate::engine::launch::exit_analysis::Exit;
+use crate::engine::launch::process::{RankProcess, announce_stop};
+use crate::engine::launch::{Preparing, finished, prepare, signals};
+use crate::engine::train::{Launch, Prepared};
+use crate::error::{Ending, Failure};
+use crate::host::process::receive_signals;
+use crate::protocol::Event;
+use crate::supervisor::lines::for_each_line;
+use crate::transport::registry::{self, Claim, Registry};
+use crate::transport::wire::{self, MESSAGE_LIMIT, Reader};
+
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+/// How long a failed rank's member waits for rank 0 to say whose fault it was.
+const VERDICT: Duration = Duration::from_secs(10);
+
+struct Member {
+    place: Place,
+    job: Job,
+    claim: Claim,
+    up: Sender<Up>,
+    /// The rank's connection, once it has made one.
+    stream: Arc<OnceLock<UnixStream>>,
+    welcome: Option<Welcome>,
+    preparing: Option<Preparing>,
+    process: Option<RankProcess>,
+    exit: Option<(Exit, Instant)>,
+}
+
+pub fn run(place: Place, job: Job) -> Ending {
+    let (claim, listener) = Registry::open()?.claim_unlisted()?;
+    let signals = receive_signals(signals::stopping());
+    // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
+    let (up, up_queue) = bounded(256);
+    let (down_sender, down) = unbounded();
+    let (relay_place, join) = (place.clone(), Join::new(&job));
+    thread::spawn(move || {
+        if let Err(error) = relay(&relay_place, join, &up_queue, &down_sender) {
+            let lost = |_| Failure::run("lost contact with rank 0's host; its output may say why");
+            let _ = down_sender.send(Err(error.downcast().unwrap_or_else(lost)));
+        }
+    });
+    let stream = Arc::<OnceLock<_>>::default();
+    listen(listener, stream.clone(), up.clone());
+    let mut member = Member {
+        place,
+        job,
+        claim,
+        up,
+        stream,
+        welcome: None,
+        preparing: None,
+        process: None,
+        exit: None,
+    };
+    let (ticks, mut interrupted) = (tick(Duration::from_millis(100)), false);
+    loop {
+        select! {
+            recv(down) -> message => match message.map_err(|_| Failure::run("the relay failed"))?? {
+                // Once for each host is enough: launchers merge the output of its ranks.
+                Down::End(Err(failure)) if member.place.local_rank > 0 => {
+                    return Err(Failure { message: String::new(), ..failure });
+                }
+                Down::End(ending) => return ending,
+                Down::Welcome(welcome) => {
+                    member.job.run_dir = welcome.run_dir.clone();
+                    member.welcome = Some(welcome);
+                    member.preparing = Some(prepare(member.job.clone(), Arc::new(drop), || ()));
+                }
+                Down::Order(order) => {
+                    let _ = member.stream.get().map(|stream| wire::write(stream, &order));
+                }
+            },
+            recv(signals) -> signal => {
+                let at_once = signal == Ok(SIGINT) && std::mem::replace(&mut interrupted, true);
+                announce_stop(&member.claim.socket);
+                member.send(Up::Stop { at_once });
+                if at_once || member.welcome.is_none() {
+                    thread::sleep(poll_interval(member.place.world) * 2);
+                    return Err(Failure::run("interrupted"));
+                }
+            }
+            recv(ticks) -> _ => member.poll()?,
+        }
+    }
+}
+
+impl Member {
+    fn poll(&mut self) -> Ending {
+        if let Some(prepared) = self.preparing.as_ref().and_then(finished) {
+            self.preparing = None;
+            if let Err(failure) = prepared.and_then(|prepared| self.spawn(prepared)) {
+                let message = format!("rank {}: {failure}", self.place.rank);
+                self.send(Up::About(Event::Failed(Failure { message, ..failure })));
+                self.note_exit(Exit::Code(1));
+            }
+        }
+        if let Some(exit) = self.process.as_mut().and_then(RankProcess::exit) {
+            self.process = None;
+            self.note_exit(exit);
+        }
+        match self.exit {
+            Some((exit, at)) if exit != Exit::Code(0) && at.elapsed() > VERDICT => {
+                let rank = self.place.rank;
+                Err(Failure::run(format!("rank {rank} failed, and rank 0's host does not answer")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn spawn(&mut self, prepared: Prepared) -> Ending {
+        let Some(welcome) = &self.welcome else { return Ok(()) };
+        let (process, output) = RankProcess::spawn(&Launch {
+            socket: self.claim.socket.clone(),
+            rank: self.place.rank,
+            local: LocalRank {
+                index: self.place.local_rank,
+                count: self.place.local_ranks.unwrap_or(welcome.neighbours),
+                core_sharers: welcome.core_sharers,
+            },
+            rendezvous: self.place.rendezvous(welcome),
+            job: self.job.clone(),
+            prepared,
+        })?;
+        self.process = Some(process);
+        let up = self.up.clone();
+        thread::spawn(move || {
+            for_each_line(output, |line| drop(up.send(Up::About(Event::Log(line)))))
+        });
+        Ok(())
+    }
+
+    fn note_exit(&mut self, exit: Exit) {
+        self.exit = Some((exit, Instant::now()));
+        self.send(Up::Exited(exit));
+    }
+
+    /// The queue may be full, and this thread must go on hearing signals.
+    fn send(&self, message: Up) {
+        if let Err(error) = self.up.try_send(message) {
+            let up = self.up.clone();
+            thread::spawn(move || up.send(error.into_inner()).is_ok());
+        }
+    }
+}
+
+fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up>) {
+    thread::spawn(move || {
+        let Some(stream) = listener.incoming().flatten().find(registry::is_own) else { return };
+        let mut reader = Reader::new(slot.get_or_init(|| stream), MESSAGE_LIMIT);
+        while let Ok(Some(event)) = reader.read() {
+            let _ = up.send(Up::Said(event));
+        }
+        let _ = up.send(Up::Closed);
+    });
+}
+
+/// On a thread of its own, because the store blocks for as long as the network is down.
+fn relay(
+    place: &Place,
+    mut join: Join,
+    queue: &Receiver<Up>,
+    down: &Sender<Result<Down, Failure>>,
+) -> anyhow::Result<()> {
+    let store = place.store()?;
+    join.ahead_ns = clock::measure(&store)?;
+    store.set(&Join::key(place.rank), &serde_json::to_vec(&join)?)?;
+    let (mut outgoing, mut incoming) =
+        (Pipe::new(&join.token, "up"), Pipe::new(&join.token, "down"));
+    let mut last_alive = Instant::now();
+    loop {
+        for message in incoming.receive(&store)? {
+            let _ = down.send(Ok(message));
+        }
+        while outgoing.has_room() {
+            match queue.try_recv() {
+                Ok(message) => outgoing.push(&message)?,
+                Err(_) if last_alive.elapsed() < KEEP_ALIVE => break,
+                Err(_) => {
+                    last_alive = Instant::now();
+                    outgoing.push(&Up::Alive)?;
+                }
+            }
+        }
+        outgoing.flush(&store)?;
+        thread::sleep(poll_interval(place.world));
+    }
+}

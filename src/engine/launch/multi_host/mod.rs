@@ -1,0 +1,135 @@
+//! `dstop rank`: a job on several hosts. Rank 0's process leads: it is the supervisor. Every other
+//! is a member: it starts its rank as a child, and relays events and orders through c10d's store.
+
+mod clock;
+mod environment;
+pub mod leader;
+pub mod member;
+mod pipe;
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use environment::Place;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::exit_analysis::Exit;
+use crate::engine::job::Job;
+use crate::error::Ending;
+use crate::host::resources;
+use crate::protocol::{Event, Order};
+
+/// A member's first word, under a key that its rank alone determines.
+#[derive(Serialize, Deserialize)]
+struct Join {
+    /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
+    token: String,
+    host: String,
+    cpu_mask: Vec<u32>,
+    /// How far its clock is ahead of rank 0's.
+    ahead_ns: i64,
+    settings: BTreeMap<String, Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Up {
+    /// From the rank's socket.
+    Said(Event),
+    /// From the member itself: the rank's output, or why it could not be started.
+    About(Event),
+    Closed,
+    Exited(Exit),
+    Stop {
+        at_once: bool,
+    },
+    Alive,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Down {
+    Welcome(Welcome),
+    Order(Order),
+    End(Ending),
+}
+
+/// Everybody has joined, and agrees on the settings.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Welcome {
+    /// How many ranks have the same host name as this one.
+    pub neighbours: u32,
+    /// How many of those may run on one of its CPUs. Slurm often binds each rank to its own.
+    pub core_sharers: u32,
+    run_dir: PathBuf,
+    /// Different each time that the job starts.
+    attempt: String,
+}
+
+impl Join {
+    fn new(job: &Job) -> Self {
+        Self {
+            cpu_mask: resources::cpu_mask(),
+            token: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
+            host: rustix::system::uname().nodename().to_string_lossy().into(),
+            ahead_ns: 0,
+            settings: shared_settings(job),
+        }
+    }
+
+    fn key(rank: u32) -> String {
+        format!("dstop/relay/join/{rank}")
+    }
+}
+
+/// How many of the masks of a host's ranks have a CPU in common with this one.
+fn core_sharers<'a>(own: &[u32], all: impl Iterator<Item = &'a [u32]>) -> u32 {
+    all.filter(|other| own.iter().zip(*other).any(|(own, other)| own & other != 0)).count() as u32
+}
+
+/// What must be the same on every host. Paths need not be, nor the number of threads.
+fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
+    const OWN: [&str; 6] = [
+        "model.source",
+        "data.path",
+        "data.tokenizer",
+        "train.threads",
+        "checkpoint.dir",
+        "profile.table",
+    ];
+    let mut settings = BTreeMap::from([
+        ("the version of dstop".into(), json!(env!("CARGO_PKG_VERSION"))),
+        ("--resume".into(), json!(job.resume)),
+        ("--export".into(), json!(job.export.is_some())),
+    ]);
+    let config = job.config.resolved();
+    for (table, keys) in config.as_object().into_iter().flatten() {
+        for (key, value) in keys.as_object().into_iter().flatten() {
+            settings.insert(format!("{table}.{key}"), value.clone());
+        }
+    }
+    settings.retain(|key, _| !OWN.contains(&key.as_str()));
+    settings
+}
+
+/// How often each side looks at the store: less often in a large job, to spare it.
+fn poll_interval(world: u32) -> Duration {
+    Duration::from_millis(u64::from(world).clamp(100, 500))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cores_are_divided_only_among_ranks_that_may_run_on_them() {
+        let sharers =
+            |masks: [[u32; 2]; 4]| core_sharers(&masks[0], masks.iter().map(|it| &it[..]));
+        assert_eq!(sharers([[0xf, 0xf]; 4]), 4);
+        assert_eq!(sharers([[0, 0xf], [0, 0xf], [0xf, 0], [0xf, 0]]), 2);
+        assert_eq!(sharers([[0, 0x3], [0, 0xc], [0x3, 0], [0xc, 0]]), 1);
+    }
+}

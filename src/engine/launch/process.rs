@@ -1,0 +1,106 @@
+//! A rank's process, from its parent's side and from its own.
+
+use std::io::{self, PipeReader};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ExitCode, Stdio};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use rustix::process::{Signal, set_parent_process_death_signal};
+use signal_hook::consts::SIGKILL;
+use signal_hook::low_level::emulate_default_handler;
+
+use super::exit_analysis::Exit;
+use super::signals;
+use crate::engine::train::run_rank;
+use crate::engine::train::{LAUNCH_VARIABLE, Launch};
+use crate::error::Failure;
+use crate::host::process::receive_signals;
+use crate::host::process::this_program;
+use crate::host::resources::oom_kills;
+
+/// A file beside the socket: the parent has had a signal too, and is ending the run in good order.
+const STOPPING: &str = "stopping";
+
+/// Killed and reaped when dropped.
+pub struct RankProcess {
+    pub rank: u32,
+    child: Child,
+    oom_kills: i64,
+}
+
+impl RankProcess {
+    /// Returns the rank's output too. The rank dies with the thread that calls this.
+    pub fn spawn(launch: &Launch) -> Result<(Self, PipeReader), Failure> {
+        let rank = launch.rank;
+        let spawn = || {
+            let file = launch.socket.with_file_name(format!("rank-{rank}.json"));
+            fs::write(&file, serde_json::to_vec(launch)?)?;
+            let (output, writer) = io::pipe()?;
+            let child = this_program()
+                .env(LAUNCH_VARIABLE, file)
+                .stdin(Stdio::null())
+                .stdout(writer.try_clone()?)
+                .stderr(writer)
+                .spawn()?;
+            Ok((Self { rank, child, oom_kills: oom_kills() }, output))
+        };
+        spawn()
+            .map_err(|error: io::Error| Failure::run(format!("cannot start rank {rank}: {error}")))
+    }
+
+    pub fn exit(&mut self) -> Option<Exit> {
+        let status = self.child.try_wait().ok()??;
+        Some(match status.signal() {
+            Some(SIGKILL) if oom_kills() > self.oom_kills => Exit::OutOfMemory,
+            Some(signal) => Exit::Signal(signal),
+            None => Exit::Code(status.code().unwrap_or(1)),
+        })
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+    }
+}
+
+impl Drop for RankProcess {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Tells the ranks beside this socket to sit out the signal that they may get too.
+pub fn announce_stop(socket: &Path) {
+    let _ = fs::write(socket.with_file_name(STOPPING), "");
+}
+
+/// If this process was started as a rank, lives that life and returns its exit code.
+pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
+    let file = PathBuf::from(env::var_os(LAUNCH_VARIABLE)?);
+    // Had the parent died before this call, the socket would be closed, which ends a rank too.
+    let _ = set_parent_process_death_signal(Some(Signal::KILL));
+    defer_to_parent(file.with_file_name(STOPPING));
+    let read = || -> anyhow::Result<Launch> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
+    Some(read().map(run_rank).map_err(|error| {
+        Failure::run(format!(
+            "cannot read {}: {error}; {LAUNCH_VARIABLE} is dstop's own, so unset it",
+            file.display()
+        ))
+    }))
+}
+
+/// Terminals and schedulers signal every process of a job at once, and then the step must be
+/// finished. A signal for this rank alone has its usual effect.
+fn defer_to_parent(stopping: PathBuf) {
+    let signals = receive_signals(signals::stopping());
+    thread::spawn(move || {
+        for signal in signals {
+            thread::sleep(Duration::from_millis(1500));
+            if !stopping.exists() {
+                let _ = emulate_default_handler(signal);
+            }
+        }
+    });
+}

@@ -1,0 +1,175 @@
+//! The process groups of a rank, over libtorch's c10d.
+
+mod group;
+mod link;
+mod sharing;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{ToSocketAddrs, UdpSocket};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+pub use group::{Group, Pending};
+pub use link::{Direction, Label, Link};
+pub use sharing::GpuSharing;
+use tch::{Kind, Tensor};
+
+use super::device::Hardware;
+use crate::config::Config;
+use crate::engine::ffi::c10d::{Backend, Store};
+use crate::engine::job::Rendezvous;
+use crate::plan::shards::ShardPlan;
+
+/// A rank's place in the grid.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub stage: u32,
+    pub stages: u32,
+    pub replica: u32,
+    pub replicas: u32,
+}
+
+impl Seat {
+    pub fn new(rank: u32, config: &Config) -> Self {
+        let (stages, replicas) = (config.parallel.pipeline, config.parallel.data);
+        Self { stage: rank / replicas, stages, replica: rank % replicas, replicas }
+    }
+
+    pub fn rank(self) -> u32 {
+        self.rank_at(self.stage, self.replica)
+    }
+
+    pub fn rank_at(self, stage: u32, replica: u32) -> u32 {
+        stage * self.replicas + replica
+    }
+}
+
+pub struct Groups {
+    pub world: Group,
+    /// The replicas of this stage.
+    pub replicas: Group,
+    /// The stages of this replica.
+    pub stages: Group,
+    /// For each set of stages that share a weight with this one.
+    pub ties: BTreeMap<Vec<u32>, Group>,
+    pub previous: Option<Link>,
+    pub next: Option<Link>,
+}
+
+impl Groups {
+    /// All ranks join their groups in one order, so none waits for a rank that waits for it.
+    pub fn join(
+        rendezvous: &Rendezvous,
+        seat: Seat,
+        plan: &ShardPlan,
+        hardware: &mut Hardware,
+    ) -> Result<Self> {
+        let network = Network::open(rendezvous)?;
+        let Seat { stage, stages, replica, replicas } = seat;
+        let world = network.group("world", seat.rank(), stages * replicas, None)?;
+        hardware.sharing = GpuSharing::find(&world, hardware.gpu().map(|gpu| &**gpu))?;
+        let hardware = &*hardware;
+        let nccl = hardware.sharing.clash.is_none().then_some(hardware);
+        let link = |boundary: u32| -> Result<Link> {
+            let from = |sender| {
+                let name = format!("link/{boundary}/{sender}/{replica}");
+                network.connect(&name, stage - boundary, 2, nccl, Some(sender))
+            };
+            Ok(Link::new(from(0)?, from(1)?, hardware.device, stages))
+        };
+        let tied = plan.entries.iter().map(|entry| &entry.stages).filter(|tied| tied.len() > 1);
+        let tie = |tied: &Vec<u32>| {
+            let place = tied.iter().position(|&holder| holder == stage)? as u32;
+            let group =
+                network.group(&format!("tie/{tied:?}/{replica}"), place, tied.len() as u32, nccl);
+            Some(group.map(|group| (tied.clone(), group)))
+        };
+        Ok(Self {
+            replicas: network.group(&format!("replicas/{stage}"), replica, replicas, nccl)?,
+            stages: network.group(&format!("stages/{replica}"), stage, stages, None)?,
+            previous: stage.checked_sub(1).map(link).transpose()?,
+            next: (stage + 1 < stages).then(|| link(stage)).transpose()?,
+            ties: tied
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .filter_map(tie)
+                .collect::<Result<_>>()?,
+            world,
+        })
+    }
+}
+
+struct Network {
+    store: Store,
+    interface: String,
+    address: String,
+    one_host: bool,
+}
+
+impl Network {
+    fn open(rendezvous: &Rendezvous) -> Result<Self> {
+        Ok(match rendezvous {
+            Rendezvous::File(path) => Self {
+                store: Store::file(path)?,
+                interface: String::new(),
+                address: "127.0.0.1".into(),
+                one_host: true,
+            },
+            Rendezvous::Tcp { host, port, attempt } => Self {
+                store: Store::tcp(host, *port, false, Duration::from_secs(1800))?
+                    .within(attempt)?,
+                interface: std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default(),
+                address: address_towards(host, *port)?,
+                one_host: false,
+            },
+        })
+    }
+
+    fn group(&self, name: &str, rank: u32, size: u32, nccl: Option<&Hardware>) -> Result<Group> {
+        self.connect(name, rank, size, nccl, None)
+    }
+
+    /// A group with a `sender` is a pair, and is used for that one's messages only.
+    fn connect(
+        &self,
+        name: &str,
+        rank: u32,
+        size: u32,
+        nccl: Option<&Hardware>,
+        sender: Option<usize>,
+    ) -> Result<Group> {
+        if size == 1 {
+            return Ok(Group::alone());
+        }
+        let (rank, size) = (rank as usize, size as usize);
+        let store = |backend| self.store.within(&format!("dstop-groups/{name}/{backend}"));
+        let gloo = Backend::gloo(&store("gloo")?, rank, size, &self.interface, &self.address)
+            .context("the ranks could not connect; across hosts, set GLOO_SOCKET_IFNAME to the interface that joins them")?;
+        let Some((device, gpu)) = nccl.and_then(|it| Some((it.device, it.gpu()?))) else {
+            return Ok(Group::new(rank, size, gloo, None));
+        };
+        let nccl = gpu.nccl(&store("nccl")?, rank, size, self.one_host)?;
+        let group = Group::new(rank, size, gloo, Some(nccl));
+        // NCCL connects at first use and may then wait for the whole GPU, which in the middle of
+        // a step could hold a send that waits for the peer.
+        let token = Tensor::zeros([1], (Kind::Float, device));
+        let first_use = match sender {
+            None => group.all_reduce(&token),
+            Some(sender) if sender == rank => group.send(&token, 1 - rank),
+            Some(sender) => group.receive(&token, sender),
+        };
+        drop(first_use?.finish()?);
+        gpu.finish()?;
+        Ok(group)
+    }
+}
+
+/// This host's address on the route to another. Connecting a UDP socket sends nothing.
+fn address_towards(host: &str, port: u16) -> Result<String> {
+    let mut targets: Vec<_> = (host, port).to_socket_addrs()?.collect();
+    targets.sort_by_key(|target| target.is_ipv6());
+    let target = targets.first().with_context(|| format!("{host} has no address"))?;
+    let socket = UdpSocket::bind(if target.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })?;
+    socket.connect(target)?;
+    Ok(socket.local_addr()?.ip().to_string())
+}

@@ -1,0 +1,333 @@
+//! Runs a stage's itinerary: every forward and backward pass of one step.
+//!
+//! Backward runs layer by layer, from inputs that were detached. So ZeRO and the pipeline act
+//! between layers, in an order that all ranks know beforehand, and never from inside autograd.
+//!
+//! That order also lets a rank whose data or model fails go through the rest of the step without
+//! computing. No rank is left waiting, and all can then save the weights that the step began with.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use tch::{Kind, Tensor};
+
+use super::comm::{Direction, Groups, Label, Link, Seat};
+use super::zero::Zero;
+use crate::config::Config;
+use crate::engine::data::loader::{Loader, to_device};
+use crate::engine::ffi::panics::caught;
+use crate::engine::ffi::{autograd, memory};
+use crate::engine::nn::{Batch, Run};
+use crate::engine::partition::Blueprint;
+use crate::engine::partition::layer_schedule::{Itinerary, Visit};
+use crate::engine::probes::hooks::Kind as Hook;
+use crate::engine::probes::{Probes, Wait};
+use crate::plan::schedule::Instruction;
+use crate::protocol::Phase;
+
+/// What backward needs of a layer's forward.
+struct Saved {
+    inputs: Vec<Tensor>,
+    /// `None` if they are to be recomputed.
+    outputs: Option<Vec<Tensor>>,
+}
+
+/// The passes of one step on one rank.
+pub struct Executor<'a> {
+    pub blueprint: &'a Blueprint,
+    pub config: &'a Config,
+    pub seat: Seat,
+    pub groups: &'a Groups,
+    pub zero: &'a mut Zero,
+    pub loader: &'a mut Loader,
+    pub probes: &'a Probes,
+    pub step: u64,
+    /// That of the step's first sample.
+    pub position: u64,
+    pub first_backward_layer: usize,
+    /// Backward starts from the summed loss times this.
+    pub loss_scale: f64,
+    /// Where a failure of the data or the model is kept while the step goes on. Without it, such a
+    /// failure is returned at once.
+    pub failure: Option<&'a mut Option<PassFailure>>,
+    /// This rank or an earlier stage has failed, so nothing more is computed.
+    pub skipping: bool,
+}
+
+pub struct PassFailure {
+    pub error: anyhow::Error,
+    /// The module that was running.
+    pub node: Option<usize>,
+}
+
+/// The positions of a micro-batch's samples, in the step whose first sample is at `position`.
+pub fn samples(config: &Config, seat: Seat, position: u64, micro: u32) -> Range<u64> {
+    let size = u64::from(config.train.micro_batch);
+    let start = position + u64::from(seat.replica * config.micro_batches() + micro) * size;
+    start..start + size
+}
+
+#[derive(Default)]
+pub struct Totals {
+    /// For each micro-batch, on the last stage: its summed loss and the number of terms.
+    pub losses: Vec<Tensor>,
+    /// The most bytes that micro-batches in flight held at once.
+    pub activations: u64,
+}
+
+impl Executor<'_> {
+    pub fn run(mut self, itinerary: &Itinerary) -> Result<Totals> {
+        self.zero.drop_gradients();
+        let mut totals = Totals::default();
+        let mut in_flight = HashMap::new();
+        for (instruction, visits) in itinerary {
+            if self.skipping {
+                in_flight.clear();
+            }
+            match *instruction {
+                Instruction::Forward(micro) => {
+                    let (saved, bytes) = self.forward(micro, visits, &mut totals)?;
+                    if !saved.is_empty() {
+                        in_flight.insert(micro, (saved, bytes));
+                    }
+                    totals.activations =
+                        totals.activations.max(in_flight.values().map(|held| held.1).sum());
+                }
+                Instruction::Backward(micro) => {
+                    let (saved, _) = in_flight.remove(&micro).unwrap_or_default();
+                    self.backward(micro, visits, saved)?;
+                }
+            }
+        }
+        self.probes.phase(Phase::Other, None);
+        self.zero.finish_gradients()?;
+        for link in [&self.groups.previous, &self.groups.next].into_iter().flatten() {
+            self.probes.wait(Wait::Send, Phase::Idle, None, || link.flush())?;
+        }
+        Ok(totals)
+    }
+
+    /// Runs work that involves no other rank, unless the step is being skipped.
+    fn attempt<T: Default>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        if self.skipping {
+            return Ok(T::default());
+        }
+        caught(|| work(self)).or_else(|error| {
+            let Some(failure) = &mut self.failure else { return Err(error) };
+            **failure = Some(PassFailure { error, node: self.probes.running_module() });
+            self.skipping = true;
+            Ok(T::default())
+        })
+    }
+
+    fn forward(
+        &mut self,
+        micro: u32,
+        visits: &[Visit],
+        totals: &mut Totals,
+    ) -> Result<(Vec<Saved>, u64)> {
+        let (previous, next) = (&self.groups.previous, &self.groups.next);
+        self.probes.phase(Phase::Data, Some(micro));
+        let mut bytes = -memory::net_on_thread();
+        let (mut tensors, labels) = match (previous, next) {
+            (Some(_), Some(_)) => Default::default(),
+            _ => self.attempt(|this| {
+                let Batch { inputs, labels } = this.loader.load(this.samples(micro))?;
+                Ok((inputs, labels))
+            })?,
+        };
+        match previous {
+            Some(link) => {
+                let slots = self.receive(link, &visits[0], micro, Direction::Forward)?;
+                // An empty message says that an earlier stage has failed.
+                self.skipping |= slots.is_empty();
+                tensors = slots.into_iter().flatten().collect();
+            }
+            None => self.probes.recorder().inspect(None, &tensors),
+        }
+        bytes += memory::net_on_thread();
+
+        self.probes.phase(Phase::Forward, Some(micro));
+        self.probes.recorder().begin_forward();
+        let mut saved = Vec::new();
+        for visit in visits {
+            self.zero.before(visit)?;
+            bytes -= memory::net_on_thread();
+            let inputs = tensors;
+            tensors = self.attempt(|this| {
+                let (kept, outputs) = this.forward_layer(visit, inputs, &labels, micro, totals)?;
+                saved.extend(Some(kept).filter(|_| visit.layer >= this.first_backward_layer));
+                Ok(outputs)
+            })?;
+            if self.skipping {
+                saved.clear();
+            }
+            bytes += memory::net_on_thread();
+            self.zero.after(visit)?;
+        }
+        self.probes.recorder().end_forward();
+        if let (Some(link), Some(last)) = (next, visits.last()) {
+            let slots: Vec<_> = tensors.into_iter().map(Some).collect();
+            self.send(link, last, micro, Direction::Forward, &slots)?;
+        }
+        Ok((saved, bytes.max(0) as u64))
+    }
+
+    /// Returns what backward will need, and the next layer's inputs.
+    fn forward_layer(
+        &self,
+        visit: &Visit,
+        inputs: Vec<Tensor>,
+        labels: &[Tensor],
+        micro: u32,
+        totals: &mut Totals,
+    ) -> Result<(Saved, Vec<Tensor>)> {
+        let mut outputs = self.run_layer(visit, &inputs, Phase::Forward, micro);
+        if visit.layer + 1 == self.blueprint.layers.len() {
+            outputs = vec![self.loss(&outputs, labels, totals)?];
+        }
+        ensure!(!outputs.is_empty(), "a layer gave no output; every layer must pass a tensor on");
+        let as_input = |output: &Tensor| {
+            let values = output.detach();
+            let values = if self.zero.would_free(visit, output) { values.copy() } else { values };
+            values.set_requires_grad(output.requires_grad())
+        };
+        let next_inputs = outputs.iter().map(as_input).collect();
+        let recomputed = self.config.model.recompute && self.blueprint.layers[visit.layer].is_block;
+        Ok((Saved { inputs, outputs: Some(outputs).filter(|_| !recomputed) }, next_inputs))
+    }
+
+    fn backward(&mut self, micro: u32, visits: &[Visit], mut saved: Vec<Saved>) -> Result<()> {
+        self.probes.phase(Phase::Backward, Some(micro));
+        let mut gradients = match &self.groups.next {
+            Some(link) => self.receive(link, &visits[0], micro, Direction::Backward)?,
+            None => {
+                let losses =
+                    saved.last().and_then(|last| last.outputs.as_ref()).into_iter().flatten();
+                losses.map(|loss| Some(loss.full_like(self.loss_scale))).collect()
+            }
+        };
+        for visit in visits {
+            self.zero.before(visit)?;
+            gradients = self.attempt(|this| {
+                let saved = saved.pop().context("backward came before forward")?;
+                this.backward_layer(visit, saved, gradients, micro)
+            })?;
+            self.zero.after(visit)?;
+        }
+        match (&self.groups.previous, visits.last()) {
+            (Some(link), Some(last)) if last.layer > self.first_backward_layer => {
+                self.send(link, last, micro, Direction::Backward, &gradients)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// From the gradients of the layer's outputs to those of its inputs.
+    fn backward_layer(
+        &mut self,
+        visit: &Visit,
+        Saved { inputs, outputs }: Saved,
+        gradients: Vec<Option<Tensor>>,
+        micro: u32,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let outputs =
+            outputs.unwrap_or_else(|| self.run_layer(visit, &inputs, Phase::Recompute, micro));
+        let layer = &self.blueprint.layers[visit.layer];
+        self.probes.recorder().enter_layer(layer, Phase::Backward, micro);
+        self.probes.recorder().watch_backward(&outputs)?;
+        let pairs = outputs.iter().zip(&gradients).filter(|(output, _)| output.requires_grad());
+        let roots: Vec<_> =
+            pairs.filter_map(|(output, gradient)| Some((output, gradient.as_ref()?))).collect();
+        if !roots.is_empty() {
+            autograd::backward(&roots)?;
+        }
+        let input_gradients = inputs.iter().map(autograd::take_gradient).collect();
+        drop((inputs, outputs, gradients));
+        self.probes.recorder().leave_layer();
+        self.zero.collect(visit);
+        Ok(input_gradients)
+    }
+
+    fn run_layer(&self, visit: &Visit, inputs: &[Tensor], phase: Phase, micro: u32) -> Vec<Tensor> {
+        // Dropout then follows from the samples and the layer: neither the layout, nor a resume,
+        // nor running the layer again changes it.
+        let key = [self.config.train.seed, self.samples(micro).start, visit.layer as u64];
+        tch::manual_seed(
+            xxhash_rust::xxh3::xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64
+        );
+        let layer = &self.blueprint.layers[visit.layer];
+        self.probes.recorder().enter_layer(layer, phase, micro);
+        let run = Run {
+            tree: &self.blueprint.tree,
+            weights: self.zero,
+            watcher: Some(self.probes),
+            cache: None,
+        };
+        let outputs = layer.run(&run, inputs);
+        self.probes.recorder().inspect(Some(layer.scope), &outputs);
+        self.probes.recorder().leave_layer();
+        outputs
+    }
+
+    fn loss(&self, outputs: &[Tensor], labels: &[Tensor], totals: &mut Totals) -> Result<Tensor> {
+        let (sum, count) = (self.blueprint.loss)(outputs, labels);
+        let shapes = (sum.size(), count.size());
+        ensure!(
+            sum.numel() == 1 && count.numel() == 1,
+            "the loss must give two scalars, not tensors of {shapes:?}"
+        );
+        self.probes.recorder().inspect(Some(0), std::slice::from_ref(&sum));
+        let scalar = |tensor: &Tensor| {
+            to_device(&tensor.detach().view([0; 0]), sum.device()).to_kind(Kind::Double)
+        };
+        totals.losses.extend([scalar(&sum), scalar(&count)]);
+        Ok(sum)
+    }
+
+    fn samples(&self, micro: u32) -> Range<u64> {
+        samples(self.config, self.seat, self.position, micro)
+    }
+
+    fn send(
+        &self,
+        link: &Link,
+        visit: &Visit,
+        micro_batch: u32,
+        direction: Direction,
+        slots: &[Option<Tensor>],
+    ) -> Result<()> {
+        let (node, label) = (
+            self.blueprint.layers[visit.layer].uses[0],
+            Label { step: self.step, micro_batch, direction },
+        );
+        let send =
+            || self.probes.wait(Wait::Send, Phase::Idle, Some(node), || link.send(label, slots));
+        let bytes =
+            self.probes.fire(node, Hook::Send, send)?.context("a boundary has no send hook")?;
+        self.probes.moved(Some(node), bytes);
+        Ok(())
+    }
+
+    fn receive(
+        &self,
+        link: &Link,
+        visit: &Visit,
+        micro_batch: u32,
+        direction: Direction,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let (node, label) = (
+            self.blueprint.layers[visit.layer].uses[0],
+            Label { step: self.step, micro_batch, direction },
+        );
+        let receive =
+            || self.probes.wait(Wait::Receive, Phase::Idle, Some(node), || link.receive(label));
+        let (slots, bytes) = self
+            .probes
+            .fire(node, Hook::Receive, receive)?
+            .context("a boundary has no receive hook")?;
+        self.probes.moved(Some(node), bytes);
+        Ok(slots)
+    }
+}

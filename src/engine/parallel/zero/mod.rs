@@ -1,0 +1,224 @@
+//! A stage's weights, gradients and optimizer state, spread over its replicas.
+//!
+//! Stage 0 keeps everything everywhere. Stage 1 shards the optimizer state, stage 2 the gradients
+//! too, and stage 3 the weights too.
+
+mod gather;
+mod reduce;
+mod update;
+mod weight;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::rc::Rc;
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+pub use update::{StepNorms, moment_count};
+pub use weight::{OptimizerState, Weight};
+
+use super::comm::{Groups, Pending, Seat};
+use super::device::Hardware;
+use crate::engine::ffi::tensors::{element_bytes, storage_bytes};
+use crate::engine::nn::Weights;
+use crate::engine::partition::layer_schedule::Visit;
+use crate::engine::partition::{Blueprint, Unit};
+use crate::engine::probes::Probes;
+use crate::engine::probes::hooks::Kind as Hook;
+use crate::plan::shards::ShardPlan;
+use crate::protocol::Bytes;
+
+pub struct Zero {
+    pub plan: ShardPlan,
+    pub units: Vec<Unit>,
+    /// By parameter: those that this stage holds.
+    pub weights: BTreeMap<usize, Weight>,
+    /// 0 where there is one replica.
+    pub level: u8,
+    /// ZeRO-3's hooks are on, and weights are whole only while they are needed.
+    pub sharded: bool,
+    seat: Seat,
+    groups: Rc<Groups>,
+    probes: Probes,
+    /// By unit.
+    arriving: HashMap<usize, Pending>,
+    reducing: VecDeque<(usize, Pending)>,
+    /// By unit: the step's reduced gradients, flat.
+    reduced: HashMap<usize, Tensor>,
+    norms: update::Norms,
+}
+
+impl Weights for Zero {
+    fn resident(&self, parameter: usize) -> Option<&Tensor> {
+        self.weights.get(&parameter).filter(|weight| weight.resident).map(|weight| &weight.leaf)
+    }
+}
+
+impl Zero {
+    /// The masters are still to be filled, after which `start` must be called.
+    pub fn new(
+        blueprint: &Blueprint,
+        plan: ShardPlan,
+        level: u8,
+        seat: Seat,
+        hardware: &Hardware,
+        groups: Rc<Groups>,
+        probes: Probes,
+    ) -> Result<Self> {
+        let units = blueprint.units(&plan, seat.stage);
+        let weight = |&id: &usize| {
+            let shape = &blueprint.tree.parameters[id].shape;
+            Ok((id, Weight::new(shape, id, &plan, (seat.replica, seat.replicas), hardware)?))
+        };
+        Ok(Self {
+            weights: units
+                .iter()
+                .flat_map(|unit| &unit.parameters)
+                .map(weight)
+                .collect::<Result<_>>()?,
+            plan,
+            units,
+            level: if seat.replicas > 1 { level } else { 0 },
+            sharded: true,
+            seat,
+            groups,
+            probes,
+            arriving: HashMap::new(),
+            reducing: VecDeque::new(),
+            reduced: HashMap::new(),
+            norms: update::Norms::default(),
+        })
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        if self.level < 3 {
+            self.unshard()?;
+        }
+        self.set_hooks();
+        Ok(())
+    }
+
+    /// Gathers every weight for good, and takes the gather and release hooks off.
+    pub fn unshard(&mut self) -> Result<()> {
+        self.sharded = false;
+        for unit in 0..self.units.len() {
+            self.start_gather(unit)?;
+            self.finish_gather(unit)?;
+            self.for_each_weight(unit, Weight::fold_master_in);
+        }
+        self.set_hooks();
+        Ok(())
+    }
+
+    pub fn reshard(&mut self) -> Result<()> {
+        for weight in self.weights.values_mut() {
+            weight.split_master_off();
+            weight.set_resident(false)?;
+        }
+        self.sharded = true;
+        self.set_hooks();
+        Ok(())
+    }
+
+    /// The most that `unshard` would add to this rank's memory: the whole weights, and one unit
+    /// on its way.
+    pub fn unsharding_bytes(&self) -> u64 {
+        let unit = |unit: &Unit| {
+            unit.parameters.iter().map(|id| element_bytes(&self.weights[id].padded)).sum::<u64>()
+        };
+        self.units.iter().map(unit).sum::<u64>() + self.units.iter().map(unit).max().unwrap_or(0)
+    }
+
+    /// A frozen parameter keeps its optimizer state, so that unfreezing it continues where it was.
+    pub fn replace_plan(&mut self, plan: ShardPlan) {
+        self.drop_gradients();
+        for (&id, weight) in &mut self.weights {
+            weight.leaf = weight.leaf.set_requires_grad(plan.entries[id].trainable);
+        }
+        self.plan = plan;
+        self.set_hooks();
+    }
+
+    fn set_hooks(&self) {
+        let hooks = &mut self.probes.recorder().hooks;
+        let mut reduces = BTreeMap::new();
+        for unit in &self.units {
+            let trains = unit.parameters.iter().any(|&id| self.plan.entries[id].trainable);
+            for (place, &(_, node)) in unit.users.iter().enumerate() {
+                hooks.set(node, Hook::Gather, self.sharded);
+                hooks.set(node, Hook::Release, self.sharded);
+                *reduces.entry(node).or_default() |= place == 0 && trains && self.seat.replicas > 1;
+            }
+        }
+        reduces.into_iter().for_each(|(node, reduces)| hooks.set(node, Hook::Reduce, reduces));
+    }
+
+    pub fn before(&mut self, visit: &Visit) -> Result<()> {
+        if !self.sharded {
+            return Ok(());
+        }
+        let probes = self.probes.clone();
+        for need in visit.needs.iter().chain(&visit.prefetch) {
+            self.request(*need)?;
+        }
+        for need in &visit.needs {
+            probes.fire(need.node, Hook::Gather, || self.receive(need.unit, Some(need.node)))?;
+        }
+        Ok(())
+    }
+
+    pub fn after(&mut self, visit: &Visit) -> Result<()> {
+        let probes = self.probes.clone();
+        for need in &visit.release {
+            probes.fire(need.node, Hook::Release, || self.release(need.unit))?;
+        }
+        for need in &visit.reduce {
+            probes.fire(need.node, Hook::Reduce, || self.start_reduce(need.unit))?;
+        }
+        Ok(())
+    }
+
+    /// Whether a layer's output is a view of a weight that is about to be freed.
+    pub fn would_free(&self, visit: &Visit, output: &Tensor) -> bool {
+        let ids = || visit.needs.iter().flat_map(|need| &self.units[need.unit].parameters);
+        self.sharded && ids().any(|id| self.weights[id].backs(output))
+    }
+
+    pub fn held_bytes(&self) -> Bytes {
+        let (mut params, mut optimizer) = (0, 0);
+        let mut grads: u64 = self.reduced.values().map(storage_bytes).sum();
+        for weight in self.weights.values() {
+            let master = if weight.master_is_view { 0 } else { storage_bytes(&weight.master) };
+            let beside_bf16 = weight.resident
+                && weight.padded.kind() != Kind::Float
+                && weight.leaf.requires_grad();
+            *(if beside_bf16 { &mut optimizer } else { &mut params }) += master;
+            params += storage_bytes(&weight.padded);
+            optimizer += weight
+                .state
+                .iter()
+                .flat_map(|state| &state.moments)
+                .map(storage_bytes)
+                .sum::<u64>();
+            if self.seat.replicas == 1 {
+                grads += weight.gradient.as_ref().map_or(0, storage_bytes);
+            }
+        }
+        Bytes {
+            params: Some(params),
+            grads: Some(grads),
+            optimizer: Some(optimizer),
+            ..Bytes::default()
+        }
+    }
+
+    fn for_each_weight(&mut self, unit: usize, mut act: impl FnMut(&mut Weight)) {
+        for id in &self.units[unit].parameters {
+            act(self.weights.get_mut(id).expect("a unit's parameters are held"));
+        }
+    }
+
+    /// The module that a unit's traffic is booked to.
+    fn anchor(&self, unit: usize) -> Option<usize> {
+        self.units[unit].users.first().map(|user| user.1)
+    }
+}

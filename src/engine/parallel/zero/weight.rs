@@ -1,0 +1,114 @@
+//! One parameter on one rank.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+
+use crate::engine::ffi::tensors::{set_resident, storage_bytes};
+use crate::engine::parallel::device::Hardware;
+use crate::plan::shards::{ShardPlan, padded_piece, piece};
+
+pub struct Weight {
+    /// What modules see, in the run's precision.
+    pub leaf: Tensor,
+    /// The leaf's storage, flat and padded to whole pieces. Autograd does not see writes to it.
+    pub padded: Tensor,
+    pub resident: bool,
+    /// The elements that this rank updates.
+    pub owned: Range<u64>,
+    /// The part of `owned` that this rank counts and saves, so that replicas do not repeat it.
+    pub share: Range<u64>,
+    /// `owned` in fp32. It is a view of `padded` where that is fp32 and stays resident.
+    pub master: Tensor,
+    pub master_is_view: bool,
+    /// The whole fp32 gradient of this rank's micro-batches since the last reduce.
+    pub unreduced: Option<Tensor>,
+    /// Of `owned`, once the step's passes are over.
+    pub gradient: Option<Tensor>,
+    /// Backward reached it on this rank in this step.
+    pub touched: bool,
+    /// Made at its first update.
+    pub state: Option<OptimizerState>,
+}
+
+pub struct OptimizerState {
+    /// Of `owned`: Adam's two, SGD's momentum, or none.
+    pub moments: Vec<Tensor>,
+    /// A scalar.
+    pub updates: Tensor,
+}
+
+impl Weight {
+    /// With no values yet, and not resident.
+    pub fn new(
+        shape: &[i64],
+        id: usize,
+        plan: &ShardPlan,
+        (replica, replicas): (u32, u32),
+        hardware: &Hardware,
+    ) -> Result<Self> {
+        let elements = plan.entries[id].elements;
+        let length = padded_piece(elements, plan.parts) * u64::from(plan.parts);
+        let padded = Tensor::f_empty([length as i64], (hardware.kind, hardware.device))?;
+        let leaf = padded.narrow(0, 0, elements as i64).view(shape).data();
+        set_resident(&padded, false)?;
+        let owned = plan.owned(id, replica);
+        Ok(Self {
+            leaf: leaf.set_requires_grad(plan.entries[id].trainable),
+            padded,
+            resident: false,
+            master: Tensor::f_empty(
+                [(owned.end - owned.start) as i64],
+                (Kind::Float, hardware.device),
+            )?,
+            master_is_view: false,
+            owned,
+            share: piece(elements, replicas, replica),
+            unreduced: None,
+            gradient: None,
+            touched: false,
+            state: None,
+        })
+    }
+
+    pub fn set_resident(&mut self, resident: bool) -> Result<()> {
+        if self.resident != resident {
+            set_resident(&self.padded, resident)?;
+            self.resident = resident;
+        }
+        Ok(())
+    }
+
+    /// Saves the master's memory, while the whole weight is there to stay.
+    pub fn fold_master_in(&mut self) {
+        if self.padded.kind() == Kind::Float {
+            (self.master, self.master_is_view) = (part(&self.padded, &self.owned, 0), true);
+        }
+    }
+
+    /// Must come before the whole weight is freed.
+    pub fn split_master_off(&mut self) {
+        if self.master_is_view {
+            (self.master, self.master_is_view) = (self.master.copy(), false);
+        }
+    }
+
+    /// This rank's share of a tensor that covers `owned`.
+    pub fn share_of(&self, tensor: &Tensor) -> Tensor {
+        part(tensor, &self.share, self.owned.start)
+    }
+
+    /// Whether a tensor is a view of the whole weight.
+    pub fn backs(&self, tensor: &Tensor) -> bool {
+        let start = || self.padded.data_ptr() as u64;
+        self.resident
+            && (start()..start() + storage_bytes(&self.padded))
+                .contains(&(tensor.data_ptr() as u64))
+    }
+}
+
+/// A range of a flat tensor whose first element has the index `first`.
+pub fn part(flat: &Tensor, range: &Range<u64>, first: u64) -> Tensor {
+    flat.narrow(0, (range.start - first) as i64, (range.end - range.start) as i64)
+}

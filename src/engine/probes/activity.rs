@@ -1,0 +1,68 @@
+//! Where the training thread is and what it waits for, in a form that the heartbeat's thread can read.
+
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::protocol;
+
+/// What a rank waits for.
+#[derive(Clone, Copy)]
+pub enum Wait {
+    Gather = 1,
+    Reduce,
+    Receive,
+    Send,
+    StepEnd,
+    /// NCCL holds up the GPU and not the host, which then waits for the GPU as a whole.
+    Gpu,
+}
+
+/// Where the training thread is, for the heartbeat to read. 0 is none, in each field.
+#[derive(Default)]
+pub struct Activity {
+    step: AtomicU64,
+    module: AtomicU64,
+    waiting: AtomicU64,
+    paths: OnceLock<Vec<String>>,
+}
+
+impl Activity {
+    pub fn name_modules(&self, paths: Vec<String>) {
+        self.paths.get_or_init(|| paths);
+    }
+
+    pub fn set_step(&self, step: u64) {
+        self.step.store(step, Relaxed);
+    }
+
+    pub fn set_module(&self, node: Option<usize>) {
+        self.module.store(node.map_or(0, |node| node as u64 + 1), Relaxed);
+    }
+
+    pub fn module(&self) -> Option<usize> {
+        (self.module.load(Relaxed) as usize).checked_sub(1)
+    }
+
+    pub fn set_waiting(&self, wait: Option<Wait>) {
+        self.waiting.store(wait.map_or(0, |wait| wait as u64), Relaxed);
+    }
+
+    pub fn read(&self) -> protocol::Activity {
+        let waits = [
+            "gather",
+            "reduce",
+            "receive",
+            "send",
+            "the step's final all-reduce",
+            "the GPU's queue",
+        ];
+        protocol::Activity {
+            step: self.step.load(Relaxed),
+            module: self.module().and_then(|node| self.paths.get()?.get(node).cloned()),
+            waiting: (self.waiting.load(Relaxed) as usize)
+                .checked_sub(1)
+                .map(|wait| waits[wait].into()),
+        }
+    }
+}

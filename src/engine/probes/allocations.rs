@@ -1,0 +1,96 @@
+//! The `memory` hook: which module made each block that a forward pass allocates.
+
+use std::collections::HashMap;
+
+use super::segments::Place;
+use crate::engine::ffi::memory::Journal;
+use crate::engine::nn::Tree;
+use crate::protocol::{Memory, Pass};
+
+/// The bytes of the pass's own blocks while one module had the turn.
+struct Stretch {
+    module: Option<usize>,
+    start: u64,
+    most: u64,
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    wanted: bool,
+    journal: Option<Journal>,
+    entries: Vec<(usize, i64)>,
+    /// By address: the size and the maker.
+    blocks: HashMap<usize, (u64, Option<usize>)>,
+    level: u64,
+    stretches: Vec<Stretch>,
+    /// What the step's largest micro-batch so far held in all.
+    largest: Option<u64>,
+    /// By node, of that micro-batch.
+    pub figures: Vec<Memory>,
+}
+
+impl Ledger {
+    pub fn begin_step(&mut self, wanted: bool) {
+        (self.wanted, self.largest) = (wanted, None);
+    }
+
+    pub fn open(&mut self) {
+        self.journal = self.wanted.then(Journal::open).flatten();
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    /// Books what has happened since the last call to this place.
+    pub fn absorb(&mut self, place: Place) {
+        let Some(journal) = &mut self.journal else { return };
+        journal.drain_into(&mut self.entries);
+        let forward = place.pass() == Some(Pass::Forward);
+        let mut stretch = Stretch { module: place.module, start: self.level, most: self.level };
+        for (address, size) in self.entries.drain(..) {
+            if size < 0 {
+                self.level -= self.blocks.remove(&address).map_or(0, |block| block.0);
+            } else if forward {
+                self.blocks.insert(address, (size as u64, place.module));
+                self.level += size as u64;
+                stretch.most = stretch.most.max(self.level);
+            }
+        }
+        if forward {
+            self.stretches.push(stretch);
+        }
+    }
+
+    pub fn close(&mut self, place: Place, tree: &Tree) {
+        self.absorb(place);
+        self.journal = None;
+        if self.largest < Some(self.level) {
+            self.largest = Some(self.level);
+            self.figures = self.fold(tree);
+        }
+        self.blocks.clear();
+        self.stretches.clear();
+        self.level = 0;
+    }
+
+    fn fold(&self, tree: &Tree) -> Vec<Memory> {
+        let mut figures = vec![Memory { activations: 0, peak: Some(0) }; tree.nodes.len()];
+        let lineage =
+            |module: Option<usize>| module.into_iter().flat_map(|node| tree.lineage(node));
+        for &(size, maker) in self.blocks.values() {
+            lineage(maker).for_each(|node| figures[node].activations += size);
+        }
+        // For each node, the stretch that would continue its call and the level at that call's entry.
+        let mut calls = vec![(usize::MAX, 0); tree.nodes.len()];
+        for (index, stretch) in self.stretches.iter().enumerate() {
+            for node in lineage(stretch.module) {
+                let entry = if calls[node].0 == index { calls[node].1 } else { stretch.start };
+                calls[node] = (index + 1, entry);
+                figures[node].peak =
+                    figures[node].peak.max(Some(stretch.most.saturating_sub(entry)));
+            }
+        }
+        figures
+    }
+}

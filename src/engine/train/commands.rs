@@ -1,0 +1,243 @@
+//! Commands, applied between steps and at the same step on every rank.
+//!
+//! All ranks get the same orders in the same sequence, but not at the same time. So each step
+//! ends by agreeing on how many rank 0 has seen, and every rank takes exactly that many.
+
+use anyhow::Result;
+
+use super::Trainer;
+use crate::engine::checkpoint::export::Target;
+use crate::engine::ffi::memory;
+use crate::engine::probes::hooks::Kind;
+use crate::error::Failure;
+use crate::protocol::{Answer, Command, Event, Order, Outcome, State};
+use crate::units;
+
+#[derive(Default)]
+pub struct Orders {
+    pub handled: u64,
+    /// How many must be handled before the next step.
+    pub due: u64,
+    pub paused: bool,
+    pub stopping: bool,
+    /// A `step` that is answered after the next step.
+    stepping: Option<u64>,
+    /// Each `trace` under way, with the steps that it still wants.
+    traces: Vec<(u64, u32)>,
+}
+
+impl Orders {
+    pub fn any_due(&self) -> bool {
+        self.handled < self.due || self.stepping.is_some()
+    }
+
+    pub fn is_tracing(&self) -> bool {
+        !self.traces.is_empty()
+    }
+}
+
+impl Trainer<'_> {
+    /// Returns when the next step may begin.
+    pub(super) fn obey(&mut self) -> Result<()> {
+        self.orders.traces.iter_mut().for_each(|trace| trace.1 -= 1);
+        let finished: Vec<_> = self.orders.traces.extract_if(.., |trace| trace.1 == 0).collect();
+        if !finished.is_empty() || self.orders.any_due() || self.orders.paused {
+            self.catch_up()?;
+        }
+        for (id, _) in finished {
+            self.reply(id, Ok(Answer::new("traced")));
+        }
+        if !self.orders.any_due() && !self.orders.paused {
+            return Ok(());
+        }
+        let stepped = self.orders.stepping.take();
+        self.announce(self.state());
+        if let Some(id) = stepped {
+            self.reply(id, Ok(Answer::new(format!("took step {}", self.counters.step))));
+        }
+        while (self.orders.any_due() || self.orders.paused)
+            && self.orders.stepping.is_none()
+            && !self.orders.stopping
+        {
+            let Order { id, command } = self.reporter.orders.recv()?;
+            self.orders.handled += 1;
+            let outcome = self.apply(id, command)?;
+            self.announce(self.state());
+            outcome.into_iter().for_each(|outcome| self.reply(id, outcome));
+        }
+        self.probes.recorder().restart_clock();
+        Ok(())
+    }
+
+    /// At the end of the run: the last step serves whoever was waiting for one.
+    pub(super) fn answer_the_waiting(&mut self) {
+        let traces = std::mem::take(&mut self.orders.traces).into_iter().map(|trace| trace.0);
+        for id in self.orders.stepping.take().into_iter().chain(traces) {
+            self.reply(
+                id,
+                Ok(Answer::new(format!("the run ended at step {}", self.counters.step))),
+            );
+        }
+    }
+
+    pub(super) fn pause(&mut self) {
+        self.orders.paused = true;
+        for (id, _) in std::mem::take(&mut self.orders.traces) {
+            let problem = "the run was paused during the trace; `resume`, then trace again";
+            self.reply(id, Err(Failure::run(problem)));
+        }
+    }
+
+    fn state(&self) -> State {
+        if self.orders.paused && self.orders.stepping.is_none() {
+            State::Paused
+        } else {
+            State::Training
+        }
+    }
+
+    fn reply(&self, id: u64, outcome: Outcome) {
+        self.reporter.send(Event::Reply { id, outcome });
+    }
+
+    /// `None` if the answer comes later. The outer error ends the run.
+    fn apply(&mut self, id: u64, command: Command) -> Result<Option<Outcome>> {
+        let step = self.counters.step;
+        let said = |text: String| Ok(Answer::new(text));
+        Ok(Some(match command {
+            Command::Attach { kind, pattern } => self.attach(&kind, &pattern, true)?,
+            Command::Detach { kind, pattern } => self.attach(&kind, &pattern, false)?,
+            Command::Pause => {
+                self.pause();
+                said(format!("paused after step {step}"))
+            }
+            Command::Step => {
+                self.pause();
+                self.orders.stepping = Some(id);
+                self.sampling.plan_next(true, false);
+                return Ok(None);
+            }
+            Command::Resume => {
+                self.orders.paused = false;
+                said(format!("training from step {}", step + 1))
+            }
+            Command::Unshard => self.unshard(self.sampling.working_bytes)?,
+            Command::Reshard => self.reshard()?,
+            Command::Generate(request) => self.generate(&request)?,
+            Command::Freeze { pattern } => self.set_trainable(&pattern, false)?,
+            Command::Unfreeze { pattern } => self.set_trainable(&pattern, true)?,
+            Command::Checkpoint => self.save_by_request()?,
+            Command::Export { dir, overwrite } => {
+                self.export(&Target { dir: &dir, overwrite, own_run: None })?.map(Answer::new)
+            }
+            Command::Trace { .. } if self.orders.paused => {
+                Err(Failure::run("a paused run has no steps to trace; `resume` it first"))
+            }
+            Command::Trace { steps } => {
+                self.orders.traces.push((id, steps.max(1)));
+                return Ok(None);
+            }
+            Command::Stop => {
+                (self.orders.stopping, self.orders.paused) = (true, false);
+                said(format!("stopping after step {step}"))
+            }
+        }))
+    }
+
+    fn attach(&mut self, kind: &str, pattern: &str, attached: bool) -> Result<Outcome> {
+        let kinds = if kind == "all" {
+            Ok(Kind::USER.to_vec())
+        } else {
+            Kind::for_user(kind).map(|kind| vec![kind])
+        };
+        let (kinds, nodes) = match kinds
+            .and_then(|kinds| Ok((kinds, self.blueprint.tree.select_modules(pattern)?)))
+        {
+            Ok(found) => found,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        kinds.into_iter().for_each(|kind| self.set_user_hooks(kind, &nodes, attached));
+        self.hooks_changed()?;
+        let modules = if let [only] = nodes[..] {
+            self.name(only)
+        } else {
+            format!("{} modules", nodes.len())
+        };
+        Ok(Ok(Answer::new(if attached {
+            format!("attached {kind} to {modules}")
+        } else {
+            format!("detached {kind} from {modules}")
+        })))
+    }
+
+    fn name(&self, node: usize) -> String {
+        if node == 0 { "the root".into() } else { self.blueprint.path(node).into() }
+    }
+
+    /// A rank holds the hooks of the modules that it runs.
+    pub(super) fn set_user_hooks(&self, kind: Kind, nodes: &[usize], attached: bool) {
+        for &node in nodes
+            .iter()
+            .filter(|&&node| self.blueprint.node_stages[node].contains(&self.seat.stage))
+        {
+            self.probes.recorder().hooks.set(node, kind, attached);
+        }
+    }
+
+    fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<Outcome> {
+        let ids = match self.blueprint.tree.select_parameters(pattern) {
+            Ok(ids) => ids,
+            Err(failure) => return Ok(Err(failure)),
+        };
+        let plan = self.zero.plan.with_trainable(&ids, trainable);
+        let (before, after) = (self.zero.plan.trainable_elements(), plan.trainable_elements());
+        if after == 0 {
+            return Ok(Err(Failure::usage(format!(
+                "`{pattern}` would freeze every parameter; leave one to train, or `pause` the run"
+            ))));
+        }
+        self.zero.replace_plan(plan);
+        self.follow_plan()?;
+        self.hooks_changed()?;
+        let (verb, changed) =
+            (if trainable { "unfroze" } else { "froze" }, units::count(before.abs_diff(after)));
+        Ok(Ok(Answer::new(format!(
+            "{verb} {changed} parameters; {} are trainable",
+            units::count(after)
+        ))))
+    }
+
+    /// `spare` is what must still be free afterwards.
+    pub(super) fn unshard(&mut self, spare: u64) -> Result<Outcome> {
+        if self.zero.sharded {
+            memory::release_unused();
+            let needs =
+                self.groups.world.exchange((self.zero.unsharding_bytes() + spare) as f64)?;
+            let rooms =
+                self.groups.world.exchange(self.hardware.room()?.unwrap_or(u64::MAX) as f64)?;
+            if let Some(rank) = (0..needs.len()).find(|&rank| needs[rank] > rooms[rank]) {
+                return Ok(Err(Failure::run(format!(
+                    "rank {rank} would need {} to work with its whole weights and has {} free, so nothing \
+                     was changed; `generate --sharded` works without them",
+                    units::bytes(needs[rank] as u64),
+                    units::bytes(rooms[rank] as u64)
+                ))));
+            }
+            self.zero.unshard()?;
+            self.hooks_changed()?;
+        }
+        Ok(Ok(Answer::new("the weights are whole, and ZeRO-3's gather and release hooks are off")))
+    }
+
+    pub(super) fn reshard(&mut self) -> Result<Outcome> {
+        if self.zero.level < 3 {
+            return Ok(Err(Failure::run(
+                "this run does not shard its weights; that takes parallel.zero = 3 and 2 or more replicas",
+            )));
+        }
+        self.zero.reshard()?;
+        memory::release_unused();
+        self.hooks_changed()?;
+        Ok(Ok(Answer::new("the weights are sharded, and ZeRO-3's hooks are on")))
+    }
+}

@@ -1,0 +1,31 @@
+//! What a supervisor hands to each rank process.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::checkpoint::identity::ModelIdentity;
+use crate::engine::data::Inputs;
+use crate::engine::job::{Job, LocalRank, Rendezvous};
+
+/// A process that finds this variable set is a rank; it names a file that holds a `Launch`.
+pub const LAUNCH_VARIABLE: &str = "DSTOP_LAUNCH";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    /// Where the rank sends its events and reads its orders.
+    pub socket: PathBuf,
+    pub rank: u32,
+    pub local: LocalRank,
+    pub rendezvous: Rendezvous,
+    pub job: Job,
+    pub prepared: Prepared,
+}
+
+/// What `prepare` found; the supervisor passes it on unread.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Prepared {
+    pub(super) inputs: Option<Inputs>,
+    pub(super) checkpoint: Option<PathBuf>,
+    pub(super) identity: ModelIdentity,
+}

@@ -1,0 +1,136 @@
+//! A rank's training loop. Every rank takes the same turns: a step, then the same commands.
+
+mod commands;
+mod generate;
+mod gradient_checks;
+mod launch_spec;
+mod prepare;
+mod rank;
+mod report;
+mod reporter;
+mod saving;
+mod start;
+mod step;
+
+use std::rc::Rc;
+
+use anyhow::Result;
+pub use launch_spec::{LAUNCH_VARIABLE, Launch, Prepared};
+pub use prepare::{prepare, use_custom_model};
+pub use rank::run_rank;
+
+use self::reporter::Reporter;
+use super::checkpoint::export::Target;
+use super::checkpoint::manifest::Counters;
+use super::data::Codec;
+use super::data::loader::Loader;
+use super::ffi::panics::caught;
+use super::parallel::comm::{Groups, Seat};
+use super::parallel::device::Hardware;
+use super::parallel::executor::PassFailure;
+use super::parallel::zero::Zero;
+use super::partition::Blueprint;
+use super::partition::layer_schedule::Itinerary;
+use super::probes::Probes;
+use crate::config::Config;
+use crate::protocol::{Event, State};
+
+pub struct Trainer<'a> {
+    launch: &'a Launch,
+    config: &'a Config,
+    reporter: &'a Reporter,
+    seat: Seat,
+    hardware: Hardware,
+    blueprint: Rc<Blueprint>,
+    groups: Rc<Groups>,
+    probes: Probes,
+    zero: Zero,
+    loader: Loader,
+    /// Loaded for the first `generate`.
+    codec: Option<Codec>,
+    /// These two follow the shard plan.
+    itinerary: Itinerary,
+    first_backward_layer: usize,
+    counters: Counters,
+    resumed_from: Option<u64>,
+    saving: saving::Saving,
+    /// The weights and the counters are out of step, so a save now would be wrong.
+    updating: bool,
+    /// Some rank has failed with the weights intact, and all ranks know it.
+    aborted: bool,
+    /// This rank's reason for that.
+    failure: Option<PassFailure>,
+    sampling: report::Sampling,
+    orders: commands::Orders,
+    vigil: gradient_checks::Vigil,
+}
+
+impl Trainer<'_> {
+    pub fn run(mut self) -> Result<()> {
+        let outcome = match caught(|| self.train()) {
+            // With no other rank to wait for, a save is possible after any error.
+            Err(error) if self.groups.world.size == 1 && !self.updating => {
+                self.abort(error);
+                caught(|| self.finish())
+            }
+            trained => trained.and_then(|()| caught(|| self.finish())),
+        };
+        let Some(PassFailure { error, node }) = self.failure.take() else { return outcome };
+        // The supervisor places the failure by the rank's last state and module.
+        self.announce(State::Training);
+        self.reporter.activity.set_module(node);
+        Err(error)
+    }
+
+    fn train(&mut self) -> Result<()> {
+        self.announce(State::Training);
+        self.probes.recorder().restart_clock();
+        while self.counters.step < self.config.train.steps && !self.orders.stopping {
+            self.step()?;
+            if self.aborted || self.counters.step == self.config.train.steps {
+                break;
+            }
+            self.save_if_due()?;
+            self.obey()?;
+        }
+        Ok(())
+    }
+
+    /// Ends training. Every rank must call it at the same step.
+    fn abort(&mut self, error: anyhow::Error) {
+        self.failure.get_or_insert(PassFailure { error, node: self.reporter.activity.module() });
+        self.aborted = true;
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.catch_up()?;
+        self.flush_steps(None);
+        self.answer_the_waiting();
+        let job = &self.launch.job;
+        let mut outcomes = vec![self.save_at_end()?];
+        if let Some(dir) = job.export.as_ref().filter(|_| !self.aborted) {
+            let id = self.saving.run_id.clone();
+            let target = Target { dir, overwrite: job.overwrite, own_run: Some(&id) };
+            outcomes.push(self.export(&target)?.map(|line| self.tell(Event::Log(line))));
+        }
+        // Two barriers: a rank that exits can fail only its peers' second one, so that error is
+        // ignored.
+        self.groups.world.sum(&[0.0])?;
+        let _ = self.groups.world.sum(&[0.0]);
+        let problems: Vec<_> =
+            outcomes.into_iter().filter_map(Result::err).map(|it| it.message).collect();
+        if !problems.is_empty() && self.aborted {
+            // The run's error is the failure that ended it, so this one goes to the log.
+            self.tell(Event::Log(problems.join("\n")));
+        }
+        anyhow::ensure!(problems.is_empty() || self.aborted, problems.join("\n"));
+        Ok(())
+    }
+
+    /// Sends what all ranks know, once.
+    fn tell(&self, event: Event) {
+        if self.seat.rank() == 0 {
+            self.reporter.send(event);
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Everything that can be refused before a rank starts.
+
+use std::sync::OnceLock;
+
+use super::Prepared;
+use crate::config::Config;
+use crate::engine::checkpoint::identity::ModelIdentity;
+use crate::engine::checkpoint::load::Pretrained;
+use crate::engine::checkpoint::manifest::Manifest;
+use crate::engine::checkpoint::pieces::Pieces;
+use crate::engine::checkpoint::{export, folders};
+use crate::engine::data::{self, Inputs, OnEvent};
+use crate::engine::estimate;
+use crate::engine::job::Job;
+use crate::engine::models::{corpus_data, language_model};
+use crate::engine::nn::{Data, Model};
+use crate::engine::parallel::device;
+use crate::engine::partition::Blueprint;
+use crate::engine::probes::hooks::Kind;
+use crate::error::Failure;
+use crate::protocol::Event;
+
+type Factory = Box<dyn Fn() -> Model + Send + Sync>;
+
+static CUSTOM: OnceLock<Factory> = OnceLock::new();
+
+/// Makes this process train a program's own model, not the one that a config names.
+pub fn use_custom_model(factory: Factory) {
+    CUSTOM.get_or_init(|| factory);
+}
+
+/// Fetches the inputs and refuses whatever would fail later.
+pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
+    let config = &job.config;
+    device::gpus_for(config)?;
+    let checkpoint = folders::choose(job, |line| on_event(Event::Log(line)))?;
+    let manifest = checkpoint.as_deref().map(Manifest::read).transpose()?;
+    if let Some(dir) = &job.export {
+        let own_run = manifest.as_ref().and_then(Manifest::run_id);
+        let target = export::Target { dir, overwrite: job.overwrite, own_run };
+        target.check_not_source(config)?;
+        target.check()?;
+    }
+    let inputs = if CUSTOM.get().is_none() {
+        // Before the weights are downloaded.
+        let spec = data::describe(config)?.spec;
+        estimate::refuse_if_too_large(job, &estimate::lay_out(&spec, config)?, Some(&spec))?;
+        Some(data::prepare(config, on_event)?)
+    } else {
+        None
+    };
+    let model = inputs.as_ref().map(|inputs| &inputs.model);
+    let (blueprint, _) =
+        crate::engine::ffi::panics::caught(|| Ok(lay_out(config, inputs.as_ref())?))?;
+    blueprint.shard_plan(config)?;
+    if inputs.is_none() {
+        estimate::refuse_if_too_large(job, &blueprint, None)?;
+    }
+    first_hooks(config, &blueprint)?;
+    let tree = &blueprint.tree;
+    let weights = model.map(|model| &model.weights).filter(|files| !files.is_empty());
+    let fingerprint = weights.map(|files| Pretrained::open(files, tree)?.fingerprint());
+    let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint.transpose()?);
+    if let Some((dir, manifest)) = checkpoint.as_ref().zip(manifest) {
+        manifest.check(dir, config, tree, &identity)?;
+        Pieces::open(dir, &manifest)?;
+    }
+    Ok(Prepared { inputs, checkpoint, identity })
+}
+
+pub(super) fn lay_out(
+    config: &Config,
+    inputs: Option<&Inputs>,
+) -> Result<(Blueprint, Data), Failure> {
+    let model = match (CUSTOM.get(), inputs, &config.data) {
+        (Some(factory), ..) => factory(),
+        (None, Some(inputs), Some(data)) => language_model(
+            &inputs.model.spec,
+            data.seq_len,
+            corpus_data(inputs.corpus.clone(), data.seq_len),
+        ),
+        _ => {
+            return Err(Failure::usage(
+                "there is nothing to train; give the config a [model] and a [data] table",
+            ));
+        }
+    };
+    Blueprint::new(model, config)
+}
+
+/// The hooks that `profile.hooks` asks for, each kind with its nodes.
+pub(super) fn first_hooks(
+    config: &Config,
+    blueprint: &Blueprint,
+) -> Result<Vec<(Kind, Vec<usize>)>, Failure> {
+    let resolve = |hook: &String| {
+        let (kind, pattern) = hook.split_once(':').unwrap_or((hook, "**"));
+        Ok((Kind::for_user(kind)?, blueprint.tree.select_modules(pattern)?))
+    };
+    let hooks: Result<_, Failure> = config.profile.hooks.iter().map(resolve).collect();
+    hooks.map_err(|error| config.error("profile.hooks", error))
+}

@@ -1,0 +1,90 @@
+//! A rank's line to the supervisor. Threads of its own do the I/O, so training never waits for it.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+
+use crate::engine::ffi::exit_now;
+use crate::engine::probes::Activity;
+use crate::protocol::{Event, Order};
+
+const HEARTBEAT: Duration = Duration::from_millis(200);
+/// Beyond this many unsent events, samples are dropped. Nothing else ever is.
+const BACKLOG: usize = 64;
+
+pub struct Reporter {
+    events: Sender<Event>,
+    written: Receiver<()>,
+    pub orders: Receiver<Order>,
+    pub activity: Arc<Activity>,
+}
+
+impl Reporter {
+    /// From here on, the process ends if the supervisor goes away.
+    pub fn connect(socket: &Path) -> Result<Self> {
+        let stream = UnixStream::connect(socket).context("the supervisor cannot be reached")?;
+        let (events, unsent) = unbounded();
+        let (received, orders) = unbounded();
+        let (finished, written) = bounded::<()>(0);
+        let activity = Arc::<Activity>::default();
+        let (reading, watched) = (stream.try_clone()?, activity.clone());
+        std::thread::Builder::new().name("reporter".into()).spawn(move || {
+            if write_events(stream, &unsent, &watched).is_err() {
+                exit_now(1);
+            }
+            drop(finished);
+        })?;
+        std::thread::Builder::new().name("orders".into()).spawn(move || {
+            let lines = BufReader::new(reading).lines().map_while(Result::ok);
+            for order in lines.map_while(|line| serde_json::from_str(&line).ok()) {
+                let _ = received.send(order);
+            }
+            exit_now(1)
+        })?;
+        Ok(Self { events, written, orders, activity })
+    }
+
+    pub fn send(&self, event: Event) {
+        let _ = self.events.send(event);
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.events.len() > BACKLOG
+    }
+
+    /// Returns once every event has been written.
+    pub fn close(self) {
+        drop(self.events);
+        let _ = self.written.recv();
+    }
+}
+
+fn write_events(
+    mut stream: UnixStream,
+    unsent: &Receiver<Event>,
+    activity: &Activity,
+) -> Result<()> {
+    let mut line = Vec::new();
+    // The hello comes before any heartbeat.
+    let mut event = unsent.recv()?;
+    let mut next_beat = Instant::now() + HEARTBEAT;
+    loop {
+        line.clear();
+        serde_json::to_writer(&mut line, &event)?;
+        line.push(b'\n');
+        stream.write_all(&line)?;
+        event = match unsent.recv_deadline(next_beat) {
+            Ok(event) => event,
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            Err(RecvTimeoutError::Timeout) => {
+                next_beat = Instant::now() + HEARTBEAT;
+                Event::Activity(activity.read())
+            }
+        };
+    }
+}

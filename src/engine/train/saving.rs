@@ -1,0 +1,164 @@
+//! When a run saves a checkpoint or exports its weights.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::{Launch, Trainer};
+use crate::engine::checkpoint::export::{self, Target};
+use crate::engine::checkpoint::folders::{self, Destination};
+use crate::engine::checkpoint::manifest::{self, Counters, Manifest, SavedBy, SavedParameter};
+use crate::engine::checkpoint::{Companions, RankState, resume, save};
+use crate::engine::parallel::zero::moment_count;
+use crate::error::Failure;
+use crate::host::unix_ns;
+use crate::protocol::{Answer, Event, Finding, Outcome, State};
+
+const FAILED: &str = "checkpoint_failed";
+
+pub struct Saving {
+    /// Only rank 0's is written anywhere.
+    pub run_id: String,
+    /// The ranks have agreed that the last checkpoint is too old.
+    pub overdue: bool,
+    destination: Destination,
+    companions: Companions,
+    last: Option<Saved>,
+    last_attempt: Instant,
+}
+
+/// The checkpoint that the run last saved, or that it resumed from.
+pub struct Saved {
+    pub counters: Counters,
+    pub plan_digest: u64,
+}
+
+impl Saving {
+    pub fn new(
+        launch: &Launch,
+        run_id: Option<&str>,
+        last: Option<Saved>,
+    ) -> Result<Self, Failure> {
+        let inputs = launch.prepared.inputs.as_ref().filter(|_| launch.rank == 0);
+        let new_id = || format!("{:016x}", RandomState::new().hash_one(unix_ns()));
+        Ok(Self {
+            run_id: run_id.map_or_else(new_id, Into::into),
+            overdue: false,
+            destination: Destination::of(&launch.job),
+            companions: inputs.map(|it| Companions::of(&it.model)).transpose()?.unwrap_or_default(),
+            last,
+            last_attempt: Instant::now(),
+        })
+    }
+}
+
+impl Trainer<'_> {
+    /// Whether a failure now would lose training that the run is meant to keep.
+    pub(super) fn has_unsaved_updates(&self) -> bool {
+        let saved = self.saving.last.as_ref().map_or(0, |last| last.counters.updates);
+        self.config.train.save && self.counters.updates > saved
+    }
+
+    pub(super) fn last_save_is_old(&self) -> bool {
+        let (train, age) = (&self.config.train, self.saving.last_attempt.elapsed());
+        train.save && train.save_minutes > 0.0 && age.as_secs_f64() >= 60.0 * train.save_minutes
+    }
+
+    /// A full disk must not end a run that could be saved later.
+    pub(super) fn save_if_due(&mut self) -> Result<()> {
+        let step = self.counters.step;
+        let counted =
+            self.config.checkpoint_table().is_some_and(|it| step.is_multiple_of(it.every));
+        if !counted && !self.saving.overdue {
+            return Ok(());
+        }
+        if let Err(failure) = self.save(false)? {
+            self.tell(Event::Finding(Finding {
+                kind: FAILED.into(),
+                module: None,
+                rank: None,
+                message: format!(
+                    "Step {step} was not saved: {failure}. The earlier checkpoints are whole."
+                ),
+                remedy: Some("Make room, then ask for a `checkpoint`.".into()),
+            }));
+        }
+        self.announce(State::Training);
+        self.probes.recorder().restart_clock();
+        Ok(())
+    }
+
+    pub(super) fn save_at_end(&mut self) -> Result<Result<(), Failure>> {
+        let wanted = if self.aborted { self.has_unsaved_updates() } else { self.config.train.save };
+        if !wanted || self.is_saved() {
+            return Ok(Ok(()));
+        }
+        Ok(self.save(false)?.map(drop))
+    }
+
+    /// The `checkpoint` verb. What it saves is never pruned.
+    pub(super) fn save_by_request(&mut self) -> Result<Outcome> {
+        let folder = self.save(true)?;
+        Ok(folder.map(|folder| Answer::new(format!("saved {}", folder.display()))))
+    }
+
+    fn is_saved(&self) -> bool {
+        let now = (self.counters, self.zero.plan.digest());
+        self.saving.last.as_ref().is_some_and(|last| (last.counters, last.plan_digest) == now)
+    }
+
+    fn save(&mut self, pinned: bool) -> Result<Result<PathBuf, Failure>> {
+        self.catch_up()?;
+        self.announce(State::Saving);
+        let Saving { destination, companions, .. } = &self.saving;
+        let outcome = save(destination, self.manifest(), companions, pinned, self.rank_state())?;
+        self.saving.last_attempt = Instant::now();
+        if let Ok(folder) = &outcome {
+            let (counters, plan_digest) = (self.counters, self.zero.plan.digest());
+            self.saving.last = Some(Saved { counters, plan_digest });
+            self.tell(Event::Log(format!("saved {}", folder.display())));
+            self.tell(Event::Cleared { kind: FAILED.into() });
+        }
+        Ok(outcome)
+    }
+
+    /// Returns a line for the user.
+    pub(super) fn export(&self, target: &Target) -> Result<Result<String, Failure>> {
+        self.announce(State::Saving);
+        let Saving { companions, run_id, .. } = &self.saving;
+        let (step, dir) = (self.counters.step, target.dir.display());
+        let outcome = export::from_ranks(target, companions, run_id, self.rank_state())?;
+        Ok(outcome.map(|()| format!("exported the weights of step {step} to {dir}")))
+    }
+
+    fn rank_state(&self) -> RankState<'_> {
+        let (tree, world) = (&self.blueprint.tree, &self.groups.world);
+        RankState { tree, zero: &self.zero, seat: self.seat, world }
+    }
+
+    fn manifest(&self) -> Manifest {
+        let prepared = &self.launch.prepared;
+        let parameters = self.blueprint.tree.parameters.iter().zip(&self.zero.plan.entries);
+        let parameters = parameters.map(|(parameter, entry)| {
+            let (shape, trainable) = (parameter.shape.clone(), entry.trainable);
+            (parameter.name().into(), SavedParameter { shape, trainable })
+        });
+        Manifest {
+            format: manifest::FORMAT.into(),
+            counters: self.counters,
+            ranks: self.config.ranks(),
+            moments: moment_count(&self.config.optimizer),
+            run: Some(SavedBy {
+                id: self.saving.run_id.clone(),
+                config: folders::recorded_config(&self.launch.job),
+                saved_at_ns: unix_ns(),
+            }),
+            model: Some(prepared.identity.clone()),
+            settings: resume::settings(self.config, prepared.inputs.as_ref()),
+            checksums: Default::default(),
+            parameters: parameters.collect(),
+        }
+    }
+}

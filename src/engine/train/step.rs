@@ -1,0 +1,202 @@
+//! One training step.
+
+use anyhow::Result;
+
+use super::Trainer;
+use super::report::Unsettled;
+use crate::engine::parallel::executor::{self, Executor, Totals};
+use crate::engine::probes::Wait;
+use crate::engine::probes::hooks::Kind;
+use crate::engine::probes::readback::Readback;
+use crate::protocol::{Phase, Real, Step};
+
+/// What the ranks add up at the end of the passes: the step's only all-reduce over all of them.
+/// Every later decision follows from it, and so is the same everywhere.
+struct Tally {
+    loss: f64,
+    labels: f64,
+    squares: f64,
+    /// Those that rank 0 has received.
+    orders: u64,
+    sample_next: bool,
+    census_next: bool,
+    flops_changed: bool,
+    /// Some rank has hooks that run only in sampled steps.
+    looks_deep: bool,
+    /// The data or the model failed on some rank.
+    failed: bool,
+    /// The last checkpoint is too old, by rank 0's clock.
+    save_due: bool,
+    /// By parameter: it got a gradient.
+    touched: Vec<bool>,
+}
+
+impl Trainer<'_> {
+    pub(super) fn step(&mut self) -> Result<()> {
+        let (config, step) = (self.config, self.counters.step + 1);
+        self.reporter.activity.set_step(step);
+        let depth = self.sampling.depth(step == config.train.steps, self.orders.is_tracing());
+        self.probes.recorder().begin_step(depth)?;
+        let totals = self.run_passes(self.has_unsaved_updates())?;
+
+        self.probes.phase(Phase::Optimizer, None);
+        let tally = self.tally(&totals, depth.sampled)?;
+        if tally.failed {
+            self.probes.recorder().end_step();
+            self.aborted = true;
+            return Ok(());
+        }
+        self.saving.overdue = tally.save_due;
+        // The number of labels is known only now, so backward has used a stand-in.
+        let scale = 1.0 / (self.loss_scale() * tally.labels);
+        let (loss, norm) = (tally.loss / tally.labels, tally.squares.sqrt() * scale);
+        let skipped = !(loss.is_finite() && norm.is_finite());
+        let lr = config.optimizer.lr_at(self.counters.updates, config.train.steps);
+        let clip = if config.train.clip > 0.0 {
+            (config.train.clip / (norm + 1e-6)).min(1.0)
+        } else {
+            1.0
+        };
+        let updated: Vec<_> = tally.touched.iter().map(|&touched| touched && !skipped).collect();
+        let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
+        self.updating = true;
+        self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
+
+        // A command may pause the run, so the screen must first be brought up to date. If hooks
+        // sat this step out, the report and the command both wait for the next.
+        let wanted = tally.flops_changed || tally.orders > self.orders.handled;
+        let reported = depth.sampled || (wanted && !tally.looks_deep);
+        let sample = reported.then(|| {
+            self.orders.due = tally.orders;
+            let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
+            self.begin_sample(depth, totals.activations, gradient_scale)
+        });
+        let recorded = self.probes.recorder().end_step();
+        let figures = Step {
+            step,
+            loss: Some(Real(loss)),
+            grad_norm: Some(Real(norm)),
+            lr: Some(Real(lr)),
+            skipped,
+            samples: Some(config.train.global_batch.into()),
+            tokens: config.data.is_some().then_some(tally.labels as u64),
+            ..Step::default()
+        };
+        self.report(Unsettled { step: figures, recorded, sample })?;
+        self.sampling.plan_next(tally.sample_next || (wanted && !reported), tally.census_next);
+        // A skipped step has changed no weight, so they are intact during its replay.
+        self.updating = !skipped;
+        self.keep_vigil(step, skipped, tally.labels, &tally.touched)?;
+
+        self.counters.step = step;
+        self.counters.updates += u64::from(!skipped);
+        self.counters.samples += u64::from(config.train.global_batch);
+        self.updating = false;
+        Ok(())
+    }
+
+    /// One over the number of labels, if every sample has all of its own.
+    fn loss_scale(&self) -> f64 {
+        let per_sample = self.config.data.as_ref().map_or(1, |data| data.seq_len);
+        (f64::from(self.config.train.global_batch) * f64::from(per_sample)).recip()
+    }
+
+    /// With `recover`, a failure of the data or the model is kept for the end of the step.
+    pub(super) fn run_passes(&mut self, recover: bool) -> Result<Totals> {
+        let executor = Executor {
+            loss_scale: self.loss_scale(),
+            blueprint: &self.blueprint,
+            config: self.config,
+            seat: self.seat,
+            groups: &self.groups,
+            zero: &mut self.zero,
+            loader: &mut self.loader,
+            probes: &self.probes,
+            step: self.counters.step + 1,
+            position: self.counters.samples,
+            first_backward_layer: self.first_backward_layer,
+            failure: recover.then_some(&mut self.failure),
+            skipping: false,
+        };
+        executor.run(&self.itinerary)
+    }
+
+    /// Reads the next step's first micro-batch while the GPU is still busy with this step. The
+    /// later ones need no help, since the host then runs ahead of the GPU.
+    fn prefetch(&mut self) {
+        let (config, seat) = (self.config, self.seat);
+        let reads_data = seat.stage == 0 || seat.stage + 1 == seat.stages;
+        if self.hardware.gpu().is_some()
+            && reads_data
+            && self.counters.step + 1 < config.train.steps
+        {
+            let position = self.counters.samples + u64::from(config.train.global_batch);
+            self.probes.phase(Phase::Data, None);
+            self.loader.prefetch(executor::samples(config, seat, position, 0));
+            self.probes.phase(Phase::Optimizer, None);
+        }
+    }
+
+    /// The heartbeat reports this wait, which reading a tensor would hide.
+    pub(super) fn wait_for_gpu(&self) -> Result<()> {
+        let Some(gpu) = self.hardware.gpu() else { return Ok(()) };
+        self.reporter.activity.set_waiting((self.groups.world.size > 1).then_some(Wait::Gpu));
+        gpu.finish()?;
+        self.reporter.activity.set_waiting(None);
+        Ok(())
+    }
+
+    fn tally(&mut self, totals: &Totals, sampled: bool) -> Result<Tally> {
+        let (squares, losses) = (self.zero.gradient_squares(), Readback::start(&totals.losses));
+        self.prefetch();
+        // This is the step's only wait for the GPU.
+        self.wait_for_gpu()?;
+        let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
+        let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
+        let mut values = vec![column(0), column(1)];
+        let leads = self.seat.rank() == 0;
+        let orders =
+            if leads { self.orders.handled + self.reporter.orders.len() as u64 } else { 0 };
+        let (sample_next, census_next) = self.sampling.wishes(sampled);
+        let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
+        values.extend([squares, orders as f64]);
+        let looks_deep = self.probes.recorder().has_deep_hooks();
+        values.extend(
+            [leads && sample_next, leads && census_next, flops_changed, looks_deep].map(f64::from),
+        );
+        values.extend([self.failure.is_some(), leads && self.last_save_is_old()].map(f64::from));
+        let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
+        values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
+
+        // Under a pipeline, this is where later stages wait for the first to finish.
+        let phase = if self.seat.stages > 1 { Phase::Idle } else { Phase::Reduce };
+        let sums = match self.groups.world.size {
+            1 => values,
+            _ => self.probes.wait(Wait::StepEnd, phase, None, || self.groups.world.sum(&values))?,
+        };
+        Ok(Tally {
+            loss: sums[0],
+            labels: sums[1],
+            squares: sums[2],
+            orders: sums[3] as u64,
+            sample_next: sums[4] > 0.0,
+            census_next: sums[5] > 0.0,
+            flops_changed: sums[6] > 0.0,
+            looks_deep: sums[7] > 0.0,
+            failed: sums[8] > 0.0,
+            save_due: sums[9] > 0.0,
+            touched: sums[10..].iter().map(|&ranks| ranks > 0.0).collect(),
+        })
+    }
+
+    /// By parameter: it is below a `numerics` hook. Empty if none is.
+    fn watched_parameters(&self) -> Vec<bool> {
+        let tree = &self.blueprint.tree;
+        if !self.probes.recorder().hooks.any(Kind::Numerics) {
+            return Vec::new();
+        }
+        let hooked =
+            |&node: &usize| tree.lineage(node).any(|above| self.probes.has(above, Kind::Numerics));
+        tree.parameters.iter().map(|parameter| parameter.nodes.iter().any(hooked)).collect()
+    }
+}

@@ -1,0 +1,13 @@
+//! What the operating system and the GPU driver say of this host and its processes.
+
+pub mod gpus;
+pub mod process;
+#[cfg(feature = "engine")]
+pub mod resources;
+mod visible_gpus;
+
+use std::time::SystemTime;
+
+pub fn unix_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
+}

@@ -1,0 +1,3 @@
+//! Launchers for jobs that are not dstop's own. The engine's launcher is `engine::launch`.
+
+pub mod python;

@@ -1,0 +1,234 @@
+//! Starts somebody's command with the Python agent in it, and stands between it and its signals.
+
+mod agent;
+mod exit;
+mod log_writer;
+mod output;
+mod signals;
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{self, Child, Command, Stdio};
+
+pub use log_writer::run_if_log_writer;
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+
+use self::signals::{Witness, signal_descendants};
+use crate::error::{Ending, Failure};
+use crate::host::process::ignores_signal;
+use crate::plan::peak::peak_flops;
+use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
+use crate::redact;
+use crate::supervisor::launcher::{Launcher, Site, Stop};
+
+const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or later, a backward \
+    pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container); \
+    a process forked after its parent has called a model is taken for a data worker";
+
+pub struct PythonJob {
+    program: OsString,
+    arguments: Vec<OsString>,
+    signals: &'static [i32],
+    running: Option<Running>,
+    has_source: bool,
+    precision: String,
+    steps_done: u64,
+    /// The rank that came first, whose device is announced, and the number of ranks.
+    first_rank: Option<(u32, u32)>,
+    backend: Option<String>,
+    device_line: String,
+    /// The signal that `stop` has sent.
+    stopped_with: Option<Signal>,
+}
+
+struct Running {
+    child: Child,
+    site: Site,
+    witness: Witness,
+    /// `None` where the job writes to dstop's own streams.
+    output: Option<PathBuf>,
+    /// The job's own link to the supervisor's socket.
+    socket: PathBuf,
+}
+
+impl PythonJob {
+    pub fn new(command: Vec<OsString>) -> Self {
+        let mut words = command.into_iter();
+        Self {
+            program: words.next().unwrap_or_default(),
+            arguments: words.collect(),
+            signals: signals::passed_on().leak(),
+            running: None,
+            has_source: false,
+            precision: String::new(),
+            steps_done: 0,
+            first_rank: None,
+            backend: None,
+            device_line: String::new(),
+            stopped_with: None,
+        }
+    }
+
+    fn words(&self) -> impl Iterator<Item = &OsString> {
+        [&self.program].into_iter().chain(&self.arguments)
+    }
+
+    /// Says what the job trains on, and again if that changes.
+    fn announce(&mut self, device: &Device) {
+        let who = match self.first_rank {
+            Some((rank, world @ 2..)) => format!("rank {rank} of {world} trains"),
+            _ => "training".into(),
+        };
+        let backend = self.backend.as_ref().map_or(String::new(), |it| format!(", backend {it}"));
+        let line = format!("{who} on {} ({}){backend}", device.id, device.name);
+        if let Some(running) = self.running.as_ref().filter(|_| line != self.device_line) {
+            running.site.link.event(None, Event::Log(line.clone()));
+            self.device_line = line;
+        }
+    }
+
+    fn cannot_start(&self, error: &io::Error) -> Failure {
+        let program = self.program.to_string_lossy();
+        let remedy = match error.kind() {
+            _ if program.ends_with(".py") => {
+                format!("; name the interpreter too: `dstop run -- python {program}`")
+            }
+            ErrorKind::NotFound => "; check its spelling, or activate its environment".into(),
+            _ => String::new(),
+        };
+        Failure::usage(format!("cannot start `{program}`: {error}{remedy}"))
+    }
+}
+
+impl Launcher for PythonJob {
+    fn info(&self) -> RunInfo {
+        let script = self.words().find(|word| word.as_encoded_bytes().ends_with(b".py"));
+        // The word may be a whole command line, as after `sh -c`.
+        let word = script.unwrap_or(&self.program).to_string_lossy();
+        let name = Path::new(&*redact::text(&word)).file_stem().unwrap_or_default().to_owned();
+        RunInfo { name: Some(name.to_string_lossy().into()), ..RunInfo::default() }
+    }
+
+    fn start(&mut self, site: Site) -> Result<(), Failure> {
+        let mut command = Command::new(&self.program);
+        command.args(&self.arguments);
+        let unwritable = |folder: &Path, error: io::Error| {
+            Failure::run(format!("cannot write in {}: {error}", folder.display()))
+        };
+        // A job that outlives its supervisor must not take a later run of the same name for its own.
+        let unique = format!("{:x}", process::id());
+        let socket = site.socket.with_file_name(&unique);
+        std::os::unix::fs::symlink(&site.socket, &socket)
+            .and_then(|()| {
+                agent::install(&site.private.join(format!("agent-{unique}")), &socket, &mut command)
+            })
+            .map_err(|error| unwritable(&site.private, error))?;
+        let mut output = None;
+        if !site.headless {
+            let cannot = |error| Failure::run(format!("cannot set up the job's streams: {error}"));
+            let input = site.input.as_ref().map(|input| input.try_clone()).transpose();
+            command.stdin(input.map_err(cannot)?.map_or_else(Stdio::null, Stdio::from));
+            output = Some(output::capture(&site, &mut command).map_err(cannot)?);
+            command.process_group(0);
+        }
+        let witness = Witness::new();
+        let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
+        self.running = Some(Running { child, site, witness, output, socket });
+        Ok(())
+    }
+
+    fn signals(&self) -> &'static [i32] {
+        self.signals
+    }
+
+    fn stop(&mut self, why: Stop) -> bool {
+        let Some(running) = &mut self.running else { return true };
+        let job = Pid::from_child(&running.child);
+        // A job that a script has started in the background ignores SIGINT.
+        let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw());
+        if why == Stop::Verb && !running.site.headless && interruptible {
+            // As the terminal would have done, so that the job's own handler can save its work.
+            self.stopped_with = Some(Signal::INT);
+            let _ = kill_process_group(job, Signal::INT);
+            return true;
+        }
+        let signal = match why {
+            Stop::Verb => Some(*self.stopped_with.insert(Signal::TERM)),
+            Stop::Abort => Some(*self.stopped_with.insert(Signal::KILL)),
+            Stop::Signal(number) if running.witness.saw(number) => None,
+            Stop::Signal(number) => Signal::from_named_raw(number),
+        };
+        if let Some(signal) = signal {
+            let _ = kill_process(job, signal);
+        }
+        true
+    }
+
+    fn observe(&mut self, rank: u32, event: &Event) {
+        self.has_source = true;
+        match event {
+            Event::Hello(hello) if self.first_rank.is_none_or(|(first, _)| rank == first) => {
+                self.first_rank = Some((rank, hello.world));
+            }
+            Event::Placement(placement) => self.backend.clone_from(&placement.backend),
+            Event::Device(device) if self.first_rank.is_some_and(|(first, _)| rank == first) => {
+                self.announce(device);
+            }
+            _ => {}
+        }
+        match (event, &self.running) {
+            (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
+                self.precision.clone_from(precision);
+            }
+            (Event::Report(report), _) => {
+                self.steps_done = report.steps.iter().fold(self.steps_done, |n, s| n.max(s.step));
+            }
+            (Event::Device(device), Some(running)) if device.peak_flops.is_none() => {
+                if let Some(device) = with_datasheet_peak(device, &self.precision) {
+                    running.site.link.event(Some(rank), Event::Device(device));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// A process that takes this one's place, in a sweep or after a restart, counts on from here.
+    fn disconnected(&mut self, _rank: u32) {
+        if let Some(running) = &self.running {
+            let file = running.site.socket.with_file_name("steps-done");
+            let _ = fs::write(file, self.steps_done.to_string());
+        }
+    }
+
+    fn poll(&mut self) -> Option<Ending> {
+        let status = self.running.as_mut()?.child.try_wait().ok()??;
+        let Running { site, output, socket, .. } = self.running.take()?;
+        if let Some(signal) = self.stopped_with {
+            // A shell script passes no signal on to the Python that it runs.
+            signal_descendants(&socket, if signal == Signal::KILL { signal } else { Signal::TERM });
+        } else if status.success() && !self.has_source {
+            site.link.event(None, Event::Log(NOTHING_SEEN.into()));
+        }
+        let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
+        if status.success()
+            || asked.is_some_and(|it| exit::is_answer_to(it.as_raw(), status, self.words()))
+        {
+            return Some(Ok(()));
+        }
+        let mut failure = exit::failure_of(status);
+        if let Some(file) = output {
+            failure.message += &format!("; its output is in {}", file.display());
+        }
+        Some(Err(failure))
+    }
+}
+
+/// The agent measures no GPU, since that would make the job wait and take its memory.
+fn with_datasheet_peak(device: &Device, precision: &str) -> Option<Device> {
+    let peak = peak_flops(&device.name, precision)?;
+    let (peak_flops, peak_origin) = (Some(peak as u64), Some(PeakOrigin::Datasheet));
+    Some(Device { peak_flops, peak_origin, ..device.clone() })
+}

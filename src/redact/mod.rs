@@ -1,0 +1,135 @@
+//! Takes secrets out of text before it is stored or sent.
+
+mod names;
+mod scan;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::env;
+use std::sync::LazyLock;
+
+use serde_json::Value;
+
+use crate::error::Failure;
+use crate::protocol::Event;
+
+const MARK: &str = "[redacted]";
+/// A shorter value would also match ordinary text.
+const SHORTEST_KNOWN: usize = 6;
+
+static OWN: LazyLock<Redactor> = LazyLock::new(|| {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let variables = env::vars_os().map(|(name, value)| (text(name), text(value)));
+    Redactor::new(variables, &env::args_os().map(text).collect::<Vec<_>>())
+});
+
+struct Redactor {
+    /// Values that are secret wherever they appear.
+    known: Vec<String>,
+}
+
+/// The secrets in this process's environment and arguments.
+pub fn known_secrets() -> &'static [String] {
+    &OWN.known
+}
+
+/// Does the work of the first call beforehand.
+pub fn prepare() {
+    text("");
+}
+
+pub fn text(text: &str) -> Cow<'_, str> {
+    OWN.text(text)
+}
+
+pub fn failure(failure: &mut Failure) {
+    OWN.in_place(&mut failure.message);
+}
+
+/// Covers every recorded field that holds free text.
+pub fn event(event: &mut Event) {
+    match event {
+        Event::Log(line) => OWN.in_place(line),
+        Event::Failed(cause) => failure(cause),
+        Event::Progress(progress) => OWN.in_place(&mut progress.label),
+        Event::Finding(finding) => {
+            let texts = finding.remedy.iter_mut().chain([&mut finding.message]);
+            texts.for_each(|text| OWN.in_place(text));
+        }
+        Event::Run(run) => {
+            let origins = run.origins.iter_mut().flat_map(|origins| origins.values_mut());
+            origins.chain(&mut run.model).for_each(|text| OWN.in_place(text));
+            run.config.iter_mut().for_each(|config| OWN.json("", config));
+        }
+        _ => {}
+    }
+}
+
+impl Redactor {
+    fn new(variables: impl Iterator<Item = (String, String)>, arguments: &[String]) -> Self {
+        let mut known = Vec::new();
+        let found_in = |text: &str| -> Vec<String> {
+            scan::secrets(text).into_iter().map(|range| text[range].to_owned()).collect()
+        };
+        for (name, value) in variables {
+            if names::secrecy_of_variable(&name).is_some_and(|secrecy| secrecy.covers(&value)) {
+                // Output is redacted line by line.
+                known.extend(value.lines().map(|line| line.trim().to_owned()));
+            }
+            known.extend(found_in(&value));
+        }
+        for (place, argument) in arguments.iter().enumerate() {
+            let next = arguments.get(place + 1).filter(|next| !next.starts_with('-'));
+            let flag = next.filter(|_| argument.starts_with("--")).map(|v| (&**argument, &**v));
+            if let Some((name, value)) = argument.split_once('=').or(flag)
+                && !name.contains(' ')
+                && names::secrecy(name).is_some_and(|secrecy| secrecy.covers(value))
+            {
+                known.push(value.to_owned());
+            }
+            known.extend(found_in(argument));
+        }
+        known.retain(|secret| secret.len() >= SHORTEST_KNOWN && !MARK.contains(secret.as_str()));
+        known.sort();
+        known.dedup();
+        Self { known }
+    }
+
+    fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let mut ranges = scan::secrets(text);
+        for secret in self.known.iter().filter(|secret| text.contains(secret.as_str())) {
+            ranges.extend(text.match_indices(secret.as_str()).map(|(at, _)| at..at + secret.len()));
+        }
+        if ranges.is_empty() {
+            return text.into();
+        }
+        ranges.sort_by_key(|range| range.start);
+        let (mut redacted, mut done) = (String::new(), 0);
+        for range in ranges {
+            if range.start >= done {
+                redacted.extend([&text[done..range.start], MARK]);
+            }
+            done = done.max(range.end);
+        }
+        (redacted + &text[done..]).into()
+    }
+
+    fn in_place(&self, text: &mut String) {
+        if let Cow::Owned(redacted) = self.text(text) {
+            *text = redacted;
+        }
+    }
+
+    fn json(&self, key: &str, value: &mut Value) {
+        match value {
+            Value::String(text) if names::secrecy(key).is_some_and(|it| it.covers(text)) => {
+                *text = MARK.into();
+            }
+            Value::String(text) => self.in_place(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.json(key, item)),
+            Value::Object(table) => table.iter_mut().for_each(|(key, item)| self.json(key, item)),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Writes a run's recording and its TensorBoard scalars, on a thread, so that a slow disk holds up
+//! nothing else.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+
+use crossbeam_channel::{Receiver, Sender};
+use serde::Serialize;
+
+use super::rate_limit::Ration;
+use super::segments::Tape;
+use super::{FILE_NAME, KEYFRAME};
+use crate::export::tensorboard;
+use crate::profile::Profile;
+use crate::protocol::{Event, Record, Report};
+
+const QUEUE: usize = 4096;
+
+/// In bytes.
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// A file past this is cut down at its next keyframe.
+    pub file: u64,
+    /// The events between two keyframes, and the samples that are written before any is left out.
+    pub stretch: u64,
+    pub samples_per_s: u64,
+}
+
+const LIMITS: Limits = Limits { file: 24 << 20, stretch: 4 << 20, samples_per_s: 64 << 10 };
+
+enum Chunk {
+    Record(Vec<u8>),
+    Keyframe(Vec<u8>),
+    Scalars { at_ns: u64, bytes: Vec<u8> },
+}
+
+pub struct Recorder {
+    queue: Sender<Chunk>,
+    /// `None` once it has failed.
+    writer: Option<JoinHandle<io::Result<()>>>,
+    limits: Limits,
+    samples: Ration,
+    /// Samples with counts alone come often, and must not crowd out those with times.
+    counts: Ration,
+    details: Ration,
+    /// A flood of output must not push the steps out of the file.
+    log: Ration,
+    until_keyframe: u64,
+    /// Since the last keyframe, events were left out by design, or records by a full queue.
+    thinned: bool,
+    lost: bool,
+    charted_step: u64,
+}
+
+impl Recorder {
+    pub fn start(folder: &Path) -> Self {
+        Self::with_limits(folder, LIMITS)
+    }
+
+    pub(super) fn with_limits(folder: &Path, limits: Limits) -> Self {
+        let (queue, chunks) = crossbeam_channel::bounded(QUEUE);
+        // Not on the thread, since a run that is refused at once removes its folder again.
+        let tape = Tape::create(folder.join(FILE_NAME), limits.file);
+        let scalars = folder.join("tensorboard");
+        Self {
+            queue,
+            writer: Some(thread::spawn(move || write(tape?, &scalars, &chunks))),
+            limits,
+            samples: Ration::new(limits.stretch, limits.samples_per_s),
+            counts: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
+            details: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
+            log: Ration::new(limits.stretch / 4, limits.samples_per_s / 64),
+            until_keyframe: limits.stretch,
+            thinned: false,
+            lost: false,
+            charted_step: 0,
+        }
+    }
+
+    /// Call it after the profile has taken the record. Says so, once, if writing has failed.
+    pub fn record(&mut self, record: &Record, profile: &Profile) -> Option<String> {
+        if self.writer.as_ref()?.is_finished() {
+            return complaint(self.writer.take()?);
+        }
+        if !Profile::heeds(&record.event) {
+            return None;
+        }
+        if let Some(line) = self.line(record) {
+            self.until_keyframe = self.until_keyframe.saturating_sub(line.len() as u64);
+            self.lost = self.lost || self.queue.try_send(Chunk::Record(line)).is_err();
+        }
+        let keyframe_due = if self.lost { self.queue.is_empty() } else { self.until_keyframe == 0 };
+        if keyframe_due {
+            let line = keyframe_line(profile);
+            self.until_keyframe = self.limits.stretch.max(line.len() as u64);
+            self.lost = self.queue.try_send(Chunk::Keyframe(line)).is_err();
+            self.thinned = false;
+        }
+        self.chart(record.at_ns, profile);
+        None
+    }
+
+    /// Waits for the disk. The recording then ends with exactly this profile.
+    pub fn finish(self, profile: &Profile) -> Option<String> {
+        if self.thinned || self.lost {
+            // A writer that has gone says why below.
+            _ = self.queue.send(Chunk::Keyframe(keyframe_line(profile)));
+        }
+        drop(self.queue);
+        complaint(self.writer?)
+    }
+
+    fn line(&mut self, record: &Record) -> Option<Vec<u8>> {
+        let (ration, step) = match &record.event {
+            _ if self.lost => return None,
+            Event::Report(report) if let Some(sample) = &report.sample => {
+                let timed = !sample.phases.is_empty();
+                (if timed { &mut self.samples } else { &mut self.counts }, sample.step)
+            }
+            Event::Details(_) => (&mut self.details, 0),
+            Event::Log(_) => (&mut self.log, 0),
+            _ => return Some(json_line("", record, "")),
+        };
+        if ration.admits(record.at_ns, record.rank, step) {
+            let line = json_line("", record, "");
+            ration.charge(line.len());
+            return Some(line);
+        }
+        self.thinned = true;
+        let Event::Report(report) = &record.event else { return None };
+        let steps = Report { steps: report.steps.clone(), sample: None, dropped: report.dropped };
+        Some(json_line("", &Record { event: Event::Report(steps.into()), ..*record }, ""))
+    }
+
+    fn chart(&mut self, at_ns: u64, profile: &Profile) {
+        let steps = profile.steps();
+        let new = steps.iter().rev().take_while(|step| step.step > self.charted_step).count();
+        let new_steps = steps.range(steps.len() - new..);
+        let bytes = new_steps.flat_map(|step| tensorboard::scalars(at_ns, step)).collect();
+        if new > 0 && self.queue.try_send(Chunk::Scalars { at_ns, bytes }).is_ok() {
+            self.charted_step = steps[steps.len() - 1].step;
+        }
+    }
+}
+
+fn keyframe_line(profile: &Profile) -> Vec<u8> {
+    json_line(KEYFRAME, &profile.keyframe(), "}")
+}
+
+fn json_line(before: &str, value: &impl Serialize, after: &str) -> Vec<u8> {
+    let mut line = Vec::from(before);
+    serde_json::to_writer(&mut line, value).expect("every key is a string");
+    line.extend(after.bytes().chain([b'\n']));
+    line
+}
+
+fn complaint(writer: JoinHandle<io::Result<()>>) -> Option<String> {
+    let error = writer.join().ok()?.err()?;
+    Some(format!("the recording and the TensorBoard file end here, but the run goes on: {error}"))
+}
+
+fn write(mut tape: Tape, scalars_folder: &Path, chunks: &Receiver<Chunk>) -> io::Result<()> {
+    let mut scalars = None;
+    for chunk in chunks {
+        match chunk {
+            Chunk::Record(line) => tape.append(&line)?,
+            Chunk::Keyframe(line) => tape.append_keyframe(&line)?,
+            Chunk::Scalars { at_ns, bytes } => match &mut scalars {
+                Some(file) => file,
+                None => scalars.insert(create_event_file(scalars_folder, at_ns)?),
+            }
+            .write_all(&bytes)?,
+        }
+        if chunks.is_empty() {
+            tape.flush()?;
+        }
+    }
+    tape.flush()
+}
+
+fn create_event_file(folder: &Path, at_ns: u64) -> io::Result<File> {
+    fs::create_dir_all(folder)?;
+    let mut file = File::create(folder.join(tensorboard::file_name(at_ns)))?;
+    file.write_all(&tensorboard::opening(at_ns))?;
+    Ok(file)
+}

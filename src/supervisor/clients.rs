@@ -1,0 +1,127 @@
+//! Screens and scripts. Each gets a snapshot only when it asks, so one that stops reading is free.
+
+use std::collections::HashMap;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+
+use super::PeerId;
+use super::journal::Journal;
+use crate::error::Ending;
+use crate::profile::Situation;
+use crate::protocol::Outcome;
+use crate::transport::wire::Tell;
+
+/// How long the end of a run waits for clients to take their last lines.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// Who is owed a reply.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Asker {
+    pub peer: PeerId,
+    pub ticket: u64,
+}
+
+#[derive(Default)]
+pub struct Clients(HashMap<PeerId, Client>);
+
+struct Client {
+    tells: Sender<Tell>,
+    writer: JoinHandle<()>,
+    /// For a screen, the journal's version in its last snapshot.
+    seen: Option<u64>,
+    /// At the time of its last snapshot.
+    shown: Situation,
+    wants_snapshot: bool,
+    wants_hooks: bool,
+}
+
+impl Clients {
+    pub fn add(&mut self, peer: PeerId, tells: Sender<Tell>, writer: JoinHandle<()>) {
+        let client = Client {
+            tells,
+            writer,
+            seen: None,
+            shown: Situation::default(),
+            wants_snapshot: false,
+            wants_hooks: false,
+        };
+        self.0.insert(peer, client);
+    }
+
+    pub fn remove(&mut self, peer: PeerId) {
+        self.0.remove(&peer);
+    }
+
+    pub fn tell(&mut self, peer: PeerId, tell: Tell) {
+        if self.0.get(&peer).is_some_and(|client| client.tells.try_send(tell).is_err()) {
+            self.remove(peer);
+        }
+    }
+
+    pub fn watch(&mut self, peer: PeerId) {
+        if let Some(client) = self.0.get_mut(&peer) {
+            client.wants_snapshot = true;
+            client.seen.get_or_insert(0);
+        }
+    }
+
+    pub fn pulse(&mut self, peer: PeerId, journal: &mut Journal) {
+        let Some(client) = self.0.get_mut(&peer) else { return };
+        if journal.profile().situation().outdates(&client.shown) {
+            client.refresh(journal);
+        } else {
+            let _ = client.tells.try_send(Tell::Pulse(journal.profile().pulse()));
+        }
+    }
+
+    pub fn want_hooks(&mut self, peer: PeerId) {
+        self.0.entry(peer).and_modify(|client| client.wants_hooks = true);
+    }
+
+    /// Answers those who wait for a change, or for the first inventory.
+    pub fn serve(&mut self, journal: &mut Journal, inventory_known: bool) {
+        for client in self.0.values_mut() {
+            if client.wants_snapshot {
+                client.refresh(journal);
+            }
+            if client.wants_hooks && inventory_known {
+                client.wants_hooks = false;
+                let _ = client.tells.try_send(Tell::Hooks(journal.profile().hook_rows()));
+            }
+        }
+    }
+
+    /// A screen sees what a command changed before it hears that it is done.
+    pub fn reply(&mut self, asker: Asker, outcome: Outcome, journal: &mut Journal) {
+        self.0.entry(asker.peer).and_modify(|client| client.refresh(journal));
+        self.tell(asker.peer, Tell::Reply { ticket: asker.ticket, outcome });
+    }
+
+    pub fn close(self, ending: &Ending, journal: &mut Journal) {
+        let farewell = |mut client: Client| {
+            // A client whose request crossed the run's end finds its answer in this.
+            client.seen.get_or_insert(0);
+            client.refresh(journal);
+            let _ = client.tells.try_send(Tell::Ended(ending.clone()));
+            client.writer
+        };
+        let writers: Vec<_> = self.0.into_values().map(farewell).collect();
+        let deadline = Instant::now() + FAREWELL;
+        while writers.iter().any(|writer| !writer.is_finished()) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+impl Client {
+    fn refresh(&mut self, journal: &mut Journal) {
+        if self.seen.is_some_and(|seen| seen != journal.version())
+            && self.tells.try_send(Tell::Snapshot(journal.snapshot())).is_ok()
+        {
+            (self.seen, self.wants_snapshot) = (Some(journal.version()), false);
+            self.shown = journal.profile().situation();
+        }
+    }
+}

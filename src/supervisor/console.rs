@@ -1,0 +1,135 @@
+//! What a headless run prints. A reader that falls behind loses lines and holds nothing up.
+
+use std::collections::HashSet;
+use std::io::{self, Write};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Sender, bounded};
+
+use super::journal::Journal;
+use super::launcher::Kind;
+use crate::export::plain;
+use crate::profile::Snapshot;
+use crate::protocol::{Event, Record, State};
+use crate::text::printable;
+
+pub struct Console {
+    lines: Sender<String>,
+    printer: JoinHandle<()>,
+    kind: Kind,
+    /// Held back until the engine's first line, which names the device, has been printed.
+    opening_line: Option<String>,
+    lost: u64,
+    began: Instant,
+    next_look: Instant,
+    seen_version: u64,
+    last_line: String,
+    paused: bool,
+    findings: HashSet<(String, Option<String>, Option<u32>)>,
+}
+
+impl Console {
+    pub fn new(kind: Kind) -> Self {
+        let (lines, queue) = bounded::<String>(4096);
+        let printer = thread::spawn(move || {
+            for line in queue {
+                let line = printable(&line);
+                let _ = match kind {
+                    Kind::Ranks => io::stdout().write_all(format!("{line}\n").as_bytes()),
+                    Kind::Job => io::stderr().write_all(format!("dstop: {line}\n").as_bytes()),
+                };
+            }
+        });
+        Self {
+            lines,
+            printer,
+            kind,
+            opening_line: None,
+            lost: 0,
+            began: Instant::now(),
+            next_look: Instant::now(),
+            seen_version: 0,
+            last_line: String::new(),
+            paused: false,
+            findings: HashSet::new(),
+        }
+    }
+
+    pub fn observe(&mut self, record: &Record) {
+        match (&record.event, record.rank) {
+            (Event::Run(run), None) if run.dir.is_some() => match self.kind {
+                Kind::Ranks => self.opening_line = Some(plain::opening_line(run)),
+                Kind::Job => self.print(plain::opening_line(run)),
+            },
+            (Event::Log(text), rank) => {
+                let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));
+                text.lines().for_each(|line| self.print(format!("{prefix}{line}")));
+            }
+            (Event::Finding(_) | Event::Cleared { .. } | Event::Status(_), _) => {
+                self.next_look = Instant::now()
+            }
+            _ => {}
+        }
+    }
+
+    pub fn tick(&mut self, journal: &mut Journal) {
+        let now = Instant::now();
+        if now < self.next_look || journal.version() == self.seen_version {
+            return;
+        }
+        self.seen_version = journal.version();
+        self.report(&journal.snapshot());
+        // Lines thin out as the run goes on, and never take a measurable share of a core.
+        let interval =
+            ((now - self.began) / 20).clamp(Duration::from_secs(1), Duration::from_secs(10));
+        self.next_look = now + interval.max(now.elapsed() * 200).min(Duration::from_secs(30));
+    }
+
+    /// Returns the thread that is still printing the last lines.
+    pub fn close(mut self, snapshot: &Snapshot, well: bool) -> JoinHandle<()> {
+        self.report(snapshot);
+        if well {
+            self.print(plain::closing_line(snapshot));
+        }
+        self.printer
+    }
+
+    fn report(&mut self, snapshot: &Snapshot) {
+        let line = match &snapshot.progress {
+            Some(progress) => Some(plain::progress_line(progress)),
+            None => (!snapshot.steps.is_empty()).then(|| plain::step_line(snapshot)),
+        };
+        if let Some(line) = line.filter(|line| *line != self.last_line) {
+            self.last_line.clone_from(&line);
+            self.print(line);
+        }
+        let paused = snapshot.state == State::Paused;
+        if !std::mem::replace(&mut self.paused, paused) && paused {
+            self.print("paused".into());
+        }
+        for finding in &snapshot.findings {
+            if self.findings.insert((finding.kind.clone(), finding.module.clone(), finding.rank)) {
+                self.print(plain::finding_line(finding));
+            }
+        }
+        // Other findings are printed once, but every stall is news, and so is its end.
+        let is_stall = |kind: &String| kind == super::stall::KIND;
+        if !snapshot.findings.iter().any(|finding| is_stall(&finding.kind))
+            && self.findings.extract_if(|(kind, ..)| is_stall(kind)).count() > 0
+        {
+            self.print("the stall is over".into());
+        }
+    }
+
+    fn print(&mut self, line: String) {
+        if self.lost > 0 && self.lines.is_empty() {
+            let lost = std::mem::take(&mut self.lost);
+            self.print(format!("{lost} lines were left out: the output was not read in time"));
+        }
+        self.lost += u64::from(self.lines.try_send(line).is_err());
+        if let Some(line) = self.opening_line.take() {
+            self.print(line);
+        }
+    }
+}

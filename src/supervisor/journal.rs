@@ -1,0 +1,80 @@
+//! Where every event of a live run ends up: the profile, and the files in the run's folder.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use crate::config::ModuleTable;
+use crate::export;
+use crate::fs::write_atomically;
+use crate::host::unix_ns;
+use crate::profile::{Profile, Snapshot};
+use crate::protocol::{Event, Record};
+use crate::store::recording::Recorder;
+
+pub struct Journal {
+    profile: Profile,
+    recorder: Option<Recorder>,
+    /// Asked for by the config, and not yet due.
+    table: Option<ModuleTable>,
+    /// Counts the events so far, so that a client can wait for a change.
+    version: u64,
+    snapshot: Option<Arc<Snapshot>>,
+}
+
+impl Journal {
+    pub fn new(dir: &Path) -> Self {
+        let recorder = Some(Recorder::start(dir));
+        Self { profile: Profile::default(), recorder, table: None, version: 0, snapshot: None }
+    }
+
+    /// Returns lines for the run's log.
+    pub fn add(&mut self, record: &Record) -> Vec<String> {
+        self.profile.apply(record);
+        self.version += 1;
+        self.snapshot = None;
+        let recorder = self.recorder.as_mut();
+        let mut lines = Vec::from_iter(recorder.and_then(|r| r.record(record, &self.profile)));
+        if let (Event::Run(run), None) = (&record.event, record.rank)
+            && let Some(config) = &run.config
+        {
+            self.table = ModuleTable::deserialize(&config["profile"]["table"]).ok();
+        }
+        if let Some(table) = self.table.take_if(|table| self.profile.step() >= table.step) {
+            lines.extend(self.deliver(table).lines().map(String::from));
+        }
+        lines
+    }
+
+    /// Returns the table itself, or where it went.
+    fn deliver(&mut self, table: ModuleTable) -> String {
+        let text = export::module_table(&self.snapshot(), table.depth.map(|depth| depth as usize));
+        let Some(path) = table.file else { return text };
+        match write_atomically(&path, |file| file.write_all(text.as_bytes())) {
+            Ok(()) => format!("wrote the module table to {}", path.display()),
+            Err(failure) => format!("{failure}\n{text}"),
+        }
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn snapshot(&mut self) -> Arc<Snapshot> {
+        self.snapshot.get_or_insert_with(|| Arc::new(self.profile.snapshot())).clone()
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// After the last event. Says so if the recording could not be completed.
+    pub fn finish(&mut self) -> Option<String> {
+        self.recorder.take()?.finish(&self.profile)
+    }
+}
+
+pub fn stamp(rank: Option<u32>, event: Event) -> Record {
+    Record { at_ns: unix_ns(), rank, event }
+}

@@ -1,0 +1,125 @@
+//! The threads that move lines between sockets and the supervisor, so that it never waits on one.
+
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, bounded, unbounded};
+use serde::Serialize;
+
+use super::Inbound;
+use super::launcher::Link;
+use crate::error::Failure;
+use crate::protocol::{Event, Hello, VERSION};
+use crate::transport::registry;
+use crate::transport::wire::{self, MESSAGE_LIMIT, Opening, Reader, Tell, WireError};
+
+/// A client with this many answers unread is dropped.
+const CLIENT_BACKLOG: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PeerId(u64);
+
+impl PeerId {
+    pub fn next() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+pub fn listen(listener: UnixListener, link: Link) {
+    thread::spawn(move || {
+        for stream in listener.incoming() {
+            match stream {
+                Ok(stream) if registry::is_own(&stream) => serve(stream, link.clone()),
+                Ok(_) => {}
+                // Out of descriptors, most likely: wait for some to close.
+                Err(_) => thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    });
+}
+
+fn serve(stream: UnixStream, link: Link) {
+    thread::spawn(move || {
+        let stream = Arc::new(stream);
+        let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
+        match reader.read() {
+            Ok(Some(Opening::Hello(hello))) => serve_source(hello, &stream, reader, &link),
+            Ok(Some(Opening::Client { version: VERSION })) => {
+                let peer = greet_client(&stream, &link);
+                read_asks(peer, reader, &link);
+            }
+            Ok(Some(Opening::Client { .. })) => {
+                let refusal = "another version of dstop started this run; use that one to reach it";
+                let _ = wire::write(&*stream, &Tell::Ended(Err(Failure::run(refusal))));
+            }
+            Ok(None) => {}
+            Err(error) => link.event(None, Event::Log(format!("refused a connection: {error}"))),
+        }
+    });
+}
+
+/// Serves the screen that started this supervisor, which is a client from the first moment.
+pub fn adopt(stream: UnixStream, link: Link) {
+    let stream = Arc::new(stream);
+    let peer = greet_client(&stream, &link);
+    thread::spawn(move || read_asks(peer, Reader::new(&*stream, MESSAGE_LIMIT), &link));
+}
+
+fn serve_source(
+    hello: Hello,
+    stream: &Arc<UnixStream>,
+    mut reader: Reader<&UnixStream>,
+    link: &Link,
+) {
+    let (peer, rank, _reading) = (PeerId::next(), hello.rank, link.reading());
+    let (orders, outbox) = unbounded();
+    write_all(stream.clone(), outbox);
+    link.send(Inbound::Source { peer, hello, orders });
+    let mut complained = false;
+    loop {
+        match reader.read() {
+            Ok(Some(event)) => drop(link.send(Inbound::Said { peer, event })),
+            Ok(None) => break,
+            Err(WireError::Malformed(_)) if complained => {}
+            Err(error) => {
+                complained = true;
+                link.event(None, Event::Log(format!("from rank {rank}, {error}")));
+                if !matches!(error, WireError::Malformed(_)) {
+                    break;
+                }
+            }
+        }
+    }
+    link.send(Inbound::Gone { peer });
+}
+
+fn greet_client(stream: &Arc<UnixStream>, link: &Link) -> PeerId {
+    let (peer, (tells, outbox)) = (PeerId::next(), bounded(CLIENT_BACKLOG));
+    let writer = write_all(stream.clone(), outbox);
+    link.send(Inbound::Client { peer, tells, writer });
+    peer
+}
+
+fn read_asks(peer: PeerId, mut reader: Reader<&UnixStream>, link: &Link) {
+    while let Ok(Some(ask)) = reader.read() {
+        link.send(Inbound::Asked { peer, ask });
+    }
+    link.send(Inbound::Gone { peer });
+}
+
+/// Dropping the sender closes the connection, once what was sent has been written.
+fn write_all<T: Serialize + Send + 'static>(
+    stream: Arc<UnixStream>,
+    outbox: Receiver<T>,
+) -> thread::JoinHandle<()> {
+    thread::spawn(move || {
+        let _ = outbox.iter().try_for_each(|message| wire::write(&*stream, &message));
+        // Only this direction: a peer that has died may have left its last words unread.
+        let _ = stream.shutdown(Shutdown::Write);
+    })
+}

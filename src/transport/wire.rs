@@ -1,0 +1,234 @@
+//! One JSON value a line, with a limit; and what clients and a supervisor say to each other.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Ending;
+use crate::profile::{HookRow, Pulse, Snapshot};
+use crate::protocol::{Command, Hello, Outcome, State};
+use crate::units;
+
+/// The longest line from a source or a client. The parser limits nesting to 128 levels.
+pub const MESSAGE_LIMIT: usize = 64 << 20;
+/// The longest line from a supervisor, which may hold a whole snapshot.
+pub const ANSWER_LIMIT: usize = 512 << 20;
+
+/// The first line on a supervisor's socket.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Opening {
+    Hello(Hello),
+    Client { version: u32 },
+}
+
+/// From a client: the screen, `ctl` or `ls`.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ask {
+    Summary,
+    Snapshot,
+    /// One snapshot, as soon as there is one that this client has not seen.
+    Watch,
+    /// Answered with a snapshot if the last one would now mislead.
+    Pulse,
+    /// Answered once the sources have sent their first inventory.
+    Hooks,
+    Command {
+        ticket: u64,
+        command: Command,
+    },
+    /// The file is an absolute path.
+    Trace {
+        ticket: u64,
+        file: PathBuf,
+        steps: u32,
+    },
+    Abort,
+}
+
+/// From a supervisor to a client.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tell {
+    Summary(Summary),
+    Snapshot(Arc<Snapshot>),
+    Pulse(Pulse),
+    Hooks(Vec<HookRow>),
+    Reply {
+        ticket: u64,
+        outcome: Outcome,
+    },
+    /// The last line.
+    Ended(Ending),
+}
+
+/// A row of `dstop ls`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Summary {
+    pub pid: u32,
+    pub state: State,
+    pub step: u64,
+    pub total_steps: Option<u64>,
+    pub ranks: u32,
+    pub model: Option<String>,
+    pub dir: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("a message is longer than the limit of {}", units::bytes(*.0 as u64))]
+    TooLong(usize),
+    /// The next line can still be read.
+    #[error("a message cannot be understood: {0}")]
+    Malformed(serde_json::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct Reader<R> {
+    stream: BufReader<R>,
+    line: Vec<u8>,
+    limit: usize,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(stream: R, limit: usize) -> Self {
+        Self { stream: BufReader::with_capacity(64 << 10, stream), line: Vec::new(), limit }
+    }
+
+    /// `None` at the end. A line that its sender's death cut short counts as not sent.
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
+        self.line.clear();
+        self.line.shrink_to(1 << 20);
+        let most = self.limit as u64 + 1;
+        match (&mut self.stream).take(most).read_until(b'\n', &mut self.line) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
+            other => other?,
+        };
+        match self.line.last() {
+            Some(b'\n') => {
+                serde_json::from_slice(&self.line).map(Some).map_err(WireError::Malformed)
+            }
+            _ if self.line.len() > self.limit => Err(WireError::TooLong(self.limit)),
+            _ => Ok(None),
+        }
+    }
+
+    /// The size of the line last read.
+    pub fn last_size(&self) -> usize {
+        self.line.len()
+    }
+}
+
+pub fn write(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::protocol::{Activity, Event, Real, Report, Step};
+
+    /// Hands out a few bytes at a time, as a socket may.
+    struct Trickle<'a>(&'a [u8], usize);
+
+    impl Read for Trickle<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            let most = self.1.min(buffer.len());
+            self.0.read(&mut buffer[..most])
+        }
+    }
+
+    fn event() -> impl Strategy<Value = Event> {
+        prop_oneof![
+            "(?s).{0,40}".prop_map(Event::Log),
+            any::<(u64, Option<String>)>().prop_map(|(step, module)| Event::Activity(Activity {
+                step,
+                module,
+                waiting: None
+            })),
+            (any::<u64>(), prop::num::f64::ANY).prop_map(|(step, loss)| {
+                let steps = vec![Step { step, loss: Some(Real(loss)), ..Step::default() }];
+                Event::Report(Box::new(Report { steps, ..Report::default() }))
+            }),
+            Just(Event::Done),
+        ]
+    }
+
+    fn encode(events: &[Event]) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        events.iter().for_each(|event| write(&mut bytes, event).unwrap());
+        bytes
+    }
+
+    /// Everything that can be read, as a supervisor reads it.
+    fn decode(stream: impl Read) -> Vec<Event> {
+        let (mut reader, mut events) = (Reader::new(stream, MESSAGE_LIMIT), Vec::new());
+        loop {
+            match reader.read() {
+                Ok(Some(event)) => events.push(event),
+                Err(WireError::Malformed(_)) => {}
+                Ok(None) | Err(_) => return events,
+            }
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn a_stream_cut_anywhere_gives_its_whole_lines(
+            events in prop::collection::vec(event(), 0..8),
+            cut: prop::sample::Index,
+            chunk in 1..50usize,
+        ) {
+            let bytes = encode(&events);
+            let kept = &bytes[..cut.index(bytes.len() + 1)];
+            let whole = kept.iter().filter(|byte| **byte == b'\n').count();
+            prop_assert_eq!(decode(Trickle(kept, chunk)), &events[..whole]);
+            prop_assert_eq!(decode(Trickle(&bytes, chunk)), events);
+        }
+
+        #[test]
+        fn a_damaged_line_does_not_harm_the_next(
+            first in event(),
+            second in event(),
+            damage in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..6),
+        ) {
+            let mut bytes = encode(&[first]);
+            let length = bytes.len() - 1;
+            damage.iter().for_each(|(place, byte)| bytes[place.index(length)] = *byte);
+            bytes.extend(encode(std::slice::from_ref(&second)));
+            prop_assert_eq!(decode(bytes.as_slice()).pop(), Some(second));
+        }
+    }
+
+    #[test]
+    fn an_endless_line_is_refused_at_the_limit() {
+        let mut reader = Reader::new(io::repeat(b' '), 1000);
+        assert!(matches!(reader.read::<Event>(), Err(WireError::TooLong(1000))));
+        assert_eq!(reader.last_size(), 1001);
+        let exact = format!("{:1000}\n", "\"done\"");
+        assert_eq!(Reader::new(exact.as_bytes(), 1000).read().unwrap(), Some(Event::Done));
+    }
+
+    #[test]
+    fn deep_nesting_is_refused() {
+        let line = format!("{{\"run\":{{\"config\":{}\n", "[".repeat(100_000));
+        let outcome = Reader::new(line.as_bytes(), MESSAGE_LIMIT).read::<Event>();
+        assert!(outcome.unwrap_err().to_string().contains("recursion limit"));
+    }
+}
