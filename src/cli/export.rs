@@ -71,5 +71,9 @@ fn from_checkpoint(run: &Path, dir: &Path, overwrite: bool) -> Result<String, Fa
     let (step, with_config) = export::from_checkpoint(&checkpoint, &target)?;
     let lacks = if with_config { "" } else { "; the checkpoint holds no config.json or tokenizer" };
     let (from, to) = (checkpoint.display(), dir.display());
-    Ok(format!("exported the weights of step {step} from {from} to {to}{lacks}"))
+    let later = folders::continuation(&checkpoint).filter(|_| checkpoint != run);
+    let later =
+        later.map(|it| format!("; the run was resumed since, and has reached {}", it.display()));
+    let later = later.unwrap_or_default();
+    Ok(format!("exported the weights of step {step} from {from} to {to}{lacks}{later}"))
 }

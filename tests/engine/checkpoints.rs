@@ -133,13 +133,18 @@ fn what_has_changed_since_the_checkpoint_is_logged() {
         "pre_tokenizer": {"type": "Whitespace"},
         "model": {"type": "WordLevel", "vocab": {"?": 0, "times": 1, "is": 2}, "unk_token": "?"},
     });
+    sandbox.write("corpus.txt", sandbox.read("corpus.txt") + "more");
     sandbox.write("tokenizer.json", tokenizer.to_string());
     let said = log(
         "--steps=6 optimizer.type=adam optimizer.schedule=cosine optimizer.eps=0.1 data.tokenizer=tokenizer.json",
     );
-    for change in
-        ["optimizer.type was", "optimizer.schedule was", "optimizer.eps was", "the tokenizer"]
-    {
+    for change in [
+        "optimizer.type was",
+        "optimizer.schedule was",
+        "optimizer.eps was",
+        "the tokenizer",
+        "other files",
+    ] {
         assert!(said.contains(change), "{change}: {said}");
     }
 }

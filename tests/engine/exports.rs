@@ -56,10 +56,12 @@ fn no_model_is_replaced_without_overwrite_but_that_of_the_run_being_resumed() {
     refused(&["train.toml", "--export=out", "--resume"]);
     assert!(weights() == first);
 
-    sandbox.write("out/chat_template.jinja", "the user's own");
+    let own = ["out/chat_template.jinja", "out/adapter_model.safetensors"];
+    own.into_iter().for_each(|file| drop(sandbox.write(file, "the user's own")));
     let resume = ["train.toml", "--export=out", "--resume", "--name=first", "--steps=6"];
     sandbox.dstop(&resume).ok();
-    assert!(weights() != first && sandbox.path("out/chat_template.jinja").exists());
+    assert!(weights() != first && own.iter().all(|file| sandbox.path(file).exists()));
+    assert!(sandbox.dstop(&["export", "dstop-runs/first", "earlier"]).ok().contains("step-6"));
     sandbox.write("out/model.safetensors", first);
     refused(&resume);
 }
@@ -69,7 +71,8 @@ fn overwriting_leaves_nothing_of_the_old_model_and_follows_no_link() {
     let sandbox = Sandbox::tiny();
     let old =
         ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "tokenizer.json"];
-    for name in old.iter().chain(&["notes.txt"]) {
+    let others = ["tokenizer.py", "model.safetensors.bak"];
+    for name in old.iter().chain(&others) {
         sandbox.write(&format!("out/{name}"), "old");
     }
     std::os::unix::fs::symlink(sandbox.write("blob", "shared"), sandbox.path("out/config.json"))
@@ -77,7 +80,7 @@ fn overwriting_leaves_nothing_of_the_old_model_and_follows_no_link() {
     sandbox.dstop(&["train.toml", "--export=out"]).fails(2);
     sandbox.train(&["--export=out", "--overwrite"]);
     let is_old = |name: &str| fs::read(sandbox.path("out").join(name)).is_ok_and(|it| it == b"old");
-    assert!(!old.into_iter().any(is_old) && is_old("notes.txt"));
+    assert!(!old.into_iter().any(is_old) && others.into_iter().all(is_old));
     assert_eq!(sandbox.json("out/config.json")["model_type"], "gpt2");
     assert_eq!(sandbox.read("blob"), "shared");
 }

@@ -45,8 +45,12 @@ fn resume_finds_the_newest_checkpoint_of_its_own_config_and_name() {
     assert_eq!(resumed.snapshot["resumed_from"], 3);
     resumed.assert_like(&unbroken, 0.0, "resumed");
 
-    sandbox.train(&["--steps=2", "--name=short"]);
+    sandbox.train(&["--steps=2", "--name=long-2"]);
     assert_eq!(sandbox.train(&["--steps=10", "--resume", "--name=long"])["resumed_from"], 9);
+
+    let with_table =
+        ["--steps=10", "--resume", "--set=checkpoint.dir=new", "--set=train.save=false"];
+    assert_eq!(sandbox.train(&with_table)["resumed_from"], 10);
 
     // The project may move, and dstop may be started from another folder.
     let moved = Sandbox::new();
@@ -139,6 +143,17 @@ fn a_bad_token_late_in_the_corpus_ends_the_run_with_its_weights_saved() {
     let message = sandbox.dstop(&[&["train.toml"], &strs(&flags(settings))[..]].concat()).fails(2);
     assert!(message.contains("tokens.bin"), "{message}");
     assert_eq!(steps_in(&sandbox, "dstop-runs/train/checkpoints"), [good_steps as u64]);
+}
+
+#[test]
+fn a_run_that_diverges_keeps_its_last_good_checkpoint() {
+    let sandbox = Sandbox::tiny();
+    let table = "checkpoint.dir=saved checkpoint.every=2 checkpoint.keep=1 optimizer.type=sgd";
+    train(&sandbox, table);
+    let ruinous = flags(&format!("{table} optimizer.lr=1e30 train.clip=0 --resume --steps=100"));
+    let message = sandbox.dstop(&[&["train.toml"], &strs(&ruinous)[..]].concat()).fails(1);
+    assert!(message.contains("50 steps in a row"), "{message}");
+    assert_eq!(steps_in(&sandbox, "saved"), [4, 6]);
 }
 
 #[test]

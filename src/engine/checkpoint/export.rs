@@ -23,22 +23,29 @@ const WEIGHTS: &str = "model.safetensors";
 /// Holds a `Provenance`. It is a file apart, so that equal weights make equal files.
 const PROVENANCE: &str = ".dstop-export.json";
 /// The files of a model. One that was left from another model would be loaded with the new one.
-const WEIGHT_FILES: [&str; 6] = [
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "adapter_model.*",
+const WEIGHT_FILES: [&str; 11] = [
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model-*-of-*.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
     "adapter_config.json",
-    "tf_model*.h5*",
-    "flax_model*.msgpack*",
+    "tf_model.h5",
+    "flax_model.msgpack",
 ];
-const COMPANION_FILES: [&str; 9] = [
+const COMPANION_FILES: [&str; 11] = [
     "config.json",
     "generation_config.json",
-    "tokenizer.*",
+    "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.j*",
+    "chat_template.jinja",
+    "chat_template.json",
     "vocab.json",
     "merges.txt",
 ];
@@ -136,13 +143,14 @@ impl Target<'_> {
         for (name, content) in &companions.0 {
             write_atomically(&draft.path().join(name), |out| out.write_all(content))?;
         }
-        let mut replaced = self.files(&WEIGHT_FILES);
         // Files that the user has put beside this run's weights, or beside bare weights, stay.
-        let own = self.own_export();
-        replaced.extend(self.files(&COMPANION_FILES).into_iter().filter(|file| match &own {
-            Some(own) => own.companions.iter().any(|name| file.ends_with(name)),
-            None => !companions.0.is_empty(),
-        }));
+        let mut replaced = self.files(&COMPANION_FILES);
+        if let Some(own) = self.own_export() {
+            replaced.retain(|file| own.companions.iter().any(|name| file.ends_with(name)));
+        } else {
+            replaced.retain(|_| !companions.0.is_empty());
+            replaced.extend(self.files(&WEIGHT_FILES));
+        }
         for file in files_in(draft.path()) {
             let path = self.dir.join(file.file_name().unwrap_or_default());
             fs::rename(&file, &path).map_err(failed)?;

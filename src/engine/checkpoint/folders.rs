@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::check_writable;
-use super::manifest::{self, Manifest};
+use super::manifest::{self, Manifest, SavedBy};
 use crate::config::Config;
 use crate::engine::job::Job;
 use crate::error::Failure;
@@ -18,6 +18,16 @@ const IN_RUN: &str = "checkpoints";
 const KEEP_IN_RUN: u32 = 2;
 /// A checkpoint that holds a file of this name is never pruned.
 const PINNED: &str = "pinned";
+
+/// What a new checkpoint means for pruning.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Retention {
+    Ordinary,
+    /// The user asked for it, so it is never pruned.
+    Pinned,
+    /// The run is failing or diverging, so the earlier ones may be better and none is pruned now.
+    Suspect,
+}
 
 /// The folder that a run saves in.
 pub struct Destination {
@@ -41,7 +51,12 @@ impl Destination {
     }
 
     /// Moves a whole checkpoint into place, and then prunes the old ones.
-    pub(super) fn publish(&self, partial: &Path, step: u64, pinned: bool) -> io::Result<()> {
+    pub(super) fn publish(
+        &self,
+        partial: &Path,
+        step: u64,
+        retention: Retention,
+    ) -> io::Result<()> {
         let finished = self.folder(step);
         // Old ones are renamed before they are removed, so no half of one is ever taken for whole.
         let discarded = self.dir.join(".dstop-discarded");
@@ -49,7 +64,7 @@ impl Destination {
             let _ = fs::remove_dir_all(&discarded);
             fs::rename(folder, &discarded)
         };
-        if pinned || is_pinned(&finished) {
+        if retention == Retention::Pinned || is_pinned(&finished) {
             fs::write(partial.join(PINNED), "")?;
         }
         fs::File::open(partial)?.sync_all()?;
@@ -62,7 +77,9 @@ impl Destination {
         }
         fs::File::open(&self.dir)?.sync_all()?;
         let unpinned = list(&self.dir).into_iter().rev().filter(|folder| !is_pinned(folder));
-        for old in unpinned.skip(self.keep.max(1) as usize) {
+        for old in
+            unpinned.skip(self.keep.max(1) as usize).filter(|_| retention != Retention::Suspect)
+        {
             set_aside(&old)?;
         }
         let _ = fs::remove_dir_all(&discarded);
@@ -98,55 +115,102 @@ pub fn latest_in(folder: &Path) -> Option<PathBuf> {
 
 /// The checkpoint that a run starts from. A new run never mixes its own with an old one's.
 pub fn choose(job: &Job, log: impl Fn(String)) -> Result<Option<PathBuf>, Failure> {
-    let Some(table) = &job.config.checkpoint else {
-        return job.resume.then(|| newest_of_config(job, log)).transpose();
-    };
-    let refuse = |problem: &str| {
-        Err(job.config.error("checkpoint.dir", format!("{} {problem}", table.dir.display())))
-    };
-    match (list(&table.dir).pop(), job.resume) {
-        (None, true) => {
-            refuse("holds no checkpoint; leave out --resume to start from the beginning")
+    let table = job.config.checkpoint.as_ref();
+    let latest = table.and_then(|table| list(&table.dir).pop());
+    if let Some(table) = job.config.checkpoint_table() {
+        let refuse = |problem: &str| {
+            job.config.error("checkpoint.dir", format!("{} {problem}", table.dir.display()))
+        };
+        if latest.is_some() && !job.resume {
+            return Err(refuse(
+                "holds checkpoints of an earlier run; add --resume to go on with it, or choose \
+                 another folder",
+            ));
         }
-        (latest, resume) if !job.config.train.save => Ok(latest.filter(|_| resume)),
-        (Some(_), false) => refuse(
-            "holds checkpoints of an earlier run; add --resume to go on with it, or choose another folder",
-        ),
-        (latest, _) => match check_writable(&table.dir) {
-            Ok(()) => Ok(latest),
-            Err(error) => refuse(&format!("cannot be written: {error}; choose another folder")),
-        },
+        check_writable(&table.dir).map_err(|error| {
+            refuse(&format!("cannot be written: {error}; choose another folder"))
+        })?;
     }
+    if !job.resume {
+        return Ok(None);
+    }
+    latest.or_else(|| newest_of_config(job, log)).map(Some).ok_or_else(|| {
+        let own = table.map(|table| format!("{} holds no checkpoint, and ", table.dir.display()));
+        Failure::usage(format!(
+            "--resume: {}no run of {} has left a checkpoint in {}; start dstop in the folder where \
+             that run was started, name its checkpoints with --set checkpoint.dir=FOLDER, or leave \
+             out --resume",
+            own.unwrap_or_default(),
+            job.config_file.display(),
+            job.run_dir.parent().unwrap_or(&job.run_dir).display()
+        ))
+    })
+}
+
+/// The latest checkpoint in one run's folder.
+struct Latest {
+    folder: PathBuf,
+    step: u64,
+    saved_by: SavedBy,
+    /// Absolute.
+    config: PathBuf,
+}
+
+/// Reads those of all the runs in a `dstop-runs`.
+fn latest_of_each_run(runs: &Path, log: &impl Fn(String)) -> Vec<Latest> {
+    let read = |run: fs::DirEntry| {
+        let folder = list(&run.path().join(IN_RUN)).pop()?;
+        let passed_over = |failure: &Failure| log(format!("passed over {failure}"));
+        let manifest = Manifest::read(&folder).inspect_err(passed_over).ok()?;
+        let (step, saved_by) = (manifest.counters.step, manifest.run?);
+        Some(Latest {
+            folder,
+            step,
+            config: started_in(&run.path()).join(&saved_by.config),
+            saved_by,
+        })
+    };
+    fs::read_dir(runs).into_iter().flatten().flatten().filter_map(read).collect()
 }
 
 /// Searches the folders of earlier runs: those started here, and those started beside the config.
 /// Runs of the same `--name` come first, so that the runs of a sweep each resume their own.
-fn newest_of_config(job: &Job, log: impl Fn(String)) -> Result<PathBuf, Failure> {
-    let here = job.run_dir.parent().unwrap_or(&job.run_dir);
-    let beside = job.config_file.with_file_name(here.file_name().unwrap_or_default());
-    let roots = [here.to_owned()].into_iter().chain(Some(beside).filter(|beside| beside != here));
-    let candidate = |run: fs::DirEntry| {
-        let checkpoint = list(&run.path().join(IN_RUN)).pop()?;
-        let passed_over = |failure: &Failure| log(format!("passed over {failure}"));
-        let saved_by = Manifest::read(&checkpoint).inspect_err(passed_over).ok()?.run?;
-        let same_config = started_in(&run.path()).join(saved_by.config) == job.config_file;
-        let same_name = job.name.as_ref().is_some_and(|name| {
-            let folder = run.file_name().to_string_lossy().into_owned();
-            let numbered = folder.rsplit_once('-').filter(|it| it.1.parse::<u32>().is_ok());
-            folder == *name || numbered.is_some_and(|it| it.0 == name)
-        });
-        same_config.then_some((same_name, saved_by.saved_at_ns, checkpoint))
+fn newest_of_config(job: &Job, log: impl Fn(String)) -> Option<PathBuf> {
+    let here = job.run_dir.parent()?;
+    let beside = job.config_file.with_file_name(here.file_name()?);
+    let mut found = latest_of_each_run(here, &log);
+    if beside != here {
+        found.extend(latest_of_each_run(&beside, &log));
+    }
+    found.retain(|latest| latest.config == job.config_file);
+    if let Some(name) = job.name.as_ref().filter(|_| !found.is_empty()) {
+        if found.iter().any(|latest| latest.saved_by.name == job.name) {
+            found.retain(|latest| latest.saved_by.name == job.name);
+        } else {
+            log(format!("no run named {name} has left a checkpoint, so another run's is resumed"));
+        }
+    }
+    let newest = found.iter().max_by_key(|latest| latest.saved_by.saved_at_ns)?;
+    if let Some(further) = found.iter().filter(|it| it.step > newest.step).max_by_key(|it| it.step)
+    {
+        log(format!(
+            "{} is older but further on; to resume that one, add --set checkpoint.dir={}",
+            further.folder.display(),
+            further.folder.parent()?.display()
+        ));
+    }
+    Some(newest.folder.clone())
+}
+
+/// The furthest checkpoint of the runs that were resumed from this checkpoint's run.
+pub fn continuation(checkpoint: &Path) -> Option<PathBuf> {
+    let manifest = Manifest::read(checkpoint).ok()?;
+    let all = latest_of_each_run(checkpoint.ancestors().nth(3)?, &drop);
+    let is_later = |latest: &Latest| {
+        Some(latest.saved_by.id.as_str()) == manifest.run_id()
+            && latest.step > manifest.counters.step
     };
-    let runs = roots.flat_map(fs::read_dir).flatten().flatten();
-    runs.filter_map(candidate).max().map(|found| found.2).ok_or_else(|| {
-        Failure::usage(format!(
-            "--resume: no run of {} has left a checkpoint in {}; start dstop in the folder where \
-             that run was started, name its checkpoints with --set checkpoint.dir=FOLDER, or leave \
-             out --resume",
-            job.config_file.display(),
-            here.display()
-        ))
-    })
+    all.into_iter().filter(is_later).max_by_key(|latest| latest.step).map(|latest| latest.folder)
 }
 
 /// The config's path as a checkpoint records it: relative if it can be, so that projects may move.

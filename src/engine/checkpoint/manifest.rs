@@ -52,6 +52,8 @@ pub struct SavedBy {
     pub id: String,
     /// The config file, relative to the folder that holds dstop-runs if it is below that.
     pub config: PathBuf,
+    /// That of `--name`.
+    pub name: Option<String>,
     /// Unix time.
     pub saved_at_ns: u64,
 }

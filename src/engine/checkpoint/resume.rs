@@ -30,6 +30,7 @@ pub fn settings(config: &Config, inputs: Option<&Inputs>) -> BTreeMap<String, Va
         ("train.steps", json!(decays.then_some(train.steps))),
         // By name only, so that the folder may move.
         ("data.path", json!(data.and_then(|data| data.path.file_name()?.to_str()))),
+        ("data.files", json!(inputs.map(|inputs| &inputs.corpus.files_fingerprint))),
         ("data.field", json!(data.map(|data| &data.field))),
         ("data.seq_len", json!(data.map(|data| data.seq_len))),
         ("data.shuffle", json!(data.map(|data| data.shuffle))),
@@ -92,6 +93,7 @@ impl Manifest {
         let changed = |(key, now): (&String, &Value)| {
             let before = self.settings.get(key).filter(|&before| before != now)?;
             Some(match key.as_str() {
+                "data.files" => "the corpus has other files, or files of other sizes".into(),
                 "data.tokenizer" => "the tokenizer is not the one that the checkpoint had".into(),
                 _ => format!("{key} was {before} at the checkpoint and is {now} now"),
             })

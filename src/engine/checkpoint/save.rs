@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use crc32c::Crc32cWriter;
 
-use super::folders::Destination;
+use super::folders::{Destination, Retention};
 use super::manifest::{self, Manifest};
 use super::pieces::rank_file;
 use super::tensor_file::{write_header, write_values};
@@ -26,7 +26,7 @@ pub fn save(
     destination: &Destination,
     mut manifest: Manifest,
     companions: &Companions,
-    pinned: bool,
+    retention: Retention,
     state: RankState,
 ) -> Result<Result<PathBuf, Failure>> {
     let partial = destination.dir.join(".dstop-partial");
@@ -37,7 +37,7 @@ pub fn save(
     let step = manifest.counters.step;
     if leads {
         outcome = outcome.and_then(|()| seal(&partial, manifest, companions)).and_then(|()| {
-            destination.publish(&partial, step, pinned).map_err(cannot_write(&destination.dir))
+            destination.publish(&partial, step, retention).map_err(cannot_write(&destination.dir))
         });
         let _ = fs::remove_dir_all(&partial);
     }

@@ -27,7 +27,7 @@ use crate::plan::schedule::Instruction;
 use crate::protocol::Phase;
 
 /// What backward needs of a layer's forward.
-struct Saved {
+pub struct Saved {
     inputs: Vec<Tensor>,
     /// `None` if they are to be recomputed.
     outputs: Option<Vec<Tensor>>,
@@ -53,6 +53,8 @@ pub struct Executor<'a> {
     pub failure: Option<&'a mut Option<PassFailure>>,
     /// This rank or an earlier stage has failed, so nothing more is computed.
     pub skipping: bool,
+    /// By micro-batch: what its backward pass needs, and the bytes of that.
+    pub in_flight: HashMap<u32, (Vec<Saved>, u64)>,
 }
 
 pub struct PassFailure {
@@ -80,22 +82,18 @@ impl Executor<'_> {
     pub fn run(mut self, itinerary: &Itinerary) -> Result<Totals> {
         self.zero.drop_gradients();
         let mut totals = Totals::default();
-        let mut in_flight = HashMap::new();
         for (instruction, visits) in itinerary {
-            if self.skipping {
-                in_flight.clear();
-            }
             match *instruction {
                 Instruction::Forward(micro) => {
                     let (saved, bytes) = self.forward(micro, visits, &mut totals)?;
                     if !saved.is_empty() {
-                        in_flight.insert(micro, (saved, bytes));
+                        self.in_flight.insert(micro, (saved, bytes));
                     }
                     totals.activations =
-                        totals.activations.max(in_flight.values().map(|held| held.1).sum());
+                        totals.activations.max(self.in_flight.values().map(|held| held.1).sum());
                 }
                 Instruction::Backward(micro) => {
-                    let (saved, _) = in_flight.remove(&micro).unwrap_or_default();
+                    let (saved, _) = self.in_flight.remove(&micro).unwrap_or_default();
                     self.backward(micro, visits, saved)?;
                 }
             }
@@ -117,6 +115,8 @@ impl Executor<'_> {
             let Some(failure) = &mut self.failure else { return Err(error) };
             **failure = Some(PassFailure { error, node: self.probes.running_module() });
             self.skipping = true;
+            // Memory may have run out, and the collectives that remain need some.
+            self.in_flight.clear();
             Ok(T::default())
         })
     }
@@ -214,6 +214,9 @@ impl Executor<'_> {
                 let saved = saved.pop().context("backward came before forward")?;
                 this.backward_layer(visit, saved, gradients, micro)
             })?;
+            if self.skipping {
+                saved.clear();
+            }
             self.zero.after(visit)?;
         }
         match (&self.groups.previous, visits.last()) {

@@ -14,7 +14,7 @@ const MOST_IDLE_FINDINGS: usize = 8;
 
 #[derive(Default)]
 pub struct Vigil {
-    skips_in_a_row: u64,
+    pub skips_in_a_row: u64,
     /// By parameter: the steps since its last gradient, and whether it has had one.
     idle: Vec<(u64, bool)>,
     reported_idle: Vec<usize>,

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::{Launch, Trainer};
 use crate::engine::checkpoint::export::{self, Target};
-use crate::engine::checkpoint::folders::{self, Destination};
+use crate::engine::checkpoint::folders::{self, Destination, Retention};
 use crate::engine::checkpoint::manifest::{self, Counters, Manifest, SavedBy, SavedParameter};
 use crate::engine::checkpoint::{Companions, RankState, resume, save};
 use crate::engine::parallel::zero::moment_count;
@@ -71,10 +71,10 @@ impl Trainer<'_> {
         let step = self.counters.step;
         let counted =
             self.config.checkpoint_table().is_some_and(|it| step.is_multiple_of(it.every));
-        if !counted && !self.saving.overdue {
+        if !(counted || self.saving.overdue) || !self.has_unsaved_updates() {
             return Ok(());
         }
-        if let Err(failure) = self.save(false)? {
+        if let Err(failure) = self.save(self.retention())? {
             self.tell(Event::Finding(Finding {
                 kind: FAILED.into(),
                 module: None,
@@ -95,13 +95,18 @@ impl Trainer<'_> {
         if !wanted || self.is_saved() {
             return Ok(Ok(()));
         }
-        Ok(self.save(false)?.map(drop))
+        Ok(self.save(self.retention())?.map(drop))
     }
 
     /// The `checkpoint` verb. What it saves is never pruned.
     pub(super) fn save_by_request(&mut self) -> Result<Outcome> {
-        let folder = self.save(true)?;
+        let folder = self.save(Retention::Pinned)?;
         Ok(folder.map(|folder| Answer::new(format!("saved {}", folder.display()))))
+    }
+
+    fn retention(&self) -> Retention {
+        let suspect = self.aborted || self.vigil.skips_in_a_row > 0;
+        if suspect { Retention::Suspect } else { Retention::Ordinary }
     }
 
     fn is_saved(&self) -> bool {
@@ -109,11 +114,11 @@ impl Trainer<'_> {
         self.saving.last.as_ref().is_some_and(|last| (last.counters, last.plan_digest) == now)
     }
 
-    fn save(&mut self, pinned: bool) -> Result<Result<PathBuf, Failure>> {
+    fn save(&mut self, retention: Retention) -> Result<Result<PathBuf, Failure>> {
         self.catch_up()?;
         self.announce(State::Saving);
         let Saving { destination, companions, .. } = &self.saving;
-        let outcome = save(destination, self.manifest(), companions, pinned, self.rank_state())?;
+        let outcome = save(destination, self.manifest(), companions, retention, self.rank_state())?;
         self.saving.last_attempt = Instant::now();
         if let Ok(folder) = &outcome {
             let (counters, plan_digest) = (self.counters, self.zero.plan.digest());
@@ -153,6 +158,7 @@ impl Trainer<'_> {
             run: Some(SavedBy {
                 id: self.saving.run_id.clone(),
                 config: folders::recorded_config(&self.launch.job),
+                name: self.launch.job.name.clone(),
                 saved_at_ns: unix_ns(),
             }),
             model: Some(prepared.identity.clone()),

@@ -117,6 +117,7 @@ impl Trainer<'_> {
             first_backward_layer: self.first_backward_layer,
             failure: recover.then_some(&mut self.failure),
             skipping: false,
+            in_flight: Default::default(),
         };
         executor.run(&self.itinerary)
     }

@@ -30,6 +30,8 @@ use crate::error::Failure;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Corpus {
+    /// Changes with the names and sizes of the files, and not with their folder.
+    pub files_fingerprint: u32,
     store: Store,
     /// Files of tokens need none in order to train, so its absence is kept for later.
     tokenizer: Result<Tokenizer, Failure>,

@@ -62,13 +62,18 @@ impl Preparation<'_> {
         tokenizer: Result<Tokenizer, Failure>,
     ) -> Result<Corpus, Failure> {
         let names = summary::files(&selection.root, &selection.files);
+        let sizes = selection.files.iter().map(|file| (file.path.file_name(), file.bytes));
+        let listing: String = sizes
+            .map(|(name, bytes)| format!("{} {bytes}\n", name.unwrap_or_default().display()))
+            .collect();
+        let files_fingerprint = crc32c::crc32c(listing.as_bytes());
         let seed = self.data.shuffle.then_some(self.config.train.seed);
         let mut order = Order { seq_len: self.data.seq_len.into(), seed, first_window: u64::MAX };
         let store = match selection.holds_tokens() {
             true => self.tokens(&selection.files, &names)?,
             false => self.text(selection.files, &names, tokenizer.clone()?, &mut order)?,
         };
-        Ok(Corpus { store, tokenizer, vocab: self.vocab, order })
+        Ok(Corpus { files_fingerprint, store, tokenizer, vocab: self.vocab, order })
     }
 
     fn tokens(&self, files: &[DataFile], names: &str) -> Result<Store, Failure> {

@@ -182,7 +182,12 @@ fn relay(
     let mut last_alive = Instant::now();
     loop {
         for message in incoming.receive(&store)? {
+            let is_last = matches!(message, Down::End(_));
             let _ = down.send(Ok(message));
+            // The store goes away with rank 0, and libtorch prints a backtrace if it is asked then.
+            if is_last {
+                return Ok(());
+            }
         }
         while outgoing.has_room() {
             match queue.try_recv() {

@@ -119,7 +119,12 @@ pub fn split(path: &Path) -> Option<SplitName> {
         // These words number shards and partitions, as in `test-00000-of-00002` and `split=test`.
         let filler = |word: &str| word.is_empty() || listed("of part shard split", word);
         let words: Vec<_> = words.filter(|word| !filler(word)).collect();
-        let has = |list| words.iter().any(|word| listed(list, word));
+        let bare = |word: &'_ str| -> String {
+            let ending =
+                ["dataset", "data", "set"].into_iter().find_map(|it| word.strip_suffix(it));
+            ending.unwrap_or(word).into()
+        };
+        let has = |list| words.iter().any(|word| listed(list, &bare(word)));
         let split = match (has(TRAINING_WORDS), has(HELD_OUT_WORDS)) {
             (true, false) => Split::Training,
             (false, true) => Split::HeldOut,

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, RecordBatchReader};
+use arrow_array::{Array, ArrayRef, RecordBatchReader, downcast_dictionary_array};
 use arrow_ipc::reader::{FileReader, StreamReader};
 
 use super::{Passage, Reader, no_field, not_text, utf8_cell};
@@ -88,6 +88,13 @@ fn batches(file: &File) -> anyhow::Result<Box<dyn RecordBatchReader>> {
 fn cell(cells: &dyn Array, row: usize) -> Option<&[u8]> {
     if cells.is_null(row) || cells.data_type().is_null() {
         return Some(&[]);
+    }
+    // pandas writes a categorical column this way.
+    if cells.as_any_dictionary_opt().is_some() {
+        return downcast_dictionary_array!(
+            cells => cell(cells.values(), cells.key(row)?),
+            _ => None
+        );
     }
     let text = (cells.as_string_opt::<i32>().map(|it| it.value(row)))
         .or_else(|| cells.as_string_opt::<i64>().map(|it| it.value(row)))

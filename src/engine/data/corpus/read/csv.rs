@@ -1,6 +1,6 @@
 //! CSV and TSV with a header row.
 
-use std::io::{Chain, Cursor, Read, Take};
+use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Take};
 use std::path::PathBuf;
 
 use csv::{ByteRecord, ReaderBuilder};
@@ -18,7 +18,8 @@ const HEAD_BYTES: u64 = 1 << 20;
 /// this row turns up inside the quoted cell.
 const END_ROW: &[u8] = b"\n\0\n";
 
-type Input = Take<Chain<Chain<Cursor<Vec<u8>>, Stream>, &'static [u8]>>;
+type Rows = Chain<Chain<Cursor<Vec<u8>>, Stream>, &'static [u8]>;
+type Input = Take<BareBackslashes>;
 
 pub struct Csv {
     path: PathBuf,
@@ -49,16 +50,20 @@ impl Csv {
 
         let mut builder = ReaderBuilder::new();
         builder.delimiter(separator).flexible(true);
+        let mut escapes = false;
         if head.contains(&b'"') && !is_quoted(&head, separator, r#"[^"]|"""#) {
             if is_quoted(&head, separator, r#"[^"\\]|\\."#) {
                 // Spark escapes a quote with a backslash.
                 builder.escape(Some(b'\\'));
+                escapes = true;
             } else if separator == b'\t' {
                 // Many TSV files know no quoting, and their quotes are text.
                 builder.quoting(false);
             }
         }
-        let input = Cursor::new(head).chain(stream).chain(END_ROW).take(RECORD_BYTES);
+        let rows = BufReader::new(Cursor::new(head).chain(stream).chain(END_ROW));
+        let input = BareBackslashes { rows, escapes, in_quotes: false, after_backslash: false };
+        let input = input.take(RECORD_BYTES);
         let (rows, row) = (builder.from_reader(input), ByteRecord::new());
         Ok(Self { path: path.clone(), rows, row, column, columns: names.len(), is_spaced })
     }
@@ -103,7 +108,38 @@ impl Reader for Csv {
     }
 
     fn position(&self) -> u64 {
-        self.rows.get_ref().get_ref().get_ref().0.get_ref().1.position()
+        self.rows.get_ref().get_ref().rows.get_ref().get_ref().0.get_ref().1.position()
+    }
+}
+
+/// Where a backslash escapes quotes, the parser drops it before any character. This doubles those
+/// that escape nothing, as in `C:\dir`, so that they stay in the text.
+struct BareBackslashes {
+    rows: BufReader<Rows>,
+    escapes: bool,
+    in_quotes: bool,
+    after_backslash: bool,
+}
+
+impl Read for BareBackslashes {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        if !self.escapes {
+            return self.rows.read(out);
+        }
+        let (input, mut taken, mut written) = (self.rows.fill_buf()?, 0, 0);
+        while let (Some(&byte), Some(slot)) = (input.get(taken), out.get_mut(written)) {
+            let escaped = std::mem::take(&mut self.after_backslash);
+            if escaped && !matches!(byte, b'"' | b'\\') {
+                *slot = b'\\';
+            } else {
+                self.in_quotes ^= byte == b'"' && !escaped;
+                self.after_backslash = byte == b'\\' && self.in_quotes && !escaped;
+                (*slot, taken) = (byte, taken + 1);
+            }
+            written += 1;
+        }
+        self.rows.consume(taken);
+        Ok(written)
     }
 }
 

@@ -155,8 +155,14 @@ impl Reader for Json {
             Some(Value::String(text)) => text,
             Some(Value::Null) | None => String::new(),
             Some(other) => {
+                let remedy = match other {
+                    Value::Object(_) | Value::Array(_) if line == 1 => {
+                        "write one record for each text (in pandas, to_json(orient=\"records\", \
+                         lines=True)), or set data.field"
+                    }
+                    _ => "mend the record, or set data.field",
+                };
                 let (field, other) = (&self.field, quoted(&other));
-                let remedy = "mend the record, or set data.field";
                 let problem = format!("{field:?} is {other}, not text; {remedy}");
                 return Err(bad_line(&self.path, line, problem));
             }
@@ -208,6 +214,11 @@ impl<'de> Visitor<'de> for Field<'_> {
 
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
         Ok(None)
+    }
+
+    fn visit_str<E: serde::de::Error>(self, _text: &str) -> Result<Self::Value, E> {
+        // The default message would quote the whole text.
+        Err(E::custom("it is a bare string"))
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Self::Value, A::Error> {

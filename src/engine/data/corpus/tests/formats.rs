@@ -93,9 +93,15 @@ fn records_are_joined_by_a_separator() {
 
 #[test]
 fn the_files_of_data_tools_are_read() {
-    for name in
-        ["a.jsonl.xz", "a.jsonl.bz2", "brotli.parquet", "lz4.feather", "saved", "saved/train"]
-    {
+    for name in [
+        "a.jsonl.xz",
+        "a.jsonl.bz2",
+        "brotli.parquet",
+        "lz4.feather",
+        "categorical.feather",
+        "saved",
+        "saved/train",
+    ] {
         let corpus = corpus(&Scratch::new(), 256, &format!("path = '{FORMATS}/{name}'")).unwrap();
         assert_eq!(stream(&corpus), bytes("one\nté\n"), "{name}");
     }
@@ -117,6 +123,14 @@ fn quotes_in_tables_are_read_as_their_writers_meant_them() {
     ] {
         assert_eq!(read(name, rows, "").unwrap(), bytes("\"Go\", he said\n"), "{name}");
     }
+    let paths = read(
+        "spark.csv",
+        r#"text
+"\"C:\dir\" \\"
+D:\new"#,
+        "",
+    );
+    assert_eq!(paths.unwrap(), bytes("\"C:\\dir\" \\\nD:\\new\n"));
 }
 
 #[test]

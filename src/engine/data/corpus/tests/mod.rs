@@ -98,6 +98,7 @@ fn lazy_corpus(scratch: &Scratch, text: &[u8], seed: Option<u64>) -> Corpus {
     let recipe = Recipe::new(files, blocks, Tokenizer::bytes(), "text", 256, 1).unwrap();
     let order = Order { seq_len: 1000, seed, first_window: 10 };
     Corpus {
+        files_fingerprint: 0,
         store: Store::Text(recipe.into()),
         tokenizer: Ok(Tokenizer::bytes()),
         vocab: 256,

@@ -24,6 +24,7 @@ fn taken(scratch: &Scratch, path: &str) -> (String, Vec<String>) {
 fn a_folder_gives_its_training_split() {
     for (names, expected) in [
         ("train.jsonl test.jsonl all.jsonl", "train.jsonl"),
+        ("trainset.jsonl testset.jsonl valdata.jsonl", "trainset.jsonl"),
         ("train.jsonl extra.jsonl", "extra.jsonl train.jsonl"),
         ("a.jsonl b.jsonl a_dev.jsonl", "a.jsonl b.jsonl"),
         (
