@@ -18,7 +18,7 @@ use crate::protocol::{Answer, Command, Generate, Owner, TRACE_STEPS};
 use crate::store::write_snapshot;
 use crate::text::printable;
 use crate::transport::registry::Registry;
-use crate::transport::wire::Ask;
+use crate::transport::wire::ClientRequest;
 use crate::units;
 
 /// No name holds this character.
@@ -132,11 +132,12 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Checkpoint => Command::Checkpoint,
         Verb::Stop => Command::Stop,
     };
-    print_answer(&connect()?.request(&Ask::Command { ticket: 0, command })?, json)
+    print_answer(&connect()?.request(&ClientRequest::Command { ticket: 0, command })?, json)
 }
 
 fn trace(client: Client, file: &Path, steps: u32) -> Result<(), Failure> {
-    let request = |file: &Path| client.request(&Ask::Trace { ticket: 0, file: file.into(), steps });
+    let request =
+        |file: &Path| client.request(&ClientRequest::Trace { ticket: 0, file: file.into(), steps });
     if !is_stream(file) {
         return request(file).map(drop);
     }

@@ -14,10 +14,10 @@ use rustix::net::{
 };
 
 use super::viewer;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::host::process::this_program;
 use crate::supervisor::Screen;
-use crate::supervisor::launcher::Kind;
+use crate::supervisor::launcher::RunKind;
 
 /// Holds the screen's process id, so that it means nothing to the supervisor's own children.
 const SCREEN_VARIABLE: &str = "DSTOP_SCREEN";
@@ -54,7 +54,7 @@ fn receive_input(socket: &UnixStream) -> Option<OwnedFd> {
     sent.next()?.try_clone().ok()
 }
 
-pub fn start_and_view(kind: Kind) -> Ending {
+pub fn start_and_view(kind: RunKind) -> RunResult {
     let failed = |error: io::Error| Failure::run(format!("cannot start the supervisor: {error}"));
     let (ours, theirs) = UnixStream::pair().map_err(failed)?;
     send_input(&ours).map_err(failed)?;

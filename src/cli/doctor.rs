@@ -42,7 +42,7 @@ impl Report {
     }
 }
 
-/// No verdict: a job may well bring a Python of its own.
+/// This check cannot fail, since a job may well bring a Python of its own.
 fn python() -> String {
     let script = "import importlib.metadata as m; print(m.version('torch'))";
     match Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output() {

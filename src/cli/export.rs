@@ -10,7 +10,7 @@ use crate::error::Failure;
 use crate::protocol::Command;
 use crate::text::printable;
 use crate::transport::registry::Registry;
-use crate::transport::wire::Ask;
+use crate::transport::wire::ClientRequest;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     let said = match live_run(&args.run)? {
         Some(name) => {
             let command = Command::Export { dir, overwrite: args.overwrite };
-            Client::connect(&name)?.request(&Ask::Command { ticket: 0, command })?.text
+            Client::connect(&name)?.request(&ClientRequest::Command { ticket: 0, command })?.text
         }
         None => from_checkpoint(&args.run, &dir, args.overwrite)?,
     };

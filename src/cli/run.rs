@@ -8,7 +8,7 @@ use super::flags::RunFlags;
 use super::start::start;
 use crate::error::Failure;
 use crate::launch::python::{PythonJob, run_if_log_writer};
-use crate::supervisor::launcher::Kind;
+use crate::supervisor::launcher::RunKind;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,5 +23,5 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if run_if_log_writer() {
         return Ok(());
     }
-    start(&args.flags.options()?, Kind::Job, || Ok(PythonJob::new(args.command)))
+    start(&args.flags.options()?, RunKind::Job, || Ok(PythonJob::new(args.command)))
 }

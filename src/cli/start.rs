@@ -3,18 +3,18 @@
 use std::io::{self, IsTerminal};
 
 use super::detach;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::fs::{is_stderr, is_stdout};
-use crate::supervisor::launcher::{Kind, Launcher};
+use crate::supervisor::launcher::{Launcher, RunKind};
 use crate::supervisor::{self, RunOptions};
 
 /// Sees a run through, in the foreground or behind a screen. `make` is called only in the
 /// process that supervises, so a config is read once.
 pub fn start<L: Launcher>(
     options: &RunOptions,
-    kind: Kind,
+    kind: RunKind,
     make: impl FnOnce() -> Result<L, Failure>,
-) -> Ending {
+) -> RunResult {
     let screen = detach::screen();
     // A supervisor behind a screen has other standard streams than this process.
     let prints_snapshot = options

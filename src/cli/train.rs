@@ -11,12 +11,12 @@ use crate::config::Workload;
 #[cfg(feature = "engine")]
 use crate::engine::launch::Ranks;
 #[cfg(feature = "engine")]
-use crate::engine::launch::multi_host::{Place, member};
+use crate::engine::launch::multi_host::{RankEnvironment, member};
 use crate::error::Failure;
 #[cfg(feature = "engine")]
 use crate::supervisor::RunOptions;
 #[cfg(feature = "engine")]
-use crate::supervisor::launcher::Kind;
+use crate::supervisor::launcher::RunKind;
 
 #[derive(clap::Args, Debug, Default, PartialEq)]
 pub struct Flags {
@@ -62,7 +62,7 @@ pub fn run(_settings: Settings, _flags: &Flags) -> Result<(), Failure> {
 
 #[cfg(feature = "engine")]
 pub fn run(settings: Settings, flags: &Flags) -> Result<(), Failure> {
-    start::start(&flags.run.options()?, Kind::Ranks, || {
+    start::start(&flags.run.options()?, RunKind::Ranks, || {
         Ok(Ranks::new(flags.job(settings)?, &settings.default_name()))
     })
 }
@@ -77,20 +77,24 @@ pub fn run_rank(args: &RankArgs, workload: Workload) -> Result<(), Failure> {
     if args.config.is_none() && workload == Workload::Configured {
         return Err(Failure::usage("name a config to train by, as in `dstop rank train.toml`"));
     }
-    let place = Place::from_environment()?;
+    let environment = RankEnvironment::from_environment()?;
     let settings = Settings::File(args.config.as_deref(), workload);
     let mut job = args.flags.job(settings)?;
-    place.check(&job.config)?;
-    let first = place.rank.saturating_sub(place.local_rank);
-    job.neighbours =
-        Some(first..place.world.min(first + place.local_ranks.unwrap_or(place.local_rank + 1)));
-    if place.rank > 0 {
-        return member::run(place, job);
+    environment.check(&job.config)?;
+    let first = environment.rank.saturating_sub(environment.local_rank);
+    job.neighbours = Some(
+        first
+            ..environment
+                .world
+                .min(first + environment.local_ranks.unwrap_or(environment.local_rank + 1)),
+    );
+    if environment.rank > 0 {
+        return member::run(environment, job);
     }
     // The launcher owns this process and its output; `dstop attach` gives the screen.
     let options = RunOptions { headless: true, ..args.flags.run.options()? };
-    start::start(&options, Kind::Ranks, || {
-        Ok(Ranks::new(job, &settings.default_name()).leading(place))
+    start::start(&options, RunKind::Ranks, || {
+        Ok(Ranks::new(job, &settings.default_name()).leading(environment))
     })
 }
 

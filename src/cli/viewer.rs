@@ -11,20 +11,20 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use crate::client::connection::Client;
 use crate::client::feed::{Feed, Update};
 use crate::client::live::{self, Watch};
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::export::plain;
 use crate::host::process::receive_signals;
 use crate::profile::Snapshot;
 use crate::protocol::{Command, State};
-use crate::supervisor::launcher::Kind;
+use crate::supervisor::launcher::RunKind;
 use crate::text::{printable, say};
-use crate::transport::wire::Ask;
+use crate::transport::wire::ClientRequest;
 use crate::ui::{self, Exit};
 
 /// No screen's ticket: the answer to this `stop` is the run's end.
-const STOP: Ask = Ask::Command { ticket: u64::MAX, command: Command::Stop };
+const STOP: ClientRequest = ClientRequest::Command { ticket: u64::MAX, command: Command::Stop };
 
-pub fn attach(name: &str) -> Ending {
+pub fn attach(name: &str) -> RunResult {
     let client = Client::connect(name)?;
     rewrite_line(&format!("waiting for `{name}`…"));
     view(client.stream, None).unwrap_or_else(|| {
@@ -33,12 +33,12 @@ pub fn attach(name: &str) -> Ending {
 }
 
 /// `None` if the supervisor vanished. `started` is the kind of run, if this command started it.
-pub(super) fn view(stream: UnixStream, started: Option<Kind>) -> Option<Ending> {
+pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunResult> {
     let (feed, watch) = live::open(stream);
     // Until its screen opens, a visitor dies of a signal as any command would.
     let signals = if started.is_some() { receive_signals(&[SIGINT, SIGTERM]) } else { never() };
     // Ranks may yet refuse the run while they load, and that should read like any other error.
-    let after_loading = started == Some(Kind::Ranks);
+    let after_loading = started == Some(RunKind::Ranks);
     let exit = match first_snapshot(&feed, &watch, &signals, after_loading) {
         Some(first) => show(feed, first, started.is_some()),
         None => {
@@ -48,7 +48,7 @@ pub(super) fn view(stream: UnixStream, started: Option<Kind>) -> Option<Ending> 
     };
     match exit {
         Ok(Exit::Ended) => {}
-        Ok(Exit::Abort) => drop(watch.asks.send(Ask::Abort)),
+        Ok(Exit::Abort) => drop(watch.outgoing.send(ClientRequest::Abort)),
         left if watch.ended.is_empty() => {
             let name = watch.closing_words().name;
             let advice = format!(
@@ -89,7 +89,7 @@ fn first_snapshot(
     let first = loop {
         select! {
             recv(signals) -> _ => {
-                let _ = watch.asks.send(STOP);
+                let _ = watch.outgoing.send(STOP);
                 break None;
             }
             recv(feed.updates) -> update => match update {
@@ -133,7 +133,7 @@ fn show(feed: Feed, first: Box<Snapshot>, own: bool) -> Result<Exit, Failure> {
     }
 }
 
-fn await_end(watch: &Watch) -> Option<Ending> {
+fn await_end(watch: &Watch) -> Option<RunResult> {
     // Afresh: the screen has acted on those that came while it was open.
     let signals = receive_signals(&[SIGINT, SIGTERM]);
     if let Ok(ending) = watch.ended.recv_timeout(std::time::Duration::from_millis(300)) {
@@ -144,7 +144,7 @@ fn await_end(watch: &Watch) -> Option<Ending> {
         select! {
             recv(watch.ended) -> ending => return ending.ok().flatten(),
             recv(signals) -> signal => {
-                let _ = watch.asks.send(if signal == Ok(SIGINT) { Ask::Abort } else { STOP });
+                let _ = watch.outgoing.send(if signal == Ok(SIGINT) { ClientRequest::Abort } else { STOP });
             }
         }
     }

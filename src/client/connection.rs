@@ -10,7 +10,9 @@ use crate::error::Failure;
 use crate::profile::{HookRow, Snapshot};
 use crate::protocol::{Outcome, VERSION};
 use crate::transport::registry::Registry;
-use crate::transport::wire::{self, ANSWER_LIMIT, Ask, Opening, Reader, Summary, Tell};
+use crate::transport::wire::{
+    self, ANSWER_LIMIT, ClientRequest, ClientResponse, Opening, Reader, Summary,
+};
 
 /// A supervisor answers at once unless it has been suspended.
 const SUMMARY_TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,51 +41,59 @@ impl Client {
 
     pub fn summary(self) -> Result<Summary, Failure> {
         self.stream.set_read_timeout(Some(SUMMARY_TIMEOUT)).map_err(|error| self.lost(error))?;
-        let summary = |tell| if let Tell::Summary(it) = tell { Some(it) } else { None };
-        self.exchange(&Ask::Summary, &self.stream, summary)
+        let summary =
+            |response| if let ClientResponse::Summary(it) = response { Some(it) } else { None };
+        self.exchange(&ClientRequest::Summary, &self.stream, summary)
     }
 
     pub fn snapshot(self) -> Result<Arc<Snapshot>, Failure> {
-        self.ask(&Ask::Snapshot, |tell| if let Tell::Snapshot(it) = tell { Some(it) } else { None })
+        self.send_and_wait(&ClientRequest::Snapshot, |response| {
+            if let ClientResponse::Snapshot(it) = response { Some(it) } else { None }
+        })
     }
 
     pub fn hooks(self) -> Result<Vec<HookRow>, Failure> {
-        self.ask(&Ask::Hooks, |tell| if let Tell::Hooks(it) = tell { Some(it) } else { None })
+        self.send_and_wait(&ClientRequest::Hooks, |response| {
+            if let ClientResponse::Hooks(it) = response { Some(it) } else { None }
+        })
     }
 
     /// For a command or a trace; returns once every rank has answered.
-    pub fn request(self, ask: &Ask) -> Outcome {
-        self.ask(
-            ask,
-            |tell| if let Tell::Reply { outcome, .. } = tell { Some(outcome) } else { None },
-        )?
+    pub fn request(self, request: &ClientRequest) -> Outcome {
+        self.send_and_wait(request, |response| {
+            if let ClientResponse::Reply { outcome, .. } = response { Some(outcome) } else { None }
+        })?
     }
 
-    fn ask<T>(&self, ask: &Ask, answer: impl Fn(Tell) -> Option<T>) -> Result<T, Failure> {
+    fn send_and_wait<T>(
+        &self,
+        request: &ClientRequest,
+        answer: impl Fn(ClientResponse) -> Option<T>,
+    ) -> Result<T, Failure> {
         let stream =
             AnswerStream::new(&self.name, &self.stream).map_err(|error| self.lost(error))?;
-        self.exchange(ask, stream, answer)
+        self.exchange(request, stream, answer)
     }
 
     fn exchange<T>(
         &self,
-        ask: &Ask,
+        request: &ClientRequest,
         stream: impl Read,
-        answer: impl Fn(Tell) -> Option<T>,
+        answer: impl Fn(ClientResponse) -> Option<T>,
     ) -> Result<T, Failure> {
         // If this fails, the supervisor's last line may still say why.
-        let _ = wire::write(&self.stream, ask);
+        let _ = wire::write(&self.stream, request);
         let mut reader = Reader::new(stream, ANSWER_LIMIT);
         loop {
             match reader.read().map_err(|error| self.lost(error))? {
-                Some(Tell::Ended(Err(failure))) if !failure.message.is_empty() => {
+                Some(ClientResponse::Ended(Err(failure))) if !failure.message.is_empty() => {
                     return Err(Failure::run(format!("`{}`: {failure}", self.name)));
                 }
-                Some(Tell::Ended(_)) | None => {
+                Some(ClientResponse::Ended(_)) | None => {
                     return Err(Failure::run(format!("`{}` ended before it answered", self.name)));
                 }
-                Some(tell) => {
-                    if let Some(answer) = answer(tell) {
+                Some(response) => {
+                    if let Some(answer) = answer(response) {
                         return Ok(answer);
                     }
                 }

@@ -9,10 +9,10 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
 
 use super::feed::{Feed, Origin, Request, Update};
-use crate::error::Ending;
+use crate::error::RunResult;
 use crate::export::plain;
 use crate::protocol::TRACE_STEPS;
-use crate::transport::wire::{self, ANSWER_LIMIT, Ask, Reader, Tell};
+use crate::transport::wire::{self, ANSWER_LIMIT, ClientRequest, ClientResponse, Reader};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
@@ -21,9 +21,9 @@ const PULSE_EVERY: Duration = Duration::from_secs(1);
 
 /// What is known of a run after its screen has closed.
 pub struct Watch {
-    /// Gets one value: `None` if the supervisor vanished without a word.
-    pub ended: Receiver<Option<Ending>>,
-    pub asks: Sender<Ask>,
+    /// Gets one value: `None` if the supervisor ended without giving a result.
+    pub ended: Receiver<Option<RunResult>>,
+    pub outgoing: Sender<ClientRequest>,
     words: Arc<Mutex<ClosingWords>>,
     stream: Arc<UnixStream>,
 }
@@ -54,11 +54,11 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     // A screen that stops taking updates stops the asking too.
     let (update_sender, updates) = bounded(2);
     let (requests, request_queue) = unbounded();
-    let (asks, ask_queue) = unbounded();
+    let (outgoing, ask_queue) = unbounded();
     let (pauses, pause_queue) = unbounded();
     let (end, ended) = bounded(1);
     let words = Arc::<Mutex<_>>::default();
-    let watch = Watch { ended, asks, words: words.clone(), stream: stream.clone() };
+    let watch = Watch { ended, outgoing, words: words.clone(), stream: stream.clone() };
 
     let writer = stream.clone();
     thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
@@ -66,7 +66,7 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
         let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
         let ending = loop {
             match reader.read() {
-                Ok(Some(Tell::Snapshot(snapshot))) => {
+                Ok(Some(ClientResponse::Snapshot(snapshot))) => {
                     if let Ok(mut words) = words.lock() {
                         *words = ClosingWords {
                             name: snapshot.run.name.clone().unwrap_or_default(),
@@ -79,11 +79,13 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
                         let _ = pauses.send(pause_after(reader.last_size()));
                     }
                 }
-                Ok(Some(Tell::Pulse(pulse))) => _ = update_sender.send(Update::Pulse(pulse)),
-                Ok(Some(Tell::Reply { ticket, outcome })) => {
+                Ok(Some(ClientResponse::Pulse(pulse))) => {
+                    _ = update_sender.send(Update::Pulse(pulse))
+                }
+                Ok(Some(ClientResponse::Reply { ticket, outcome })) => {
                     let _ = update_sender.send(Update::Reply { ticket, outcome });
                 }
-                Ok(Some(Tell::Ended(ending))) => break Some(ending),
+                Ok(Some(ClientResponse::Ended(ending))) => break Some(ending),
                 Ok(Some(_)) => {}
                 Ok(None) | Err(_) => break None,
             }
@@ -102,34 +104,34 @@ fn pause_after(bytes: usize) -> Duration {
 fn send_asks(
     stream: &UnixStream,
     mut requests: Receiver<Request>,
-    asks: &Receiver<Ask>,
+    outgoing: &Receiver<ClientRequest>,
     pauses: &Receiver<Duration>,
 ) {
     let (mut next_watch, mut next_pulse) = (after(Duration::ZERO), never());
     loop {
-        let ask = select! {
+        let request = select! {
             recv(next_watch) -> _ => {
                 next_pulse = never();
-                Ask::Watch
+                ClientRequest::Watch
             }
             recv(next_pulse) -> _ => {
                 next_pulse = after(PULSE_EVERY);
-                Ask::Pulse
+                ClientRequest::Pulse
             }
             recv(pauses) -> pause => {
                 let Ok(pause) = pause else { return };
                 (next_watch, next_pulse) = (after(pause), after(PULSE_EVERY));
                 continue;
             }
-            recv(asks) -> ask => match ask {
-                Ok(ask) => ask,
+            recv(outgoing) -> request => match request {
+                Ok(request) => request,
                 Err(_) => return,
             },
             recv(requests) -> request => match request {
-                Ok(Request::Command { ticket, command }) => Ask::Command { ticket, command },
+                Ok(Request::Command { ticket, command }) => ClientRequest::Command { ticket, command },
                 Ok(Request::Trace { ticket, file }) => {
                     let file = std::path::absolute(&file).unwrap_or(file);
-                    Ask::Trace { ticket, file, steps: TRACE_STEPS }
+                    ClientRequest::Trace { ticket, file, steps: TRACE_STEPS }
                 }
                 Ok(Request::Seek(_)) => continue,
                 Err(_) => {
@@ -138,7 +140,7 @@ fn send_asks(
                 }
             },
         };
-        if wire::write(stream, &ask).is_err() {
+        if wire::write(stream, &request).is_err() {
             return;
         }
     }
@@ -153,22 +155,23 @@ mod tests {
     fn pulses_follow_a_large_snapshot() {
         let (near, far) = UnixStream::pair().unwrap();
         let (feed, _watch) = open(near);
-        let mut asks = Reader::new(&far, wire::MESSAGE_LIMIT);
-        let mut answer = |expected: Ask, tell: Tell| {
-            assert_eq!(asks.read().unwrap(), Some(expected));
-            wire::write(&far, &tell).unwrap();
+        let mut outgoing = Reader::new(&far, wire::MESSAGE_LIMIT);
+        let mut answer = |expected: ClientRequest, response: ClientResponse| {
+            assert_eq!(outgoing.read().unwrap(), Some(expected));
+            wire::write(&far, &response).unwrap();
         };
         let large = Snapshot { schema: "x".repeat(15 << 20), ..Snapshot::default() };
         let later = Pulse { step: 7, ..large.pulse() };
 
-        answer(Ask::Watch, Tell::Snapshot(large.into()));
+        answer(ClientRequest::Watch, ClientResponse::Snapshot(large.into()));
         assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
-        answer(Ask::Pulse, Tell::Pulse(later.clone()));
+        answer(ClientRequest::Pulse, ClientResponse::Pulse(later.clone()));
         assert!(matches!(feed.updates.recv(), Ok(Update::Pulse(pulse)) if pulse == later));
-        answer(Ask::Pulse, Tell::Snapshot(Arc::default()));
+        answer(ClientRequest::Pulse, ClientResponse::Snapshot(Arc::default()));
         assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
         // On a busy machine a pulse may be asked for first; the whole pause would hold a dozen.
-        let mut next_asks = std::iter::from_fn(|| asks.read::<Ask>().unwrap()).take(5);
-        assert!(next_asks.any(|ask| ask == Ask::Watch));
+        let mut later_requests =
+            std::iter::from_fn(|| outgoing.read::<ClientRequest>().unwrap()).take(5);
+        assert!(later_requests.any(|request| request == ClientRequest::Watch));
     }
 }

@@ -32,16 +32,16 @@ pub fn bubble(costs: &[f64], micro_batches: u32) -> f64 {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Allocator {
     live: Cell<f64>,
     peak: Cell<f64>,
 }
 
-impl Ledger {
+impl Allocator {
     pub fn take(self: &Rc<Self>, bytes: f64) -> Block {
         self.touch(bytes);
         self.live.set(self.live() + bytes);
-        Block { bytes, ledger: self.clone() }
+        Block { bytes, allocator: self.clone() }
     }
 
     /// Takes that much and gives it straight back.
@@ -60,12 +60,12 @@ impl Ledger {
 
 pub struct Block {
     pub bytes: f64,
-    ledger: Rc<Ledger>,
+    allocator: Rc<Allocator>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.ledger.live.set(self.ledger.live() - self.bytes);
+        self.allocator.live.set(self.allocator.live() - self.bytes);
     }
 }
 
@@ -95,7 +95,7 @@ struct Step {
 
 #[derive(Default)]
 pub struct DryRun {
-    ledger: Rc<Ledger>,
+    allocator: Rc<Allocator>,
     steps: RefCell<Vec<Step>>,
     flops: Cell<(u128, u128)>,
 }
@@ -104,7 +104,7 @@ impl DryRun {
     /// Its memory belongs to the layer before.
     pub fn input(&self, bytes: f64, needs_gradient: bool) -> Tensor {
         let step = needs_gradient.then(|| self.push(Step::default()));
-        Tensor { bytes, block: Rc::new(self.ledger.take(0.0)), step }
+        Tensor { bytes, block: Rc::new(self.allocator.take(0.0)), step }
     }
 
     /// An operation whose weights, if they train, get gradients of `trained` bytes.
@@ -112,7 +112,7 @@ impl DryRun {
         let inputs: Vec<_> = inputs.iter().filter_map(|it| Some((it.step?, it.bytes))).collect();
         let step = (trained > 0.0 || !inputs.is_empty())
             .then(|| self.push(Step { inputs, weight_gradients: trained, ..Step::default() }));
-        Tensor { bytes, block: Rc::new(self.ledger.take(bytes)), step }
+        Tensor { bytes, block: Rc::new(self.allocator.take(bytes)), step }
     }
 
     pub fn view(&self, bytes: f64, of: &Tensor) -> Tensor {
@@ -144,28 +144,28 @@ impl DryRun {
 
     /// Runs backward from the layer's output. Every other tensor must have gone out of scope.
     pub fn finish(&self, output: Tensor) -> LayerCost {
-        let (ledger, (forward_flops, backward_flops)) = (&self.ledger, self.flops.get());
-        let (held, forward_peak) = (ledger.live(), ledger.peak());
-        ledger.peak.set(held);
+        let (allocator, (forward_flops, backward_flops)) = (&self.allocator, self.flops.get());
+        let (held, forward_peak) = (allocator.live(), allocator.peak());
+        allocator.peak.set(held);
         let mut steps = self.steps.take();
         let mut gradients = vec![None; steps.len()];
         if let Some(step) = output.step {
-            gradients[step] = Some(Rc::new(ledger.take(0.0)));
+            gradients[step] = Some(Rc::new(allocator.take(0.0)));
         }
         let mut of_weights = Vec::new();
         while let Some(step) = steps.pop() {
             let Some(Some(gradient)) = gradients.pop() else { continue };
-            of_weights.push(ledger.take(step.weight_gradients));
+            of_weights.push(allocator.take(step.weight_gradients));
             let part = |&(_, bytes): &(usize, f64)| match step.hands_gradient_on {
                 true => gradient.clone(),
-                false => Rc::new(ledger.take(bytes)),
+                false => Rc::new(allocator.take(bytes)),
             };
             let parts: Vec<_> = step.inputs.iter().map(part).collect();
             for (&(input, _), part) in step.inputs.iter().zip(parts) {
                 gradients[input] = Some(part);
             }
         }
-        let (output, backward_peak) = (output.bytes, ledger.peak() - held);
+        let (output, backward_peak) = (output.bytes, allocator.peak() - held);
         LayerCost { forward_flops, backward_flops, output, held, forward_peak, backward_peak }
     }
 

@@ -50,7 +50,7 @@ const FINDINGS_OF_A_KIND: usize = 32;
 pub struct Profile {
     at_ns: u64,
     run: RunInfo,
-    /// The supervisor's word, which stands until a rank speaks, and again once the run is over.
+    /// The state that the supervisor gave. It counts until a rank reports one, and again once the run is over.
     state: State,
     failure: Option<Failure>,
     progress: Option<Progress>,

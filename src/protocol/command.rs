@@ -11,7 +11,7 @@ pub const TRACE_STEPS: u32 = 3;
 
 /// Every rank gets every order, in the same sequence, and answers each with one `Event::Reply`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct RankCommand {
     pub id: u64,
     pub command: Command,
 }

@@ -8,17 +8,17 @@ use crossbeam_channel::Sender;
 
 use super::PeerId;
 use super::journal::Journal;
-use crate::error::Ending;
+use crate::error::RunResult;
 use crate::profile::Situation;
 use crate::protocol::Outcome;
-use crate::transport::wire::Tell;
+use crate::transport::wire::ClientResponse;
 
 /// How long the end of a run waits for clients to take their last lines.
 const FAREWELL: Duration = Duration::from_secs(2);
 
 /// Who is owed a reply.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Asker {
+pub struct Requester {
     pub peer: PeerId,
     pub ticket: u64,
 }
@@ -27,7 +27,7 @@ pub struct Asker {
 pub struct Clients(HashMap<PeerId, Client>);
 
 struct Client {
-    tells: Sender<Tell>,
+    responses: Sender<ClientResponse>,
     writer: JoinHandle<()>,
     /// For a screen, the journal's version in its last snapshot.
     seen: Option<u64>,
@@ -38,9 +38,9 @@ struct Client {
 }
 
 impl Clients {
-    pub fn add(&mut self, peer: PeerId, tells: Sender<Tell>, writer: JoinHandle<()>) {
+    pub fn add(&mut self, peer: PeerId, responses: Sender<ClientResponse>, writer: JoinHandle<()>) {
         let client = Client {
-            tells,
+            responses,
             writer,
             seen: None,
             shown: Situation::default(),
@@ -54,8 +54,8 @@ impl Clients {
         self.0.remove(&peer);
     }
 
-    pub fn tell(&mut self, peer: PeerId, tell: Tell) {
-        if self.0.get(&peer).is_some_and(|client| client.tells.try_send(tell).is_err()) {
+    pub fn respond(&mut self, peer: PeerId, respond: ClientResponse) {
+        if self.0.get(&peer).is_some_and(|client| client.responses.try_send(respond).is_err()) {
             self.remove(peer);
         }
     }
@@ -72,7 +72,7 @@ impl Clients {
         if journal.profile().situation().outdates(&client.shown) {
             client.refresh(journal);
         } else {
-            let _ = client.tells.try_send(Tell::Pulse(journal.profile().pulse()));
+            let _ = client.responses.try_send(ClientResponse::Pulse(journal.profile().pulse()));
         }
     }
 
@@ -88,23 +88,24 @@ impl Clients {
             }
             if client.wants_hooks && inventory_known {
                 client.wants_hooks = false;
-                let _ = client.tells.try_send(Tell::Hooks(journal.profile().hook_rows()));
+                let _ =
+                    client.responses.try_send(ClientResponse::Hooks(journal.profile().hook_rows()));
             }
         }
     }
 
     /// A screen sees what a command changed before it hears that it is done.
-    pub fn reply(&mut self, asker: Asker, outcome: Outcome, journal: &mut Journal) {
-        self.0.entry(asker.peer).and_modify(|client| client.refresh(journal));
-        self.tell(asker.peer, Tell::Reply { ticket: asker.ticket, outcome });
+    pub fn reply(&mut self, requester: Requester, outcome: Outcome, journal: &mut Journal) {
+        self.0.entry(requester.peer).and_modify(|client| client.refresh(journal));
+        self.respond(requester.peer, ClientResponse::Reply { ticket: requester.ticket, outcome });
     }
 
-    pub fn close(self, ending: &Ending, journal: &mut Journal) {
+    pub fn close(self, ending: &RunResult, journal: &mut Journal) {
         let farewell = |mut client: Client| {
             // A client whose request crossed the run's end finds its answer in this.
             client.seen.get_or_insert(0);
             client.refresh(journal);
-            let _ = client.tells.try_send(Tell::Ended(ending.clone()));
+            let _ = client.responses.try_send(ClientResponse::Ended(ending.clone()));
             client.writer
         };
         let writers: Vec<_> = self.0.into_values().map(farewell).collect();
@@ -118,7 +119,7 @@ impl Clients {
 impl Client {
     fn refresh(&mut self, journal: &mut Journal) {
         if self.seen.is_some_and(|seen| seen != journal.version())
-            && self.tells.try_send(Tell::Snapshot(journal.snapshot())).is_ok()
+            && self.responses.try_send(ClientResponse::Snapshot(journal.snapshot())).is_ok()
         {
             (self.seen, self.wants_snapshot) = (Some(journal.version()), false);
             self.shown = journal.profile().situation();

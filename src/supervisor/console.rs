@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Sender, bounded};
 
 use super::journal::Journal;
-use super::launcher::Kind;
+use super::launcher::RunKind;
 use crate::export::plain;
 use crate::profile::Snapshot;
 use crate::protocol::{Event, Record, State};
@@ -17,7 +17,7 @@ use crate::text::printable;
 pub struct Console {
     lines: Sender<String>,
     printer: JoinHandle<()>,
-    kind: Kind,
+    kind: RunKind,
     /// Held back until the engine's first line, which names the device, has been printed.
     opening_line: Option<String>,
     lost: u64,
@@ -30,14 +30,14 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: RunKind) -> Self {
         let (lines, queue) = bounded::<String>(4096);
         let printer = thread::spawn(move || {
             for line in queue {
                 let line = printable(&line);
                 let _ = match kind {
-                    Kind::Ranks => io::stdout().write_all(format!("{line}\n").as_bytes()),
-                    Kind::Job => io::stderr().write_all(format!("dstop: {line}\n").as_bytes()),
+                    RunKind::Ranks => io::stdout().write_all(format!("{line}\n").as_bytes()),
+                    RunKind::Job => io::stderr().write_all(format!("dstop: {line}\n").as_bytes()),
                 };
             }
         });
@@ -59,8 +59,8 @@ impl Console {
     pub fn observe(&mut self, record: &Record) {
         match (&record.event, record.rank) {
             (Event::Run(run), None) if run.dir.is_some() => match self.kind {
-                Kind::Ranks => self.opening_line = Some(plain::opening_line(run)),
-                Kind::Job => self.print(plain::opening_line(run)),
+                RunKind::Ranks => self.opening_line = Some(plain::opening_line(run)),
+                RunKind::Job => self.print(plain::opening_line(run)),
             },
             (Event::Log(text), rank) => {
                 let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));

@@ -12,11 +12,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::Inbound;
 use super::lines::for_each_line;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::protocol::{Event, RunInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum RunKind {
     /// dstop's own ranks: all of them connect, and the screen opens once they have loaded.
     Ranks,
     /// Somebody else's command: it keeps standard output, and may never connect.
@@ -39,7 +39,7 @@ pub trait Launcher {
     /// What is known of the run beforehand. Its `name` is the default for `--name`.
     fn info(&self) -> RunInfo;
 
-    fn start(&mut self, site: Site) -> Result<(), Failure>;
+    fn start(&mut self, context: RunContext) -> Result<(), Failure>;
 
     /// The signals that reach `stop` instead of ending the supervisor.
     fn signals(&self) -> &'static [i32] {
@@ -55,13 +55,13 @@ pub trait Launcher {
     /// Everything that this source sent has been observed.
     fn disconnected(&mut self, _rank: u32) {}
 
-    /// Called five times a second, when a child process ends, and after `Link::wake`.
-    fn poll(&mut self) -> Option<Ending>;
+    /// Called five times a second, when a child process ends, and after `SupervisorLink::wake`.
+    fn poll(&mut self) -> Option<RunResult>;
 }
 
 /// Where a run lives.
 #[derive(Clone)]
-pub struct Site {
+pub struct RunContext {
     /// Sources connect here and open with a hello.
     pub socket: PathBuf,
     /// A folder that only this user can enter, removed when the run ends.
@@ -72,19 +72,19 @@ pub struct Site {
     pub headless: bool,
     /// Behind a screen, the command's standard input, unless that is the terminal.
     pub input: Option<Arc<OwnedFd>>,
-    pub link: Link,
+    pub link: SupervisorLink,
 }
 
 /// Reaches the supervisor from any thread.
 #[derive(Clone)]
-pub struct Link {
+pub struct SupervisorLink {
     inbox: Sender<Inbound>,
     supervisor: thread::ThreadId,
     readers: Arc<AtomicUsize>,
 }
 
 /// Held by a thread for as long as it may have events to deliver.
-pub(super) struct Reading(Link);
+pub(super) struct Reading(SupervisorLink);
 
 impl Drop for Reading {
     fn drop(&mut self) {
@@ -93,7 +93,7 @@ impl Drop for Reading {
     }
 }
 
-impl Link {
+impl SupervisorLink {
     pub(super) fn new(inbox: Sender<Inbound>) -> Self {
         Self { inbox, supervisor: thread::current().id(), readers: Arc::default() }
     }

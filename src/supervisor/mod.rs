@@ -23,17 +23,17 @@ use signal_hook::consts::{SIGCHLD, SIGINT, SIGXFSZ};
 use signal_hook::iterator::Signals;
 pub use socket::PeerId;
 
-use self::clients::{Asker, Clients};
+use self::clients::{Clients, Requester};
 use self::console::Console;
 use self::journal::{Journal, stamp};
-use self::launcher::{Kind, Launcher, Link, Site, Stop};
-use self::run_dir::Home;
+use self::launcher::{Launcher, RunContext, RunKind, Stop, SupervisorLink};
+use self::run_dir::RunDir;
 use self::sources::{Request, Sources};
 use self::stall::StallWatch;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::host::gpus;
-use crate::protocol::{Answer, Command, Event, Hello, Order};
-use crate::transport::wire::{Ask, Summary, Tell};
+use crate::protocol::{Answer, Command, Event, Hello, RankCommand};
+use crate::transport::wire::{ClientRequest, ClientResponse, Summary};
 use crate::{export, redact};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -56,10 +56,10 @@ pub struct Screen {
 }
 
 pub enum Inbound {
-    Source { peer: PeerId, hello: Hello, orders: Sender<Order> },
-    Said { peer: PeerId, event: Event },
-    Client { peer: PeerId, tells: Sender<Tell>, writer: JoinHandle<()> },
-    Asked { peer: PeerId, ask: Ask },
+    Source { peer: PeerId, hello: Hello, orders: Sender<RankCommand> },
+    FromSource { peer: PeerId, event: Event },
+    Client { peer: PeerId, responses: Sender<ClientResponse>, writer: JoinHandle<()> },
+    Requested { peer: PeerId, request: ClientRequest },
     Gone { peer: PeerId },
     Event { rank: Option<u32>, event: Event },
     Stop(Stop),
@@ -67,7 +67,7 @@ pub enum Inbound {
 }
 
 struct Supervisor<'a> {
-    kind: Kind,
+    kind: RunKind,
     launcher: &'a mut dyn Launcher,
     journal: Journal,
     sources: Sources,
@@ -78,45 +78,47 @@ struct Supervisor<'a> {
     gpu_variables: Option<Sender<gpus::RankVariable>>,
     stop_ordered: bool,
     /// `stop` is answered when the run has ended, so that a script finds its files written.
-    stoppers: Vec<Asker>,
+    stoppers: Vec<Requester>,
     next_tick: Instant,
 }
 
 /// Runs until the launcher says that the run is over. With a screen it prints nothing.
 pub fn supervise(
     options: &RunOptions,
-    kind: Kind,
+    kind: RunKind,
     launcher: &mut dyn Launcher,
     mut screen: Option<Screen>,
-) -> Ending {
+) -> RunResult {
     let (sender, inbox) = bounded(INBOX);
-    let link = Link::new(sender);
+    let link = SupervisorLink::new(sender);
     forward_signals(launcher.signals(), link.clone())?;
     let mut info = launcher.info();
-    let (home, listener) = Home::make(options.name.as_deref(), &info.name.unwrap_or_default())?;
-    (info.name, info.dir) = (Some(home.claim.name.clone()), Some(home.dir.display().to_string()));
-    let site = Site {
-        socket: home.claim.socket.clone(),
-        private: home.claim.private.clone(),
-        dir: home.dir.clone(),
+    let (run_dir, listener) =
+        RunDir::make(options.name.as_deref(), &info.name.unwrap_or_default())?;
+    (info.name, info.dir) =
+        (Some(run_dir.claim.name.clone()), Some(run_dir.dir.display().to_string()));
+    let context = RunContext {
+        socket: run_dir.claim.socket.clone(),
+        private: run_dir.claim.private.clone(),
+        dir: run_dir.dir.clone(),
         headless: screen.is_none(),
         input: screen.as_mut().and_then(|screen| screen.input.take()).map(Arc::new),
         link: link.clone(),
     };
     let mut supervisor = Supervisor {
         kind,
-        journal: Journal::new(&home.dir),
+        journal: Journal::new(&run_dir.dir),
         sources: Sources::new(kind),
         clients: Clients::default(),
         stalls: StallWatch::new(Instant::now()),
-        console: site.headless.then(|| Console::new(kind)),
+        console: context.headless.then(|| Console::new(kind)),
         gpu_variables: None,
         stop_ordered: false,
         stoppers: Vec::new(),
         next_tick: Instant::now(),
         launcher,
     };
-    supervisor.launcher.start(site).inspect_err(|_| home.discard())?;
+    supervisor.launcher.start(context).inspect_err(|_| run_dir.discard())?;
     supervisor.record(None, Event::Run(info));
     if let Some(screen) = screen {
         socket::adopt(screen.socket, link.clone());
@@ -129,10 +131,10 @@ pub fn supervise(
 
     let ending = supervisor.run(&inbox);
     supervisor.drain(&inbox, &link);
-    supervisor.finish(ending, home, options.snapshot.clone(), &inbox)
+    supervisor.finish(ending, run_dir, options.snapshot.clone(), &inbox)
 }
 
-fn forward_signals(signals: &[i32], link: Link) -> Result<(), Failure> {
+fn forward_signals(signals: &[i32], link: SupervisorLink) -> Result<(), Failure> {
     // With SIGXFSZ handled, a file past `ulimit -f` is a failed write, as on a full disk.
     const WAKING: [i32; 2] = [SIGCHLD, SIGXFSZ];
     let mut signals = Signals::new(signals.iter().chain(&WAKING))
@@ -150,7 +152,7 @@ fn forward_signals(signals: &[i32], link: Link) -> Result<(), Failure> {
 }
 
 impl Supervisor<'_> {
-    fn run(&mut self, inbox: &Receiver<Inbound>) -> Ending {
+    fn run(&mut self, inbox: &Receiver<Inbound>) -> RunResult {
         loop {
             if let Ok(message) = inbox.recv_deadline(self.next_tick) {
                 self.handle(message);
@@ -183,14 +185,16 @@ impl Supervisor<'_> {
                 Err(why) => self
                     .record(None, Event::Log(format!("not watching process {}: {why}", hello.pid))),
             },
-            Inbound::Said { peer, event } => {
+            Inbound::FromSource { peer, event } => {
                 if let Some(rank) = self.sources.rank(peer) {
                     self.hear(rank, event);
                 }
             }
-            Inbound::Client { peer, tells, writer } => self.clients.add(peer, tells, writer),
-            Inbound::Asked { peer, ask } => {
-                self.take(peer, ask);
+            Inbound::Client { peer, responses, writer } => {
+                self.clients.add(peer, responses, writer)
+            }
+            Inbound::Requested { peer, request } => {
+                self.take(peer, request);
                 self.answer();
             }
             Inbound::Gone { peer } => {
@@ -246,9 +250,9 @@ impl Supervisor<'_> {
         lines.into_iter().for_each(|line| self.record(None, Event::Log(line)));
     }
 
-    fn take(&mut self, peer: PeerId, ask: Ask) {
-        match ask {
-            Ask::Summary => {
+    fn take(&mut self, peer: PeerId, request: ClientRequest) {
+        match request {
+            ClientRequest::Summary => {
                 let profile = self.journal.profile();
                 let summary = Summary {
                     pid: std::process::id(),
@@ -259,27 +263,31 @@ impl Supervisor<'_> {
                     model: profile.run().model.clone(),
                     dir: profile.run().dir.clone(),
                 };
-                self.clients.tell(peer, Tell::Summary(summary));
+                self.clients.respond(peer, ClientResponse::Summary(summary));
             }
-            Ask::Snapshot => self.clients.tell(peer, Tell::Snapshot(self.journal.snapshot())),
-            Ask::Watch => self.clients.watch(peer),
-            Ask::Pulse => self.clients.pulse(peer, &mut self.journal),
-            Ask::Hooks => self.clients.want_hooks(peer),
-            Ask::Command { ticket, command: Command::Stop } => {
-                self.stoppers.push(Asker { peer, ticket });
+            ClientRequest::Snapshot => {
+                self.clients.respond(peer, ClientResponse::Snapshot(self.journal.snapshot()))
+            }
+            ClientRequest::Watch => self.clients.watch(peer),
+            ClientRequest::Pulse => self.clients.pulse(peer, &mut self.journal),
+            ClientRequest::Hooks => self.clients.want_hooks(peer),
+            ClientRequest::Command { ticket, command: Command::Stop } => {
+                self.stoppers.push(Requester { peer, ticket });
                 self.stop(Stop::Verb);
             }
-            Ask::Command { ticket, command } => self.order(Asker { peer, ticket }, command, None),
-            Ask::Trace { ticket, file, steps } => {
-                self.order(Asker { peer, ticket }, Command::Trace { steps }, Some(file));
+            ClientRequest::Command { ticket, command } => {
+                self.order(Requester { peer, ticket }, command, None)
             }
-            Ask::Abort => self.stop(Stop::Abort),
+            ClientRequest::Trace { ticket, file, steps } => {
+                self.order(Requester { peer, ticket }, Command::Trace { steps }, Some(file));
+            }
+            ClientRequest::Abort => self.stop(Stop::Abort),
         }
     }
 
-    fn order(&mut self, asker: Asker, command: Command, trace: Option<PathBuf>) {
-        if let Err(refusal) = self.sources.order(command, Some(asker), trace) {
-            self.clients.reply(asker, Err(refusal), &mut self.journal);
+    fn order(&mut self, requester: Requester, command: Command, trace: Option<PathBuf>) {
+        if let Err(refusal) = self.sources.order(command, Some(requester), trace) {
+            self.clients.reply(requester, Err(refusal), &mut self.journal);
         }
     }
 
@@ -305,12 +313,12 @@ impl Supervisor<'_> {
     }
 
     fn complete(&mut self, request: Request) {
-        let Some(asker) = request.asker else { return };
+        let Some(requester) = request.requester else { return };
         let outcome = request.outcome().and_then(|answer| {
             let Some((file, spans)) = request.trace else { return Ok(answer) };
             export::write_trace(&file, &spans, self.journal.profile())?;
             Ok(Answer::new(format!("wrote {}", file.display())))
         });
-        self.clients.reply(asker, outcome, &mut self.journal);
+        self.clients.reply(requester, outcome, &mut self.journal);
     }
 }

@@ -12,12 +12,12 @@ const RUNS: &str = "dstop-runs";
 /// Runs hold logs and weights, which `git add .` must not pick up.
 const GITIGNORE: &str = "# Written by dstop.\n*\n";
 
-pub struct Home {
+pub struct RunDir {
     pub claim: Claim,
     pub dir: PathBuf,
 }
 
-impl Home {
+impl RunDir {
     /// The folder takes the first free number. A default name takes one only while a live run
     /// holds it, so that `dstop ctl train` reaches each run of `train.toml` in turn.
     pub fn make(chosen: Option<&str>, default: &str) -> Result<(Self, UnixListener), Failure> {

@@ -1,4 +1,4 @@
-//! The last moments of a run: its last events, its files, and a word to everybody who waits.
+//! Ends a run: takes in its last events, writes its files, and answers the clients that wait.
 
 use std::path::PathBuf;
 use std::thread::JoinHandle;
@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 
-use super::launcher::{Kind, Link};
-use super::run_dir::Home;
+use super::launcher::{RunKind, SupervisorLink};
+use super::run_dir::RunDir;
 use super::{INBOX, Inbound, Supervisor};
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::protocol::{Answer, Event};
 use crate::redact;
 use crate::store::write_snapshot;
@@ -21,12 +21,12 @@ const LINES_QUOTED: usize = 20;
 
 impl Supervisor<'_> {
     /// Takes in what the sources sent before they ended.
-    pub(super) fn drain(&mut self, inbox: &Receiver<Inbound>, link: &Link) {
+    pub(super) fn drain(&mut self, inbox: &Receiver<Inbound>, link: &SupervisorLink) {
         let began = Instant::now();
         let mut deadline = began + DRAIN;
         while (link.is_reading() || !inbox.is_empty()) && began.elapsed() < DRAIN * 10 {
             let Ok(message) = inbox.recv_deadline(deadline) else { break };
-            if matches!(message, Inbound::Said { event: Event::Report(_), .. }) {
+            if matches!(message, Inbound::FromSource { event: Event::Report(_), .. }) {
                 deadline = Instant::now() + DRAIN;
             }
             self.handle(message);
@@ -35,17 +35,17 @@ impl Supervisor<'_> {
 
     pub(super) fn finish(
         mut self,
-        mut ending: Ending,
-        home: Home,
+        mut ending: RunResult,
+        run_dir: RunDir,
         snapshot_file: Option<PathBuf>,
         inbox: &Receiver<Inbound>,
-    ) -> Ending {
+    ) -> RunResult {
         self.answer();
         let mut how_it_ended = String::new();
         if let Err(failure) = &mut ending {
             redact::failure(failure);
             how_it_ended = format!("; {failure}");
-            if self.kind == Kind::Job && self.console.is_none() {
+            if self.kind == RunKind::Job && self.console.is_none() {
                 failure.message += &self.last_output();
             }
         }
@@ -54,42 +54,42 @@ impl Supervisor<'_> {
             self.record(None, Event::Log(complaint));
         }
         let snapshot = self.journal.snapshot();
-        let refused = self.kind == Kind::Ranks
+        let refused = self.kind == RunKind::Ranks
             && snapshot.steps.is_empty()
-            && !home.holds_checkpoints()
+            && !run_dir.holds_checkpoints()
             && ending.as_ref().is_err_and(|failure| failure.code == 2);
         if refused {
-            home.discard();
+            run_dir.discard();
         } else {
-            let own = write_snapshot(&home.dir.join("snapshot.json"), &snapshot);
+            let own = write_snapshot(&run_dir.dir.join("snapshot.json"), &snapshot);
             let asked = snapshot_file.map(|file| write_snapshot(&file, &snapshot));
             let own = own.map_err(|failure| match self.kind {
                 // A file that nobody asked for is reported, but does not change a job's exit code.
-                Kind::Job => {
+                RunKind::Job => {
                     Failure { code: 0, message: format!("{failure}; the job is unharmed") }
                 }
-                Kind::Ranks => failure,
+                RunKind::Ranks => failure,
             });
             ending = both(both(ending, asked.unwrap_or(Ok(()))), own);
         }
         let printer = self.console.map(|console| console.close(&snapshot, ending.is_ok()));
         // The name is free before anybody hears of the end, so a script can start the next run.
-        drop(home);
+        drop(run_dir);
         inbox.try_iter().take(INBOX).for_each(|message| {
-            if let Inbound::Client { peer, tells, writer } = message {
-                self.clients.add(peer, tells, writer);
+            if let Inbound::Client { peer, responses, writer } = message {
+                self.clients.add(peer, responses, writer);
             }
         });
         let stopped = match &ending {
-            Err(failure) if self.kind == Kind::Ranks => Err(failure.clone()),
+            Err(failure) if self.kind == RunKind::Ranks => Err(failure.clone()),
             _ => Ok(Answer::new(format!("stopped at step {}{how_it_ended}", snapshot.step))),
         };
-        for asker in self.stoppers {
-            self.clients.reply(asker, stopped.clone(), &mut self.journal);
+        for requester in self.stoppers {
+            self.clients.reply(requester, stopped.clone(), &mut self.journal);
         }
-        for asker in self.sources.abandon() {
+        for requester in self.sources.abandon() {
             let failure = Failure::run("the run ended before the command could take effect");
-            self.clients.reply(asker, Err(failure), &mut self.journal);
+            self.clients.reply(requester, Err(failure), &mut self.journal);
         }
         self.clients.close(&ending, &mut self.journal);
         let _ = printer.map(JoinHandle::join);
@@ -105,7 +105,7 @@ impl Supervisor<'_> {
 }
 
 /// The first failure's code, and both messages.
-fn both(first: Ending, second: Ending) -> Ending {
+fn both(first: RunResult, second: RunResult) -> RunResult {
     match (first, second) {
         (Err(first), Err(second)) => {
             Err(Failure { message: format!("{first}\n{second}").trim().into(), ..first })

@@ -11,11 +11,11 @@ use crossbeam_channel::{Receiver, bounded, unbounded};
 use serde::Serialize;
 
 use super::Inbound;
-use super::launcher::Link;
+use super::launcher::SupervisorLink;
 use crate::error::Failure;
 use crate::protocol::{Event, Hello, VERSION};
 use crate::transport::registry;
-use crate::transport::wire::{self, MESSAGE_LIMIT, Opening, Reader, Tell, WireError};
+use crate::transport::wire::{self, ClientResponse, MESSAGE_LIMIT, Opening, Reader, WireError};
 
 /// A client with this many answers unread is dropped.
 const CLIENT_BACKLOG: usize = 256;
@@ -30,7 +30,7 @@ impl PeerId {
     }
 }
 
-pub fn listen(listener: UnixListener, link: Link) {
+pub fn listen(listener: UnixListener, link: SupervisorLink) {
     thread::spawn(move || {
         for stream in listener.incoming() {
             match stream {
@@ -43,7 +43,7 @@ pub fn listen(listener: UnixListener, link: Link) {
     });
 }
 
-fn serve(stream: UnixStream, link: Link) {
+fn serve(stream: UnixStream, link: SupervisorLink) {
     thread::spawn(move || {
         let stream = Arc::new(stream);
         let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
@@ -55,7 +55,7 @@ fn serve(stream: UnixStream, link: Link) {
             }
             Ok(Some(Opening::Client { .. })) => {
                 let refusal = "another version of dstop started this run; use that one to reach it";
-                let _ = wire::write(&*stream, &Tell::Ended(Err(Failure::run(refusal))));
+                let _ = wire::write(&*stream, &ClientResponse::Ended(Err(Failure::run(refusal))));
             }
             Ok(None) => {}
             Err(error) => link.event(None, Event::Log(format!("refused a connection: {error}"))),
@@ -64,7 +64,7 @@ fn serve(stream: UnixStream, link: Link) {
 }
 
 /// Serves the screen that started this supervisor, which is a client from the first moment.
-pub fn adopt(stream: UnixStream, link: Link) {
+pub fn adopt(stream: UnixStream, link: SupervisorLink) {
     let stream = Arc::new(stream);
     let peer = greet_client(&stream, &link);
     thread::spawn(move || read_asks(peer, Reader::new(&*stream, MESSAGE_LIMIT), &link));
@@ -74,7 +74,7 @@ fn serve_source(
     hello: Hello,
     stream: &Arc<UnixStream>,
     mut reader: Reader<&UnixStream>,
-    link: &Link,
+    link: &SupervisorLink,
 ) {
     let (peer, rank, _reading) = (PeerId::next(), hello.rank, link.reading());
     let (orders, outbox) = unbounded();
@@ -83,7 +83,7 @@ fn serve_source(
     let mut complained = false;
     loop {
         match reader.read() {
-            Ok(Some(event)) => drop(link.send(Inbound::Said { peer, event })),
+            Ok(Some(event)) => drop(link.send(Inbound::FromSource { peer, event })),
             Ok(None) => break,
             Err(WireError::Malformed(_)) if complained => {}
             Err(error) => {
@@ -98,16 +98,16 @@ fn serve_source(
     link.send(Inbound::Gone { peer });
 }
 
-fn greet_client(stream: &Arc<UnixStream>, link: &Link) -> PeerId {
-    let (peer, (tells, outbox)) = (PeerId::next(), bounded(CLIENT_BACKLOG));
+fn greet_client(stream: &Arc<UnixStream>, link: &SupervisorLink) -> PeerId {
+    let (peer, (responses, outbox)) = (PeerId::next(), bounded(CLIENT_BACKLOG));
     let writer = write_all(stream.clone(), outbox);
-    link.send(Inbound::Client { peer, tells, writer });
+    link.send(Inbound::Client { peer, responses, writer });
     peer
 }
 
-fn read_asks(peer: PeerId, mut reader: Reader<&UnixStream>, link: &Link) {
-    while let Ok(Some(ask)) = reader.read() {
-        link.send(Inbound::Asked { peer, ask });
+fn read_asks(peer: PeerId, mut reader: Reader<&UnixStream>, link: &SupervisorLink) {
+    while let Ok(Some(request)) = reader.read() {
+        link.send(Inbound::Requested { peer, request });
     }
     link.send(Inbound::Gone { peer });
 }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::Sender;
 
 use super::PeerId;
-use super::clients::Asker;
-use super::launcher::Kind;
+use super::clients::Requester;
+use super::launcher::RunKind;
 use crate::error::Failure;
-use crate::protocol::{Command, Hello, Order, Outcome, TraceSpan, VERSION};
+use crate::protocol::{Command, Hello, Outcome, RankCommand, TraceSpan, VERSION};
 
 const MOST_RANKS: u32 = 65_536;
 const MOST_OPEN_ORDERS: usize = 256;
@@ -18,9 +18,9 @@ const MOST_OPEN_ORDERS: usize = 256;
 const JOB_GATHERING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
-    kind: Kind,
+    kind: RunKind,
     ranks: HashMap<PeerId, u32>,
-    connected: BTreeMap<u32, Source>,
+    connected: BTreeMap<u32, ConnectedRank>,
     world: u32,
     last_hello: Option<Instant>,
     /// Stays set once every rank has been there.
@@ -31,16 +31,16 @@ pub struct Sources {
     next_id: u64,
 }
 
-struct Source {
-    orders: Sender<Order>,
+struct ConnectedRank {
+    orders: Sender<RankCommand>,
     verbs: Vec<String>,
 }
 
 pub struct Request {
-    pub asker: Option<Asker>,
+    pub requester: Option<Requester>,
     /// Where a trace goes, and its spans so far.
     pub trace: Option<(PathBuf, BTreeMap<u32, Vec<TraceSpan>>)>,
-    order: Order,
+    order: RankCommand,
     /// `None` until it has been sent.
     awaited: Option<BTreeSet<u32>>,
     outcomes: BTreeMap<u32, Outcome>,
@@ -56,7 +56,7 @@ impl Request {
 }
 
 impl Sources {
-    pub fn new(kind: Kind) -> Self {
+    pub fn new(kind: RunKind) -> Self {
         Self {
             kind,
             ranks: HashMap::new(),
@@ -75,7 +75,7 @@ impl Sources {
         &mut self,
         peer: PeerId,
         hello: &Hello,
-        orders: Sender<Order>,
+        orders: Sender<RankCommand>,
     ) -> Result<(), String> {
         let Hello { version, rank, world, .. } = *hello;
         if version != VERSION {
@@ -86,7 +86,7 @@ impl Sources {
             return Err(format!("another process is rank {rank} already"));
         }
         self.ranks.insert(peer, rank);
-        self.connected.insert(rank, Source { orders, verbs: hello.verbs.clone() });
+        self.connected.insert(rank, ConnectedRank { orders, verbs: hello.verbs.clone() });
         (self.world, self.last_hello) = (world, Some(Instant::now()));
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Sources {
     pub fn order(
         &mut self,
         command: Command,
-        asker: Option<Asker>,
+        requester: Option<Requester>,
         trace: Option<PathBuf>,
     ) -> Result<(), Failure> {
         if self.open.len() >= MOST_OPEN_ORDERS && command != Command::Stop {
@@ -134,9 +134,9 @@ impl Sources {
             )));
         }
         self.open.push_back(Request {
-            asker,
+            requester,
             trace: trace.map(|file| (file, BTreeMap::new())),
-            order: Order { id: self.next_id, command },
+            order: RankCommand { id: self.next_id, command },
             awaited: None,
             outcomes: BTreeMap::new(),
         });
@@ -167,7 +167,7 @@ impl Sources {
     pub fn advance(&mut self) -> Vec<Request> {
         self.gathered |= self.last_hello.is_some_and(|at| {
             self.connected.len() >= self.world as usize
-                || (self.kind == Kind::Job && at.elapsed() > JOB_GATHERING)
+                || (self.kind == RunKind::Job && at.elapsed() > JOB_GATHERING)
         });
         if !self.gathered || self.open.is_empty() {
             return Vec::new();
@@ -175,10 +175,11 @@ impl Sources {
         for request in self.open.iter_mut().filter(|request| request.awaited.is_none()) {
             let (awaited, verb) =
                 (request.awaited.insert(BTreeSet::new()), request.order.command.verb());
-            let lacks = |source: &&Source| !source.verbs.iter().any(|offered| offered == verb);
+            let lacks =
+                |source: &&ConnectedRank| !source.verbs.iter().any(|offered| offered == verb);
             if let Some(source) = self.connected.values().find(lacks) {
                 let why = match (self.kind, verb) {
-                    (Kind::Ranks, "unshard" | "reshard") => {
+                    (RunKind::Ranks, "unshard" | "reshard") => {
                         ", which needs ZeRO-3 and two replicas or more"
                     }
                     _ => "",
@@ -200,7 +201,7 @@ impl Sources {
     }
 
     /// Those who are still owed a reply when the run ends.
-    pub fn abandon(&mut self) -> Vec<Asker> {
-        self.open.drain(..).filter_map(|request| request.asker).collect()
+    pub fn abandon(&mut self) -> Vec<Requester> {
+        self.open.drain(..).filter_map(|request| request.requester).collect()
     }
 }

@@ -16,7 +16,7 @@ const REFRESH: Duration = Duration::from_secs(5);
 const MOST_NAMED: usize = 8;
 
 pub struct StallWatch {
-    ranks: BTreeMap<u32, Pulse>,
+    ranks: BTreeMap<u32, Heartbeat>,
     /// The furthest step that any rank has begun.
     step: u64,
     step_began: Instant,
@@ -29,7 +29,7 @@ pub struct StallWatch {
     raised: Option<(Vec<Option<u32>>, Instant)>,
 }
 
-struct Pulse {
+struct Heartbeat {
     heard: Instant,
     state: State,
     /// `None` for a source that sends no heartbeats, whose silence means nothing.
@@ -51,16 +51,16 @@ impl StallWatch {
     }
 
     pub fn observe(&mut self, rank: u32, event: &Event, now: Instant) {
-        let fresh = Pulse { heard: now, state: State::Loading, activity: None };
-        let pulse = self.ranks.entry(rank).or_insert(fresh);
-        pulse.heard = now;
+        let fresh = Heartbeat { heard: now, state: State::Loading, activity: None };
+        let heartbeat = self.ranks.entry(rank).or_insert(fresh);
+        heartbeat.heard = now;
         match event {
             // A job that restarts its ranks counts its steps anew.
             Event::Hello(_) => (self.broken, self.step, self.last_reported) = (false, 0, 0),
-            Event::Status(status) => pulse.state = status.state,
-            Event::Done | Event::Failed(_) => pulse.state = State::Finished,
+            Event::Status(status) => heartbeat.state = status.state,
+            Event::Done | Event::Failed(_) => heartbeat.state = State::Finished,
             Event::Activity(activity) => {
-                pulse.activity = Some(activity.clone());
+                heartbeat.activity = Some(activity.clone());
                 self.begin(activity.step, now);
             }
             Event::Report(report) => {
@@ -76,8 +76,8 @@ impl StallWatch {
     }
 
     pub fn forget(&mut self, rank: u32) {
-        let pulse = self.ranks.remove(&rank);
-        self.broken |= pulse.is_some_and(|pulse| pulse.state != State::Finished);
+        let heartbeat = self.ranks.remove(&rank);
+        self.broken |= heartbeat.is_some_and(|heartbeat| heartbeat.state != State::Finished);
     }
 
     /// The findings to raise or clear. To be called several times a second.
@@ -87,7 +87,7 @@ impl StallWatch {
         }
         // After a gap of its own, as with Ctrl-Z, the supervisor cannot tell who else had one.
         let blind = now - std::mem::replace(&mut self.last_check, now) > SILENCE;
-        if blind || self.ranks.values().any(|pulse| pulse.state != State::Training) {
+        if blind || self.ranks.values().any(|heartbeat| heartbeat.state != State::Training) {
             self.step_began = now;
         }
         let late = self.late(now);
@@ -120,25 +120,26 @@ impl StallWatch {
         if now - self.step_began < usual.unwrap_or_default() * 5 / 4 + GRACE {
             return Vec::new();
         }
-        let those = |test: &dyn Fn(&Pulse) -> bool| -> Vec<_> {
-            let found = self.ranks.iter().filter(|(_, pulse)| test(pulse));
+        let those = |test: &dyn Fn(&Heartbeat) -> bool| -> Vec<_> {
+            let found = self.ranks.iter().filter(|(_, heartbeat)| test(heartbeat));
             found.map(|(rank, _)| Some(*rank)).take(MOST_NAMED).collect()
         };
-        let silent = those(&|pulse| pulse.is_silent(now));
+        let silent = those(&|heartbeat| heartbeat.is_silent(now));
         if !silent.is_empty() || usual.is_none() || those(&|p| p.waiting().is_some()).is_empty() {
             return silent;
         }
-        let busy = those(&|pulse| pulse.waiting().is_none());
+        let busy = those(&|heartbeat| heartbeat.waiting().is_none());
         if busy.is_empty() { vec![None] } else { busy }
     }
 
     fn finding(&self, rank: Option<u32>, now: Instant) -> Finding {
         let time = |time: Duration| units::duration(time.as_nanos() as u64);
-        let pulse = rank.and_then(|rank| Some((rank, self.ranks.get(&rank)?)));
-        let module = pulse.and_then(|(_, pulse)| pulse.activity.as_ref()?.module.clone());
-        let (cause, remedy) = match pulse {
-            Some((rank, pulse)) if pulse.is_silent(now) => (
-                format!("rank {rank} has been silent for {}", time(now - pulse.heard)),
+        let heartbeat = rank.and_then(|rank| Some((rank, self.ranks.get(&rank)?)));
+        let module =
+            heartbeat.and_then(|(_, heartbeat)| heartbeat.activity.as_ref()?.module.clone());
+        let (cause, remedy) = match heartbeat {
+            Some((rank, heartbeat)) if heartbeat.is_silent(now) => (
+                format!("rank {rank} has been silent for {}", time(now - heartbeat.heard)),
                 "see whether its process is stopped or swapping, or its host is cut off",
             ),
             Some((rank, _)) => (
@@ -161,8 +162,10 @@ impl StallWatch {
     /// `; rank 0 waits in gather; ranks 2, 3 wait in receive`.
     fn waiters(&self, now: Instant) -> String {
         let mut by_operation = BTreeMap::<_, Vec<_>>::new();
-        for (rank, pulse) in self.ranks.iter().filter(|(_, pulse)| !pulse.is_silent(now)) {
-            if let Some(operation) = pulse.waiting() {
+        for (rank, heartbeat) in
+            self.ranks.iter().filter(|(_, heartbeat)| !heartbeat.is_silent(now))
+        {
+            if let Some(operation) = heartbeat.waiting() {
                 by_operation.entry(operation).or_default().push(rank.to_string());
             }
         }
@@ -175,7 +178,7 @@ impl StallWatch {
     }
 }
 
-impl Pulse {
+impl Heartbeat {
     fn is_silent(&self, now: Instant) -> bool {
         self.activity.is_some() && now - self.heard > SILENCE
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Ending;
+use crate::error::RunResult;
 use crate::profile::{HookRow, Pulse, Snapshot};
 use crate::protocol::{Command, Hello, Outcome, State};
 use crate::units;
@@ -28,7 +28,7 @@ pub enum Opening {
 /// From a client: the screen, `ctl` or `ls`.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ask {
+pub enum ClientRequest {
     Summary,
     Snapshot,
     /// One snapshot, as soon as there is one that this client has not seen.
@@ -53,7 +53,7 @@ pub enum Ask {
 /// From a supervisor to a client.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Tell {
+pub enum ClientResponse {
     Summary(Summary),
     Snapshot(Arc<Snapshot>),
     Pulse(Pulse),
@@ -63,7 +63,7 @@ pub enum Tell {
         outcome: Outcome,
     },
     /// The last line.
-    Ended(Ending),
+    Ended(RunResult),
 }
 
 /// A row of `dstop ls`.

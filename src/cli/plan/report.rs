@@ -1,4 +1,4 @@
-//! A forecast as text and as JSON.
+//! An estimate as text and as JSON.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::cli::table;
 use crate::config::{Config, Precision};
 use crate::engine::data;
-use crate::engine::estimate::{Flops, Forecast, Room, StageForecast};
+use crate::engine::estimate::{Estimate, Flops, MemoryBudget, StageEstimate};
 use crate::error::Failure;
 use crate::text::printable;
 use crate::units::{bytes, count, flop};
@@ -15,26 +15,26 @@ pub struct Report<'a> {
     config: &'a Config,
     name: String,
     gpu: bool,
-    room: Option<Room>,
-    own: Forecast,
-    layouts: Vec<Forecast>,
+    budget: Option<MemoryBudget>,
+    own: Estimate,
+    layouts: Vec<Estimate>,
 }
 
 impl<'a> Report<'a> {
     pub fn new(config: &'a Config, memory: Option<u64>) -> Result<Self, Failure> {
-        let (model, (gpu, here)) = (data::describe(config)?, Room::here(config));
-        let own = Forecast::of(&model.spec, config, gpu)?;
-        let layouts = Forecast::of_all_layouts(&model.spec, config, gpu)?;
-        let room = memory.map(Room::Given).or(here);
-        Ok(Self { config, name: model.name, gpu, room, own, layouts })
+        let (model, (gpu, here)) = (data::describe(config)?, MemoryBudget::here(config));
+        let own = Estimate::of(&model.spec, config, gpu)?;
+        let layouts = Estimate::of_all_layouts(&model.spec, config, gpu)?;
+        let budget = memory.map(MemoryBudget::Given).or(here);
+        Ok(Self { config, name: model.name, gpu, budget, own, layouts })
     }
 
     fn device(&self) -> &'static str {
         if self.gpu { "cuda" } else { "cpu" }
     }
 
-    fn fits(&self, forecast: &Forecast) -> Option<bool> {
-        self.room.map(|room| room.fits(forecast))
+    fn fits(&self, estimate: &Estimate) -> Option<bool> {
+        self.budget.map(|budget| budget.fits(estimate))
     }
 
     /// The settings come first, so that the answer is what stays on the screen.
@@ -97,7 +97,7 @@ impl<'a> Report<'a> {
 
     fn stages(&self) -> String {
         let replicas = self.own.parallel.data;
-        let row = |(first, stage): (u32, &StageForecast)| {
+        let row = |(first, stage): (u32, &StageEstimate)| {
             let ranks = match replicas {
                 1 => first.to_string(),
                 _ => format!("{first}-{}", first + replicas - 1),
@@ -127,15 +127,15 @@ impl<'a> Report<'a> {
     }
 
     fn comparison(&self) -> String {
-        let row = |forecast: &Forecast| {
-            let mark = if forecast.layout() == self.own.layout() { "▸" } else { "" };
-            let (parallel, held) = (&forecast.parallel, forecast.fullest().bytes);
-            let traffic = forecast.stages.iter().map(|stage| stage.traffic).max().unwrap_or(0);
+        let row = |estimate: &Estimate| {
+            let mark = if estimate.layout() == self.own.layout() { "▸" } else { "" };
+            let (parallel, held) = (&estimate.parallel, estimate.fullest().bytes);
+            let traffic = estimate.stages.iter().map(|stage| stage.traffic).max().unwrap_or(0);
             let [params, state, activations, peak, traffic] =
                 [held.params, held.optimizer, held.activations, held.peak, traffic].map(bytes);
             let grid = format!("{mark:1} {}×{}", parallel.pipeline, parallel.data);
-            let zero = forecast.sharding().replace("by ", "");
-            let fits = self.fits(forecast).map_or("?", |fits| if fits { "yes" } else { "no" });
+            let zero = estimate.sharding().replace("by ", "");
+            let fits = self.fits(estimate).map_or("?", |fits| if fits { "yes" } else { "no" });
             [
                 grid,
                 zero,
@@ -144,7 +144,7 @@ impl<'a> Report<'a> {
                 activations,
                 peak,
                 traffic,
-                percent(forecast.bubble),
+                percent(estimate.bubble),
                 fits.into(),
             ]
         };
@@ -168,20 +168,21 @@ impl<'a> Report<'a> {
     }
 
     fn verdict(&self) -> String {
-        let Some(room) = self.room else {
+        let Some(budget) = self.budget else {
             return "This machine has no GPU; to see what fits one, give --memory 80GiB.\n".into();
         };
-        let (needed, fits) = (room.needed(&self.own, 0..self.config.ranks()), room.fits(&self.own));
+        let (needed, fits) =
+            (budget.needed(&self.own, 0..self.config.ranks()), budget.fits(&self.own));
         let verb = if fits { "fits" } else { "does not fit" };
         let mut text = format!(
             "This layout {verb} in {}: it needs about {}.\n",
-            room.describe(),
+            budget.describe(),
             bytes(needed)
         );
-        if !self.config.model.recompute && !self.layouts.iter().any(|other| room.fits(other)) {
+        if !self.config.model.recompute && !self.layouts.iter().any(|other| budget.fits(other)) {
             text += "To hold fewer activations, try --set model.recompute=true.\n";
         }
-        if !fits && !matches!(room, Room::Given(_)) {
+        if !fits && !matches!(budget, MemoryBudget::Given(_)) {
             text +=
                 "To plan for other machines, give the memory of a rank, as in --memory 80GiB.\n";
         }
@@ -199,13 +200,13 @@ impl<'a> Report<'a> {
         }
         let (own, replicas) = (&self.own, self.own.parallel.data);
         let rank = |rank: u32| {
-            let StageForecast { layers, bytes, traffic } = &own.stages[(rank / replicas) as usize];
+            let StageEstimate { layers, bytes, traffic } = &own.stages[(rank / replicas) as usize];
             json!({
                 "rank": rank, "stage": rank / replicas, "replica": rank % replicas,
                 "layers": layers, "bytes": bytes, "traffic": traffic,
             })
         };
-        let layout = |other: &Forecast| {
+        let layout = |other: &Estimate| {
             json!({
                 "parallel": other.parallel, "micro_batch": other.micro_batch,
                 "bubble": other.bubble, "fits": self.fits(other), "stages": other.stages,
@@ -218,7 +219,7 @@ impl<'a> Report<'a> {
             "trainable": own.trainable,
             "bubble": own.bubble,
             "ideal_bubble": own.ideal_bubble,
-            "memory": self.room.map(Room::bytes),
+            "memory": self.budget.map(MemoryBudget::bytes),
             "fits": self.fits(own),
             "ranks": (0..self.config.ranks()).map(rank).collect::<Value>(),
             "layouts": self.layouts.iter().map(layout).collect::<Value>(),

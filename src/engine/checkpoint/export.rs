@@ -175,7 +175,7 @@ pub fn from_ranks(
     run_id: &str,
     state: RankState,
 ) -> Result<Result<(), Failure>> {
-    let RankState { tree, zero, seat, world } = state;
+    let RankState { tree, zero, coords, world } = state;
     let share =
         |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
     // By name, as in a checkpoint's manifest, so that both ways give the same file.
@@ -183,14 +183,14 @@ pub fn from_ranks(
     ids.sort_by_key(|&id| tree.parameters[id].name());
     let entries = ids.iter().map(|&id| (id, &zero.plan.entries[id]));
     let mut written = Ok(());
-    if seat.rank() == 0 {
-        let shares = entries.flat_map(|entry| (0..seat.replicas).map(move |it| (entry, it)));
+    if coords.rank() == 0 {
+        let shares = entries.flat_map(|entry| (0..coords.replicas).map(move |it| (entry, it)));
         let mut values = shares.map(|((id, entry), replica)| {
-            let holder = seat.rank_at(entry.stages[0], replica) as usize;
+            let holder = coords.rank_at(entry.stages[0], replica) as usize;
             if holder == 0 {
                 return Ok(share(id));
             }
-            let range = piece(entry.elements, seat.replicas, replica);
+            let range = piece(entry.elements, coords.replicas, replica);
             let empty =
                 Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
             world.receive(&empty, holder)?.finish()
@@ -201,7 +201,7 @@ pub fn from_ranks(
         // The senders wait until all is taken, even if it could not be written.
         values.try_for_each(|unwritten| unwritten.map(drop))?;
     } else {
-        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == seat.stage) {
+        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == coords.stage) {
             drop(world.send(&share(id), 0)?.finish()?);
         }
     }

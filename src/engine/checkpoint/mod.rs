@@ -17,7 +17,7 @@ use std::path::Path;
 pub use self::save::save;
 use super::data::ModelFiles;
 use super::nn::Tree;
-use super::parallel::comm::{Group, Seat};
+use super::parallel::comm::{Group, RankCoords};
 use super::parallel::zero::Zero;
 use crate::error::Failure;
 
@@ -26,7 +26,7 @@ use crate::error::Failure;
 pub struct RankState<'a> {
     pub tree: &'a Tree,
     pub zero: &'a Zero,
-    pub seat: Seat,
+    pub coords: RankCoords,
     pub world: &'a Group,
 }
 

@@ -30,7 +30,7 @@ pub fn save(
     state: RankState,
 ) -> Result<Result<PathBuf, Failure>> {
     let partial = destination.dir.join(".dstop-partial");
-    let leads = state.seat.rank() == 0;
+    let leads = state.coords.rank() == 0;
     let mut outcome = write_rank_files(&partial, state)?.map(|checksums| {
         manifest.checksums.extend((0..).map(rank_file).zip(checksums));
     });
@@ -47,7 +47,7 @@ pub fn save(
 /// Returns each file's checksum. A rank on a host that does not share rank 0's disk sends its file
 /// to rank 0, so that the checkpoint is whole in one place.
 fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>, Failure>> {
-    let (world, rank) = (state.world, state.seat.rank());
+    let (world, rank) = (state.world, state.coords.rank());
     // The marker's name is new for each save, so that no rank is fooled by an old folder of its own.
     let marker = partial.join(format!(".{}", world.exchange((unix_ns() >> 12) as f64)?[0]));
     let mut made = Ok(());
@@ -89,11 +89,11 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
 
 /// Returns the checksum of what it wrote.
 fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
-    let RankState { tree, zero, seat, .. } = state;
+    let RankState { tree, zero, coords, .. } = state;
     let mut pieces = Vec::new();
     // A weight that is tied across stages is saved by the first of them.
     for (&id, weight) in
-        zero.weights.iter().filter(|(id, _)| zero.plan.entries[**id].stages[0] == seat.stage)
+        zero.weights.iter().filter(|(id, _)| zero.plan.entries[**id].stages[0] == coords.stage)
     {
         let name = tree.parameters[id].name();
         let mut add =
@@ -106,7 +106,7 @@ fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
         for (index, moment) in state.moments.iter().enumerate() {
             add(&format!("moment{index}"), weight.share.start, weight.share_of(moment));
         }
-        if seat.replica == 0 {
+        if coords.replica == 0 {
             add("updates", 0, state.updates.view([1]));
         }
     }

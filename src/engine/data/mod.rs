@@ -19,7 +19,7 @@ pub use spec::*;
 pub use tokenizer::Codec;
 
 use self::corpus::{HeadStart, Preparation};
-use self::model::Source;
+use self::model::ModelSource;
 use self::tokenizer::Choice;
 use crate::config::{Config, Init};
 use crate::error::Failure;
@@ -51,12 +51,12 @@ pub struct ModelFiles {
 
 /// The architecture alone: nothing but config.json is fetched.
 pub fn describe(config: &Config) -> Result<ModelFiles, Failure> {
-    Source::new(config, Arc::new(drop))?.describe()
+    ModelSource::new(config, Arc::new(drop))?.describe()
 }
 
 /// Downloads what is missing and checks it. Tokenising may go on in the background afterwards.
 pub fn prepare(config: &Config, on_event: OnEvent) -> Result<Inputs, Failure> {
-    let source = Source::new(config, on_event.clone())?;
+    let source = ModelSource::new(config, on_event.clone())?;
     let mut model = source.describe()?;
     let data = config.data.as_ref().ok_or_else(|| config.error("data.path", "is missing"))?;
     // The corpus comes first, so that a slip in its path does not wait for a long download.

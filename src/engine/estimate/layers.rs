@@ -3,7 +3,7 @@
 
 use crate::config::{Config, Precision};
 use crate::engine::data::{Activation, Family, Gpt2, Llama, ModelSpec};
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::plan::cost::{DryRun, LayerCost, Tensor};
 use crate::plan::shards::ShardPlan;
 
@@ -12,7 +12,7 @@ const FP32: f64 = 4.0;
 pub struct Costs {
     pub layers: Vec<LayerCost>,
     /// Bytes that go through every stage beside the hidden state: rotary cosines and sines.
-    pub passengers: f64,
+    pub rotary_bytes: f64,
 }
 
 pub fn element_bytes(config: &Config) -> f64 {
@@ -22,22 +22,22 @@ pub fn element_bytes(config: &Config) -> f64 {
 /// Without a `spec` the model is a program's own, and nothing is known of its operations.
 pub fn costs(
     spec: Option<&ModelSpec>,
-    blueprint: &Blueprint,
+    partition: &Partition,
     plan: &ShardPlan,
     config: &Config,
     gpu: bool,
 ) -> Costs {
-    let count = blueprint.layers.len();
+    let count = partition.layers.len();
     let Some((spec, data)) = spec.zip(config.data.as_ref()) else {
-        return Costs { layers: vec![LayerCost::default(); count], passengers: 0.0 };
+        return Costs { layers: vec![LayerCost::default(); count], rotary_bytes: 0.0 };
     };
     let (seq_len, element) = (f64::from(data.seq_len), element_bytes(config));
     let tokens = f64::from(config.train.micro_batch) * seq_len;
-    let first_backward = blueprint.first_backward_layer(plan);
+    let first_backward = partition.first_backward_layer(plan);
     let cost = |index: usize| {
         let run = &DryRun::default();
-        let uses = &blueprint.layers[index].uses;
-        let layer = Layer { run, blueprint, plan, uses, spec, tokens, seq_len, element, gpu };
+        let uses = &partition.layers[index].uses;
+        let layer = Layer { run, partition, plan, uses, spec, tokens, seq_len, element, gpu };
         let x = run.input(layer.rows(spec.width), index > first_backward);
         run.finish(match &spec.family {
             _ if index + 1 == count => layer.head(&x),
@@ -48,13 +48,13 @@ pub fn costs(
         })
     };
     let angles = 2.0 * seq_len * spec.head_width as f64 * element;
-    let passengers = if matches!(spec.family, Family::Llama(_)) { angles } else { 0.0 };
-    Costs { layers: (0..count).map(cost).collect(), passengers }
+    let rotary_bytes = if matches!(spec.family, Family::Llama(_)) { angles } else { 0.0 };
+    Costs { layers: (0..count).map(cost).collect(), rotary_bytes }
 }
 
 struct Layer<'a> {
     run: &'a DryRun,
-    blueprint: &'a Blueprint,
+    partition: &'a Partition,
     plan: &'a ShardPlan,
     uses: &'a [usize],
     spec: &'a ModelSpec,
@@ -122,18 +122,18 @@ impl Layer<'_> {
     }
 
     fn part(&self, path: &str) -> usize {
-        self.blueprint.tree.find(self.uses[0], path).expect("a built-in block has this module")
+        self.partition.tree.find(self.uses[0], path).expect("a built-in block has this module")
     }
 
     /// The bytes of a module's gradients.
     fn trained(&self, node: usize) -> f64 {
         let entries =
-            self.blueprint.tree.nodes[node].parameters.iter().map(|&id| &self.plan.entries[id]);
+            self.partition.tree.nodes[node].parameters.iter().map(|&id| &self.plan.entries[id]);
         entries.filter(|it| it.trainable).map(|it| it.elements as f64 * self.element).sum()
     }
 
     fn linear(&self, node: usize, x: &Tensor, outputs: i64) -> Tensor {
-        let weight = &self.plan.entries[self.blueprint.tree.nodes[node].parameters[0]];
+        let weight = &self.plan.entries[self.partition.tree.nodes[node].parameters[0]];
         let y = self.run.apply(self.rows(outputs), &[x], self.trained(node));
         self.run.save(&y, weight.trainable.then_some(x).as_slice());
         let multiply_adds = self.tokens as u128 * u128::from(weight.elements);

@@ -2,24 +2,24 @@
 
 use std::ops::Range;
 
-use super::Forecast;
+use super::Estimate;
 use crate::config::{Config, DeviceChoice};
 use crate::engine::data::ModelSpec;
 use crate::engine::ffi::cuda::visible_gpus;
 use crate::engine::job::Job;
 use crate::engine::parallel::device::gpus_for;
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::error::Failure;
 use crate::host::resources::available_memory;
 use crate::units::bytes;
 
 /// What a rank's process takes of its own, beside its tensors.
 const PROCESS_BYTES: u64 = 100 << 20;
-/// A forecast may be this far too high, and a run that might fit must not be refused.
+/// An estimate may be this far too high, and a run that might fit must not be refused.
 const BENEFIT_OF_DOUBT: f64 = 0.85;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Room {
+pub enum MemoryBudget {
     /// For each rank.
     Given(u64),
     /// This many GPUs, of which the smallest in use has that much; ranks take them in turn.
@@ -28,11 +28,11 @@ pub enum Room {
     Host(u64),
 }
 
-impl Room {
-    /// Whether the run would use GPUs, and the room here. It starts no CUDA context.
+impl MemoryBudget {
+    /// Whether the run would use GPUs, and the memory that it may use here. It starts no CUDA context.
     pub fn here(config: &Config) -> (bool, Option<Self>) {
         match (config.train.device, Self::gpus(config)) {
-            (DeviceChoice::Cuda, room) | (_, room @ Some(_)) => (true, room),
+            (DeviceChoice::Cuda, budget) | (_, budget @ Some(_)) => (true, budget),
             (_, None) => (false, available_memory().map(Self::Host)),
         }
     }
@@ -49,9 +49,9 @@ impl Room {
     }
 
     /// What these ranks need of it at once.
-    pub fn needed(self, forecast: &Forecast, ranks: Range<u32>) -> u64 {
+    pub fn needed(self, estimate: &Estimate, ranks: Range<u32>) -> u64 {
         let peaks =
-            ranks.map(|rank| forecast.stages[(rank / forecast.parallel.data) as usize].bytes.peak);
+            ranks.map(|rank| estimate.stages[(rank / estimate.parallel.data) as usize].bytes.peak);
         match self {
             Self::Given(_) => peaks.max().unwrap_or(0),
             Self::Host(_) => {
@@ -67,8 +67,8 @@ impl Room {
         }
     }
 
-    pub fn fits(self, forecast: &Forecast) -> bool {
-        self.needed(forecast, 0..forecast.parallel.data * forecast.parallel.pipeline)
+    pub fn fits(self, estimate: &Estimate) -> bool {
+        self.needed(estimate, 0..estimate.parallel.data * estimate.parallel.pipeline)
             <= self.bytes()
     }
 
@@ -85,24 +85,26 @@ impl Room {
 /// `spec` is that of a built-in model.
 pub(in crate::engine) fn refuse_if_too_large(
     job: &Job,
-    blueprint: &Blueprint,
+    partition: &Partition,
     spec: Option<&ModelSpec>,
 ) -> Result<(), Failure> {
     let (config, gpu) = (&job.config, !gpus_for(&job.config)?.is_empty());
-    let forecast = Forecast::new(spec, blueprint, config, gpu)?;
-    let room = match (gpu, &job.neighbours) {
-        (false, _) => available_memory().map(Room::Host),
-        (true, None) => Room::gpus(config),
+    let estimate = Estimate::new(spec, partition, config, gpu)?;
+    let budget = match (gpu, &job.neighbours) {
+        (false, _) => available_memory().map(MemoryBudget::Host),
+        (true, None) => MemoryBudget::gpus(config),
         // A launcher may show each rank a GPU of its own.
-        (true, Some(_)) => Room::gpus(config).map(|room| Room::Given(room.bytes())),
+        (true, Some(_)) => {
+            MemoryBudget::gpus(config).map(|budget| MemoryBudget::Given(budget.bytes()))
+        }
     };
     let ranks = job.neighbours.clone().unwrap_or(0..config.ranks());
-    let Some(room) = room else { return Ok(()) };
-    let (count, needed) = (ranks.len(), room.needed(&forecast, ranks));
-    if needed as f64 * BENEFIT_OF_DOUBT <= room.bytes() as f64 {
+    let Some(budget) = budget else { return Ok(()) };
+    let (count, needed) = (ranks.len(), budget.needed(&estimate, ranks));
+    if needed as f64 * BENEFIT_OF_DOUBT <= budget.bytes() as f64 {
         return Ok(());
     }
-    let most = forecast.fullest().bytes;
+    let most = estimate.fullest().bytes;
     let mut parts = vec![("parameters", most.params), ("gradients", most.grads)];
     parts.extend([("optimizer state", most.optimizer), ("activations", most.activations)]);
     let parts: Vec<_> = parts
@@ -114,7 +116,7 @@ pub(in crate::engine) fn refuse_if_too_large(
         if count == 1 { "its rank needs".into() } else { format!("its {count} ranks here need") };
     Err(Failure::usage(format!(
         "the run cannot fit in {}: {who} about {}{}, with a peak of {} on the fullest ({}); {}",
-        room.describe(),
+        budget.describe(),
         bytes(needed),
         if gpu { " on one GPU" } else { "" },
         bytes(most.peak),

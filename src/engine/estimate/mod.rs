@@ -6,19 +6,19 @@ mod stage;
 
 use serde::Serialize;
 
-pub use self::memory_budget::Room;
+pub use self::memory_budget::MemoryBudget;
 pub(super) use self::memory_budget::refuse_if_too_large;
 use self::stage::Stage;
 use super::data::ModelSpec;
 use super::models::language_model;
-use super::partition::Blueprint;
+use super::partition::Partition;
 use crate::config::{Config, Parallel, Reshard};
 use crate::error::Failure;
 use crate::plan::cost::{bubble, ideal_bubble};
 
 /// One step on one layout.
 #[derive(Clone, Debug)]
-pub struct Forecast {
+pub struct Estimate {
     pub parallel: Parallel,
     pub micro_batch: u32,
     pub micro_batches: u32,
@@ -27,7 +27,7 @@ pub struct Forecast {
     pub flops: Flops,
     pub bubble: f64,
     pub ideal_bubble: f64,
-    pub stages: Vec<StageForecast>,
+    pub stages: Vec<StageEstimate>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -39,7 +39,7 @@ pub struct Flops {
 
 /// For each rank of a stage.
 #[derive(Clone, Debug, Serialize)]
-pub struct StageForecast {
+pub struct StageEstimate {
     /// Its first and its last.
     pub layers: [String; 2],
     pub bytes: Bytes,
@@ -57,20 +57,20 @@ pub struct Bytes {
     pub peak: u64,
 }
 
-impl Forecast {
+impl Estimate {
     /// Without a `spec`, only weights, gradients and optimizer state are counted.
     fn new(
         spec: Option<&ModelSpec>,
-        blueprint: &Blueprint,
+        partition: &Partition,
         config: &Config,
         gpu: bool,
     ) -> Result<Self, Failure> {
-        let plan = blueprint.shard_plan(config)?;
-        let costs = layers::costs(spec, blueprint, &plan, config, gpu);
+        let plan = partition.shard_plan(config)?;
+        let costs = layers::costs(spec, partition, &plan, config, gpu);
         let passes = u128::from(config.train.global_batch / config.train.micro_batch);
         let (mut flops, mut stages, mut work) = (Flops::default(), Vec::new(), Vec::new());
-        for (index, range) in (0..).zip(&blueprint.stages) {
-            let stage = Stage::new(config, blueprint, &plan, &costs, gpu, index);
+        for (index, range) in (0..).zip(&partition.stages) {
+            let stage = Stage::new(config, partition, &plan, &costs, gpu, index);
             let before = flops.total();
             for (layer, cost) in range.clone().zip(&costs.layers[range.clone()]) {
                 flops.forward += passes * cost.forward_flops;
@@ -79,7 +79,7 @@ impl Forecast {
                     passes * cost.forward_flops * u128::from(stage.recomputes(layer));
             }
             work.push((flops.total() - before) as f64);
-            stages.push(stage.forecast());
+            stages.push(stage.estimate());
         }
         let micro_batches = config.micro_batches();
         Ok(Self {
@@ -119,20 +119,20 @@ impl Forecast {
             if stages != config.parallel.pipeline {
                 other.parallel.split.clear();
             }
-            let blueprint = lay_out(spec, &other)?;
+            let partition = lay_out(spec, &other)?;
             let usual = if stages > 1 { Reshard::Step } else { Reshard::Layer };
             let both = |zero| [Reshard::Layer, Reshard::Step].map(|reshard| (zero, reshard));
             let choices = [[(0, usual), (1, usual)], both(2), both(3)];
             for &(zero, reshard) in &choices.as_flattened()[..if replicas > 1 { 6 } else { 1 }] {
                 (other.parallel.zero, other.parallel.reshard) = (zero, reshard);
-                all.push(Self::new(Some(spec), &blueprint, &other, gpu)?);
+                all.push(Self::new(Some(spec), &partition, &other, gpu)?);
             }
         }
         Ok(all)
     }
 
     /// The stage with the highest peak.
-    pub fn fullest(&self) -> &StageForecast {
+    pub fn fullest(&self) -> &StageEstimate {
         self.stages.iter().max_by_key(|stage| stage.bytes.peak).expect("there is a stage")
     }
 
@@ -164,8 +164,8 @@ impl Flops {
     }
 }
 
-pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Blueprint, Failure> {
+pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Partition, Failure> {
     let seq_len = config.data.as_ref().map_or(1, |data| data.seq_len);
     let model = language_model(spec, seq_len, Box::new(|_| Err("a forecast reads no data".into())));
-    Ok(Blueprint::new(model, config)?.0)
+    Ok(Partition::new(model, config)?.0)
 }

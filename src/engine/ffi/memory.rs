@@ -1,4 +1,4 @@
-//! The ledger of the training device's allocator.
+//! Counts of what the training device's allocator holds.
 
 use std::ffi::c_void;
 use std::sync::Once;
@@ -16,7 +16,7 @@ unsafe extern "C" {
     fn dstop_memory_drain(reader: *mut c_void, read: Read);
 }
 
-/// Puts CPU tensors on the ledger, and reuses their large blocks. Call it before any is made.
+/// Counts CPU tensors too, and reuses their large blocks. Call it before any is made.
 pub fn count_cpu() {
     static INSTALLED: Once = Once::new();
     // SAFETY: a tensor from the earlier allocator keeps its own deleter.

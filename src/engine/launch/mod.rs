@@ -14,49 +14,49 @@ use crossbeam_channel::{Receiver, TryRecvError, bounded};
 pub use process::run_if_rank;
 use signal_hook::consts::SIGINT;
 
-use self::exit_analysis::Fates;
-use self::multi_host::leader::{Leader, News};
-use self::multi_host::{Place, Welcome};
+use self::exit_analysis::ExitAnalysis;
+use self::multi_host::leader::{Leader, RelayEvent};
+use self::multi_host::{JobInfo, RankEnvironment};
 use self::process::RankProcess;
 use super::job::{Job, Rendezvous};
 use super::train::{Launch, Prepared};
 use crate::engine::data::OnEvent;
 use crate::engine::job::LocalRank;
-use crate::engine::parallel::device::announcement;
+use crate::engine::parallel::device::device_line;
 use crate::engine::train;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::protocol::{Event, RunInfo};
-use crate::supervisor::launcher::{Launcher, Site, Stop};
+use crate::supervisor::launcher::{Launcher, RunContext, Stop};
 
 type Preparing = Receiver<Result<Prepared, Failure>>;
 
 pub struct Ranks {
     job: Job,
     default_name: String,
-    site: Option<Site>,
+    context: Option<RunContext>,
     preparing: Option<Preparing>,
     processes: Vec<RankProcess>,
-    fates: Fates,
+    exits: ExitAnalysis,
     hosts: Option<Hosts>,
     interrupted: bool,
     /// Set when the run is to end without asking the ranks.
-    cut_short: Option<Ending>,
+    cut_short: Option<RunResult>,
 }
 
 /// In a job on several hosts this process starts rank 0 alone, and hears of the others.
 struct Hosts {
-    place: Place,
+    environment: RankEnvironment,
     leader: Option<Leader>,
-    welcome: Option<Welcome>,
+    job_info: Option<JobInfo>,
 }
 
 impl Ranks {
     pub fn new(job: Job, default_name: &str) -> Self {
         Self {
-            fates: Fates::new(job.config.ranks(), job.config.memory_remedy()),
+            exits: ExitAnalysis::new(job.config.ranks(), job.config.memory_remedy()),
             job,
             default_name: default_name.into(),
-            site: None,
+            context: None,
             preparing: None,
             processes: Vec::new(),
             hosts: None,
@@ -66,67 +66,69 @@ impl Ranks {
     }
 
     /// Makes this rank 0 of a job whose other ranks are started by somebody else.
-    pub fn leading(self, place: Place) -> Self {
-        Self { hosts: Some(Hosts { place, leader: None, welcome: None }), ..self }
+    pub fn leading(self, environment: RankEnvironment) -> Self {
+        Self { hosts: Some(Hosts { environment, leader: None, job_info: None }), ..self }
     }
 
-    fn hear_other_hosts(&mut self) -> Result<(), Failure> {
-        let Some(Hosts { leader: Some(leader), welcome, .. }) = &mut self.hosts else {
+    fn poll_other_hosts(&mut self) -> Result<(), Failure> {
+        let Some(Hosts { leader: Some(leader), job_info, .. }) = &mut self.hosts else {
             return Ok(());
         };
-        for news in leader.news.try_iter() {
-            match news {
-                News::Joined(joined) => *welcome = Some(joined),
-                News::Exited(rank, exit) => self.fates.exited(rank, exit),
-                News::Broken(failure) => return Err(failure),
+        for event in leader.events.try_iter() {
+            match event {
+                RelayEvent::Joined(joined) => *job_info = Some(joined),
+                RelayEvent::Exited(rank, exit) => self.exits.exited(rank, exit),
+                RelayEvent::Broken(failure) => return Err(failure),
             }
         }
         Ok(())
     }
 
     fn spawn_when_prepared(&mut self) -> Result<(), Failure> {
-        let (Some(site), Some(preparing)) = (&self.site, &self.preparing) else { return Ok(()) };
+        let (Some(context), Some(preparing)) = (&self.context, &self.preparing) else {
+            return Ok(());
+        };
         let ranks = self.job.config.ranks();
         let (local, local_ranks, core_sharers, rendezvous) = match &self.hosts {
-            None => (0..ranks, ranks, ranks, Rendezvous::File(site.private.join("rendezvous"))),
-            Some(Hosts { welcome: None, .. }) => return Ok(()),
-            Some(Hosts { place, welcome: Some(welcome), .. }) => (
-                place.local_rank..place.local_rank + 1,
-                place.local_ranks.unwrap_or(welcome.neighbours),
-                welcome.core_sharers,
-                place.rendezvous(welcome),
+            None => (0..ranks, ranks, ranks, Rendezvous::File(context.private.join("rendezvous"))),
+            Some(Hosts { job_info: None, .. }) => return Ok(()),
+            Some(Hosts { environment, job_info: Some(job_info), .. }) => (
+                environment.local_rank..environment.local_rank + 1,
+                environment.local_ranks.unwrap_or(job_info.neighbours),
+                job_info.core_sharers,
+                environment.rendezvous(job_info),
             ),
         };
         let Some(prepared) = finished(preparing).transpose()? else { return Ok(()) };
         self.preparing = None;
         for (rank, local_rank) in (0..).zip(local) {
             let (process, output) = RankProcess::spawn(&Launch {
-                socket: site.socket.clone(),
+                socket: context.socket.clone(),
                 rank,
                 local: LocalRank { index: local_rank, count: local_ranks, core_sharers },
                 rendezvous: rendezvous.clone(),
                 job: self.job.clone(),
                 prepared: prepared.clone(),
             })?;
-            site.link.capture(Some(rank), output);
+            context.link.capture(Some(rank), output);
             self.processes.push(process);
         }
         Ok(())
     }
 
-    fn ending(&mut self) -> Option<Ending> {
+    fn ending(&mut self) -> Option<RunResult> {
         if let Some(ending) = self.cut_short.take() {
             return Some(ending);
         }
-        if let Err(failure) = self.hear_other_hosts().and_then(|()| self.spawn_when_prepared()) {
+        if let Err(failure) = self.poll_other_hosts().and_then(|()| self.spawn_when_prepared()) {
             return Some(Err(failure));
         }
         for process in &mut self.processes {
             if let Some(exit) = process.exit() {
-                self.fates.exited(process.rank, exit);
+                self.exits.exited(process.rank, exit);
             }
         }
-        self.fates.verdict(Instant::now())
+        self.exits.result(Instant::now())
     }
 }
 
@@ -135,20 +137,21 @@ impl Launcher for Ranks {
         describe::run_info(&self.job.config, &self.default_name)
     }
 
-    fn start(&mut self, site: Site) -> Result<(), Failure> {
-        self.job.headless = site.headless;
-        self.job.run_dir = site.dir.clone();
-        site.link.event(None, Event::Log(announcement(&self.job)?));
+    fn start(&mut self, context: RunContext) -> Result<(), Failure> {
+        self.job.headless = context.headless;
+        self.job.run_dir = context.dir.clone();
+        context.link.event(None, Event::Log(device_line(&self.job)?));
         for note in &self.job.config.notes {
-            site.link.event(None, Event::Log(note.clone()));
+            context.link.event(None, Event::Log(note.clone()));
         }
-        let (events, done) = (site.link.clone(), site.link.clone());
+        let (events, done) = (context.link.clone(), context.link.clone());
         let on_event = Arc::new(move |event| events.event(None, event));
         self.preparing = Some(prepare(self.job.clone(), on_event, move || done.wake()));
         if let Some(hosts) = &mut self.hosts {
-            hosts.leader = Some(Leader::start(hosts.place.clone(), &self.job, site.link.clone()));
+            hosts.leader =
+                Some(Leader::start(hosts.environment.clone(), &self.job, context.link.clone()));
         }
-        self.site = Some(site);
+        self.context = Some(context);
         Ok(())
     }
 
@@ -157,12 +160,12 @@ impl Launcher for Ranks {
     }
 
     fn stop(&mut self, why: Stop) -> bool {
-        if let Some(site) = &self.site {
-            process::announce_stop(&site.socket);
+        if let Some(context) = &self.context {
+            process::announce_stop(&context.socket);
         }
         if why == Stop::Abort || (self.interrupted && why == Stop::Signal(SIGINT)) {
             self.cut_short = Some(Err(Failure::run("interrupted: the run ended without saving")));
-        } else if !self.fates.loaded() {
+        } else if !self.exits.loaded() {
             self.cut_short = Some(Ok(()));
         }
         self.interrupted |= why == Stop::Signal(SIGINT);
@@ -170,14 +173,14 @@ impl Launcher for Ranks {
     }
 
     fn observe(&mut self, rank: u32, event: &Event) {
-        self.fates.observe(rank, event);
+        self.exits.observe(rank, event);
     }
 
     fn disconnected(&mut self, rank: u32) {
-        self.fates.disconnected(rank);
+        self.exits.disconnected(rank);
     }
 
-    fn poll(&mut self) -> Option<Ending> {
+    fn poll(&mut self) -> Option<RunResult> {
         let ending = self.ending()?;
         if let Some(Hosts { leader: Some(leader), .. }) = &self.hosts {
             leader.end(&ending);

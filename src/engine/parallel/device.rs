@@ -72,7 +72,7 @@ pub fn gpus_for(config: &Config) -> Result<Vec<GpuInfo>, Failure> {
 }
 
 /// A run's first line: its device, and the backend that joins its ranks.
-pub fn announcement(job: &Job) -> Result<String, Failure> {
+pub fn device_line(job: &Job) -> Result<String, Failure> {
     let (gpus, ranks) = (gpus_for(&job.config)?, job.config.ranks() as usize);
     let device = match gpus.first() {
         Some(gpu) => format!("cuda ({})", gpu.name),
@@ -139,7 +139,7 @@ impl Hardware {
     }
 
     /// A correction of the run's first line, if the ranks of a launcher turn out to share a GPU.
-    pub fn surprise(&self, job: &Job) -> Option<String> {
+    pub fn backend_correction(&self, job: &Job) -> Option<String> {
         let (first, second) = self.sharing.clash.filter(|_| job.neighbours.is_some())?;
         Some(format!(
             "NCCL is not used after all: ranks {first} and {second} are on one GPU, \
@@ -193,14 +193,17 @@ impl Hardware {
     }
 
     /// What this rank could still allocate if its neighbours took as much.
-    pub fn room(&self) -> Result<Option<u64>> {
+    pub fn free_memory(&self) -> Result<Option<u64>> {
         let ranks = u64::from(self.local_ranks);
         Ok(match &self.gpu {
             Some(gpu) => Some(gpu.free_bytes()? / self.sharing.ranks_on_own),
-            None => [available_memory().map(|room| room / ranks), available_address_space()]
-                .into_iter()
-                .flatten()
-                .min(),
+            None => [
+                available_memory().map(|free_memory| free_memory / ranks),
+                available_address_space(),
+            ]
+            .into_iter()
+            .flatten()
+            .min(),
         })
     }
 }

@@ -1,4 +1,4 @@
-//! Runs a stage's itinerary: every forward and backward pass of one step.
+//! Runs a stage's layer schedule: every forward and backward pass of one step.
 //!
 //! Backward runs layer by layer, from inputs that were detached. So ZeRO and the pipeline act
 //! between layers, in an order that all ranks know beforehand, and never from inside autograd.
@@ -12,15 +12,15 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use tch::{Kind, Tensor};
 
-use super::comm::{Direction, Groups, Label, Link, Seat};
+use super::comm::{Direction, Groups, Label, Link, RankCoords};
 use super::zero::Zero;
 use crate::config::Config;
 use crate::engine::data::loader::{Loader, to_device};
 use crate::engine::ffi::panics::caught;
 use crate::engine::ffi::{autograd, memory};
 use crate::engine::nn::{Batch, Run};
-use crate::engine::partition::Blueprint;
-use crate::engine::partition::layer_schedule::{Itinerary, Visit};
+use crate::engine::partition::Partition;
+use crate::engine::partition::layer_schedule::{LayerOp, LayerSchedule};
 use crate::engine::probes::hooks::Kind as Hook;
 use crate::engine::probes::{Probes, Wait};
 use crate::plan::schedule::Instruction;
@@ -35,9 +35,9 @@ pub struct Saved {
 
 /// The passes of one step on one rank.
 pub struct Executor<'a> {
-    pub blueprint: &'a Blueprint,
+    pub partition: &'a Partition,
     pub config: &'a Config,
-    pub seat: Seat,
+    pub coords: RankCoords,
     pub groups: &'a Groups,
     pub zero: &'a mut Zero,
     pub loader: &'a mut Loader,
@@ -64,9 +64,9 @@ pub struct PassFailure {
 }
 
 /// The positions of a micro-batch's samples, in the step whose first sample is at `position`.
-pub fn samples(config: &Config, seat: Seat, position: u64, micro: u32) -> Range<u64> {
+pub fn samples(config: &Config, coords: RankCoords, position: u64, micro: u32) -> Range<u64> {
     let size = u64::from(config.train.micro_batch);
-    let start = position + u64::from(seat.replica * config.micro_batches() + micro) * size;
+    let start = position + u64::from(coords.replica * config.micro_batches() + micro) * size;
     start..start + size
 }
 
@@ -79,13 +79,13 @@ pub struct Totals {
 }
 
 impl Executor<'_> {
-    pub fn run(mut self, itinerary: &Itinerary) -> Result<Totals> {
+    pub fn run(mut self, layer_schedule: &LayerSchedule) -> Result<Totals> {
         self.zero.drop_gradients();
         let mut totals = Totals::default();
-        for (instruction, visits) in itinerary {
+        for (instruction, layer_ops) in layer_schedule {
             match *instruction {
                 Instruction::Forward(micro) => {
-                    let (saved, bytes) = self.forward(micro, visits, &mut totals)?;
+                    let (saved, bytes) = self.forward(micro, layer_ops, &mut totals)?;
                     if !saved.is_empty() {
                         self.in_flight.insert(micro, (saved, bytes));
                     }
@@ -94,7 +94,7 @@ impl Executor<'_> {
                 }
                 Instruction::Backward(micro) => {
                     let (saved, _) = self.in_flight.remove(&micro).unwrap_or_default();
-                    self.backward(micro, visits, saved)?;
+                    self.backward(micro, layer_ops, saved)?;
                 }
             }
         }
@@ -124,7 +124,7 @@ impl Executor<'_> {
     fn forward(
         &mut self,
         micro: u32,
-        visits: &[Visit],
+        layer_ops: &[LayerOp],
         totals: &mut Totals,
     ) -> Result<(Vec<Saved>, u64)> {
         let (previous, next) = (&self.groups.previous, &self.groups.next);
@@ -139,7 +139,7 @@ impl Executor<'_> {
         };
         match previous {
             Some(link) => {
-                let slots = self.receive(link, &visits[0], micro, Direction::Forward)?;
+                let slots = self.receive(link, &layer_ops[0], micro, Direction::Forward)?;
                 // An empty message says that an earlier stage has failed.
                 self.skipping |= slots.is_empty();
                 tensors = slots.into_iter().flatten().collect();
@@ -151,23 +151,24 @@ impl Executor<'_> {
         self.probes.phase(Phase::Forward, Some(micro));
         self.probes.recorder().begin_forward();
         let mut saved = Vec::new();
-        for visit in visits {
-            self.zero.before(visit)?;
+        for layer_op in layer_ops {
+            self.zero.before(layer_op)?;
             bytes -= memory::net_on_thread();
             let inputs = tensors;
             tensors = self.attempt(|this| {
-                let (kept, outputs) = this.forward_layer(visit, inputs, &labels, micro, totals)?;
-                saved.extend(Some(kept).filter(|_| visit.layer >= this.first_backward_layer));
+                let (kept, outputs) =
+                    this.forward_layer(layer_op, inputs, &labels, micro, totals)?;
+                saved.extend(Some(kept).filter(|_| layer_op.layer >= this.first_backward_layer));
                 Ok(outputs)
             })?;
             if self.skipping {
                 saved.clear();
             }
             bytes += memory::net_on_thread();
-            self.zero.after(visit)?;
+            self.zero.after(layer_op)?;
         }
         self.probes.recorder().end_forward();
-        if let (Some(link), Some(last)) = (next, visits.last()) {
+        if let (Some(link), Some(last)) = (next, layer_ops.last()) {
             let slots: Vec<_> = tensors.into_iter().map(Some).collect();
             self.send(link, last, micro, Direction::Forward, &slots)?;
         }
@@ -177,49 +178,51 @@ impl Executor<'_> {
     /// Returns what backward will need, and the next layer's inputs.
     fn forward_layer(
         &self,
-        visit: &Visit,
+        layer_op: &LayerOp,
         inputs: Vec<Tensor>,
         labels: &[Tensor],
         micro: u32,
         totals: &mut Totals,
     ) -> Result<(Saved, Vec<Tensor>)> {
-        let mut outputs = self.run_layer(visit, &inputs, Phase::Forward, micro);
-        if visit.layer + 1 == self.blueprint.layers.len() {
+        let mut outputs = self.run_layer(layer_op, &inputs, Phase::Forward, micro);
+        if layer_op.layer + 1 == self.partition.layers.len() {
             outputs = vec![self.loss(&outputs, labels, totals)?];
         }
         ensure!(!outputs.is_empty(), "a layer gave no output; every layer must pass a tensor on");
         let as_input = |output: &Tensor| {
             let values = output.detach();
-            let values = if self.zero.would_free(visit, output) { values.copy() } else { values };
+            let values =
+                if self.zero.would_free(layer_op, output) { values.copy() } else { values };
             values.set_requires_grad(output.requires_grad())
         };
         let next_inputs = outputs.iter().map(as_input).collect();
-        let recomputed = self.config.model.recompute && self.blueprint.layers[visit.layer].is_block;
+        let recomputed =
+            self.config.model.recompute && self.partition.layers[layer_op.layer].is_block;
         Ok((Saved { inputs, outputs: Some(outputs).filter(|_| !recomputed) }, next_inputs))
     }
 
-    fn backward(&mut self, micro: u32, visits: &[Visit], mut saved: Vec<Saved>) -> Result<()> {
+    fn backward(&mut self, micro: u32, layer_ops: &[LayerOp], mut saved: Vec<Saved>) -> Result<()> {
         self.probes.phase(Phase::Backward, Some(micro));
         let mut gradients = match &self.groups.next {
-            Some(link) => self.receive(link, &visits[0], micro, Direction::Backward)?,
+            Some(link) => self.receive(link, &layer_ops[0], micro, Direction::Backward)?,
             None => {
                 let losses =
                     saved.last().and_then(|last| last.outputs.as_ref()).into_iter().flatten();
                 losses.map(|loss| Some(loss.full_like(self.loss_scale))).collect()
             }
         };
-        for visit in visits {
-            self.zero.before(visit)?;
+        for layer_op in layer_ops {
+            self.zero.before(layer_op)?;
             gradients = self.attempt(|this| {
                 let saved = saved.pop().context("backward came before forward")?;
-                this.backward_layer(visit, saved, gradients, micro)
+                this.backward_layer(layer_op, saved, gradients, micro)
             })?;
             if self.skipping {
                 saved.clear();
             }
-            self.zero.after(visit)?;
+            self.zero.after(layer_op)?;
         }
-        match (&self.groups.previous, visits.last()) {
+        match (&self.groups.previous, layer_ops.last()) {
             (Some(link), Some(last)) if last.layer > self.first_backward_layer => {
                 self.send(link, last, micro, Direction::Backward, &gradients)
             }
@@ -230,14 +233,14 @@ impl Executor<'_> {
     /// From the gradients of the layer's outputs to those of its inputs.
     fn backward_layer(
         &mut self,
-        visit: &Visit,
+        layer_op: &LayerOp,
         Saved { inputs, outputs }: Saved,
         gradients: Vec<Option<Tensor>>,
         micro: u32,
     ) -> Result<Vec<Option<Tensor>>> {
         let outputs =
-            outputs.unwrap_or_else(|| self.run_layer(visit, &inputs, Phase::Recompute, micro));
-        let layer = &self.blueprint.layers[visit.layer];
+            outputs.unwrap_or_else(|| self.run_layer(layer_op, &inputs, Phase::Recompute, micro));
+        let layer = &self.partition.layers[layer_op.layer];
         self.probes.recorder().enter_layer(layer, Phase::Backward, micro);
         self.probes.recorder().watch_backward(&outputs)?;
         let pairs = outputs.iter().zip(&gradients).filter(|(output, _)| output.requires_grad());
@@ -249,21 +252,27 @@ impl Executor<'_> {
         let input_gradients = inputs.iter().map(autograd::take_gradient).collect();
         drop((inputs, outputs, gradients));
         self.probes.recorder().leave_layer();
-        self.zero.collect(visit);
+        self.zero.collect(layer_op);
         Ok(input_gradients)
     }
 
-    fn run_layer(&self, visit: &Visit, inputs: &[Tensor], phase: Phase, micro: u32) -> Vec<Tensor> {
+    fn run_layer(
+        &self,
+        layer_op: &LayerOp,
+        inputs: &[Tensor],
+        phase: Phase,
+        micro: u32,
+    ) -> Vec<Tensor> {
         // Dropout then follows from the samples and the layer: neither the layout, nor a resume,
         // nor running the layer again changes it.
-        let key = [self.config.train.seed, self.samples(micro).start, visit.layer as u64];
+        let key = [self.config.train.seed, self.samples(micro).start, layer_op.layer as u64];
         tch::manual_seed(
             xxhash_rust::xxh3::xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64
         );
-        let layer = &self.blueprint.layers[visit.layer];
+        let layer = &self.partition.layers[layer_op.layer];
         self.probes.recorder().enter_layer(layer, phase, micro);
         let run = Run {
-            tree: &self.blueprint.tree,
+            tree: &self.partition.tree,
             weights: self.zero,
             watcher: Some(self.probes),
             cache: None,
@@ -275,7 +284,7 @@ impl Executor<'_> {
     }
 
     fn loss(&self, outputs: &[Tensor], labels: &[Tensor], totals: &mut Totals) -> Result<Tensor> {
-        let (sum, count) = (self.blueprint.loss)(outputs, labels);
+        let (sum, count) = (self.partition.loss)(outputs, labels);
         let shapes = (sum.size(), count.size());
         ensure!(
             sum.numel() == 1 && count.numel() == 1,
@@ -290,19 +299,19 @@ impl Executor<'_> {
     }
 
     fn samples(&self, micro: u32) -> Range<u64> {
-        samples(self.config, self.seat, self.position, micro)
+        samples(self.config, self.coords, self.position, micro)
     }
 
     fn send(
         &self,
         link: &Link,
-        visit: &Visit,
+        layer_op: &LayerOp,
         micro_batch: u32,
         direction: Direction,
         slots: &[Option<Tensor>],
     ) -> Result<()> {
         let (node, label) = (
-            self.blueprint.layers[visit.layer].uses[0],
+            self.partition.layers[layer_op.layer].uses[0],
             Label { step: self.step, micro_batch, direction },
         );
         let send =
@@ -316,12 +325,12 @@ impl Executor<'_> {
     fn receive(
         &self,
         link: &Link,
-        visit: &Visit,
+        layer_op: &LayerOp,
         micro_batch: u32,
         direction: Direction,
     ) -> Result<Vec<Option<Tensor>>> {
         let (node, label) = (
-            self.blueprint.layers[visit.layer].uses[0],
+            self.partition.layers[layer_op.layer].uses[0],
             Label { step: self.step, micro_batch, direction },
         );
         let receive =

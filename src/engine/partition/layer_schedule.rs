@@ -1,4 +1,4 @@
-//! A stage's instructions, expanded into visits of single layers with the ZeRO work around each.
+//! A stage's instructions, expanded into passes through single layers with the ZeRO work around each.
 
 use std::ops::Range;
 
@@ -9,40 +9,40 @@ use crate::plan::shards::ShardPlan;
 
 /// A unit, and the module whose hook acts on it.
 #[derive(Clone, Copy)]
-pub struct Need {
+pub struct UnitUse {
     pub unit: usize,
     pub node: usize,
 }
 
 #[derive(Default)]
-pub struct Visit {
+pub struct LayerOp {
     pub layer: usize,
-    pub needs: Vec<Need>,
-    /// The next visit's needs.
-    pub prefetch: Vec<Need>,
-    pub reduce: Vec<Need>,
-    pub release: Vec<Need>,
+    pub needs: Vec<UnitUse>,
+    /// The units that the next layer needs.
+    pub prefetch: Vec<UnitUse>,
+    pub reduce: Vec<UnitUse>,
+    pub release: Vec<UnitUse>,
 }
 
-pub type Itinerary = Vec<(Instruction, Vec<Visit>)>;
+pub type LayerSchedule = Vec<(Instruction, Vec<LayerOp>)>;
 
 /// `backward` is the part of `layers` that backward runs through.
-pub fn itinerary(
+pub fn layer_schedule(
     instructions: &[Instruction],
     layers: Range<usize>,
     backward: Range<usize>,
     units: &[Unit],
     plan: &ShardPlan,
     parallel: &Parallel,
-) -> Itinerary {
+) -> LayerSchedule {
     let mut needs = vec![Vec::new(); layers.end];
     for (unit, spec) in units.iter().enumerate() {
-        spec.users.iter().for_each(|&(layer, node)| needs[layer].push(Need { unit, node }));
+        spec.users.iter().for_each(|&(layer, node)| needs[layer].push(UnitUse { unit, node }));
     }
     let trains = |unit: &Unit| unit.parameters.iter().any(|&id| plan.entries[id].trainable);
     let by_layer = parallel.reshard == Reshard::Layer;
-    // Built from the end, so that each visit knows what comes after it.
-    let (mut next, mut needed_later) = (Vec::<Need>::new(), vec![false; units.len()]);
+    // Built from the end, so that each operation knows what comes after it.
+    let (mut next, mut needed_later) = (Vec::<UnitUse>::new(), vec![false; units.len()]);
     let mut reduced_later = vec![false; units.len()];
     let mut list = Vec::new();
     for &instruction in instructions.iter().rev() {
@@ -50,31 +50,31 @@ pub fn itinerary(
             Instruction::Forward(_) => (layers.clone().rev().collect(), false),
             Instruction::Backward(_) => (backward.clone().collect(), true),
         };
-        let mut visits = Vec::new();
+        let mut layer_ops = Vec::new();
         for layer in last_first {
-            let mut visit = Visit { layer, needs: needs[layer].clone(), ..Visit::default() };
+            let mut layer_op = LayerOp { layer, needs: needs[layer].clone(), ..LayerOp::default() };
             for &need in &needs[layer] {
                 let kept = next.iter().any(|next| next.unit == need.unit)
                     || (!by_layer && needed_later[need.unit]);
                 if !kept {
-                    visit.release.push(need);
+                    layer_op.release.push(need);
                 }
                 // Backward reaches a unit's first user last.
                 let unit = &units[need.unit];
                 let complete = is_backward && trains(unit) && unit.users[0] == (layer, need.node);
                 if complete && (by_layer && parallel.zero >= 2 || !reduced_later[need.unit]) {
-                    visit.reduce.push(need);
+                    layer_op.reduce.push(need);
                     reduced_later[need.unit] = true;
                 }
                 needed_later[need.unit] = true;
             }
-            visit.prefetch = std::mem::replace(&mut next, needs[layer].clone());
-            visits.push(visit);
+            layer_op.prefetch = std::mem::replace(&mut next, needs[layer].clone());
+            layer_ops.push(layer_op);
         }
-        visits.reverse();
-        list.push((instruction, visits));
+        layer_ops.reverse();
+        list.push((instruction, layer_ops));
     }
-    list.retain(|(_, visits)| !visits.is_empty());
+    list.retain(|(_, layer_ops)| !layer_ops.is_empty());
     list.reverse();
     list
 }

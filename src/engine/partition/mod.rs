@@ -14,7 +14,7 @@ use crate::plan::shards::{Entry, ShardPlan};
 use crate::plan::stages::partition;
 use crate::protocol::ModuleInfo;
 
-pub struct Blueprint {
+pub struct Partition {
     pub tree: Tree,
     pub layers: Vec<Layer>,
     /// The layers of each stage.
@@ -52,7 +52,7 @@ pub struct Unit {
     pub users: Vec<(usize, usize)>,
 }
 
-impl Blueprint {
+impl Partition {
     pub fn new(model: Model, config: &Config) -> Result<(Self, Data), Failure> {
         let tree = Tree::new(&model.root)?;
         let layers = match model.layers {

@@ -2,34 +2,34 @@
 
 use std::collections::HashMap;
 
-use super::segments::Place;
+use super::segments::Attribution;
 use crate::engine::ffi::memory::Journal;
 use crate::engine::nn::Tree;
 use crate::protocol::{Memory, Pass};
 
-/// The bytes of the pass's own blocks while one module had the turn.
-struct Stretch {
+/// The bytes of the pass's own blocks while one module was running.
+struct Interval {
     module: Option<usize>,
     start: u64,
     most: u64,
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Allocations {
     wanted: bool,
     journal: Option<Journal>,
     entries: Vec<(usize, i64)>,
     /// By address: the size and the maker.
     blocks: HashMap<usize, (u64, Option<usize>)>,
     level: u64,
-    stretches: Vec<Stretch>,
+    intervals: Vec<Interval>,
     /// What the step's largest micro-batch so far held in all.
     largest: Option<u64>,
     /// By node, of that micro-batch.
     pub figures: Vec<Memory>,
 }
 
-impl Ledger {
+impl Allocations {
     pub fn begin_step(&mut self, wanted: bool) {
         (self.wanted, self.largest) = (wanted, None);
     }
@@ -43,34 +43,35 @@ impl Ledger {
     }
 
     /// Books what has happened since the last call to this place.
-    pub fn absorb(&mut self, place: Place) {
+    pub fn absorb(&mut self, attribution: Attribution) {
         let Some(journal) = &mut self.journal else { return };
         journal.drain_into(&mut self.entries);
-        let forward = place.pass() == Some(Pass::Forward);
-        let mut stretch = Stretch { module: place.module, start: self.level, most: self.level };
+        let forward = attribution.pass() == Some(Pass::Forward);
+        let mut interval =
+            Interval { module: attribution.module, start: self.level, most: self.level };
         for (address, size) in self.entries.drain(..) {
             if size < 0 {
                 self.level -= self.blocks.remove(&address).map_or(0, |block| block.0);
             } else if forward {
-                self.blocks.insert(address, (size as u64, place.module));
+                self.blocks.insert(address, (size as u64, attribution.module));
                 self.level += size as u64;
-                stretch.most = stretch.most.max(self.level);
+                interval.most = interval.most.max(self.level);
             }
         }
         if forward {
-            self.stretches.push(stretch);
+            self.intervals.push(interval);
         }
     }
 
-    pub fn close(&mut self, place: Place, tree: &Tree) {
-        self.absorb(place);
+    pub fn close(&mut self, attribution: Attribution, tree: &Tree) {
+        self.absorb(attribution);
         self.journal = None;
         if self.largest < Some(self.level) {
             self.largest = Some(self.level);
             self.figures = self.fold(tree);
         }
         self.blocks.clear();
-        self.stretches.clear();
+        self.intervals.clear();
         self.level = 0;
     }
 
@@ -81,14 +82,14 @@ impl Ledger {
         for &(size, maker) in self.blocks.values() {
             lineage(maker).for_each(|node| figures[node].activations += size);
         }
-        // For each node, the stretch that would continue its call and the level at that call's entry.
+        // For each node, the interval that would continue its call and the level at that call's entry.
         let mut calls = vec![(usize::MAX, 0); tree.nodes.len()];
-        for (index, stretch) in self.stretches.iter().enumerate() {
-            for node in lineage(stretch.module) {
-                let entry = if calls[node].0 == index { calls[node].1 } else { stretch.start };
+        for (index, interval) in self.intervals.iter().enumerate() {
+            for node in lineage(interval.module) {
+                let entry = if calls[node].0 == index { calls[node].1 } else { interval.start };
                 calls[node] = (index + 1, entry);
                 figures[node].peak =
-                    figures[node].peak.max(Some(stretch.most.saturating_sub(entry)));
+                    figures[node].peak.max(Some(interval.most.saturating_sub(entry)));
             }
         }
         figures

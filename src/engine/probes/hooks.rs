@@ -1,6 +1,6 @@
 //! The one table of hooks. Dispatch reads it and the inventory lists it, so the two cannot differ.
 
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::error::Failure;
 use crate::protocol::{HookCost, HookInfo, Owner};
 
@@ -114,11 +114,11 @@ impl Registry {
         self.share(0..self.table.len(), &[kind], cost_ns);
     }
 
-    pub fn inventory(&self, blueprint: &Blueprint) -> Vec<HookInfo> {
+    pub fn inventory(&self, partition: &Partition) -> Vec<HookInfo> {
         let slots = (0..self.table.len()).flat_map(|node| Kind::ALL.map(|kind| (node, kind)));
         let info = |(node, kind): (usize, Kind)| HookInfo {
             kind: kind.name().into(),
-            module: blueprint.path(node).into(),
+            module: partition.path(node).into(),
             owner: kind.owner(),
             function: None,
             source: None,

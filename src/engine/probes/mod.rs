@@ -26,14 +26,14 @@ use anyhow::Result;
 pub use nonfinite_origin::Origin;
 pub use recorder::{Depth, Recorder};
 pub use sample::{FinishedStep, ParameterNorms};
-use segments::Place;
+use segments::Attribution;
 use tch::Tensor;
 
 use self::hooks::Kind;
 use super::ffi::autograd::{self, Observer};
 use super::ffi::cuda::Gpu;
 use super::nn::Watcher;
-use super::partition::Blueprint;
+use super::partition::Partition;
 use crate::protocol::Phase;
 
 /// The recorder, shared by the executor, ZeRO and libtorch's callbacks.
@@ -44,8 +44,8 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(blueprint: Rc<Blueprint>, gpu: Option<&Rc<Gpu>>, activity: Arc<Activity>) -> Self {
-        let recorder = Rc::new(RefCell::new(Recorder::new(blueprint, gpu, activity.clone())));
+    pub fn new(partition: Rc<Partition>, gpu: Option<&Rc<Gpu>>, activity: Arc<Activity>) -> Self {
+        let recorder = Rc::new(RefCell::new(Recorder::new(partition, gpu, activity.clone())));
         let observer: Rc<RefCell<dyn Observer>> = recorder.clone();
         autograd::observe_with(Rc::downgrade(&observer));
         Self { recorder, activity }
@@ -65,7 +65,7 @@ impl Probes {
     }
 
     pub fn phase(&self, phase: Phase, micro_batch: Option<u32>) {
-        self.recorder().switch(Place::new(phase, micro_batch, None));
+        self.recorder().switch(Attribution::new(phase, micro_batch, None));
     }
 
     /// Runs one of the engine's own hooks, if it is attached.
@@ -95,8 +95,8 @@ impl Probes {
         node: Option<usize>,
         body: impl FnOnce() -> T,
     ) -> T {
-        let before = self.recorder().place;
-        self.recorder().switch(Place::new(phase, before.micro_batch, node));
+        let before = self.recorder().attribution;
+        self.recorder().switch(Attribution::new(phase, before.micro_batch, node));
         self.activity.set_module(node);
         self.activity.set_waiting(Some(wait));
         let result = body();

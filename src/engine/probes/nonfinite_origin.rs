@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::segments::Place;
+use super::segments::Attribution;
 use crate::protocol::Phase;
 
 #[derive(Clone, Copy)]
@@ -14,32 +14,32 @@ pub struct Origin {
 }
 
 #[derive(Default)]
-pub struct Hunt {
+pub struct NonFiniteSearch {
     pub first: Option<Origin>,
 }
 
-impl Hunt {
-    pub fn inspect(&mut self, place: Place, module: Option<usize>, tensors: &[Tensor]) {
-        if self.would_be_first(place) && tensors.iter().any(is_bad) {
-            self.blame(place, module);
+impl NonFiniteSearch {
+    pub fn inspect(&mut self, attribution: Attribution, module: Option<usize>, tensors: &[Tensor]) {
+        if self.would_be_first(attribution) && tensors.iter().any(is_bad) {
+            self.blame(attribution, module);
         }
     }
 
-    pub fn blame(&mut self, place: Place, module: Option<usize>) {
-        if self.would_be_first(place) {
-            let (backward, micro_batch) = order(place);
+    pub fn blame(&mut self, attribution: Attribution, module: Option<usize>) {
+        if self.would_be_first(attribution) {
+            let (backward, micro_batch) = order(attribution);
             self.first = Some(Origin { backward, micro_batch, module });
         }
     }
 
-    fn would_be_first(&self, place: Place) -> bool {
-        self.first.is_none_or(|first| order(place) < (first.backward, first.micro_batch))
+    fn would_be_first(&self, attribution: Attribution) -> bool {
+        self.first.is_none_or(|first| order(attribution) < (first.backward, first.micro_batch))
     }
 }
 
 /// Forward comes before backward, whatever the schedule.
-fn order(place: Place) -> (bool, u32) {
-    (place.phase == Phase::Backward, place.micro_batch.unwrap_or(0))
+fn order(attribution: Attribution) -> (bool, u32) {
+    (attribution.phase == Phase::Backward, attribution.micro_batch.unwrap_or(0))
 }
 
 fn is_bad(tensor: &Tensor) -> bool {

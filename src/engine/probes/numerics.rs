@@ -15,7 +15,7 @@ const BINS: usize = 16;
 const HISTOGRAM_SAMPLES: usize = 256;
 
 #[derive(Clone, Default, Debug, PartialEq)]
-struct Tally {
+struct Statistics {
     count: u64,
     sum: f64,
     squares: f64,
@@ -25,7 +25,7 @@ struct Tally {
     histogram: [u64; BINS],
 }
 
-impl Tally {
+impl Statistics {
     fn add_values(&mut self, values: &[f32]) {
         self.count += values.len() as u64;
         for block in values.chunks(4096) {
@@ -144,15 +144,15 @@ fn device_row(values: &Tensor) -> Tensor {
 type Key = (usize, bool);
 
 #[derive(Default)]
-pub struct Tallies {
-    tallies: HashMap<Key, Tally>,
+pub struct StatisticsByModule {
+    numerics: HashMap<Key, Statistics>,
     /// The tensors that were measured on the GPU, and a row of figures for each.
     queued: Vec<Key>,
     rows: Vec<Tensor>,
     readback: Readback,
 }
 
-impl Tallies {
+impl StatisticsByModule {
     /// Looks at the first float output. A recomputed one is watched for its gradient only.
     pub fn note_outputs(&mut self, node: usize, outputs: &[Tensor], first_pass: bool) {
         let Some(output) = outputs.iter().find(|output| output.is_floating_point()) else { return };
@@ -168,18 +168,20 @@ impl Tallies {
     }
 
     fn add(&mut self, key: Key, tensor: &Tensor) {
-        let tally = self.tallies.entry(key).or_default();
-        if with_floats(tensor, |values| tally.add_values(values)).is_some() || tensor.numel() == 0 {
+        let statistics = self.numerics.entry(key).or_default();
+        if with_floats(tensor, |values| statistics.add_values(values)).is_some()
+            || tensor.numel() == 0
+        {
             return;
         }
         let values = tensor.detach();
         if values.device().is_cuda() {
-            tally.count += values.numel() as u64;
+            statistics.count += values.numel() as u64;
             self.queued.push(key);
             self.rows.push(device_row(&values));
         } else {
             with_floats(&values.to_kind(Kind::Float).contiguous(), |values| {
-                tally.add_values(values)
+                statistics.add_values(values)
             });
         }
     }
@@ -192,17 +194,17 @@ impl Tallies {
     pub fn settle(&mut self) {
         let rows = std::mem::take(&mut self.readback).finish();
         for (key, row) in self.queued.drain(..).zip(rows.chunks(5 + BINS)) {
-            self.tallies.entry(key).or_default().add_row(row);
+            self.numerics.entry(key).or_default().add_row(row);
         }
     }
 
     pub fn output(&self, node: usize) -> Option<Distribution> {
-        Some(self.tallies.get(&(node, false))?.distribution(1.0))
+        Some(self.numerics.get(&(node, false))?.distribution(1.0))
     }
 
     /// `scale` turns the gradients that ran into those of the mean loss.
     pub fn gradient(&self, node: usize, scale: f64) -> Option<Distribution> {
-        Some(self.tallies.get(&(node, true))?.distribution(scale))
+        Some(self.numerics.get(&(node, true))?.distribution(scale))
     }
 }
 
@@ -214,13 +216,13 @@ mod tests {
     fn host_and_device_give_the_same_figures() {
         let mut values = [3.0, -3.0, 0.0, 0.5].repeat(50);
         values.extend([f32::NAN, f32::NEG_INFINITY, 0.0, -4.0, 4.0]);
-        let mut host = Tally::default();
+        let mut host = Statistics::default();
         host.add_values(&values[..200]);
         host.add_values(&values[200..]);
-        let mut device = Tally { count: 205, ..Tally::default() };
+        let mut device = Statistics { count: 205, ..Statistics::default() };
         device.add_row(&Readback::start(&[device_row(&Tensor::from_slice(&values))]).finish());
-        for tally in [host, device] {
-            let found = tally.distribution(1.0);
+        for statistics in [host, device] {
+            let found = statistics.distribution(1.0);
             assert_eq!(
                 (found.count, found.zeros, found.non_finite, found.max_abs.0),
                 (205, 51, 2, 4.0)

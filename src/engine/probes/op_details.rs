@@ -7,9 +7,9 @@ use tch::{Kind, Tensor};
 use crate::protocol::{ModuleDetail, Op, Pass};
 
 #[derive(Default)]
-pub struct Census(BTreeMap<usize, ModuleDetail>);
+pub struct OpDetails(BTreeMap<usize, ModuleDetail>);
 
-impl Census {
+impl OpDetails {
     fn of(&mut self, node: usize) -> &mut ModuleDetail {
         self.0
             .entry(node)

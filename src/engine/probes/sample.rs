@@ -1,4 +1,4 @@
-//! Folds a finished step's tape into the figures that are reported.
+//! Folds a finished step's segments into the figures that are reported.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::hooks::Kind;
-use super::numerics::Tallies;
+use super::numerics::StatisticsByModule;
 use super::recorder::Counts;
-use super::segments::Tape;
+use super::segments::Timeline;
 use super::{Recorder, timeline};
 use crate::protocol::{
     Bytes, Memory, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample,
@@ -17,9 +17,9 @@ use crate::protocol::{
 
 /// What was recorded of one step. On a GPU its figures can be read only after a later wait.
 pub struct FinishedStep {
-    pub(super) tape: Tape,
+    pub(super) timeline: Timeline,
     pub(super) counts: Vec<Counts>,
-    pub(super) tallies: Tallies,
+    pub(super) numerics: StatisticsByModule,
     /// By node; empty if no `memory` hook ran.
     pub(super) memory: Vec<Memory>,
 }
@@ -27,8 +27,8 @@ pub struct FinishedStep {
 impl FinishedStep {
     /// The step's time, and the phases that add up to it. Must come before `Recorder::sample`.
     pub fn settle(&mut self, sampled: bool) -> Result<(u64, BTreeMap<Phase, u64>)> {
-        self.tape.settle(sampled)?;
-        Ok((self.tape.time_ns(), self.tape.phases()))
+        self.timeline.settle(sampled)?;
+        Ok((self.timeline.time_ns(), self.timeline.phases()))
     }
 }
 
@@ -58,36 +58,36 @@ impl Recorder {
         norms: impl Fn(usize) -> ParameterNorms,
     ) -> Sample {
         let start = Instant::now();
-        finished.tallies.settle();
+        finished.numerics.settle();
         let modules = self.modules(finished, gradient_scale, norms);
         self.common_ns += start.elapsed().as_nanos() as u64;
-        self.book_expenses();
+        self.charge_hooks();
 
-        let tape = &finished.tape;
-        let highest = tape.segments.iter().rev().max_by_key(|segment| segment.peak);
+        let timeline = &finished.timeline;
+        let highest = timeline.segments.iter().rev().max_by_key(|segment| segment.peak);
         Sample {
             step,
-            start_ns: tape.start_unix_ns,
-            time_ns: tape.time_ns(),
-            phases: tape.phases(),
-            spans: timeline::lane(tape),
+            start_ns: timeline.start_unix_ns,
+            time_ns: timeline.time_ns(),
+            phases: timeline.phases(),
+            spans: timeline::lane(timeline),
             modules,
             hooks: self.hooks.costs(std::mem::take(&mut self.steps_since_sample)),
             bytes: Bytes { peak: highest.map(|segment| segment.peak), ..bytes },
             peak_at: highest.map(|segment| Moment {
-                phase: segment.place.phase,
-                micro_batch: segment.place.micro_batch,
-                module: segment.place.module.map(|node| self.blueprint.path(node).into()),
+                phase: segment.attribution.phase,
+                micro_batch: segment.attribution.micro_batch,
+                module: segment.attribution.module.map(|node| self.partition.path(node).into()),
             }),
         }
     }
 
     pub fn trace(&self, step: u64, finished: &FinishedStep) -> Vec<TraceSpan> {
-        timeline::trace(&finished.tape, &self.blueprint.tree, step)
+        timeline::trace(&finished.timeline, &self.partition.tree, step)
     }
 
     pub fn details(&mut self) -> Vec<ModuleDetail> {
-        let mut details = self.census.take();
+        let mut details = self.op_details.take();
         // With no hook the counter is off, and every operation would seem to cost nothing.
         if !self.hooks.any(Kind::Flops) {
             details.iter_mut().for_each(|detail| detail.ops.clear());
@@ -96,14 +96,16 @@ impl Recorder {
     }
 
     fn inclusive(&self, finished: &FinishedStep) -> Vec<Inclusive> {
-        let nodes = &self.blueprint.tree.nodes;
+        let nodes = &self.partition.tree.nodes;
         let mut totals = vec![Inclusive::default(); nodes.len()];
-        for segment in &finished.tape.segments {
-            let Some(own) = segment.place.module.map(|node| &mut totals[node]) else { continue };
-            if let Some(pass) = segment.place.pass() {
+        for segment in &finished.timeline.segments {
+            let Some(own) = segment.attribution.module.map(|node| &mut totals[node]) else {
+                continue;
+            };
+            if let Some(pass) = segment.attribution.pass() {
                 *own.flops.of(pass) += segment.flops;
                 *own.time_ns.of(pass) += segment.time_ns;
-            } else if !segment.place.overhead {
+            } else if !segment.attribution.overhead {
                 own.traffic.blocked_ns += segment.time_ns;
             }
         }
@@ -129,8 +131,8 @@ impl Recorder {
         let numerics = |node| {
             let (norms, root) = (norms(node), |squares: f64| Real(squares.sqrt()));
             Box::new(Numerics {
-                output: finished.tallies.output(node),
-                gradient: finished.tallies.gradient(node, gradient_scale),
+                output: finished.numerics.output(node),
+                gradient: finished.numerics.gradient(node, gradient_scale),
                 grad_norm: norms.gradient.map(|squares| root(squares * gradient_scale.powi(2))),
                 weight_norm: norms.weight.map(root),
                 update_norm: norms.update.map(root),
@@ -140,7 +142,7 @@ impl Recorder {
             let has = |kind| self.hooks.has(node, kind);
             let (hooked, calls) = (Kind::USER.into_iter().any(has), finished.counts[node].calls);
             let traffic = Some(totals.traffic).filter(|traffic| *traffic != Traffic::default());
-            let is_container = calls == 0 && !self.blueprint.tree.nodes[node].has_forward();
+            let is_container = calls == 0 && !self.partition.tree.nodes[node].has_forward();
             (hooked || traffic.is_some()).then(|| ModuleSample {
                 module: node as u32,
                 calls: (hooked && !is_container).then_some(calls),
@@ -155,10 +157,10 @@ impl Recorder {
     }
 
     /// Charges the hooks with what they have cost since the last sample.
-    fn book_expenses(&mut self) {
+    fn charge_hooks(&mut self) {
         let mut counting_elsewhere_ns = 0;
-        for node in 0..self.expenses.len() {
-            let spent = std::mem::take(&mut self.expenses[node]);
+        for node in 0..self.overheads.len() {
+            let spent = std::mem::take(&mut self.overheads[node]);
             let has_memory = self.hooks.has(node, Kind::Memory);
             for (kind, calls, cost_ns) in [
                 (Kind::Flops, spent.fired, spent.counting_ns),
@@ -178,6 +180,6 @@ impl Recorder {
             self.hooks.share(node..node + 1, &Kind::USER, shared_ns);
         }
         self.hooks.share_among_all(Kind::Flops, counting_elsewhere_ns);
-        self.hooks.share(0..self.expenses.len(), &Kind::USER, std::mem::take(&mut self.common_ns));
+        self.hooks.share(0..self.overheads.len(), &Kind::USER, std::mem::take(&mut self.common_ns));
     }
 }

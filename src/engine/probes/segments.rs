@@ -11,8 +11,9 @@ use crate::engine::ffi::memory;
 use crate::host::unix_ns;
 use crate::protocol::{Pass, Phase};
 
+/// What a segment's time and FLOPs are charged to.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Place {
+pub struct Attribution {
     pub phase: Phase,
     pub micro_batch: Option<u32>,
     pub module: Option<usize>,
@@ -20,7 +21,7 @@ pub struct Place {
     pub overhead: bool,
 }
 
-impl Place {
+impl Attribution {
     pub fn new(phase: Phase, micro_batch: Option<u32>, module: Option<usize>) -> Self {
         Self { phase, micro_batch, module, overhead: false }
     }
@@ -42,7 +43,7 @@ impl Place {
 }
 
 pub struct Segment {
-    pub place: Place,
+    pub attribution: Attribution,
     /// From the start of the step.
     pub start_ns: u64,
     pub time_ns: u64,
@@ -51,7 +52,7 @@ pub struct Segment {
     pub peak: u64,
 }
 
-pub struct Tape {
+pub struct Timeline {
     pub segments: Vec<Segment>,
     pub start_unix_ns: u64,
     start: Instant,
@@ -59,7 +60,7 @@ pub struct Tape {
     gpu_clock: Option<GpuClock>,
 }
 
-impl Tape {
+impl Timeline {
     pub fn new(gpu: Option<Rc<Gpu>>) -> Self {
         let gpu_clock = gpu.map(GpuClock::new);
         Self { segments: Vec::new(), start_unix_ns: 0, start: Instant::now(), gpu_clock }
@@ -74,10 +75,16 @@ impl Tape {
     }
 
     /// Ends the segment that began at the last cut.
-    pub fn cut(&mut self, place: Place, flops: u64, now: Instant) {
+    pub fn cut(&mut self, attribution: Attribution, flops: u64, now: Instant) {
         let start_ns = self.time_ns();
         let time_ns = (now - self.start).as_nanos() as u64 - start_ns;
-        self.segments.push(Segment { place, start_ns, time_ns, flops, peak: memory::take_peak() });
+        self.segments.push(Segment {
+            attribution,
+            start_ns,
+            time_ns,
+            flops,
+            peak: memory::take_peak(),
+        });
         if let Some(clock) = &mut self.gpu_clock {
             clock.mark();
         }
@@ -90,7 +97,7 @@ impl Tape {
     pub fn phases(&self) -> BTreeMap<Phase, u64> {
         let mut phases = BTreeMap::new();
         for run in self.segments.chunk_by(same_phase) {
-            *phases.entry(run[0].place.charged_phase()).or_default() +=
+            *phases.entry(run[0].attribution.charged_phase()).or_default() +=
                 run.iter().map(|segment| segment.time_ns).sum::<u64>();
         }
         phases
@@ -114,5 +121,5 @@ impl Tape {
 }
 
 fn same_phase(a: &Segment, b: &Segment) -> bool {
-    a.place.charged_phase() == b.place.charged_phase()
+    a.attribution.charged_phase() == b.attribution.charged_phase()
 }

@@ -8,7 +8,7 @@ use crate::config::{self, Workload};
 use crate::engine::ffi::autograd;
 use crate::engine::ffi::panics::caught;
 use crate::engine::nn::{Model, Module, Run, Weights};
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::protocol::{Bytes, Phase, Sample};
 
 struct NoWeights;
@@ -20,7 +20,7 @@ impl Weights for NoWeights {
 }
 
 /// The product fails unless its input is square.
-fn one_module_under_three_parents() -> Rc<Blueprint> {
+fn one_module_under_three_parents() -> Rc<Partition> {
     let shared = Module::new("Square").forward(|_, x| x.mm(x));
     let parent = || {
         Module::new("Parent")
@@ -29,17 +29,17 @@ fn one_module_under_three_parents() -> Rc<Blueprint> {
     };
     let root = Module::new("Root").child("a", parent()).child("b", parent()).child("c", parent());
     let config = config::load(None, &[], Workload::Custom).unwrap();
-    Rc::new(Blueprint::new(Model::new(root, |_| Err("no data".into())), &config).unwrap().0)
+    Rc::new(Partition::new(Model::new(root, |_| Err("no data".into())), &config).unwrap().0)
 }
 
-fn step(blueprint: &Blueprint, probes: &Probes, columns: i64) -> anyhow::Result<Sample> {
+fn step(partition: &Partition, probes: &Probes, columns: i64) -> anyhow::Result<Sample> {
     probes.recorder().begin_step(Depth { sampled: true, ..Depth::default() })?;
     let run =
-        Run { tree: &blueprint.tree, weights: &NoWeights, watcher: Some(probes), cache: None };
+        Run { tree: &partition.tree, weights: &NoWeights, watcher: Some(probes), cache: None };
     let mut tensors =
         vec![Tensor::zeros([4, columns], (Type::Float, Device::Cpu)).set_requires_grad(true)];
     let passes = caught(|| {
-        for layer in &blueprint.layers {
+        for layer in &partition.layers {
             probes.recorder().enter_layer(layer, Phase::Forward, 0);
             tensors = layer.run(&run, &tensors);
         }
@@ -50,17 +50,19 @@ fn step(blueprint: &Blueprint, probes: &Probes, columns: i64) -> anyhow::Result<
     let mut finished = probes.recorder().end_step();
     passes?;
     let any_hook = Kind::USER.into_iter().any(|kind| probes.recorder().hooks.any(kind));
-    assert!(any_hook || finished.tape.segments.iter().all(|it| it.place.module.is_none()));
+    assert!(
+        any_hook || finished.timeline.segments.iter().all(|it| it.attribution.module.is_none())
+    );
     let no_norms = |_| ParameterNorms::default();
     Ok(probes.recorder().sample(1, &mut finished, Bytes::default(), 1.0, no_norms))
 }
 
 #[test]
 fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
-    let blueprint = one_module_under_three_parents();
-    let probes = Probes::new(blueprint.clone(), None, Default::default());
+    let partition = one_module_under_three_parents();
+    let probes = Probes::new(partition.clone(), None, Default::default());
     let set = |pattern, attached| {
-        for node in blueprint.tree.select_modules(pattern).unwrap() {
+        for node in partition.tree.select_modules(pattern).unwrap() {
             Kind::USER
                 .into_iter()
                 .for_each(|kind| probes.recorder().hooks.set(node, kind, attached));
@@ -69,11 +71,11 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
     };
     for cycle in 0..1000 {
         ["**", "**", "*.shared"].into_iter().for_each(|pattern| set(pattern, true));
-        assert_eq!(probes.recorder().hooks.inventory(&blueprint).len(), 4 * 7);
+        assert_eq!(probes.recorder().hooks.inventory(&partition).len(), 4 * 7);
         if cycle % 7 == 0 {
-            step(&blueprint, &probes, 5).unwrap_err();
+            step(&partition, &probes, 5).unwrap_err();
         }
-        let modules = step(&blueprint, &probes, 4).unwrap().modules;
+        let modules = step(&partition, &probes, 4).unwrap().modules;
         let flops: Vec<_> = modules
             .iter()
             .map(|row| row.flops.map(|flops| (flops.forward, flops.backward)))
@@ -84,9 +86,9 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
         );
 
         set("**", false);
-        assert_eq!(probes.recorder().hooks.inventory(&blueprint), []);
+        assert_eq!(probes.recorder().hooks.inventory(&partition), []);
         let counted = autograd::flop_counter().flops;
-        assert_eq!(step(&blueprint, &probes, 4).unwrap().modules, []);
+        assert_eq!(step(&partition, &probes, 4).unwrap().modules, []);
         assert_eq!(autograd::flop_counter().flops, counted);
     }
 }

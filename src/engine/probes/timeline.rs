@@ -1,19 +1,20 @@
-//! A tape as spans: coarse ones for the Timeline view, nested ones for a trace.
+//! A step's segments as spans: coarse ones for the Timeline view, nested ones for a trace.
 
-use super::segments::{Place, Tape};
+use super::segments::{Attribution, Timeline};
 use crate::engine::nn::Tree;
 use crate::protocol::{Span, TraceSpan};
 
 /// No screen shows a span that is shorter than this part of the step.
 const RESOLUTION: u64 = 1000;
 
-pub fn lane(tape: &Tape) -> Vec<Span> {
-    let shortest = tape.time_ns() / RESOLUTION;
+pub fn lane(timeline: &Timeline) -> Vec<Span> {
+    let shortest = timeline.time_ns() / RESOLUTION;
     let mut spans: Vec<Span> = Vec::new();
-    for run in tape.segments.chunk_by(|a, b| {
-        (a.place.phase, a.place.micro_batch) == (b.place.phase, b.place.micro_batch)
+    for run in timeline.segments.chunk_by(|a, b| {
+        (a.attribution.phase, a.attribution.micro_batch)
+            == (b.attribution.phase, b.attribution.micro_batch)
     }) {
-        let (phase, micro_batch) = (run[0].place.phase, run[0].place.micro_batch);
+        let (phase, micro_batch) = (run[0].attribution.phase, run[0].attribution.micro_batch);
         let time_ns = run.iter().map(|segment| segment.time_ns).sum();
         match spans.last_mut() {
             Some(last)
@@ -27,35 +28,35 @@ pub fn lane(tape: &Tape) -> Vec<Span> {
     spans
 }
 
-pub fn trace(tape: &Tape, tree: &Tree, step: u64) -> Vec<TraceSpan> {
+pub fn trace(timeline: &Timeline, tree: &Tree, step: u64) -> Vec<TraceSpan> {
     let span = |name, phase, start_ns: u64| TraceSpan {
         name,
         phase,
-        start_ns: tape.start_unix_ns + start_ns,
+        start_ns: timeline.start_unix_ns + start_ns,
         time_ns: 0,
     };
     let mut spans =
-        vec![TraceSpan { time_ns: tape.time_ns(), ..span(format!("step {step}"), None, 0) }];
+        vec![TraceSpan { time_ns: timeline.time_ns(), ..span(format!("step {step}"), None, 0) }];
     // The spans that are open, outermost first: the phase's, which has no node, then the modules'.
-    let mut open: Vec<(Place, usize)> = Vec::new();
-    for segment in &tape.segments {
-        let (phase, micro_batch) = (segment.place.phase, segment.place.micro_batch);
-        let modules = segment.place.module.into_iter().flat_map(|node| tree.lineage(node));
+    let mut open: Vec<(Attribution, usize)> = Vec::new();
+    for segment in &timeline.segments {
+        let (phase, micro_batch) = (segment.attribution.phase, segment.attribution.micro_batch);
+        let modules = segment.attribution.module.into_iter().flat_map(|node| tree.lineage(node));
         // The root's span would only repeat the phase's.
         let mut wanted: Vec<_> = modules.map(|node| Some(node).filter(|&node| node != 0)).collect();
         if wanted.is_empty() {
             wanted.push(None);
         }
         for (depth, node) in wanted.iter().rev().copied().enumerate() {
-            let place = Place::new(phase, micro_batch, node);
-            if open.get(depth).is_none_or(|held| held.0 != place) {
+            let attribution = Attribution::new(phase, micro_batch, node);
+            if open.get(depth).is_none_or(|held| held.0 != attribution) {
                 let name = match (node, micro_batch) {
                     (Some(node), _) => tree.nodes[node].path.clone(),
                     (None, Some(micro_batch)) => format!("{} {micro_batch}", phase.name()),
                     (None, None) => phase.name().into(),
                 };
                 open.truncate(depth);
-                open.push((place, spans.len()));
+                open.push((attribution, spans.len()));
                 spans.push(span(name, Some(phase), segment.start_ns));
             }
             spans[open[depth].1].time_ns += segment.time_ns;

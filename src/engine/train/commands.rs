@@ -10,11 +10,11 @@ use crate::engine::checkpoint::export::Target;
 use crate::engine::ffi::memory;
 use crate::engine::probes::hooks::Kind;
 use crate::error::Failure;
-use crate::protocol::{Answer, Command, Event, Order, Outcome, State};
+use crate::protocol::{Answer, Command, Event, Outcome, RankCommand, State};
 use crate::units;
 
 #[derive(Default)]
-pub struct Orders {
+pub struct CommandQueue {
     pub handled: u64,
     /// How many must be handled before the next step.
     pub due: u64,
@@ -26,7 +26,7 @@ pub struct Orders {
     traces: Vec<(u64, u32)>,
 }
 
-impl Orders {
+impl CommandQueue {
     pub fn any_due(&self) -> bool {
         self.handled < self.due || self.stepping.is_some()
     }
@@ -38,7 +38,7 @@ impl Orders {
 
 impl Trainer<'_> {
     /// Returns when the next step may begin.
-    pub(super) fn obey(&mut self) -> Result<()> {
+    pub(super) fn apply_commands(&mut self) -> Result<()> {
         self.orders.traces.iter_mut().for_each(|trace| trace.1 -= 1);
         let finished: Vec<_> = self.orders.traces.extract_if(.., |trace| trace.1 == 0).collect();
         if !finished.is_empty() || self.orders.any_due() || self.orders.paused {
@@ -51,7 +51,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         let stepped = self.orders.stepping.take();
-        self.announce(self.state());
+        self.send_status(self.state());
         if let Some(id) = stepped {
             self.reply(id, Ok(Answer::new(format!("took step {}", self.counters.step))));
         }
@@ -59,10 +59,10 @@ impl Trainer<'_> {
             && self.orders.stepping.is_none()
             && !self.orders.stopping
         {
-            let Order { id, command } = self.reporter.orders.recv()?;
+            let RankCommand { id, command } = self.reporter.orders.recv()?;
             self.orders.handled += 1;
             let outcome = self.apply(id, command)?;
-            self.announce(self.state());
+            self.send_status(self.state());
             outcome.into_iter().for_each(|outcome| self.reply(id, outcome));
         }
         self.probes.recorder().restart_clock();
@@ -70,7 +70,7 @@ impl Trainer<'_> {
     }
 
     /// At the end of the run: the last step serves whoever was waiting for one.
-    pub(super) fn answer_the_waiting(&mut self) {
+    pub(super) fn answer_pending_commands(&mut self) {
         let traces = std::mem::take(&mut self.orders.traces).into_iter().map(|trace| trace.0);
         for id in self.orders.stepping.take().into_iter().chain(traces) {
             self.reply(
@@ -151,7 +151,7 @@ impl Trainer<'_> {
             Kind::for_user(kind).map(|kind| vec![kind])
         };
         let (kinds, nodes) = match kinds
-            .and_then(|kinds| Ok((kinds, self.blueprint.tree.select_modules(pattern)?)))
+            .and_then(|kinds| Ok((kinds, self.partition.tree.select_modules(pattern)?)))
         {
             Ok(found) => found,
             Err(failure) => return Ok(Err(failure)),
@@ -171,21 +171,21 @@ impl Trainer<'_> {
     }
 
     fn name(&self, node: usize) -> String {
-        if node == 0 { "the root".into() } else { self.blueprint.path(node).into() }
+        if node == 0 { "the root".into() } else { self.partition.path(node).into() }
     }
 
     /// A rank holds the hooks of the modules that it runs.
     pub(super) fn set_user_hooks(&self, kind: Kind, nodes: &[usize], attached: bool) {
         for &node in nodes
             .iter()
-            .filter(|&&node| self.blueprint.node_stages[node].contains(&self.seat.stage))
+            .filter(|&&node| self.partition.node_stages[node].contains(&self.coords.stage))
         {
             self.probes.recorder().hooks.set(node, kind, attached);
         }
     }
 
     fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<Outcome> {
-        let ids = match self.blueprint.tree.select_parameters(pattern) {
+        let ids = match self.partition.tree.select_parameters(pattern) {
             Ok(ids) => ids,
             Err(failure) => return Ok(Err(failure)),
         };
@@ -213,14 +213,16 @@ impl Trainer<'_> {
             memory::release_unused();
             let needs =
                 self.groups.world.exchange((self.zero.unsharding_bytes() + spare) as f64)?;
-            let rooms =
-                self.groups.world.exchange(self.hardware.room()?.unwrap_or(u64::MAX) as f64)?;
-            if let Some(rank) = (0..needs.len()).find(|&rank| needs[rank] > rooms[rank]) {
+            let free = self
+                .groups
+                .world
+                .exchange(self.hardware.free_memory()?.unwrap_or(u64::MAX) as f64)?;
+            if let Some(rank) = (0..needs.len()).find(|&rank| needs[rank] > free[rank]) {
                 return Ok(Err(Failure::run(format!(
                     "rank {rank} would need {} to work with its whole weights and has {} free, so nothing \
                      was changed; `generate --sharded` works without them",
                     units::bytes(needs[rank] as u64),
-                    units::bytes(rooms[rank] as u64)
+                    units::bytes(free[rank] as u64)
                 ))));
             }
             self.zero.unshard()?;

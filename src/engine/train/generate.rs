@@ -10,7 +10,7 @@ use super::Trainer;
 use crate::engine::ffi::panics::caught;
 use crate::engine::nn::{Cache, Run};
 use crate::engine::parallel::comm::{Direction, Label};
-use crate::engine::partition::layer_schedule::{Visit, itinerary};
+use crate::engine::partition::layer_schedule::{LayerOp, layer_schedule};
 use crate::error::Failure;
 use crate::host::unix_ns;
 use crate::plan::schedule::Instruction;
@@ -18,7 +18,7 @@ use crate::protocol::{Answer, Generate, Outcome, State};
 
 impl Trainer<'_> {
     pub(super) fn generate(&mut self, request: &Generate) -> Result<Outcome> {
-        self.announce(State::Generating);
+        self.send_status(State::Generating);
         let prompt = self.encode(request);
         // A tokenizer may be missing on one host only.
         if self.groups.world.sum(&[f64::from(prompt.is_err())])?[0] > 0.0 {
@@ -29,7 +29,7 @@ impl Trainer<'_> {
             return Ok(Err(refusal));
         }
         // Sharded weights need every replica; whole ones need only the first.
-        let takes_part = self.zero.sharded || self.seat.replica == 0;
+        let takes_part = self.zero.sharded || self.coords.replica == 0;
         let tokens =
             if takes_part { self.continue_text(prompt?, request)? } else { Ok(Vec::new()) };
         self.groups.world.sum(&[0.0])?;
@@ -77,9 +77,9 @@ impl Trainer<'_> {
     ) -> Result<Result<Vec<i64>, Failure>> {
         let _no_grad = tch::no_grad_guard();
         tch::manual_seed(unix_ns() as i64);
-        let layers = self.blueprint.stages[self.seat.stage as usize].clone();
+        let layers = self.partition.stages[self.coords.stage as usize].clone();
         let forward = [Instruction::Forward(0)];
-        let (_, visits) = itinerary(
+        let (_, layer_ops) = layer_schedule(
             &forward,
             layers,
             0..0,
@@ -90,10 +90,10 @@ impl Trainer<'_> {
         .remove(0);
         let groups = self.groups.clone();
         let party = if self.zero.sharded { &groups.world } else { &groups.stages };
-        let picks = groups.next.is_none() && self.seat.replica == 0;
+        let picks = groups.next.is_none() && self.coords.replica == 0;
         let (mut cache, mut tokens) = (Cache::default(), Vec::new());
         while tokens.len() < request.tokens as usize {
-            let outputs = self.pass(&visits, &unseen, &cache)?;
+            let outputs = self.pass(&layer_ops, &unseen, &cache)?;
             let token = outputs.and_then(|outputs| match outputs.first().filter(|_| picks) {
                 Some(logits) => caught(|| pick(logits, request.temperature)),
                 None => Ok(0),
@@ -103,7 +103,7 @@ impl Trainer<'_> {
             if let Err(error) = token {
                 return Ok(Err(Failure::run(format!(
                     "generating failed on rank {}: {error:#}",
-                    self.seat.rank()
+                    self.coords.rank()
                 ))));
             }
             let token = told[0] as i64;
@@ -122,7 +122,7 @@ impl Trainer<'_> {
     /// The inner error is the model's. No output means that an earlier stage has failed.
     fn pass(
         &mut self,
-        visits: &[Visit],
+        layer_ops: &[LayerOp],
         unseen: &[i64],
         cache: &Cache,
     ) -> Result<Result<Vec<Tensor>>> {
@@ -135,19 +135,19 @@ impl Trainer<'_> {
             Some(link) => link.receive(label)?.0.into_iter().flatten().collect(),
             None => vec![Tensor::from_slice(unseen).unsqueeze(0).to_device(self.hardware.device)],
         });
-        for visit in visits {
-            self.zero.before(visit)?;
+        for layer_op in layer_ops {
+            self.zero.before(layer_op)?;
             let run = Run {
-                tree: &self.blueprint.tree,
+                tree: &self.partition.tree,
                 weights: &self.zero,
                 watcher: None,
                 cache: Some(cache),
             };
-            let layer = &self.blueprint.layers[visit.layer];
+            let layer = &self.partition.layers[layer_op.layer];
             tensors = tensors.and_then(|inputs| {
                 if inputs.is_empty() { Ok(inputs) } else { caught(|| Ok(layer.run(&run, &inputs))) }
             });
-            self.zero.after(visit)?;
+            self.zero.after(layer_op)?;
         }
         if let Some(link) = &self.groups.next {
             link.send(

@@ -13,7 +13,7 @@ const IDLE_STEPS: [u64; 2] = [3, 200];
 const MOST_IDLE_FINDINGS: usize = 8;
 
 #[derive(Default)]
-pub struct Vigil {
+pub struct GradientChecks {
     pub skips_in_a_row: u64,
     /// By parameter: the steps since its last gradient, and whether it has had one.
     idle: Vec<(u64, bool)>,
@@ -22,7 +22,7 @@ pub struct Vigil {
 
 impl Trainer<'_> {
     /// Must come before the counters move on, since it may replay the step.
-    pub(super) fn keep_vigil(
+    pub(super) fn check_gradients(
         &mut self,
         step: u64,
         skipped: bool,
@@ -31,27 +31,27 @@ impl Trainer<'_> {
     ) -> Result<()> {
         self.find_idle_parameters(touched);
         if !skipped {
-            self.vigil.skips_in_a_row = 0;
+            self.gradient_checks.skips_in_a_row = 0;
             return Ok(());
         }
-        self.vigil.skips_in_a_row += 1;
-        if self.vigil.skips_in_a_row == 1 {
+        self.gradient_checks.skips_in_a_row += 1;
+        if self.gradient_checks.skips_in_a_row == 1 {
             self.catch_up()?;
             self.flush_steps(None);
             self.find_origin(step, labels)?;
         }
-        if self.vigil.skips_in_a_row.is_multiple_of(MOST_SKIPS_IN_A_ROW) {
+        if self.gradient_checks.skips_in_a_row.is_multiple_of(MOST_SKIPS_IN_A_ROW) {
             self.catch_up()?;
             self.flush_steps(None);
             let problem = format!(
                 "{} steps in a row were not finite, and were skipped; the `non_finite` finding says where it began",
-                self.vigil.skips_in_a_row
+                self.gradient_checks.skips_in_a_row
             );
             if self.launch.job.headless {
                 self.abort(Failure::run(problem).into());
                 return Ok(());
             }
-            self.tell(Event::Log(format!("paused: {problem}")));
+            self.send_once(Event::Log(format!("paused: {problem}")));
             self.pause();
         }
         Ok(())
@@ -59,21 +59,21 @@ impl Trainer<'_> {
 
     /// Runs the step's passes again with every module watched. The first rank to see it reports.
     fn find_origin(&mut self, step: u64, labels: f64) -> Result<()> {
-        self.probes.recorder().begin_hunt()?;
+        self.probes.recorder().begin_nonfinite_search()?;
         self.run_passes(false)?;
-        let origin = self.probes.recorder().end_hunt();
+        let origin = self.probes.recorder().end_nonfinite_search();
         let order = |origin: Origin| {
             let depth = if origin.backward {
-                self.seat.stages - 1 - self.seat.stage
+                self.coords.stages - 1 - self.coords.stage
             } else {
-                self.seat.stage
+                self.coords.stage
             };
             let pass = u64::from(origin.backward) << 32 | u64::from(origin.micro_batch);
-            (pass * u64::from(self.seat.stages) + u64::from(depth)) as f64
+            (pass * u64::from(self.coords.stages) + u64::from(depth)) as f64
         };
         let orders = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
         let first = (0..orders.len()).min_by(|&a, &b| orders[a].total_cmp(&orders[b]));
-        if first == Some(self.seat.rank() as usize) {
+        if first == Some(self.coords.rank() as usize) {
             self.reporter.send(Event::Finding(self.describe_origin(step, labels, origin)));
         }
         self.probes.recorder().restart_clock();
@@ -81,10 +81,10 @@ impl Trainer<'_> {
     }
 
     fn describe_origin(&self, step: u64, labels: f64, origin: Option<Origin>) -> Finding {
-        let rank = self.seat.rank();
+        let rank = self.coords.rank();
         let module = origin
             .and_then(|origin| origin.module)
-            .map(|node| self.blueprint.path(node).to_owned());
+            .map(|node| self.partition.path(node).to_owned());
         let lower = "Lower optimizer.lr or raise optimizer.warmup_steps";
         let (cause, remedy) = match origin {
             None if labels == 0.0 => {
@@ -128,39 +128,39 @@ impl Trainer<'_> {
     }
 
     fn find_idle_parameters(&mut self, touched: &[bool]) {
-        self.vigil.idle.resize(touched.len(), (0, false));
+        self.gradient_checks.idle.resize(touched.len(), (0, false));
         let mut idle = Vec::new();
-        for (id, (steps, had_one)) in self.vigil.idle.iter_mut().enumerate() {
+        for (id, (steps, had_one)) in self.gradient_checks.idle.iter_mut().enumerate() {
             let entry = &self.zero.plan.entries[id];
             *had_one |= touched[id];
             *steps =
                 if touched[id] || !entry.trainable || entry.elements == 0 { 0 } else { *steps + 1 };
             idle.extend((*steps >= IDLE_STEPS[usize::from(*had_one)]).then_some(id));
         }
-        if idle == self.vigil.reported_idle {
+        if idle == self.gradient_checks.reported_idle {
             return;
         }
         let kind = || String::from("no_gradient");
-        self.tell(Event::Cleared { kind: kind() });
-        let parameters = &self.blueprint.tree.parameters;
+        self.send_once(Event::Cleared { kind: kind() });
+        let parameters = &self.partition.tree.parameters;
         for ids in idle
             .chunk_by(|&a, &b| parameters[a].nodes[0] == parameters[b].nodes[0])
             .take(MOST_IDLE_FINDINGS)
         {
             let names: Vec<_> = ids.iter().map(|&id| parameters[id].name()).collect();
-            self.tell(Event::Finding(Finding {
+            self.send_once(Event::Finding(Finding {
                 kind: kind(),
-                module: Some(self.blueprint.path(parameters[ids[0]].nodes[0]).into()),
+                module: Some(self.partition.path(parameters[ids[0]].nodes[0]).into()),
                 rank: None,
                 message: format!(
                     "No gradient has reached {} for {} steps or more, though trainable ({} such tensors in all).",
                     names.join(", "),
-                    self.vigil.idle[ids[0]].0,
+                    self.gradient_checks.idle[ids[0]].0,
                     idle.len()
                 ),
                 remedy: Some("Make the loss depend on it, or list it in model.freeze.".into()),
             }));
         }
-        self.vigil.reported_idle = idle;
+        self.gradient_checks.reported_idle = idle;
     }
 }

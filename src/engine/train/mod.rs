@@ -25,12 +25,12 @@ use super::checkpoint::manifest::Counters;
 use super::data::Codec;
 use super::data::loader::Loader;
 use super::ffi::panics::caught;
-use super::parallel::comm::{Groups, Seat};
+use super::parallel::comm::{Groups, RankCoords};
 use super::parallel::device::Hardware;
 use super::parallel::executor::PassFailure;
 use super::parallel::zero::Zero;
-use super::partition::Blueprint;
-use super::partition::layer_schedule::Itinerary;
+use super::partition::Partition;
+use super::partition::layer_schedule::LayerSchedule;
 use super::probes::Probes;
 use crate::config::Config;
 use crate::protocol::{Event, State};
@@ -39,9 +39,9 @@ pub struct Trainer<'a> {
     launch: &'a Launch,
     config: &'a Config,
     reporter: &'a Reporter,
-    seat: Seat,
+    coords: RankCoords,
     hardware: Hardware,
-    blueprint: Rc<Blueprint>,
+    partition: Rc<Partition>,
     groups: Rc<Groups>,
     probes: Probes,
     zero: Zero,
@@ -49,7 +49,7 @@ pub struct Trainer<'a> {
     /// Loaded for the first `generate`.
     codec: Option<Codec>,
     /// These two follow the shard plan.
-    itinerary: Itinerary,
+    layer_schedule: LayerSchedule,
     first_backward_layer: usize,
     counters: Counters,
     resumed_from: Option<u64>,
@@ -61,8 +61,8 @@ pub struct Trainer<'a> {
     /// This rank's reason for that.
     failure: Option<PassFailure>,
     sampling: report::Sampling,
-    orders: commands::Orders,
-    vigil: gradient_checks::Vigil,
+    orders: commands::CommandQueue,
+    gradient_checks: gradient_checks::GradientChecks,
 }
 
 impl Trainer<'_> {
@@ -77,13 +77,13 @@ impl Trainer<'_> {
         };
         let Some(PassFailure { error, node }) = self.failure.take() else { return outcome };
         // The supervisor places the failure by the rank's last state and module.
-        self.announce(State::Training);
+        self.send_status(State::Training);
         self.reporter.activity.set_module(node);
         Err(error)
     }
 
     fn train(&mut self) -> Result<()> {
-        self.announce(State::Training);
+        self.send_status(State::Training);
         self.probes.recorder().restart_clock();
         while self.counters.step < self.config.train.steps && !self.orders.stopping {
             self.step()?;
@@ -91,7 +91,7 @@ impl Trainer<'_> {
                 break;
             }
             self.save_if_due()?;
-            self.obey()?;
+            self.apply_commands()?;
         }
         Ok(())
     }
@@ -105,13 +105,13 @@ impl Trainer<'_> {
     fn finish(&mut self) -> Result<()> {
         self.catch_up()?;
         self.flush_steps(None);
-        self.answer_the_waiting();
+        self.answer_pending_commands();
         let job = &self.launch.job;
         let mut outcomes = vec![self.save_at_end()?];
         if let Some(dir) = job.export.as_ref().filter(|_| !self.aborted) {
             let id = self.saving.run_id.clone();
             let target = Target { dir, overwrite: job.overwrite, own_run: Some(&id) };
-            outcomes.push(self.export(&target)?.map(|line| self.tell(Event::Log(line))));
+            outcomes.push(self.export(&target)?.map(|line| self.send_once(Event::Log(line))));
         }
         // Two barriers: a rank that exits can fail only its peers' second one, so that error is
         // ignored.
@@ -121,15 +121,15 @@ impl Trainer<'_> {
             outcomes.into_iter().filter_map(Result::err).map(|it| it.message).collect();
         if !problems.is_empty() && self.aborted {
             // The run's error is the failure that ended it, so this one goes to the log.
-            self.tell(Event::Log(problems.join("\n")));
+            self.send_once(Event::Log(problems.join("\n")));
         }
         anyhow::ensure!(problems.is_empty() || self.aborted, problems.join("\n"));
         Ok(())
     }
 
     /// Sends what all ranks know, once.
-    fn tell(&self, event: Event) {
-        if self.seat.rank() == 0 {
+    fn send_once(&self, event: Event) {
+        if self.coords.rank() == 0 {
             self.reporter.send(event);
         }
     }

@@ -15,7 +15,7 @@ use crate::engine::job::Job;
 use crate::engine::models::{corpus_data, language_model};
 use crate::engine::nn::{Data, Model};
 use crate::engine::parallel::device;
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::engine::probes::hooks::Kind;
 use crate::error::Failure;
 use crate::protocol::Event;
@@ -50,14 +50,14 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
         None
     };
     let model = inputs.as_ref().map(|inputs| &inputs.model);
-    let (blueprint, _) =
+    let (partition, _) =
         crate::engine::ffi::panics::caught(|| Ok(lay_out(config, inputs.as_ref())?))?;
-    blueprint.shard_plan(config)?;
+    partition.shard_plan(config)?;
     if inputs.is_none() {
-        estimate::refuse_if_too_large(job, &blueprint, None)?;
+        estimate::refuse_if_too_large(job, &partition, None)?;
     }
-    first_hooks(config, &blueprint)?;
-    let tree = &blueprint.tree;
+    first_hooks(config, &partition)?;
+    let tree = &partition.tree;
     let weights = model.map(|model| &model.weights).filter(|files| !files.is_empty());
     let fingerprint = weights.map(|files| Pretrained::open(files, tree)?.fingerprint());
     let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint.transpose()?);
@@ -71,7 +71,7 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
 pub(super) fn lay_out(
     config: &Config,
     inputs: Option<&Inputs>,
-) -> Result<(Blueprint, Data), Failure> {
+) -> Result<(Partition, Data), Failure> {
     let model = match (CUSTOM.get(), inputs, &config.data) {
         (Some(factory), ..) => factory(),
         (None, Some(inputs), Some(data)) => language_model(
@@ -85,17 +85,17 @@ pub(super) fn lay_out(
             ));
         }
     };
-    Blueprint::new(model, config)
+    Partition::new(model, config)
 }
 
 /// The hooks that `profile.hooks` asks for, each kind with its nodes.
 pub(super) fn first_hooks(
     config: &Config,
-    blueprint: &Blueprint,
+    partition: &Partition,
 ) -> Result<Vec<(Kind, Vec<usize>)>, Failure> {
     let resolve = |hook: &String| {
         let (kind, pattern) = hook.split_once(':').unwrap_or((hook, "**"));
-        Ok((Kind::for_user(kind)?, blueprint.tree.select_modules(pattern)?))
+        Ok((Kind::for_user(kind)?, partition.tree.select_modules(pattern)?))
     };
     let hooks: Result<_, Failure> = config.profile.hooks.iter().map(resolve).collect();
     hooks.map_err(|error| config.error("profile.hooks", error))

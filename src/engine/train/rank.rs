@@ -7,7 +7,7 @@ use super::reporter::Reporter;
 use super::{Launch, Trainer};
 use crate::engine::checkpoint::folders;
 use crate::engine::ffi::{LIBTORCH_VERSION, exit_now, panics};
-use crate::engine::parallel::comm::Seat;
+use crate::engine::parallel::comm::RankCoords;
 use crate::engine::probes::hooks::Kind;
 use crate::error::Failure;
 use crate::host::unix_ns;
@@ -48,7 +48,7 @@ fn train(launch: &Launch, reporter: &Reporter) -> anyhow::Result<()> {
 
 fn hello(launch: &Launch) -> Hello {
     let config = &launch.job.config;
-    let seat = Seat::new(launch.rank, config);
+    let coords = RankCoords::new(launch.rank, config);
     let mut verbs = vec![
         "attach",
         "detach",
@@ -62,7 +62,7 @@ fn hello(launch: &Launch) -> Hello {
         "trace",
         "stop",
     ];
-    if config.parallel.zero == 3 && seat.replicas > 1 {
+    if config.parallel.zero == 3 && coords.replicas > 1 {
         verbs.extend(["unshard", "reshard"]);
     }
     if launch.prepared.inputs.is_some() {
@@ -73,8 +73,8 @@ fn hello(launch: &Launch) -> Hello {
         source: Source::Engine,
         rank: launch.rank,
         world: config.ranks(),
-        stage: seat.stage,
-        replica: seat.replica,
+        stage: coords.stage,
+        replica: coords.replica,
         pid: std::process::id(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         clock_ns: unix_ns(),

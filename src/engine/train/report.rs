@@ -12,9 +12,9 @@ use crate::engine::probes::{Depth, FinishedStep};
 use crate::protocol::{Bytes, Event, ModuleDetail, Report, Sample, State, Status, Step};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
-/// A census slows its step, so it must be rare both in time and in steps.
-const CENSUS_PERIOD: Duration = Duration::from_secs(5);
-const CENSUS_STEPS: u64 = 50;
+/// Recording shapes and operations slows a step, so it must be rare both in time and in steps.
+const OP_DETAILS_PERIOD: Duration = Duration::from_secs(5);
+const OP_DETAILS_STEPS: u64 = 50;
 /// The steps that wait for a supervisor that has stopped reading.
 const MOST_UNSENT_STEPS: usize = 10_000;
 
@@ -25,13 +25,13 @@ pub struct Sampling {
     steps: VecDeque<Step>,
     next: Depth,
     last_sample: Instant,
-    last_census: Instant,
-    steps_since_census: u64,
+    last_op_details: Instant,
+    steps_since_op_details: u64,
     step_began: Instant,
     /// This rank's, in the step before.
     flops: u64,
     dropped: u64,
-    censuses: u64,
+    op_details_taken: u64,
     /// How far the last sampled step rose above what is held between steps.
     pub working_bytes: u64,
 }
@@ -59,14 +59,14 @@ impl Default for Sampling {
         Self {
             unsettled: None,
             steps: VecDeque::new(),
-            next: Depth { sampled: true, census: true, every_module: false },
+            next: Depth { sampled: true, op_details: true, every_module: false },
             last_sample: now,
-            last_census: now,
-            steps_since_census: 0,
+            last_op_details: now,
+            steps_since_op_details: 0,
             step_began: now,
             flops: 0,
             dropped: 0,
-            censuses: 0,
+            op_details_taken: 0,
             working_bytes: 0,
         }
     }
@@ -75,41 +75,41 @@ impl Default for Sampling {
 impl Sampling {
     /// That of the step that begins now.
     pub fn depth(&mut self, is_last: bool, tracing: bool) -> Depth {
-        let census = self.next.census && !tracing;
+        let op_details = self.next.op_details && !tracing;
         self.step_began = Instant::now();
-        self.steps_since_census += 1;
-        if census {
-            (self.last_census, self.steps_since_census) = (self.step_began, 0);
-            self.censuses += 1;
+        self.steps_since_op_details += 1;
+        if op_details {
+            (self.last_op_details, self.steps_since_op_details) = (self.step_began, 0);
+            self.op_details_taken += 1;
         }
         Depth {
-            sampled: self.next.sampled || census || is_last || tracing,
-            census,
+            sampled: self.next.sampled || op_details || is_last || tracing,
+            op_details,
             every_module: tracing,
         }
     }
 
-    /// Whether the next step should be sampled, and have a census. Rank 0's wishes count.
-    pub fn wishes(&self, sampled: bool) -> (bool, bool) {
+    /// Whether the next step should be sampled, and record its operations. Only rank 0's answer counts.
+    pub fn next_sampling(&self, sampled: bool) -> (bool, bool) {
         let waited = if sampled { Duration::ZERO } else { self.last_sample.elapsed() };
-        let census =
-            self.last_census.elapsed() > CENSUS_PERIOD && self.steps_since_census >= CENSUS_STEPS;
+        let op_details = self.last_op_details.elapsed() > OP_DETAILS_PERIOD
+            && self.steps_since_op_details >= OP_DETAILS_STEPS;
         // The first step's times are those of warming up.
-        let warm_repeat = self.censuses == 1 && self.steps_since_census > 0;
-        (waited + self.step_began.elapsed() >= SAMPLE_PERIOD, census || warm_repeat)
+        let warm_repeat = self.op_details_taken == 1 && self.steps_since_op_details > 0;
+        (waited + self.step_began.elapsed() >= SAMPLE_PERIOD, op_details || warm_repeat)
     }
 
     pub fn flops_changed(&mut self, flops: u64) -> bool {
         std::mem::replace(&mut self.flops, flops) != flops
     }
 
-    pub fn plan_next(&mut self, sampled: bool, census: bool) {
-        let postponed = self.next.census && self.steps_since_census > 0;
-        self.next = Depth { sampled, census: census || postponed, every_module: false };
+    pub fn plan_next(&mut self, sampled: bool, op_details: bool) {
+        let postponed = self.next.op_details && self.steps_since_op_details > 0;
+        self.next = Depth { sampled, op_details: op_details || postponed, every_module: false };
     }
 
     /// After a change, the very next step shows its effect.
-    pub fn look_closely(&mut self) {
+    pub fn sample_next_step(&mut self) {
         self.plan_next(true, true);
     }
 }
@@ -161,7 +161,7 @@ impl Trainer<'_> {
 
     fn report_sample(&mut self, step: u64, recorded: &mut FinishedStep, parts: SampleParts) {
         let SampleParts { depth, bytes, gradient_scale, norms, details } = parts;
-        let norms = self.zero.module_norms(norms, &self.blueprint);
+        let norms = self.zero.module_norms(norms, &self.partition);
         let mut recorder = self.probes.recorder();
         let sample = recorder.sample(step, recorded, bytes, gradient_scale, norms);
         let held: u64 = [bytes.params, bytes.grads, bytes.optimizer].into_iter().flatten().sum();
@@ -198,7 +198,7 @@ impl Trainer<'_> {
         }
     }
 
-    pub(super) fn announce(&self, state: State) {
+    pub(super) fn send_status(&self, state: State) {
         self.reporter.send(Event::Status(Status {
             state,
             unsharded: self.zero.level == 3 && !self.zero.sharded,
@@ -209,9 +209,9 @@ impl Trainer<'_> {
     }
 
     pub(super) fn hooks_changed(&mut self) -> Result<()> {
-        self.sampling.look_closely();
+        self.sampling.sample_next_step();
         let mut recorder = self.probes.recorder();
-        self.reporter.send(Event::Hooks(recorder.hooks.inventory(&self.blueprint)));
+        self.reporter.send(Event::Hooks(recorder.hooks.inventory(&self.partition)));
         recorder.arm()
     }
 }

@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
 use crate::engine::ffi::exit_now;
 use crate::engine::probes::Activity;
-use crate::protocol::{Event, Order};
+use crate::protocol::{Event, RankCommand};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 /// Beyond this many unsent events, samples are dropped. Nothing else ever is.
@@ -20,7 +20,7 @@ const BACKLOG: usize = 64;
 pub struct Reporter {
     events: Sender<Event>,
     written: Receiver<()>,
-    pub orders: Receiver<Order>,
+    pub orders: Receiver<RankCommand>,
     pub activity: Arc<Activity>,
 }
 

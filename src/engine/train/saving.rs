@@ -75,7 +75,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         if let Err(failure) = self.save(self.retention())? {
-            self.tell(Event::Finding(Finding {
+            self.send_once(Event::Finding(Finding {
                 kind: FAILED.into(),
                 module: None,
                 rank: None,
@@ -85,7 +85,7 @@ impl Trainer<'_> {
                 remedy: Some("Make room, then ask for a `checkpoint`.".into()),
             }));
         }
-        self.announce(State::Training);
+        self.send_status(State::Training);
         self.probes.recorder().restart_clock();
         Ok(())
     }
@@ -105,7 +105,7 @@ impl Trainer<'_> {
     }
 
     fn retention(&self) -> Retention {
-        let suspect = self.aborted || self.vigil.skips_in_a_row > 0;
+        let suspect = self.aborted || self.gradient_checks.skips_in_a_row > 0;
         if suspect { Retention::Suspect } else { Retention::Ordinary }
     }
 
@@ -116,22 +116,22 @@ impl Trainer<'_> {
 
     fn save(&mut self, retention: Retention) -> Result<Result<PathBuf, Failure>> {
         self.catch_up()?;
-        self.announce(State::Saving);
+        self.send_status(State::Saving);
         let Saving { destination, companions, .. } = &self.saving;
         let outcome = save(destination, self.manifest(), companions, retention, self.rank_state())?;
         self.saving.last_attempt = Instant::now();
         if let Ok(folder) = &outcome {
             let (counters, plan_digest) = (self.counters, self.zero.plan.digest());
             self.saving.last = Some(Saved { counters, plan_digest });
-            self.tell(Event::Log(format!("saved {}", folder.display())));
-            self.tell(Event::Cleared { kind: FAILED.into() });
+            self.send_once(Event::Log(format!("saved {}", folder.display())));
+            self.send_once(Event::Cleared { kind: FAILED.into() });
         }
         Ok(outcome)
     }
 
     /// Returns a line for the user.
     pub(super) fn export(&self, target: &Target) -> Result<Result<String, Failure>> {
-        self.announce(State::Saving);
+        self.send_status(State::Saving);
         let Saving { companions, run_id, .. } = &self.saving;
         let (step, dir) = (self.counters.step, target.dir.display());
         let outcome = export::from_ranks(target, companions, run_id, self.rank_state())?;
@@ -139,13 +139,13 @@ impl Trainer<'_> {
     }
 
     fn rank_state(&self) -> RankState<'_> {
-        let (tree, world) = (&self.blueprint.tree, &self.groups.world);
-        RankState { tree, zero: &self.zero, seat: self.seat, world }
+        let (tree, world) = (&self.partition.tree, &self.groups.world);
+        RankState { tree, zero: &self.zero, coords: self.coords, world }
     }
 
     fn manifest(&self) -> Manifest {
         let prepared = &self.launch.prepared;
-        let parameters = self.blueprint.tree.parameters.iter().zip(&self.zero.plan.entries);
+        let parameters = self.partition.tree.parameters.iter().zip(&self.zero.plan.entries);
         let parameters = parameters.map(|(parameter, entry)| {
             let (shape, trainable) = (parameter.shape.clone(), entry.trainable);
             (parameter.name().into(), SavedParameter { shape, trainable })

@@ -15,10 +15,10 @@ use crate::engine::checkpoint::pieces::{self, Pieces};
 use crate::engine::checkpoint::resume;
 use crate::engine::data::loader::Loader;
 use crate::engine::ffi::memory;
-use crate::engine::parallel::comm::{Groups, Seat};
+use crate::engine::parallel::comm::{Groups, RankCoords};
 use crate::engine::parallel::device::Hardware;
 use crate::engine::parallel::zero::Zero;
-use crate::engine::partition::layer_schedule::itinerary;
+use crate::engine::partition::layer_schedule::layer_schedule;
 use crate::engine::probes::Probes;
 use crate::engine::probes::hooks::Kind;
 use crate::error::Failure;
@@ -28,26 +28,26 @@ use crate::protocol::{Event, Progress, RunInfo};
 impl<'a> Trainer<'a> {
     pub fn start(launch: &'a Launch, reporter: &'a Reporter) -> Result<Self> {
         let (config, prepared) = (&launch.job.config, &launch.prepared);
-        let seat = Seat::new(launch.rank, config);
+        let coords = RankCoords::new(launch.rank, config);
         let mut hardware = Hardware::open(config, launch.local)?;
         // A program's own data source may draw from libtorch's generator as it is made.
         tch::manual_seed(config.train.seed as i64);
-        let (blueprint, data) = lay_out(config, prepared.inputs.as_ref())?;
-        let blueprint = Rc::new(blueprint);
-        let tree = &blueprint.tree;
+        let (partition, data) = lay_out(config, prepared.inputs.as_ref())?;
+        let partition = Rc::new(partition);
+        let tree = &partition.tree;
         reporter.activity.name_modules(tree.nodes.iter().map(|node| node.path.clone()).collect());
 
-        let mut plan = blueprint.shard_plan(config)?;
+        let mut plan = partition.shard_plan(config)?;
         let manifest = prepared.checkpoint.as_deref().map(Manifest::read).transpose()?;
         manifest.iter().for_each(|manifest| manifest.restore_trainable(config, tree, &mut plan));
-        let groups = Rc::new(Groups::join(&launch.rendezvous, seat, &plan, &mut hardware)?);
+        let groups = Rc::new(Groups::join(&launch.rendezvous, coords, &plan, &mut hardware)?);
         reporter.send(Event::Device(hardware.describe()?));
-        let probes = Probes::new(blueprint.clone(), hardware.gpu(), reporter.activity.clone());
+        let probes = Probes::new(partition.clone(), hardware.gpu(), reporter.activity.clone());
         let zero = Zero::new(
-            &blueprint,
+            &partition,
             plan,
             config.parallel.zero,
-            seat,
+            coords,
             &hardware,
             groups.clone(),
             probes.clone(),
@@ -58,13 +58,13 @@ impl<'a> Trainer<'a> {
             launch,
             config,
             reporter,
-            seat,
-            loader: Loader::new(data, (hardware.kind, hardware.device), seat.stage == 0),
+            coords,
+            loader: Loader::new(data, (hardware.kind, hardware.device), coords.stage == 0),
             hardware,
             groups,
             probes,
             codec: None,
-            itinerary: Vec::new(),
+            layer_schedule: Vec::new(),
             first_backward_layer: 0,
             counters: counters.unwrap_or_default(),
             resumed_from: counters.map(|counters| counters.step),
@@ -74,14 +74,14 @@ impl<'a> Trainer<'a> {
             failure: None,
             sampling: Default::default(),
             orders: Default::default(),
-            vigil: Default::default(),
+            gradient_checks: Default::default(),
             zero,
-            blueprint,
+            partition,
         };
         let model = prepared.inputs.as_ref().map(|inputs| inputs.model.name.clone());
-        let model = model.unwrap_or_else(|| trainer.blueprint.tree.nodes[0].type_name().into());
-        trainer.tell(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
-        trainer.introduce();
+        let model = model.unwrap_or_else(|| trainer.partition.tree.nodes[0].type_name().into());
+        trainer.send_once(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
+        trainer.log_layout();
         manifest.iter().try_for_each(|manifest| trainer.verify(manifest))?;
         trainer.load(manifest)?;
         trainer.zero.start()?;
@@ -94,20 +94,20 @@ impl<'a> Trainer<'a> {
     }
 
     /// Logs the choices that the config left to the engine.
-    fn introduce(&self) {
+    fn log_layout(&self) {
         let resumed = self.launch.prepared.checkpoint.as_ref();
-        let mut lines = Vec::from_iter(self.hardware.surprise(&self.launch.job));
+        let mut lines = Vec::from_iter(self.hardware.backend_correction(&self.launch.job));
         lines.extend(resumed.map(|dir| format!("resuming from {}", dir.display())));
         let uses = |layer: usize| {
-            self.blueprint.layers[layer].uses.iter().map(|&node| self.blueprint.path(node))
+            self.partition.layers[layer].uses.iter().map(|&node| self.partition.path(node))
         };
         for (stage, layers) in
-            self.blueprint.stages.iter().enumerate().filter(|_| self.seat.stages > 1)
+            self.partition.stages.iter().enumerate().filter(|_| self.coords.stages > 1)
         {
             let ends = uses(layers.start).next().zip(uses(layers.end - 1).next_back());
             lines.extend(ends.map(|(first, last)| format!("stage {stage} runs {first} to {last}")));
         }
-        lines.into_iter().for_each(|line| self.tell(Event::Log(line)));
+        lines.into_iter().for_each(|line| self.send_once(Event::Log(line)));
     }
 
     /// Checks the checkpoint's files, and that every host has found the same checkpoint.
@@ -122,11 +122,11 @@ impl<'a> Trainer<'a> {
             ))
             .into());
         }
-        Ok(pieces::verify(dir, manifest, self.seat.rank(), self.config.ranks())?)
+        Ok(pieces::verify(dir, manifest, self.coords.rank(), self.config.ranks())?)
     }
 
     fn load(&mut self, manifest: Option<Manifest>) -> Result<(), Failure> {
-        let (prepared, tree) = (&self.launch.prepared, &self.blueprint.tree);
+        let (prepared, tree) = (&self.launch.prepared, &self.partition.tree);
         let pieces = prepared
             .checkpoint
             .as_ref()
@@ -141,11 +141,11 @@ impl<'a> Trainer<'a> {
         let pretrained = files.map(|files| Pretrained::open(files, tree)).transpose()?;
         let settings = resume::settings(self.config, prepared.inputs.as_ref());
         for change in manifest.iter().flat_map(|manifest| manifest.changes(&settings)) {
-            self.tell(Event::Log(change));
+            self.send_once(Event::Log(change));
         }
         let unused = pretrained.as_ref().map(|files| files.unused(tree)).unwrap_or_default();
         if let Some(first) = unused.first() {
-            self.tell(Event::Log(format!(
+            self.send_once(Event::Log(format!(
                 "the model has no place for {} stored tensors, such as `{first}`",
                 unused.len()
             )));
@@ -165,7 +165,7 @@ impl<'a> Trainer<'a> {
             }
             done += 4 * weight.master.numel() as u64;
             let due = shown.unwrap_or(began).elapsed() > Duration::from_millis(100);
-            if self.seat.rank() == 0 && (due || done == total && shown.is_some()) {
+            if self.coords.rank() == 0 && (due || done == total && shown.is_some()) {
                 shown = Some(Instant::now());
                 self.reporter.send(Event::Progress(Progress {
                     label: "loading weights".into(),
@@ -179,7 +179,7 @@ impl<'a> Trainer<'a> {
 
     /// Rebuilds all that follows from the shard plan, once every rank is known to have the same.
     pub(super) fn follow_plan(&mut self) -> Result<()> {
-        let (plan, parallel, seat) = (&self.zero.plan, &self.config.parallel, self.seat);
+        let (plan, parallel, coords) = (&self.zero.plan, &self.config.parallel, self.coords);
         // The top 52 bits fit a float exactly.
         let digests = self.groups.world.exchange((plan.digest() >> 12) as f64)?;
         if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
@@ -188,17 +188,21 @@ impl<'a> Trainer<'a> {
             );
             return Err(Failure::run(problem).into());
         }
-        self.first_backward_layer = self.blueprint.first_backward_layer(plan);
-        let layers = self.blueprint.stages[seat.stage as usize].clone();
+        self.first_backward_layer = self.partition.first_backward_layer(plan);
+        let layers = self.partition.stages[coords.stage as usize].clone();
         let backward = layers.start.max(self.first_backward_layer)..layers.end;
-        let list =
-            instructions(parallel.schedule, seat.stage, seat.stages, self.config.micro_batches());
-        self.itinerary =
-            itinerary(&list, layers.clone(), backward, &self.zero.units, plan, parallel);
+        let list = instructions(
+            parallel.schedule,
+            coords.stage,
+            coords.stages,
+            self.config.micro_batches(),
+        );
+        self.layer_schedule =
+            layer_schedule(&list, layers.clone(), backward, &self.zero.units, plan, parallel);
 
-        let edge = |layer: usize| self.blueprint.layers[layer].uses[0];
+        let edge = |layer: usize| self.partition.layers[layer].uses[0];
         let (first, last) = (edge(layers.start), edge(layers.end - 1));
-        let (has_previous, has_next) = (seat.stage > 0, seat.stage + 1 < seat.stages);
+        let (has_previous, has_next) = (coords.stage > 0, coords.stage + 1 < coords.stages);
         let wanted = [
             (first, Kind::Receive, has_previous),
             (last, Kind::Send, has_next),
@@ -208,12 +212,12 @@ impl<'a> Trainer<'a> {
         for (node, kind, _) in wanted {
             self.probes.recorder().hooks.set(node, kind, wanted.contains(&(node, kind, true)));
         }
-        self.reporter.send(Event::Modules(self.blueprint.module_infos(plan)));
+        self.reporter.send(Event::Modules(self.partition.module_infos(plan)));
         Ok(())
     }
 
     fn attach_first_hooks(&mut self) -> Result<()> {
-        for (kind, nodes) in first_hooks(self.config, &self.blueprint)? {
+        for (kind, nodes) in first_hooks(self.config, &self.partition)? {
             self.set_user_hooks(kind, &nodes, true);
         }
         self.hooks_changed()

@@ -12,14 +12,14 @@ use crate::protocol::{Phase, Real, Step};
 
 /// What the ranks add up at the end of the passes: the step's only all-reduce over all of them.
 /// Every later decision follows from it, and so is the same everywhere.
-struct Tally {
+struct StepSums {
     loss: f64,
     labels: f64,
     squares: f64,
     /// Those that rank 0 has received.
     orders: u64,
     sample_next: bool,
-    census_next: bool,
+    op_details_next: bool,
     flops_changed: bool,
     /// Some rank has hooks that run only in sampled steps.
     looks_deep: bool,
@@ -40,16 +40,16 @@ impl Trainer<'_> {
         let totals = self.run_passes(self.has_unsaved_updates())?;
 
         self.probes.phase(Phase::Optimizer, None);
-        let tally = self.tally(&totals, depth.sampled)?;
-        if tally.failed {
+        let sums = self.sum_over_ranks(&totals, depth.sampled)?;
+        if sums.failed {
             self.probes.recorder().end_step();
             self.aborted = true;
             return Ok(());
         }
-        self.saving.overdue = tally.save_due;
+        self.saving.overdue = sums.save_due;
         // The number of labels is known only now, so backward has used a stand-in.
-        let scale = 1.0 / (self.loss_scale() * tally.labels);
-        let (loss, norm) = (tally.loss / tally.labels, tally.squares.sqrt() * scale);
+        let scale = 1.0 / (self.loss_scale() * sums.labels);
+        let (loss, norm) = (sums.loss / sums.labels, sums.squares.sqrt() * scale);
         let skipped = !(loss.is_finite() && norm.is_finite());
         let lr = config.optimizer.lr_at(self.counters.updates, config.train.steps);
         let clip = if config.train.clip > 0.0 {
@@ -57,17 +57,17 @@ impl Trainer<'_> {
         } else {
             1.0
         };
-        let updated: Vec<_> = tally.touched.iter().map(|&touched| touched && !skipped).collect();
+        let updated: Vec<_> = sums.touched.iter().map(|&touched| touched && !skipped).collect();
         let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
         self.updating = true;
         self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
 
         // A command may pause the run, so the screen must first be brought up to date. If hooks
         // sat this step out, the report and the command both wait for the next.
-        let wanted = tally.flops_changed || tally.orders > self.orders.handled;
-        let reported = depth.sampled || (wanted && !tally.looks_deep);
+        let wanted = sums.flops_changed || sums.orders > self.orders.handled;
+        let reported = depth.sampled || (wanted && !sums.looks_deep);
         let sample = reported.then(|| {
-            self.orders.due = tally.orders;
+            self.orders.due = sums.orders;
             let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
             self.begin_sample(depth, totals.activations, gradient_scale)
         });
@@ -79,14 +79,14 @@ impl Trainer<'_> {
             lr: Some(Real(lr)),
             skipped,
             samples: Some(config.train.global_batch.into()),
-            tokens: config.data.is_some().then_some(tally.labels as u64),
+            tokens: config.data.is_some().then_some(sums.labels as u64),
             ..Step::default()
         };
         self.report(Unsettled { step: figures, recorded, sample })?;
-        self.sampling.plan_next(tally.sample_next || (wanted && !reported), tally.census_next);
+        self.sampling.plan_next(sums.sample_next || (wanted && !reported), sums.op_details_next);
         // A skipped step has changed no weight, so they are intact during its replay.
         self.updating = !skipped;
-        self.keep_vigil(step, skipped, tally.labels, &tally.touched)?;
+        self.check_gradients(step, skipped, sums.labels, &sums.touched)?;
 
         self.counters.step = step;
         self.counters.updates += u64::from(!skipped);
@@ -105,9 +105,9 @@ impl Trainer<'_> {
     pub(super) fn run_passes(&mut self, recover: bool) -> Result<Totals> {
         let executor = Executor {
             loss_scale: self.loss_scale(),
-            blueprint: &self.blueprint,
+            partition: &self.partition,
             config: self.config,
-            seat: self.seat,
+            coords: self.coords,
             groups: &self.groups,
             zero: &mut self.zero,
             loader: &mut self.loader,
@@ -119,21 +119,21 @@ impl Trainer<'_> {
             skipping: false,
             in_flight: Default::default(),
         };
-        executor.run(&self.itinerary)
+        executor.run(&self.layer_schedule)
     }
 
     /// Reads the next step's first micro-batch while the GPU is still busy with this step. The
     /// later ones need no help, since the host then runs ahead of the GPU.
     fn prefetch(&mut self) {
-        let (config, seat) = (self.config, self.seat);
-        let reads_data = seat.stage == 0 || seat.stage + 1 == seat.stages;
+        let (config, coords) = (self.config, self.coords);
+        let reads_data = coords.stage == 0 || coords.stage + 1 == coords.stages;
         if self.hardware.gpu().is_some()
             && reads_data
             && self.counters.step + 1 < config.train.steps
         {
             let position = self.counters.samples + u64::from(config.train.global_batch);
             self.probes.phase(Phase::Data, None);
-            self.loader.prefetch(executor::samples(config, seat, position, 0));
+            self.loader.prefetch(executor::samples(config, coords, position, 0));
             self.probes.phase(Phase::Optimizer, None);
         }
     }
@@ -147,7 +147,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn tally(&mut self, totals: &Totals, sampled: bool) -> Result<Tally> {
+    fn sum_over_ranks(&mut self, totals: &Totals, sampled: bool) -> Result<StepSums> {
         let (squares, losses) = (self.zero.gradient_squares(), Readback::start(&totals.losses));
         self.prefetch();
         // This is the step's only wait for the GPU.
@@ -155,33 +155,34 @@ impl Trainer<'_> {
         let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
         let mut values = vec![column(0), column(1)];
-        let leads = self.seat.rank() == 0;
+        let leads = self.coords.rank() == 0;
         let orders =
             if leads { self.orders.handled + self.reporter.orders.len() as u64 } else { 0 };
-        let (sample_next, census_next) = self.sampling.wishes(sampled);
+        let (sample_next, op_details_next) = self.sampling.next_sampling(sampled);
         let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
         values.extend([squares, orders as f64]);
         let looks_deep = self.probes.recorder().has_deep_hooks();
         values.extend(
-            [leads && sample_next, leads && census_next, flops_changed, looks_deep].map(f64::from),
+            [leads && sample_next, leads && op_details_next, flops_changed, looks_deep]
+                .map(f64::from),
         );
         values.extend([self.failure.is_some(), leads && self.last_save_is_old()].map(f64::from));
         let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
         // Under a pipeline, this is where later stages wait for the first to finish.
-        let phase = if self.seat.stages > 1 { Phase::Idle } else { Phase::Reduce };
+        let phase = if self.coords.stages > 1 { Phase::Idle } else { Phase::Reduce };
         let sums = match self.groups.world.size {
             1 => values,
             _ => self.probes.wait(Wait::StepEnd, phase, None, || self.groups.world.sum(&values))?,
         };
-        Ok(Tally {
+        Ok(StepSums {
             loss: sums[0],
             labels: sums[1],
             squares: sums[2],
             orders: sums[3] as u64,
             sample_next: sums[4] > 0.0,
-            census_next: sums[5] > 0.0,
+            op_details_next: sums[5] > 0.0,
             flops_changed: sums[6] > 0.0,
             looks_deep: sums[7] > 0.0,
             failed: sums[8] > 0.0,
@@ -192,7 +193,7 @@ impl Trainer<'_> {
 
     /// By parameter: it is below a `numerics` hook. Empty if none is.
     fn watched_parameters(&self) -> Vec<bool> {
-        let tree = &self.blueprint.tree;
+        let tree = &self.partition.tree;
         if !self.probes.recorder().hooks.any(Kind::Numerics) {
             return Vec::new();
         }

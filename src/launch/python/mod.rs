@@ -16,13 +16,13 @@ use std::process::{self, Child, Command, Stdio};
 pub use log_writer::run_if_log_writer;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use self::signals::{Witness, signal_descendants};
-use crate::error::{Ending, Failure};
+use self::signals::{GroupSignalDetector, signal_descendants};
+use crate::error::{Failure, RunResult};
 use crate::host::process::ignores_signal;
 use crate::plan::peak::peak_flops;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
 use crate::redact;
-use crate::supervisor::launcher::{Launcher, Site, Stop};
+use crate::supervisor::launcher::{Launcher, RunContext, Stop};
 
 const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or later, a backward \
     pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container); \
@@ -46,8 +46,8 @@ pub struct PythonJob {
 
 struct Running {
     child: Child,
-    site: Site,
-    witness: Witness,
+    context: RunContext,
+    group_signals: GroupSignalDetector,
     /// `None` where the job writes to dstop's own streams.
     output: Option<PathBuf>,
     /// The job's own link to the supervisor's socket.
@@ -85,7 +85,7 @@ impl PythonJob {
         let backend = self.backend.as_ref().map_or(String::new(), |it| format!(", backend {it}"));
         let line = format!("{who} on {} ({}){backend}", device.id, device.name);
         if let Some(running) = self.running.as_ref().filter(|_| line != self.device_line) {
-            running.site.link.event(None, Event::Log(line.clone()));
+            running.context.link.event(None, Event::Log(line.clone()));
             self.device_line = line;
         }
     }
@@ -112,7 +112,7 @@ impl Launcher for PythonJob {
         RunInfo { name: Some(name.to_string_lossy().into()), ..RunInfo::default() }
     }
 
-    fn start(&mut self, site: Site) -> Result<(), Failure> {
+    fn start(&mut self, context: RunContext) -> Result<(), Failure> {
         let mut command = Command::new(&self.program);
         command.args(&self.arguments);
         let unwritable = |folder: &Path, error: io::Error| {
@@ -120,23 +120,27 @@ impl Launcher for PythonJob {
         };
         // A job that outlives its supervisor must not take a later run of the same name for its own.
         let unique = format!("{:x}", process::id());
-        let socket = site.socket.with_file_name(&unique);
-        std::os::unix::fs::symlink(&site.socket, &socket)
+        let socket = context.socket.with_file_name(&unique);
+        std::os::unix::fs::symlink(&context.socket, &socket)
             .and_then(|()| {
-                agent::install(&site.private.join(format!("agent-{unique}")), &socket, &mut command)
+                agent::install(
+                    &context.private.join(format!("agent-{unique}")),
+                    &socket,
+                    &mut command,
+                )
             })
-            .map_err(|error| unwritable(&site.private, error))?;
+            .map_err(|error| unwritable(&context.private, error))?;
         let mut output = None;
-        if !site.headless {
+        if !context.headless {
             let cannot = |error| Failure::run(format!("cannot set up the job's streams: {error}"));
-            let input = site.input.as_ref().map(|input| input.try_clone()).transpose();
+            let input = context.input.as_ref().map(|input| input.try_clone()).transpose();
             command.stdin(input.map_err(cannot)?.map_or_else(Stdio::null, Stdio::from));
-            output = Some(output::capture(&site, &mut command).map_err(cannot)?);
+            output = Some(output::capture(&context, &mut command).map_err(cannot)?);
             command.process_group(0);
         }
-        let witness = Witness::new();
+        let group_signals = GroupSignalDetector::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
-        self.running = Some(Running { child, site, witness, output, socket });
+        self.running = Some(Running { child, context, group_signals, output, socket });
         Ok(())
     }
 
@@ -149,7 +153,7 @@ impl Launcher for PythonJob {
         let job = Pid::from_child(&running.child);
         // A job that a script has started in the background ignores SIGINT.
         let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw());
-        if why == Stop::Verb && !running.site.headless && interruptible {
+        if why == Stop::Verb && !running.context.headless && interruptible {
             // As the terminal would have done, so that the job's own handler can save its work.
             self.stopped_with = Some(Signal::INT);
             let _ = kill_process_group(job, Signal::INT);
@@ -158,7 +162,7 @@ impl Launcher for PythonJob {
         let signal = match why {
             Stop::Verb => Some(*self.stopped_with.insert(Signal::TERM)),
             Stop::Abort => Some(*self.stopped_with.insert(Signal::KILL)),
-            Stop::Signal(number) if running.witness.saw(number) => None,
+            Stop::Signal(number) if running.group_signals.saw(number) => None,
             Stop::Signal(number) => Signal::from_named_raw(number),
         };
         if let Some(signal) = signal {
@@ -188,7 +192,7 @@ impl Launcher for PythonJob {
             }
             (Event::Device(device), Some(running)) if device.peak_flops.is_none() => {
                 if let Some(device) = with_datasheet_peak(device, &self.precision) {
-                    running.site.link.event(Some(rank), Event::Device(device));
+                    running.context.link.event(Some(rank), Event::Device(device));
                 }
             }
             _ => {}
@@ -198,19 +202,19 @@ impl Launcher for PythonJob {
     /// A process that takes this one's place, in a sweep or after a restart, counts on from here.
     fn disconnected(&mut self, _rank: u32) {
         if let Some(running) = &self.running {
-            let file = running.site.socket.with_file_name("steps-done");
+            let file = running.context.socket.with_file_name("steps-done");
             let _ = fs::write(file, self.steps_done.to_string());
         }
     }
 
-    fn poll(&mut self) -> Option<Ending> {
+    fn poll(&mut self) -> Option<RunResult> {
         let status = self.running.as_mut()?.child.try_wait().ok()??;
-        let Running { site, output, socket, .. } = self.running.take()?;
+        let Running { context, output, socket, .. } = self.running.take()?;
         if let Some(signal) = self.stopped_with {
             // A shell script passes no signal on to the Python that it runs.
             signal_descendants(&socket, if signal == Signal::KILL { signal } else { Signal::TERM });
         } else if status.success() && !self.has_source {
-            site.link.event(None, Event::Log(NOTHING_SEEN.into()));
+            context.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
         let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
         if status.success()

@@ -9,7 +9,7 @@ use std::{env, thread};
 
 use super::log_writer::FILE_VARIABLE;
 use crate::redact;
-use crate::supervisor::launcher::Site;
+use crate::supervisor::launcher::RunContext;
 
 /// The writer sits out the signals that a scheduler sends to every process, since the job may print
 /// while it handles them. If it is killed, `cat` keeps the pipe open and empty.
@@ -18,9 +18,9 @@ const WRITER_SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2 XFSZ
 exec cat >/dev/null"#;
 
 /// Returns the log file's path.
-pub fn capture(site: &Site, job: &mut Command) -> io::Result<PathBuf> {
-    let file = site.dir.join("output.log");
-    let pipe = start_writer(site, &file)?;
+pub fn capture(context: &RunContext, job: &mut Command) -> io::Result<PathBuf> {
+    let file = context.dir.join("output.log");
+    let pipe = start_writer(context, &file)?;
     job.stdout(pipe.try_clone()?).stderr(pipe);
     if env::var_os("PYTHONUNBUFFERED").is_none() {
         job.env("PYTHONUNBUFFERED", "1");
@@ -28,7 +28,7 @@ pub fn capture(site: &Site, job: &mut Command) -> io::Result<PathBuf> {
     Ok(file)
 }
 
-fn start_writer(site: &Site, file: &Path) -> io::Result<PipeWriter> {
+fn start_writer(context: &RunContext, file: &Path) -> io::Result<PipeWriter> {
     let (job_output, pipe) = io::pipe()?;
     let (mut lines, writer_output) = io::pipe()?;
     // The writer has other arguments, so it learns the secrets among these from its environment.
@@ -46,6 +46,6 @@ fn start_writer(site: &Site, file: &Path) -> io::Result<PipeWriter> {
     thread::spawn(move || writer.wait());
     // The writer sends an empty line once it is ready.
     lines.read_exact(&mut [0])?;
-    site.link.capture(None, lines);
+    context.link.capture(None, lines);
     Ok(pipe)
 }

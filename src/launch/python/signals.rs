@@ -21,9 +21,9 @@ pub fn passed_on() -> Vec<i32> {
 
 /// An idle process beside the job. Terminals and schedulers signal all of a group at once, and
 /// then this one dies, which shows that the job has had the signal already.
-pub struct Witness(Option<Child>);
+pub struct GroupSignalDetector(Option<Child>);
 
-impl Witness {
+impl GroupSignalDetector {
     pub fn new() -> Self {
         let mut idle = Command::new("sh");
         idle.args(["-c", "ulimit -c 0; exec cat"]);

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 /// Once the first allowance is spent, events pass in rounds: one from every rank, of the same step
 /// where ranks sample alike, and then none until the round has been paid for.
-pub struct Ration {
+pub struct RateLimit {
     allowance: f64,
     bytes_per_s: f64,
     credit: f64,
@@ -13,7 +13,7 @@ pub struct Ration {
     served: HashSet<Option<u32>>,
 }
 
-impl Ration {
+impl RateLimit {
     pub fn new(allowance: u64, bytes_per_s: u64) -> Self {
         let (allowance, bytes_per_s) = (allowance as f64, bytes_per_s as f64);
         let served = HashSet::new();

@@ -9,8 +9,8 @@ use std::thread::{self, JoinHandle};
 use crossbeam_channel::{Receiver, Sender};
 use serde::Serialize;
 
-use super::rate_limit::Ration;
-use super::segments::Tape;
+use super::rate_limit::RateLimit;
+use super::segments::SegmentedFile;
 use super::{FILE_NAME, KEYFRAME};
 use crate::export::tensorboard;
 use crate::profile::Profile;
@@ -24,11 +24,11 @@ pub struct Limits {
     /// A file past this is cut down at its next keyframe.
     pub file: u64,
     /// The events between two keyframes, and the samples that are written before any is left out.
-    pub stretch: u64,
+    pub segment_bytes: u64,
     pub samples_per_s: u64,
 }
 
-const LIMITS: Limits = Limits { file: 24 << 20, stretch: 4 << 20, samples_per_s: 64 << 10 };
+const LIMITS: Limits = Limits { file: 24 << 20, segment_bytes: 4 << 20, samples_per_s: 64 << 10 };
 
 enum Chunk {
     Record(Vec<u8>),
@@ -41,12 +41,12 @@ pub struct Recorder {
     /// `None` once it has failed.
     writer: Option<JoinHandle<io::Result<()>>>,
     limits: Limits,
-    samples: Ration,
+    samples: RateLimit,
     /// Samples with counts alone come often, and must not crowd out those with times.
-    counts: Ration,
-    details: Ration,
+    counts: RateLimit,
+    details: RateLimit,
     /// A flood of output must not push the steps out of the file.
-    log: Ration,
+    log: RateLimit,
     until_keyframe: u64,
     /// Since the last keyframe, events were left out by design, or records by a full queue.
     thinned: bool,
@@ -62,17 +62,17 @@ impl Recorder {
     pub(super) fn with_limits(folder: &Path, limits: Limits) -> Self {
         let (queue, chunks) = crossbeam_channel::bounded(QUEUE);
         // Not on the thread, since a run that is refused at once removes its folder again.
-        let tape = Tape::create(folder.join(FILE_NAME), limits.file);
+        let file_segments = SegmentedFile::create(folder.join(FILE_NAME), limits.file);
         let scalars = folder.join("tensorboard");
         Self {
             queue,
-            writer: Some(thread::spawn(move || write(tape?, &scalars, &chunks))),
+            writer: Some(thread::spawn(move || write(file_segments?, &scalars, &chunks))),
             limits,
-            samples: Ration::new(limits.stretch, limits.samples_per_s),
-            counts: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
-            details: Ration::new(limits.stretch / 4, limits.samples_per_s / 4),
-            log: Ration::new(limits.stretch / 4, limits.samples_per_s / 64),
-            until_keyframe: limits.stretch,
+            samples: RateLimit::new(limits.segment_bytes, limits.samples_per_s),
+            counts: RateLimit::new(limits.segment_bytes / 4, limits.samples_per_s / 4),
+            details: RateLimit::new(limits.segment_bytes / 4, limits.samples_per_s / 4),
+            log: RateLimit::new(limits.segment_bytes / 4, limits.samples_per_s / 64),
+            until_keyframe: limits.segment_bytes,
             thinned: false,
             lost: false,
             charted_step: 0,
@@ -94,7 +94,7 @@ impl Recorder {
         let keyframe_due = if self.lost { self.queue.is_empty() } else { self.until_keyframe == 0 };
         if keyframe_due {
             let line = keyframe_line(profile);
-            self.until_keyframe = self.limits.stretch.max(line.len() as u64);
+            self.until_keyframe = self.limits.segment_bytes.max(line.len() as u64);
             self.lost = self.queue.try_send(Chunk::Keyframe(line)).is_err();
             self.thinned = false;
         }
@@ -113,7 +113,7 @@ impl Recorder {
     }
 
     fn line(&mut self, record: &Record) -> Option<Vec<u8>> {
-        let (ration, step) = match &record.event {
+        let (rate_limit, step) = match &record.event {
             _ if self.lost => return None,
             Event::Report(report) if let Some(sample) = &report.sample => {
                 let timed = !sample.phases.is_empty();
@@ -123,9 +123,9 @@ impl Recorder {
             Event::Log(_) => (&mut self.log, 0),
             _ => return Some(json_line("", record, "")),
         };
-        if ration.admits(record.at_ns, record.rank, step) {
+        if rate_limit.admits(record.at_ns, record.rank, step) {
             let line = json_line("", record, "");
-            ration.charge(line.len());
+            rate_limit.charge(line.len());
             return Some(line);
         }
         self.thinned = true;
@@ -161,12 +161,16 @@ fn complaint(writer: JoinHandle<io::Result<()>>) -> Option<String> {
     Some(format!("the recording and the TensorBoard file end here, but the run goes on: {error}"))
 }
 
-fn write(mut tape: Tape, scalars_folder: &Path, chunks: &Receiver<Chunk>) -> io::Result<()> {
+fn write(
+    mut file_segments: SegmentedFile,
+    scalars_folder: &Path,
+    chunks: &Receiver<Chunk>,
+) -> io::Result<()> {
     let mut scalars = None;
     for chunk in chunks {
         match chunk {
-            Chunk::Record(line) => tape.append(&line)?,
-            Chunk::Keyframe(line) => tape.append_keyframe(&line)?,
+            Chunk::Record(line) => file_segments.append(&line)?,
+            Chunk::Keyframe(line) => file_segments.append_keyframe(&line)?,
             Chunk::Scalars { at_ns, bytes } => match &mut scalars {
                 Some(file) => file,
                 None => scalars.insert(create_event_file(scalars_folder, at_ns)?),
@@ -174,10 +178,10 @@ fn write(mut tape: Tape, scalars_folder: &Path, chunks: &Receiver<Chunk>) -> io:
             .write_all(&bytes)?,
         }
         if chunks.is_empty() {
-            tape.flush()?;
+            file_segments.flush()?;
         }
     }
-    tape.flush()
+    file_segments.flush()
 }
 
 fn create_event_file(folder: &Path, at_ns: u64) -> io::Result<File> {

@@ -10,7 +10,7 @@ use crate::fs::write_atomically;
 /// The limit grows to hold this many, or shedding would leave a large model nothing but its last.
 const FEWEST_KEYFRAMES: u64 = 8;
 
-pub struct Tape {
+pub struct SegmentedFile {
     path: PathBuf,
     file: BufWriter<File>,
     length: u64,
@@ -30,12 +30,12 @@ fn header() -> String {
     format!("{{\"schema\":\"{SCHEMA}\"}}\n")
 }
 
-impl Tape {
+impl SegmentedFile {
     pub fn create(path: PathBuf, limit: u64) -> io::Result<Self> {
         let file = BufWriter::new(File::create(&path)?);
-        let mut tape = Self { path, file, length: 0, limit, keyframes: Vec::new() };
-        tape.append(header().as_bytes())?;
-        Ok(tape)
+        let mut file_segments = Self { path, file, length: 0, limit, keyframes: Vec::new() };
+        file_segments.append(header().as_bytes())?;
+        Ok(file_segments)
     }
 
     pub fn append(&mut self, line: &[u8]) -> io::Result<()> {

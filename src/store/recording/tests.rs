@@ -16,7 +16,7 @@ use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Command, Event, Phase};
 use crate::store::Stored;
 
-const ROOMY: Limits = Limits { file: 1 << 30, stretch: 1 << 30, samples_per_s: 0 };
+const ROOMY: Limits = Limits { file: 1 << 30, segment_bytes: 1 << 30, samples_per_s: 0 };
 
 /// With a straggler, a change of hooks and varying times, so that all of the reducer's state counts.
 fn eventful(steps: u64) -> Job {
@@ -90,7 +90,7 @@ fn a_keyframe_anywhere_stands_in_for_all_before_it() {
 #[test]
 fn a_long_recording_stays_in_its_size_and_spans_the_run() {
     let job = eventful(600);
-    let limits = Limits { file: 3 << 20, stretch: 1 << 18, samples_per_s: 1 << 30 };
+    let limits = Limits { file: 3 << 20, segment_bytes: 1 << 18, samples_per_s: 1 << 30 };
     let bytes = record(&job, limits);
     assert!(bytes.len() < 4 << 20, "{}", bytes.len());
     assert_eq!(open(&bytes).unwrap(), job.profile.snapshot());
@@ -102,7 +102,7 @@ fn a_long_recording_stays_in_its_size_and_spans_the_run() {
 #[test]
 fn keyframes_too_large_for_the_limit_still_leave_a_history() {
     let job = eventful(600);
-    let bytes = record(&job, Limits { file: 1, stretch: 1, samples_per_s: 1 << 30 });
+    let bytes = record(&job, Limits { file: 1, segment_bytes: 1, samples_per_s: 1 << 30 });
     let keyframe = serde_json::to_vec(&job.profile.keyframe()).unwrap().len();
     assert!(bytes.len() < 11 * keyframe, "{} and {keyframe}", bytes.len());
     let steps = steps_of_frames(bytes);
@@ -112,7 +112,7 @@ fn keyframes_too_large_for_the_limit_still_leave_a_history() {
 #[test]
 fn thinned_samples_lose_no_step_and_are_of_one_step_on_all_ranks() {
     let job = eventful(100);
-    let bytes = record(&job, Limits { stretch: 1 << 16, samples_per_s: 1 << 13, ..ROOMY });
+    let bytes = record(&job, Limits { segment_bytes: 1 << 16, samples_per_s: 1 << 13, ..ROOMY });
     assert_eq!(open(&bytes).unwrap(), job.profile.snapshot());
     let lines = serde_json::Deserializer::from_slice(&bytes).into_iter::<Value>();
     let sampled =
@@ -130,7 +130,8 @@ fn a_flood_of_output_loses_no_step_and_keeps_the_last_lines() {
         job.train(1, |_, _| {});
         (0..150).for_each(|line| job.tell(Event::Log(format!("{step} {line:>1000}"))));
     }
-    let bytes = record(&job, Limits { file: 1 << 20, stretch: 1 << 18, samples_per_s: 1 << 16 });
+    let bytes =
+        record(&job, Limits { file: 1 << 20, segment_bytes: 1 << 18, samples_per_s: 1 << 16 });
     assert_eq!(open(&bytes).unwrap(), job.profile.snapshot());
     assert!(steps_of_frames(bytes).into_iter().eq(1..=20));
 }
@@ -208,7 +209,7 @@ static SAMPLE: std::sync::LazyLock<(Vec<u8>, Snapshot)> = std::sync::LazyLock::n
     let mut job = Job::new(2, 1);
     job.train(11, |_, _| {});
     (
-        record(&job, Limits { stretch: 30_000, samples_per_s: 1 << 30, ..ROOMY }),
+        record(&job, Limits { segment_bytes: 30_000, samples_per_s: 1 << 30, ..ROOMY }),
         job.profile.snapshot(),
     )
 });

@@ -36,12 +36,12 @@ pub enum Action {
     Focus(bool),
     Quit,
     Leave,
-    Run(Errand),
+    Run(RunAction),
 }
 
 /// An action that reaches the run or the disk, or opens a dialog that will.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Errand {
+pub enum RunAction {
     Attach,
     Detach,
     Probe(&'static str),
@@ -62,7 +62,7 @@ pub enum Errand {
 
 /// Where on the screen a key works.
 #[derive(Clone, Copy)]
-enum Place {
+enum KeyContext {
     Always,
     /// With no dialog open, like all down to `In`.
     Views,
@@ -90,7 +90,7 @@ enum Place {
 
 /// What the source must offer for a key to exist at all.
 #[derive(Clone, Copy)]
-enum Need {
+enum Requirement {
     Nothing,
     Running,
     Verb(&'static str),
@@ -109,8 +109,8 @@ pub struct Section {
 pub struct Binding {
     keys: &'static [(KeyCode, Action)],
     pub help: &'static str,
-    place: Place,
-    need: Need,
+    context: KeyContext,
+    need: Requirement,
     /// Its word in the footer, and its claim to room there.
     hint: Option<(&'static str, u8)>,
 }
@@ -118,13 +118,13 @@ pub struct Binding {
 impl Binding {
     pub fn is_offered(&self, app: &App) -> bool {
         match self.need {
-            Need::Nothing => true,
-            Need::Running => app.is_running(),
-            Need::Verb(verb) => app.takes(verb),
-            Need::Kind(kind) => app.attaches(kind),
-            Need::AnyKind => app.takes("attach") && !app.latest.kinds.is_empty(),
-            Need::From(origin) => app.origin == origin,
-            Need::Stream => app.origin != Origin::Snapshot,
+            Requirement::Nothing => true,
+            Requirement::Running => app.is_running(),
+            Requirement::Verb(verb) => app.takes(verb),
+            Requirement::Kind(kind) => app.attaches(kind),
+            Requirement::AnyKind => app.takes("attach") && !app.latest.kinds.is_empty(),
+            Requirement::From(origin) => app.origin == origin,
+            Requirement::Stream => app.origin != Origin::Snapshot,
         }
     }
 
@@ -132,25 +132,25 @@ impl Binding {
         let form =
             matches!(app.dialog, Some(Dialog::Filter(_) | Dialog::Attach(_) | Dialog::Generate));
         let sortable = app.shows_tree() || app.shows(View::Hooks);
-        let here = match (self.place, &app.dialog) {
-            (Place::Always, _)
-            | (Place::Views, None)
-            | (Place::Scrollable, None | Some(Dialog::Help(_)))
-            | (Place::Help, Some(Dialog::Help(_)))
-            | (Place::Dialog, Some(_))
-            | (Place::Quit, Some(Dialog::Quit))
-            | (Place::Fields, Some(Dialog::Attach(_) | Dialog::Generate))
-            | (Place::Samples, Some(Dialog::Generate)) => true,
-            (Place::Form, _) => form,
-            (Place::Tree, None) => app.shows_tree(),
-            (Place::Figures, None) => app.shows_tree() || app.detail,
-            (Place::Sortable, None) => sortable,
-            (Place::Filterable, None) => sortable || app.shows(View::Log),
-            (Place::Module, None) => app.module().is_some(),
-            (Place::Openable, None) => !app.detail && app.module().is_some(),
-            (Place::Inside, None) => !app.shows(View::Modules) || !app.filter().is_empty(),
-            (Place::Detail, None) => app.detail,
-            (Place::In(view), None) => app.shows(view),
+        let here = match (self.context, &app.dialog) {
+            (KeyContext::Always, _)
+            | (KeyContext::Views, None)
+            | (KeyContext::Scrollable, None | Some(Dialog::Help(_)))
+            | (KeyContext::Help, Some(Dialog::Help(_)))
+            | (KeyContext::Dialog, Some(_))
+            | (KeyContext::Quit, Some(Dialog::Quit))
+            | (KeyContext::Fields, Some(Dialog::Attach(_) | Dialog::Generate))
+            | (KeyContext::Samples, Some(Dialog::Generate)) => true,
+            (KeyContext::Form, _) => form,
+            (KeyContext::Tree, None) => app.shows_tree(),
+            (KeyContext::Figures, None) => app.shows_tree() || app.detail,
+            (KeyContext::Sortable, None) => sortable,
+            (KeyContext::Filterable, None) => sortable || app.shows(View::Log),
+            (KeyContext::Module, None) => app.module().is_some(),
+            (KeyContext::Openable, None) => !app.detail && app.module().is_some(),
+            (KeyContext::Inside, None) => !app.shows(View::Modules) || !app.filter().is_empty(),
+            (KeyContext::Detail, None) => app.detail,
+            (KeyContext::In(view), None) => app.shows(view),
             _ => false,
         };
         here && self.is_offered(app)
@@ -168,12 +168,12 @@ impl Binding {
     fn word(&self, app: &App) -> Option<(&'static str, u8)> {
         let (word, priority) = self.hint?;
         Some(match self.keys[0].1 {
-            Action::Run(Errand::Pause) if app.latest.state == State::Paused => ("resume", 8),
-            Action::Run(Errand::Step) if app.latest.state == State::Paused => (word, 8),
-            Action::Run(Errand::Shard) if app.latest.unsharded => ("reshard", 8),
-            Action::Run(Errand::Freeze) if app.has_frozen_parameters() => ("unfreeze", priority),
-            Action::Run(Errand::Probe("memory")) if app.shows(View::Memory) => (word, 8),
-            Action::Run(Errand::Probe(_)) if app.detail => (word, 7),
+            Action::Run(RunAction::Pause) if app.latest.state == State::Paused => ("resume", 8),
+            Action::Run(RunAction::Step) if app.latest.state == State::Paused => (word, 8),
+            Action::Run(RunAction::Shard) if app.latest.unsharded => ("reshard", 8),
+            Action::Run(RunAction::Freeze) if app.has_frozen_parameters() => ("unfreeze", priority),
+            Action::Run(RunAction::Probe("memory")) if app.shows(View::Memory) => (word, 8),
+            Action::Run(RunAction::Probe(_)) if app.detail => (word, 7),
             Action::Back if app.dialog.is_none() && !app.detail && app.filter().is_empty() => {
                 return None;
             }

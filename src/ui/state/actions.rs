@@ -71,7 +71,7 @@ impl App {
             Action::Focus(forward) => self.form().into_iter().for_each(|f| f.move_focus(forward)),
             Action::Quit if self.is_running() => self.dialog = Some(Dialog::Quit),
             Action::Quit | Action::Leave => self.effects.push(Effect::Exit(self.leaving())),
-            Action::Run(errand) => self.command(errand),
+            Action::Run(run_action) => self.command(run_action),
         }
     }
 

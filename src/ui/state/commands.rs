@@ -8,7 +8,7 @@ use crate::pattern;
 use crate::protocol::{Command, Owner, State};
 use crate::ui::Exit;
 use crate::ui::figures::module_name;
-use crate::ui::keys::Errand;
+use crate::ui::keys::RunAction;
 
 const DEFAULT_KINDS: [&str; 2] = ["flops", "time"];
 
@@ -33,54 +33,56 @@ impl App {
         self.module().is_some_and(|module| module.info.trainable < module.info.params)
     }
 
-    pub(super) fn command(&mut self, errand: Errand) {
+    pub(super) fn command(&mut self, run_action: RunAction) {
         let pattern = pattern::subtree(self.module().map_or("", |module| &module.info.path));
-        match errand {
-            Errand::Attach => {
+        match run_action {
+            RunAction::Attach => {
                 let kinds: Vec<_> =
                     DEFAULT_KINDS.into_iter().filter(|k| self.attaches(k)).collect();
                 self.set_hooks(true, &kinds, &pattern);
             }
-            Errand::Detach => self.set_hooks(false, &["all"], &pattern),
-            Errand::Probe(kind) => self.set_hooks(!self.is_hooked(kind), &[kind], &pattern),
-            Errand::ToggleHook => self.toggle_hook(),
-            Errand::Choose => {
+            RunAction::Detach => self.set_hooks(false, &["all"], &pattern),
+            RunAction::Probe(kind) => self.set_hooks(!self.is_hooked(kind), &[kind], &pattern),
+            RunAction::ToggleHook => self.toggle_hook(),
+            RunAction::Choose => {
                 self.dialog = Some(Dialog::Attach(Form::new(vec![
                     ("kind", Field::choice(&self.latest.kinds, 0)),
                     ("pattern", Field::text(&pattern)),
                     ("action", Field::choice(&["attach", "detach"], 0)),
                 ])));
             }
-            Errand::Generate => {
+            RunAction::Generate => {
                 self.sampler.prepare(self.takes("unshard"));
                 self.dialog = Some(Dialog::Generate);
             }
-            Errand::Submit => self.submit(),
-            Errand::Freeze if self.has_frozen_parameters() => {
+            RunAction::Submit => self.submit(),
+            RunAction::Freeze if self.has_frozen_parameters() => {
                 self.send(format!("unfreeze {pattern}"), vec![Command::Unfreeze { pattern }]);
             }
-            Errand::Freeze => {
+            RunAction::Freeze => {
                 self.send(format!("freeze {pattern}"), vec![Command::Freeze { pattern }]);
             }
-            Errand::Pause if self.latest.state == State::Paused => self.send_verb(Command::Resume),
-            Errand::Pause => self.send_verb(Command::Pause),
-            Errand::Step => self.send_verb(Command::Step),
-            Errand::Shard if self.latest.unsharded => self.send_verb(Command::Reshard),
-            Errand::Shard => self.send_verb(Command::Unshard),
-            Errand::Checkpoint => self.send_verb(Command::Checkpoint),
-            Errand::Trace => {
+            RunAction::Pause if self.latest.state == State::Paused => {
+                self.send_verb(Command::Resume)
+            }
+            RunAction::Pause => self.send_verb(Command::Pause),
+            RunAction::Step => self.send_verb(Command::Step),
+            RunAction::Shard if self.latest.unsharded => self.send_verb(Command::Reshard),
+            RunAction::Shard => self.send_verb(Command::Unshard),
+            RunAction::Checkpoint => self.send_verb(Command::Checkpoint),
+            RunAction::Trace => {
                 let ticket = self.notices.open("trace the next steps".into(), 1, false)[0];
                 let file = self.file(format!("trace-{}.json", self.latest_pulse.step));
                 self.effects.push(Effect::Send(Request::Trace { ticket, file }));
             }
-            Errand::Write => {
+            RunAction::Write => {
                 let name = format!("snapshot-{}.json", self.snapshot.step);
                 let ticket = self.notices.open(format!("write {name}"), 1, true)[0];
                 let (snapshot, file) = (self.snapshot.clone(), self.file(name));
                 self.effects.push(Effect::Write { ticket, snapshot, file });
             }
-            Errand::Stop => self.stop(),
-            Errand::Interrupt => self.interrupt(),
+            RunAction::Stop => self.stop(),
+            RunAction::Interrupt => self.interrupt(),
         }
     }
 

@@ -12,7 +12,7 @@ pub enum Notice<'a> {
 }
 
 /// One key's commands, which are answered one by one and reported together.
-struct Errand {
+struct PendingAction {
     label: String,
     tickets: Vec<u64>,
     /// The screen does it by itself, so the end of the run cannot cut it short.
@@ -24,7 +24,7 @@ struct Errand {
 #[derive(Default)]
 pub struct Notices {
     issued: u64,
-    pending: Vec<Errand>,
+    pending: Vec<PendingAction>,
     last: Option<Result<String, String>>,
     life: u32,
 }
@@ -35,7 +35,7 @@ impl Notices {
         let tickets: Vec<_> = (self.issued..).take(requests).collect();
         self.issued += requests as u64;
         let answers = Vec::new();
-        self.pending.push(Errand {
+        self.pending.push(PendingAction {
             label,
             tickets: tickets.clone(),
             local,
@@ -47,8 +47,8 @@ impl Notices {
 
     /// The tickets that the run has yet to answer.
     pub fn sent(&self) -> Vec<u64> {
-        let sent = self.pending.iter().filter(|errand| !errand.local);
-        sent.flat_map(|errand| errand.tickets.clone()).collect()
+        let sent = self.pending.iter().filter(|action| !action.local);
+        sent.flat_map(|action| action.tickets.clone()).collect()
     }
 
     /// `shown` says that the answer's text has a place of its own on screen.
@@ -56,15 +56,15 @@ impl Notices {
         let Some(index) = self.pending.iter().position(|e| e.tickets.contains(&ticket)) else {
             return;
         };
-        let errand = &mut self.pending[index];
-        errand.tickets.retain(|&waiting| waiting != ticket);
+        let action = &mut self.pending[index];
+        action.tickets.retain(|&waiting| waiting != ticket);
         match outcome {
             Ok(answer) if shown || answer.text.is_empty() => {}
-            Ok(answer) => errand.answers.push(answer.text),
-            Err(failure) => _ = errand.refusal.get_or_insert(failure.message),
+            Ok(answer) => action.answers.push(answer.text),
+            Err(failure) => _ = action.refusal.get_or_insert(failure.message),
         }
-        if errand.tickets.is_empty() {
-            let Errand { label, answers, refusal, .. } = self.pending.remove(index);
+        if action.tickets.is_empty() {
+            let PendingAction { label, answers, refusal, .. } = self.pending.remove(index);
             self.say(match refusal {
                 Some(refusal) => Err(format!("{label}: {refusal}")),
                 None if answers.is_empty() => Ok(label),
@@ -99,6 +99,6 @@ impl Notices {
             Ok(text) => Notice::Done(text),
             Err(text) => Notice::Refused(text),
         });
-        last.chain(self.pending.last().map(|errand| Notice::Pending(&errand.label)))
+        last.chain(self.pending.last().map(|action| Notice::Pending(&action.label)))
     }
 }

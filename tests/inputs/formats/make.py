@@ -23,3 +23,5 @@ pyarrow.feather.write_feather(table, HERE / "lz4.feather", compression="lz4", ch
 splits = {"train": TEXTS, "unsupervised": ["other"]}
 saved = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()}
 datasets.DatasetDict(saved).save_to_disk(HERE / "saved", num_shards={"train": 2})
+categorical = pyarrow.table({"text": pyarrow.array(["one", None, "té"]).dictionary_encode()})
+pyarrow.feather.write_feather(categorical, HERE / "categorical.feather", compression="uncompressed")

@@ -164,23 +164,27 @@ impl Hub {
     /// `None` if the hub falls silent, which its client would wait out for ever.
     fn request(&self, name: &str) -> Option<(Result<PathBuf, HFError>, Transfer)> {
         let mut transfer = Transfer::default();
-        let (sender, news) = unbounded();
+        let (sender, updates) = unbounded();
         let (repository, file) = (self.repository.clone(), name.to_owned());
         std::thread::spawn(move || {
             let request = repository.download_file().filename(file);
-            let _ = sender.send(News::End(request.progress(Reporter(sender.clone())).send()));
+            let _ = sender.send(DownloadUpdate::End(
+                request.progress(ProgressForwarder(sender.clone())).send(),
+            ));
         });
         // The variables are those of the Python client.
-        let patience = |name, default| {
+        let timeout = |name, default| {
             let seconds = variable(name).and_then(|it| it.parse::<u32>().ok()).unwrap_or(default);
             Duration::from_secs(seconds.into())
         };
-        let (mut limit, mut shown) = (patience("HF_HUB_ETAG_TIMEOUT", 20), Instant::now());
+        let (mut limit, mut shown) = (timeout("HF_HUB_ETAG_TIMEOUT", 20), Instant::now());
         loop {
-            match news.recv_timeout(limit).ok()? {
-                News::End(result) => return Some((result, transfer)),
-                News::Size(bytes) => transfer.size = Some(bytes).filter(|bytes| *bytes > 0),
-                News::Received(done) => {
+            match updates.recv_timeout(limit).ok()? {
+                DownloadUpdate::End(result) => return Some((result, transfer)),
+                DownloadUpdate::Size(bytes) => {
+                    transfer.size = Some(bytes).filter(|bytes| *bytes > 0)
+                }
+                DownloadUpdate::Received(done) => {
                     transfer.is_new = true;
                     if shown.elapsed() > Duration::from_millis(100) && done > 0 {
                         shown = Instant::now();
@@ -189,7 +193,7 @@ impl Hub {
                     }
                 }
             }
-            limit = patience("HF_HUB_DOWNLOAD_TIMEOUT", 300);
+            limit = timeout("HF_HUB_DOWNLOAD_TIMEOUT", 300);
         }
     }
 
@@ -234,29 +238,29 @@ fn cause(error: &HFError) -> String {
     }
 }
 
-enum News {
+enum DownloadUpdate {
     /// What the hub announces, in bytes.
     Size(u64),
     Received(u64),
     End(Result<PathBuf, HFError>),
 }
 
-struct Reporter(Sender<News>);
+struct ProgressForwarder(Sender<DownloadUpdate>);
 
-impl ProgressHandler for Reporter {
+impl ProgressHandler for ProgressForwarder {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
         let _ = self.0.send(match event {
-            DownloadEvent::Start { total_bytes, .. } => News::Size(*total_bytes),
+            DownloadEvent::Start { total_bytes, .. } => DownloadUpdate::Size(*total_bytes),
             // A file that is cached already is reported too, but only as complete.
             DownloadEvent::Progress { files } => match files.last() {
                 Some(file) if file.status != FileStatus::Complete => {
-                    News::Received(file.bytes_completed)
+                    DownloadUpdate::Received(file.bytes_completed)
                 }
                 _ => return,
             },
             DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                News::Received(*bytes_completed)
+                DownloadUpdate::Received(*bytes_completed)
             }
             _ => return,
         });

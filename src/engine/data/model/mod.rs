@@ -22,26 +22,26 @@ const INDEX: &str = "model.safetensors.index.json";
 const INDEX_BYTES: u64 = 64 << 20;
 
 /// Where a model's files are.
-pub struct Source<'a> {
+pub struct ModelSource<'a> {
     config: &'a Config,
-    place: Place,
+    location: Location,
 }
 
-enum Place {
+enum Location {
     Nowhere,
     Folder(PathBuf),
     Hub(Box<Hub>),
 }
 
-impl<'a> Source<'a> {
+impl<'a> ModelSource<'a> {
     pub fn new(config: &'a Config, on_event: OnEvent) -> Result<Self, Failure> {
         let refusal = |problem| config.error("model.source", problem);
-        let place = match config.model.source.as_deref() {
-            None => Place::Nowhere,
+        let location = match config.model.source.as_deref() {
+            None => Location::Nowhere,
             Some(id) if !id.starts_with('/') => {
-                Place::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
+                Location::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
             }
-            Some(path) if Path::new(path).is_dir() => Place::Folder(path.into()),
+            Some(path) if Path::new(path).is_dir() => Location::Folder(path.into()),
             Some(path) if Path::new(path).exists() => {
                 let remedy = "name the folder that holds config.json";
                 return Err(refusal(format!("{path} is a file; {remedy}")));
@@ -51,15 +51,15 @@ impl<'a> Source<'a> {
                 return Err(refusal(format!("{path} does not exist; {remedy}")));
             }
         };
-        Ok(Self { config, place })
+        Ok(Self { config, location })
     }
 
     /// The file, downloaded if need be; `None` if the model has none of that name.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
-        match &self.place {
-            Place::Nowhere => Ok(None),
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
-            Place::Hub(hub) => hub.file(name).map_err(|failure| Failure {
+        match &self.location {
+            Location::Nowhere => Ok(None),
+            Location::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Location::Hub(hub) => hub.file(name).map_err(|failure| Failure {
                 code: failure.code,
                 ..self.config.error("model.source", failure)
             }),
@@ -68,8 +68,8 @@ impl<'a> Source<'a> {
 
     /// The error for a model that has no file called `name`.
     pub fn lacks(&self, key: &str, name: &str, remedy: &str) -> Failure {
-        let problem = match &self.place {
-            Place::Hub(hub) => hub.absence(name),
+        let problem = match &self.location {
+            Location::Hub(hub) => hub.absence(name),
             _ => None,
         };
         let source = self.config.model.source.as_deref().unwrap_or_default();

@@ -8,14 +8,14 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::codec::TOKENIZER_BYTES;
 use super::{Choice, FILE, SETTINGS, read_companion};
 use crate::config::{cache_dir, cache_failure, text};
-use crate::engine::data::model::Source;
+use crate::engine::data::model::ModelSource;
 use crate::engine::data::{Family, ModelFiles};
 use crate::error::Failure;
 
 const GENERATION: &str = "generation_config.json";
 
 impl Choice {
-    pub fn equip(&self, model: &mut ModelFiles, source: &Source) -> Result<(), Failure> {
+    pub fn equip(&self, model: &mut ModelFiles, source: &ModelSource) -> Result<(), Failure> {
         model.companions = self.files()?;
         let vocab = model.spec.vocab;
         let in_vocab = |token: &Option<(u32, String)>| {
@@ -71,7 +71,7 @@ impl Choice {
 /// The model learns to end a text with its tokenizer's end token, so generating must stop there.
 fn adopt_end_token(
     model: &mut ModelFiles,
-    source: &Source,
+    source: &ModelSource,
     end: Option<i64>,
 ) -> Result<(), Failure> {
     let mut generation = source.file(GENERATION)?;

@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 pub use self::codec::Codec;
 use self::codec::TOKENIZER_BYTES;
 use super::ModelFiles;
-use super::model::{Source, read_object};
+use super::model::{ModelSource, read_object};
 use crate::config::{Config, Data, text};
 use crate::error::Failure;
 
@@ -82,7 +82,7 @@ impl Choice {
     pub fn new(
         config: &Config,
         data: &Data,
-        source: &Source,
+        source: &ModelSource,
         model: &ModelFiles,
     ) -> Result<Self, Failure> {
         if data.tokenizer == "bytes" {
@@ -134,7 +134,7 @@ impl Choice {
     }
 }
 
-fn find(config: &Config, data: &Data, source: &Source) -> Result<PathBuf, Failure> {
+fn find(config: &Config, data: &Data, source: &ModelSource) -> Result<PathBuf, Failure> {
     let remedy = "set data.tokenizer to the path of a tokenizer.json, or to \"bytes\"";
     if data.tokenizer == "model" {
         return source.file(FILE)?.ok_or_else(|| source.lacks("data.tokenizer", FILE, remedy));

@@ -5,10 +5,10 @@ mod walk;
 use std::ops::Range;
 
 use super::layers::{Costs, element_bytes};
-use super::{Bytes, StageForecast};
+use super::{Bytes, StageEstimate};
 use crate::config::Config;
 use crate::engine::parallel::zero::moment_count;
-use crate::engine::partition::{Blueprint, Unit};
+use crate::engine::partition::{Partition, Unit};
 use crate::plan::shards::{ShardPlan, padded_piece};
 
 /// A unit's bytes.
@@ -27,7 +27,7 @@ struct Sizes {
 
 pub struct Stage<'a> {
     config: &'a Config,
-    blueprint: &'a Blueprint,
+    partition: &'a Partition,
     plan: &'a ShardPlan,
     costs: &'a Costs,
     gpu: bool,
@@ -41,20 +41,20 @@ pub struct Stage<'a> {
 impl<'a> Stage<'a> {
     pub fn new(
         config: &'a Config,
-        blueprint: &'a Blueprint,
+        partition: &'a Partition,
         plan: &'a ShardPlan,
         costs: &'a Costs,
         gpu: bool,
         index: u32,
     ) -> Self {
-        let layers = blueprint.stages[index as usize].clone();
+        let layers = partition.stages[index as usize].clone();
         let level = if config.parallel.data > 1 { config.parallel.zero } else { 0 };
         let (first_backward, units) =
-            (blueprint.first_backward_layer(plan), blueprint.units(plan, index));
-        Self { config, blueprint, plan, costs, gpu, index, layers, first_backward, level, units }
+            (partition.first_backward_layer(plan), partition.units(plan, index));
+        Self { config, partition, plan, costs, gpu, index, layers, first_backward, level, units }
     }
 
-    pub fn forecast(&self) -> StageForecast {
+    pub fn estimate(&self) -> StageEstimate {
         // Once the pipeline is full, every further micro-batch adds the same.
         let micro_batches = self.config.micro_batches();
         let walked = micro_batches.min(self.config.parallel.pipeline + 3);
@@ -72,18 +72,18 @@ impl<'a> Stage<'a> {
             activations: activations as u64,
             peak: (params + optimizer + peak) as u64,
         };
-        let uses = |layer: usize| &self.blueprint.layers[layer].uses;
+        let uses = |layer: usize| &self.partition.layers[layer].uses;
         // The head's layer is named after the norm before it.
-        let is_last = self.layers.end == self.blueprint.layers.len();
+        let is_last = self.layers.end == self.partition.layers.len();
         let last = uses(self.layers.end - 1);
         let ends = [uses(self.layers.start)[0], last[if is_last { last.len() - 1 } else { 0 }]];
-        let layers = ends.map(|node| self.blueprint.path(node).into());
-        StageForecast { layers, bytes, traffic: (traffic + self.tie_traffic()) as u64 }
+        let layers = ends.map(|node| self.partition.path(node).into());
+        StageEstimate { layers, bytes, traffic: (traffic + self.tie_traffic()) as u64 }
     }
 
     pub fn recomputes(&self, layer: usize) -> bool {
         let reached = layer >= self.first_backward;
-        reached && self.config.model.recompute && self.blueprint.layers[layer].is_block
+        reached && self.config.model.recompute && self.partition.layers[layer].is_block
     }
 
     /// Parameters, gradients and optimizer state, as they are held between steps.

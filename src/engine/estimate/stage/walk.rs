@@ -1,11 +1,11 @@
-//! A stage's real itinerary, walked with a ledger where `executor` and `zero` would allocate.
+//! Walks a stage's real layer schedule, and counts the bytes that `executor` and `zero` would allocate.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::{Sizes, Stage, element_bytes, exchanged};
-use crate::engine::partition::layer_schedule::{Visit, itinerary};
-use crate::plan::cost::{Block, Ledger};
+use crate::engine::partition::layer_schedule::{LayerOp, layer_schedule};
+use crate::plan::cost::{Allocator, Block};
 use crate::plan::schedule::{Instruction, instructions};
 
 impl Stage<'_> {
@@ -16,7 +16,7 @@ impl Stage<'_> {
         let backward = self.layers.start.max(self.first_backward)..self.layers.end;
         let mut walk = Walk {
             stage: self,
-            ledger: Rc::default(),
+            allocator: Rc::default(),
             units: self.units.iter().map(|unit| (self.sizes(unit), Held::default())).collect(),
             reducing: None,
             in_flight: VecDeque::new(),
@@ -25,17 +25,17 @@ impl Stage<'_> {
             traffic: 0.0,
         };
         let mut most = 0.0;
-        for (instruction, visits) in
-            itinerary(&list, self.layers.clone(), backward, &self.units, self.plan, parallel)
+        for (instruction, layer_ops) in
+            layer_schedule(&list, self.layers.clone(), backward, &self.units, self.plan, parallel)
         {
             match instruction {
-                Instruction::Forward(_) => walk.forward(&visits),
-                Instruction::Backward(_) => walk.backward(&visits),
+                Instruction::Forward(_) => walk.forward(&layer_ops),
+                Instruction::Backward(_) => walk.backward(&layer_ops),
             }
             most = walk.activations.max(most);
         }
         walk.update();
-        [walk.ledger.peak(), most, walk.traffic]
+        [walk.allocator.peak(), most, walk.traffic]
     }
 }
 
@@ -55,7 +55,7 @@ struct Saved {
 
 struct Walk<'a> {
     stage: &'a Stage<'a>,
-    ledger: Rc<Ledger>,
+    allocator: Rc<Allocator>,
     units: Vec<(Sizes, Held)>,
     reducing: Option<(usize, Block)>,
     /// With the bytes of each.
@@ -67,57 +67,60 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn forward(&mut self, visits: &[Visit]) {
+    fn forward(&mut self, layer_ops: &[LayerOp]) {
         let Stage { costs, layers, first_backward, .. } = self.stage;
         let received =
-            layers.start.checked_sub(1).map(|it| costs.layers[it].output + costs.passengers);
+            layers.start.checked_sub(1).map(|it| costs.layers[it].output + costs.rotary_bytes);
         self.traffic += received.unwrap_or(0.0);
-        let mut x = Rc::new(self.ledger.take(received.unwrap_or(costs.passengers)));
+        let mut x = Rc::new(self.allocator.take(received.unwrap_or(costs.rotary_bytes)));
         let (mut saved, mut bytes) = (Vec::new(), 0.0);
-        for visit in visits {
-            self.gather(visit);
-            let cost = &costs.layers[visit.layer];
-            self.ledger.touch(cost.forward_peak);
-            let input = std::mem::replace(&mut x, Rc::new(self.ledger.take(cost.output)));
-            if visit.layer >= *first_backward {
-                let inner = || (self.ledger.take(cost.held - cost.output), x.clone());
-                let outputs = (!self.stage.recomputes(visit.layer)).then(inner);
+        for layer_op in layer_ops {
+            self.gather(layer_op);
+            let cost = &costs.layers[layer_op.layer];
+            self.allocator.touch(cost.forward_peak);
+            let input = std::mem::replace(&mut x, Rc::new(self.allocator.take(cost.output)));
+            if layer_op.layer >= *first_backward {
+                let inner = || (self.allocator.take(cost.held - cost.output), x.clone());
+                let outputs = (!self.stage.recomputes(layer_op.layer)).then(inner);
                 bytes += input.bytes + outputs.as_ref().map_or(0.0, |it| it.0.bytes);
                 saved.push(Saved { _input: input, outputs });
             }
-            self.release_and_reduce(visit);
+            self.release_and_reduce(layer_op);
         }
         if !saved.is_empty() {
             self.activations += bytes + x.bytes;
             self.in_flight.push_back((saved, bytes + x.bytes));
         }
         if layers.end < costs.layers.len() {
-            self.traffic += costs.passengers;
+            self.traffic += costs.rotary_bytes;
             self.send(0, x);
         }
     }
 
-    fn backward(&mut self, visits: &[Visit]) {
+    fn backward(&mut self, layer_ops: &[LayerOp]) {
         let Stage { costs, layers, first_backward, .. } = self.stage;
         let (mut saved, bytes) = self.in_flight.pop_front().unwrap_or_default();
         self.activations -= bytes;
-        let mut gradient = self.ledger.take(costs.layers[layers.end - 1].output);
+        let mut gradient = self.allocator.take(costs.layers[layers.end - 1].output);
         if layers.end < costs.layers.len() {
             self.traffic += gradient.bytes;
         }
-        for visit in visits {
-            self.gather(visit);
-            let (cost, kept) = (&costs.layers[visit.layer], saved.pop());
-            self.ledger.touch(match kept.as_ref().and_then(|kept| kept.outputs.as_ref()) {
+        for layer_op in layer_ops {
+            self.gather(layer_op);
+            let (cost, kept) = (&costs.layers[layer_op.layer], saved.pop());
+            self.allocator.touch(match kept.as_ref().and_then(|kept| kept.outputs.as_ref()) {
                 Some(_) => cost.backward_peak,
                 None => cost.forward_peak.max(cost.held + cost.backward_peak),
             });
             drop((kept, gradient));
-            let flows_on = visit.layer > *first_backward;
-            gradient =
-                self.ledger.take(if flows_on { costs.layers[visit.layer - 1].output } else { 0.0 });
-            self.collect(visit);
-            self.release_and_reduce(visit);
+            let flows_on = layer_op.layer > *first_backward;
+            gradient = self.allocator.take(if flows_on {
+                costs.layers[layer_op.layer - 1].output
+            } else {
+                0.0
+            });
+            self.collect(layer_op);
+            self.release_and_reduce(layer_op);
         }
         if layers.start > *first_backward {
             self.send(1, Rc::new(gradient));
@@ -132,27 +135,27 @@ impl Walk<'_> {
         }
     }
 
-    fn gather(&mut self, visit: &Visit) {
+    fn gather(&mut self, layer_op: &LayerOp) {
         if self.stage.level < 3 {
             return;
         }
-        for need in visit.needs.iter().chain(&visit.prefetch) {
+        for need in layer_op.needs.iter().chain(&layer_op.prefetch) {
             let (sizes, held) = &mut self.units[need.unit];
             if held.weights.is_none() {
-                (held.weights, held.arriving) = (Some(self.ledger.take(sizes.weights)), true);
+                (held.weights, held.arriving) = (Some(self.allocator.take(sizes.weights)), true);
                 self.traffic += exchanged(sizes.weights, self.stage.plan.parts);
             }
         }
-        for need in &visit.needs {
+        for need in &layer_op.needs {
             let (sizes, held) = &mut self.units[need.unit];
             if std::mem::take(&mut held.arriving) && sizes.copies_weights {
-                self.ledger.touch(sizes.weights);
+                self.allocator.touch(sizes.weights);
             }
         }
     }
 
-    fn collect(&mut self, visit: &Visit) {
-        for need in &visit.needs {
+    fn collect(&mut self, layer_op: &LayerOp) {
+        for need in &layer_op.needs {
             let (sizes, held) = &mut self.units[need.unit];
             // A bf16 gradient is widened to be kept and, on the CPU, also to be added.
             let widening = match held.unreduced {
@@ -160,23 +163,23 @@ impl Walk<'_> {
                 Some(_) if self.stage.gpu => 0.0,
                 Some(_) => sizes.gradients / 2.0 + sizes.largest_gradient,
             };
-            held.unreduced.get_or_insert_with(|| self.ledger.take(sizes.gradients));
+            held.unreduced.get_or_insert_with(|| self.allocator.take(sizes.gradients));
             if element_bytes(self.stage.config) < 4.0 {
-                self.ledger.touch(widening);
+                self.allocator.touch(widening);
             }
         }
     }
 
-    fn release_and_reduce(&mut self, visit: &Visit) {
+    fn release_and_reduce(&mut self, layer_op: &LayerOp) {
         let (replicas, scatters) = (self.stage.config.parallel.data, self.stage.level >= 2);
-        for need in &visit.release {
+        for need in &layer_op.release {
             self.units[need.unit].1.weights = None;
         }
-        for need in visit.reduce.iter().filter(|_| replicas > 1) {
+        for need in layer_op.reduce.iter().filter(|_| replicas > 1) {
             self.finish_reduce();
             let (sizes, held) = &mut self.units[need.unit];
             if sizes.copies_gradients {
-                self.ledger.touch(sizes.packed);
+                self.allocator.touch(sizes.packed);
             }
             held.unreduced = None;
             // Gloo receives every replica's row and then adds them up; NCCL needs room for one.
@@ -185,7 +188,7 @@ impl Walk<'_> {
                 (true, false) => sizes.packed,
                 (true, true) => sizes.packed / f64::from(replicas),
             };
-            self.reducing = Some((need.unit, self.ledger.take(sizes.packed + received)));
+            self.reducing = Some((need.unit, self.allocator.take(sizes.packed + received)));
             self.traffic += exchanged(sizes.packed * if scatters { 1.0 } else { 2.0 }, replicas);
         }
     }
@@ -195,7 +198,7 @@ impl Walk<'_> {
         drop(buffers);
         let (sizes, held) = &mut self.units[unit];
         let rows = if self.stage.level >= 2 { self.stage.plan.parts } else { 1 };
-        held.reduced.get_or_insert_with(|| self.ledger.take(sizes.packed / f64::from(rows)));
+        held.reduced.get_or_insert_with(|| self.allocator.take(sizes.packed / f64::from(rows)));
     }
 
     /// Under ZeRO stages 1 and 2 the updated pieces go round, two units at a time.
@@ -206,7 +209,7 @@ impl Walk<'_> {
         for (sizes, _) in self.units.iter().filter(|_| matches!(self.stage.level, 1 | 2)) {
             let sent = if sizes.gradients > 0.0 { sizes.weights } else { 0.0 };
             let copied = if sizes.copies_weights { sent } else { 0.0 };
-            self.ledger.touch(std::mem::replace(&mut earlier, copied) + copied);
+            self.allocator.touch(std::mem::replace(&mut earlier, copied) + copied);
             self.traffic += exchanged(sent, self.stage.plan.parts);
         }
     }

@@ -1,4 +1,4 @@
-// The ledger of the training device's memory, and a CPU allocator that feeds it.
+// Counts the training device's allocations, and has a CPU allocator that reports its own.
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 

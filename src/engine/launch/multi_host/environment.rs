@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::Welcome;
+use super::JobInfo;
 use crate::config::Config;
 use crate::engine::ffi::c10d::Store;
 use crate::engine::job::Rendezvous;
@@ -13,7 +13,7 @@ use crate::error::Failure;
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Place {
+pub struct RankEnvironment {
     pub rank: u32,
     pub world: u32,
     pub local_rank: u32,
@@ -25,13 +25,13 @@ pub struct Place {
     agent_store: bool,
 }
 
-impl Place {
+impl RankEnvironment {
     pub fn from_environment() -> Result<Self, Failure> {
         Self::read(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
     fn read(variable: impl Fn(&str) -> Option<String>) -> Result<Self, Failure> {
-        let place = Self {
+        let environment = Self {
             rank: required(&variable, &["RANK", "SLURM_PROCID"])?,
             world: required(&variable, &["WORLD_SIZE", "SLURM_NTASKS"])?,
             local_rank: required(&variable, &["LOCAL_RANK", "SLURM_LOCALID"])?,
@@ -40,14 +40,14 @@ impl Place {
             port: required(&variable, &["MASTER_PORT"])?,
             agent_store: variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True"),
         };
-        let Self { rank, world, local_rank, .. } = place;
-        if rank >= world || local_rank >= place.local_ranks.unwrap_or(world) {
+        let Self { rank, world, local_rank, .. } = environment;
+        if rank >= world || local_rank >= environment.local_ranks.unwrap_or(world) {
             return Err(Failure::usage(format!(
                 "RANK={rank} and LOCAL_RANK={local_rank} do not fit a job of {world} ranks; both \
                  count from 0"
             )));
         }
-        Ok(place)
+        Ok(environment)
     }
 
     pub fn check(&self, config: &Config) -> Result<(), Failure> {
@@ -79,11 +79,11 @@ impl Place {
         })
     }
 
-    pub fn rendezvous(&self, welcome: &Welcome) -> Rendezvous {
+    pub fn rendezvous(&self, job_info: &JobInfo) -> Rendezvous {
         Rendezvous::Tcp {
             host: self.host.clone(),
             port: self.port,
-            attempt: welcome.attempt.clone(),
+            attempt: job_info.attempt.clone(),
         }
     }
 }
@@ -117,8 +117,8 @@ fn required<T: FromStr>(
 mod tests {
     use super::*;
 
-    fn read(variables: &str) -> Result<Place, Failure> {
-        Place::read(|name| {
+    fn read(variables: &str) -> Result<RankEnvironment, Failure> {
+        RankEnvironment::read(|name| {
             let mut pairs = variables.split(' ').filter_map(|pair| pair.split_once('='));
             pairs.find(|(key, _)| *key == name).map(|(_, value)| value.into())
         })
@@ -128,10 +128,10 @@ mod tests {
 
     #[test]
     fn torchruns_variables_come_before_slurms() {
-        let place = read(SLURM).unwrap();
-        assert_eq!((place.rank, place.world, place.local_rank), (3, 4, 1));
-        let place = read(&format!("{SLURM} RANK=9 WORLD_SIZE=16 LOCAL_RANK=7")).unwrap();
-        assert_eq!((place.rank, place.world, place.local_rank), (9, 16, 7));
+        let environment = read(SLURM).unwrap();
+        assert_eq!((environment.rank, environment.world, environment.local_rank), (3, 4, 1));
+        let environment = read(&format!("{SLURM} RANK=9 WORLD_SIZE=16 LOCAL_RANK=7")).unwrap();
+        assert_eq!((environment.rank, environment.world, environment.local_rank), (9, 16, 7));
     }
 
     #[test]

@@ -10,41 +10,41 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, never, unbo
 
 use super::environment::JOIN_TIMEOUT;
 use super::pipe::Pipe;
-use super::{Down, Join, Place, Up, Welcome, clock, core_sharers, poll_interval};
+use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, core_sharers, poll_interval};
 use crate::engine::ffi::c10d::Store;
 use crate::engine::job::Job;
 use crate::engine::launch::exit_analysis::Exit;
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::host::unix_ns;
-use crate::protocol::{Event, Order};
-use crate::supervisor::launcher::{Link, Stop};
+use crate::protocol::{Event, RankCommand};
+use crate::supervisor::launcher::{Stop, SupervisorLink};
 use crate::supervisor::{Inbound, PeerId};
 
 /// A member that is silent for less than this is a stall, which may pass.
 const UNREACHABLE: Duration = Duration::from_secs(300);
 /// How long members get to hear of the end, before the store goes away with this process.
-const FAREWELL: Duration = Duration::from_millis(1500);
+const SHUTDOWN_WAIT: Duration = Duration::from_millis(1500);
 
-pub enum News {
-    Joined(Welcome),
+pub enum RelayEvent {
+    Joined(JobInfo),
     Exited(u32, Exit),
     Broken(Failure),
 }
 
 /// When dropped, waits briefly for the members to take the ending.
 pub struct Leader {
-    pub news: Receiver<News>,
-    ending: Sender<Ending>,
+    pub events: Receiver<RelayEvent>,
+    ending: Sender<RunResult>,
     finished: Receiver<()>,
 }
 
 struct Relay {
-    place: Place,
+    environment: RankEnvironment,
     own: Join,
     run_dir: PathBuf,
-    link: Link,
-    news: Sender<News>,
-    ending: Receiver<Ending>,
+    link: SupervisorLink,
+    events: Sender<RelayEvent>,
+    ending: Receiver<RunResult>,
     members: BTreeMap<u32, Member>,
 }
 
@@ -53,34 +53,34 @@ struct Member {
     peer: PeerId,
     up: Pipe,
     down: Pipe,
-    orders: Receiver<Order>,
+    orders: Receiver<RankCommand>,
     heard: Instant,
 }
 
 impl Leader {
-    pub fn start(place: Place, job: &Job, link: Link) -> Self {
-        let (news_sender, news) = unbounded();
+    pub fn start(environment: RankEnvironment, job: &Job, link: SupervisorLink) -> Self {
+        let (event_sender, events) = unbounded();
         let (ending, ending_receiver) = bounded(1);
         let (finish, finished) = bounded(1);
         let mut relay = Relay {
-            place,
+            environment,
             own: Join::new(job),
             run_dir: job.run_dir.clone(),
             link,
-            news: news_sender,
+            events: event_sender,
             ending: ending_receiver,
             members: BTreeMap::new(),
         };
         thread::spawn(move || {
             if let Err(error) = relay.run() {
-                relay.tell(News::Broken(error.into()));
+                relay.send_once(RelayEvent::Broken(error.into()));
             }
             let _ = finish.send(());
         });
-        Self { news, ending, finished }
+        Self { events, ending, finished }
     }
 
-    pub fn end(&self, ending: &Ending) {
+    pub fn end(&self, ending: &RunResult) {
         let _ = self.ending.try_send(ending.clone());
     }
 }
@@ -88,29 +88,29 @@ impl Leader {
 impl Drop for Leader {
     fn drop(&mut self) {
         self.end(&Err(Failure::run("rank 0 ended")));
-        let _ = self.finished.recv_timeout(FAREWELL);
+        let _ = self.finished.recv_timeout(SHUTDOWN_WAIT);
     }
 }
 
 impl Relay {
     fn run(&mut self) -> anyhow::Result<()> {
-        let store = self.place.store()?;
-        let (began, mut welcomed, mut told) = (Instant::now(), false, false);
+        let store = self.environment.store()?;
+        let (began, mut all_joined, mut told) = (Instant::now(), false, false);
         let ending = loop {
-            if !welcomed && self.gather(&store)? {
-                welcomed = true;
-                self.welcome()?;
-            } else if !welcomed && began.elapsed() > JOIN_TIMEOUT {
+            if !all_joined && self.gather(&store)? {
+                all_joined = true;
+                self.job_info()?;
+            } else if !all_joined && began.elapsed() > JOIN_TIMEOUT {
                 let message = format!("{} did not join within 10 minutes", self.missing());
-                self.tell(News::Broken(Failure::run(message)));
-            } else if !welcomed && !told && began.elapsed() > Duration::from_secs(10) {
+                self.send_once(RelayEvent::Broken(Failure::run(message)));
+            } else if !all_joined && !told && began.elapsed() > Duration::from_secs(10) {
                 told = true;
                 self.link
                     .event(None, Event::Log(format!("waiting for {} to join", self.missing())));
             }
             self.exchange(&store).context("lost contact with the job's store")?;
-            let mut pause = poll_interval(self.place.world);
-            if !welcomed {
+            let mut pause = poll_interval(self.environment.world);
+            if !all_joined {
                 clock::publish(&store, std::mem::take(&mut pause))?;
             }
             match self.ending.recv_timeout(pause) {
@@ -133,7 +133,7 @@ impl Relay {
 
     /// Whether everybody has joined.
     fn gather(&mut self, store: &Store) -> anyhow::Result<bool> {
-        for rank in 1..self.place.world {
+        for rank in 1..self.environment.world {
             if !self.members.contains_key(&rank)
                 && let Some(join) = store.get(&Join::key(rank))?
             {
@@ -143,22 +143,22 @@ impl Relay {
                 self.members.insert(rank, Member::new(join));
             }
         }
-        Ok(self.members.len() + 1 == self.place.world as usize)
+        Ok(self.members.len() + 1 == self.environment.world as usize)
     }
 
-    fn welcome(&mut self) -> anyhow::Result<()> {
+    fn job_info(&mut self) -> anyhow::Result<()> {
         let difference = |(rank, member): (&u32, &Member)| differ(&self.own, *rank, &member.join);
         if let Some(refusal) = self.members.iter().find_map(difference) {
-            self.tell(News::Broken(refusal));
+            self.send_once(RelayEvent::Broken(refusal));
             return Ok(());
         }
         let mut hosts = BTreeMap::<&str, Vec<&Join>>::new();
         for join in self.members.values().map(|member| &member.join).chain([&self.own]) {
             hosts.entry(&join.host).or_default().push(join);
         }
-        let welcome = |join: &Join| {
+        let job_info = |join: &Join| {
             let neighbours = &hosts[join.host.as_str()];
-            Welcome {
+            JobInfo {
                 neighbours: neighbours.len() as u32,
                 core_sharers: core_sharers(
                     &join.cpu_mask,
@@ -168,12 +168,12 @@ impl Relay {
                 attempt: self.own.token.clone(),
             }
         };
-        let own = welcome(&self.own);
-        let others: Vec<_> = self.members.values().map(|member| welcome(&member.join)).collect();
-        for (member, welcome) in self.members.values_mut().zip(others) {
-            member.down.push(&Down::Welcome(welcome))?;
+        let own = job_info(&self.own);
+        let others: Vec<_> = self.members.values().map(|member| job_info(&member.join)).collect();
+        for (member, job_info) in self.members.values_mut().zip(others) {
+            member.down.push(&Down::JobInfo(job_info))?;
         }
-        self.tell(News::Joined(own));
+        self.send_once(RelayEvent::Joined(own));
         Ok(())
     }
 
@@ -181,7 +181,7 @@ impl Relay {
         let mut exits = Vec::new();
         for (&rank, member) in &mut self.members {
             for order in member.orders.try_iter() {
-                member.down.push(&Down::Order(order))?;
+                member.down.push(&Down::RankCommand(order))?;
             }
             member.down.flush(store)?;
             for message in member.up.receive(store)? {
@@ -192,12 +192,12 @@ impl Relay {
                 exits.push((rank, Exit::Unreachable));
             }
         }
-        exits.into_iter().for_each(|(rank, exit)| self.tell(News::Exited(rank, exit)));
+        exits.into_iter().for_each(|(rank, exit)| self.send_once(RelayEvent::Exited(rank, exit)));
         Ok(())
     }
 
     fn missing(&self) -> String {
-        let missing = (1..self.place.world).filter(|rank| !self.members.contains_key(rank));
+        let missing = (1..self.environment.world).filter(|rank| !self.members.contains_key(rank));
         let names: Vec<_> = missing.map(|rank| rank.to_string()).collect();
         match names.len() {
             1 => format!("rank {}", names[0]),
@@ -206,8 +206,8 @@ impl Relay {
         }
     }
 
-    fn tell(&self, news: News) {
-        let _ = self.news.send(news);
+    fn send_once(&self, events: RelayEvent) {
+        let _ = self.events.send(events);
         self.link.wake();
     }
 }
@@ -224,17 +224,17 @@ impl Member {
         }
     }
 
-    fn deliver(&mut self, rank: u32, message: Up, link: &Link) -> Option<Exit> {
+    fn deliver(&mut self, rank: u32, message: Up, link: &SupervisorLink) -> Option<Exit> {
         let peer = self.peer;
         link.send(match message {
-            Up::Said(Event::Hello(mut hello)) => {
+            Up::FromSource(Event::Hello(mut hello)) => {
                 // As if it had taken no time to get here.
                 hello.clock_ns = unix_ns().wrapping_add_signed(self.join.ahead_ns);
                 let (orders, receiver) = unbounded();
                 self.orders = receiver;
                 Inbound::Source { peer, hello, orders }
             }
-            Up::Said(event) => Inbound::Said { peer, event },
+            Up::FromSource(event) => Inbound::FromSource { peer, event },
             Up::About(event) => Inbound::Event { rank: Some(rank), event },
             Up::Closed => Inbound::Gone { peer },
             Up::Stop { at_once } => Inbound::Stop(if at_once { Stop::Abort } else { Stop::Verb }),

@@ -9,13 +9,13 @@ use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
 use signal_hook::consts::SIGINT;
 
 use super::pipe::Pipe;
-use super::{Down, Join, Place, Up, Welcome, clock, poll_interval};
+use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, poll_interval};
 use crate::engine::job::{Job, LocalRank};
 use crate::engine::launch::exit_analysis::Exit;
 use crate::engine::launch::process::{RankProcess, announce_stop};
 use crate::engine::launch::{Preparing, finished, prepare, signals};
 use crate::engine::train::{Launch, Prepared};
-use crate::error::{Ending, Failure};
+use crate::error::{Failure, RunResult};
 use crate::host::process::receive_signals;
 use crate::protocol::Event;
 use crate::supervisor::lines::for_each_line;
@@ -24,28 +24,28 @@ use crate::transport::wire::{self, MESSAGE_LIMIT, Reader};
 
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// How long a failed rank's member waits for rank 0 to say whose fault it was.
-const VERDICT: Duration = Duration::from_secs(10);
+const RESULT_WAIT: Duration = Duration::from_secs(10);
 
 struct Member {
-    place: Place,
+    environment: RankEnvironment,
     job: Job,
     claim: Claim,
     up: Sender<Up>,
     /// The rank's connection, once it has made one.
     stream: Arc<OnceLock<UnixStream>>,
-    welcome: Option<Welcome>,
+    job_info: Option<JobInfo>,
     preparing: Option<Preparing>,
     process: Option<RankProcess>,
     exit: Option<(Exit, Instant)>,
 }
 
-pub fn run(place: Place, job: Job) -> Ending {
+pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
     let (claim, listener) = Registry::open()?.claim_unlisted()?;
     let signals = receive_signals(signals::stopping());
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
     let (up, up_queue) = bounded(256);
     let (down_sender, down) = unbounded();
-    let (relay_place, join) = (place.clone(), Join::new(&job));
+    let (relay_place, join) = (environment.clone(), Join::new(&job));
     thread::spawn(move || {
         if let Err(error) = relay(&relay_place, join, &up_queue, &down_sender) {
             let lost = |_| Failure::run("lost contact with rank 0's host; its output may say why");
@@ -55,12 +55,12 @@ pub fn run(place: Place, job: Job) -> Ending {
     let stream = Arc::<OnceLock<_>>::default();
     listen(listener, stream.clone(), up.clone());
     let mut member = Member {
-        place,
+        environment,
         job,
         claim,
         up,
         stream,
-        welcome: None,
+        job_info: None,
         preparing: None,
         process: None,
         exit: None,
@@ -70,16 +70,16 @@ pub fn run(place: Place, job: Job) -> Ending {
         select! {
             recv(down) -> message => match message.map_err(|_| Failure::run("the relay failed"))?? {
                 // Once for each host is enough: launchers merge the output of its ranks.
-                Down::End(Err(failure)) if member.place.local_rank > 0 => {
+                Down::End(Err(failure)) if member.environment.local_rank > 0 => {
                     return Err(Failure { message: String::new(), ..failure });
                 }
                 Down::End(ending) => return ending,
-                Down::Welcome(welcome) => {
-                    member.job.run_dir = welcome.run_dir.clone();
-                    member.welcome = Some(welcome);
+                Down::JobInfo(job_info) => {
+                    member.job.run_dir = job_info.run_dir.clone();
+                    member.job_info = Some(job_info);
                     member.preparing = Some(prepare(member.job.clone(), Arc::new(drop), || ()));
                 }
-                Down::Order(order) => {
+                Down::RankCommand(order) => {
                     let _ = member.stream.get().map(|stream| wire::write(stream, &order));
                 }
             },
@@ -87,8 +87,8 @@ pub fn run(place: Place, job: Job) -> Ending {
                 let at_once = signal == Ok(SIGINT) && std::mem::replace(&mut interrupted, true);
                 announce_stop(&member.claim.socket);
                 member.send(Up::Stop { at_once });
-                if at_once || member.welcome.is_none() {
-                    thread::sleep(poll_interval(member.place.world) * 2);
+                if at_once || member.job_info.is_none() {
+                    thread::sleep(poll_interval(member.environment.world) * 2);
                     return Err(Failure::run("interrupted"));
                 }
             }
@@ -98,11 +98,11 @@ pub fn run(place: Place, job: Job) -> Ending {
 }
 
 impl Member {
-    fn poll(&mut self) -> Ending {
+    fn poll(&mut self) -> RunResult {
         if let Some(prepared) = self.preparing.as_ref().and_then(finished) {
             self.preparing = None;
             if let Err(failure) = prepared.and_then(|prepared| self.spawn(prepared)) {
-                let message = format!("rank {}: {failure}", self.place.rank);
+                let message = format!("rank {}: {failure}", self.environment.rank);
                 self.send(Up::About(Event::Failed(Failure { message, ..failure })));
                 self.note_exit(Exit::Code(1));
             }
@@ -112,25 +112,25 @@ impl Member {
             self.note_exit(exit);
         }
         match self.exit {
-            Some((exit, at)) if exit != Exit::Code(0) && at.elapsed() > VERDICT => {
-                let rank = self.place.rank;
+            Some((exit, at)) if exit != Exit::Code(0) && at.elapsed() > RESULT_WAIT => {
+                let rank = self.environment.rank;
                 Err(Failure::run(format!("rank {rank} failed, and rank 0's host does not answer")))
             }
             _ => Ok(()),
         }
     }
 
-    fn spawn(&mut self, prepared: Prepared) -> Ending {
-        let Some(welcome) = &self.welcome else { return Ok(()) };
+    fn spawn(&mut self, prepared: Prepared) -> RunResult {
+        let Some(job_info) = &self.job_info else { return Ok(()) };
         let (process, output) = RankProcess::spawn(&Launch {
             socket: self.claim.socket.clone(),
-            rank: self.place.rank,
+            rank: self.environment.rank,
             local: LocalRank {
-                index: self.place.local_rank,
-                count: self.place.local_ranks.unwrap_or(welcome.neighbours),
-                core_sharers: welcome.core_sharers,
+                index: self.environment.local_rank,
+                count: self.environment.local_ranks.unwrap_or(job_info.neighbours),
+                core_sharers: job_info.core_sharers,
             },
-            rendezvous: self.place.rendezvous(welcome),
+            rendezvous: self.environment.rendezvous(job_info),
             job: self.job.clone(),
             prepared,
         })?;
@@ -161,7 +161,7 @@ fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up
         let Some(stream) = listener.incoming().flatten().find(registry::is_own) else { return };
         let mut reader = Reader::new(slot.get_or_init(|| stream), MESSAGE_LIMIT);
         while let Ok(Some(event)) = reader.read() {
-            let _ = up.send(Up::Said(event));
+            let _ = up.send(Up::FromSource(event));
         }
         let _ = up.send(Up::Closed);
     });
@@ -169,14 +169,14 @@ fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up
 
 /// On a thread of its own, because the store blocks for as long as the network is down.
 fn relay(
-    place: &Place,
+    environment: &RankEnvironment,
     mut join: Join,
     queue: &Receiver<Up>,
     down: &Sender<Result<Down, Failure>>,
 ) -> anyhow::Result<()> {
-    let store = place.store()?;
+    let store = environment.store()?;
     join.ahead_ns = clock::measure(&store)?;
-    store.set(&Join::key(place.rank), &serde_json::to_vec(&join)?)?;
+    store.set(&Join::key(environment.rank), &serde_json::to_vec(&join)?)?;
     let (mut outgoing, mut incoming) =
         (Pipe::new(&join.token, "up"), Pipe::new(&join.token, "down"));
     let mut last_alive = Instant::now();
@@ -200,6 +200,6 @@ fn relay(
             }
         }
         outgoing.flush(&store)?;
-        thread::sleep(poll_interval(place.world));
+        thread::sleep(poll_interval(environment.world));
     }
 }

@@ -12,17 +12,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use environment::Place;
+pub use environment::RankEnvironment;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::exit_analysis::Exit;
 use crate::engine::job::Job;
-use crate::error::Ending;
+use crate::error::RunResult;
 use crate::host::resources;
-use crate::protocol::{Event, Order};
+use crate::protocol::{Event, RankCommand};
 
-/// A member's first word, under a key that its rank alone determines.
+/// A member's first message, under a key that its rank alone determines.
 #[derive(Serialize, Deserialize)]
 struct Join {
     /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
@@ -38,7 +38,7 @@ struct Join {
 #[serde(rename_all = "snake_case")]
 enum Up {
     /// From the rank's socket.
-    Said(Event),
+    FromSource(Event),
     /// From the member itself: the rank's output, or why it could not be started.
     About(Event),
     Closed,
@@ -52,14 +52,14 @@ enum Up {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Down {
-    Welcome(Welcome),
-    Order(Order),
-    End(Ending),
+    JobInfo(JobInfo),
+    RankCommand(RankCommand),
+    End(RunResult),
 }
 
 /// Everybody has joined, and agrees on the settings.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Welcome {
+pub struct JobInfo {
     /// How many ranks have the same host name as this one.
     pub neighbours: u32,
     /// How many of those may run on one of its CPUs. Slurm often binds each rank to its own.

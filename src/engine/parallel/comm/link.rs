@@ -1,6 +1,6 @@
 //! The messages that cross a stage boundary.
 //!
-//! A message is an envelope whose size both ends know. It holds a header and, if they are small and
+//! A message is a frame whose size both ends know. It holds a header and, if they are small and
 //! no larger than last time, the tensors; otherwise those follow it. An absent gradient keeps its
 //! slot, so how many messages cross, and how many slots they have, never depends on values.
 
@@ -16,7 +16,7 @@ use crate::engine::ffi::tensors::element_bytes;
 const HEADER_WORDS: usize = 512;
 const HEADER_BYTES: i64 = 8 * HEADER_WORDS as i64;
 /// Beyond this, computing takes far longer than a second exchange.
-const LARGEST_ENCLOSURE: u64 = 1 << 20;
+const MOST_INLINE_BYTES: u64 = 1 << 20;
 const ABSENT: i64 = -1;
 const KINDS: [Kind; 12] = {
     use Kind::*;
@@ -107,28 +107,28 @@ fn decode(expected: Label, words: &[i64]) -> Result<Vec<Option<Slot>>> {
 }
 
 /// One direction of a boundary.
-struct Lane {
+struct Channel {
     group: Group,
-    /// The bytes that the next envelope has after its header. Both ends work it out alike.
-    room: Cell<u64>,
-    /// The receive of the next envelope. Gloo can then send it at once, without a thread of its
+    /// The bytes that the next frame has after its header. Both ends work it out alike.
+    inline_bytes: Cell<u64>,
+    /// The receive of the next frame. Gloo can then send it at once, without a thread of its
     /// own having to get a turn on a busy core.
     awaited: Cell<Option<Pending>>,
 }
 
-impl Lane {
+impl Channel {
     fn peer(&self) -> usize {
         1 - self.group.rank
     }
 
-    /// Whether this message's tensors fit its envelope. The next envelope is sized like it.
-    fn encloses(&self, bytes: u64, device: Device) -> bool {
-        let small = bytes <= LARGEST_ENCLOSURE && device == Device::Cpu;
-        bytes <= self.room.replace(if small { bytes } else { 0 })
+    /// Whether this message's tensors fit its frame. The next frame is sized like it.
+    fn inlines(&self, bytes: u64, device: Device) -> bool {
+        let small = bytes <= MOST_INLINE_BYTES && device == Device::Cpu;
+        bytes <= self.inline_bytes.replace(if small { bytes } else { 0 })
     }
 
-    fn await_envelope(&self) -> Result<Pending> {
-        let length = HEADER_BYTES + self.room.get() as i64;
+    fn await_frame(&self) -> Result<Pending> {
+        let length = HEADER_BYTES + self.inline_bytes.get() as i64;
         self.group.receive(&Tensor::empty([length], (Kind::Uint8, Device::Cpu)), self.peer())
     }
 }
@@ -136,7 +136,7 @@ impl Lane {
 /// One end of a boundary. Each direction has its own group, since NCCL runs a group's sends and
 /// receives in order and 1F1B has both ends send at once.
 pub struct Link {
-    lanes: [Lane; 2],
+    channels: [Channel; 2],
     device: Device,
     sent: RefCell<VecDeque<Vec<Pending>>>,
     /// No schedule runs further ahead than the number of stages.
@@ -145,25 +145,26 @@ pub struct Link {
 
 impl Link {
     pub fn new(forward: Group, backward: Group, device: Device, stages: u32) -> Self {
-        let lane = |group| Lane { group, room: Cell::new(0), awaited: Cell::new(None) };
-        let lanes = [forward, backward].map(lane);
-        Self { lanes, device, sent: RefCell::default(), most_unfinished: stages as usize }
+        let channel =
+            |group| Channel { group, inline_bytes: Cell::new(0), awaited: Cell::new(None) };
+        let channels = [forward, backward].map(channel);
+        Self { channels, device, sent: RefCell::default(), most_unfinished: stages as usize }
     }
 
     /// Returns the bytes without waiting for them to arrive.
     pub fn send(&self, label: Label, slots: &[Option<Tensor>]) -> Result<u64> {
-        let lane = &self.lanes[label.direction as usize];
+        let channel = &self.channels[label.direction as usize];
         let dense = |tensor: &Tensor| tensor.detach().to_device(self.device).contiguous();
         let mut tensors: Vec<_> = slots.iter().flatten().map(dense).collect();
-        let (bytes, mut spare) = (size(&tensors), lane.room.get());
-        let mut envelope = vec![Tensor::from_slice(&encode(label, slots)?)];
-        if lane.encloses(bytes, self.device) {
-            envelope.extend(tensors.drain(..).filter(|tensor| tensor.numel() > 0));
+        let (bytes, mut spare) = (size(&tensors), channel.inline_bytes.get());
+        let mut frame = vec![Tensor::from_slice(&encode(label, slots)?)];
+        if channel.inlines(bytes, self.device) {
+            frame.extend(tensors.drain(..).filter(|tensor| tensor.numel() > 0));
             spare -= bytes;
         }
-        envelope.push(Tensor::zeros([spare as i64], (Kind::Uint8, Device::Cpu)));
-        tensors.insert(0, Tensor::cat(&envelope.iter().map(as_bytes).collect::<Vec<_>>(), 0));
-        let message = tensors.iter().map(|tensor| lane.group.send(tensor, lane.peer()));
+        frame.push(Tensor::zeros([spare as i64], (Kind::Uint8, Device::Cpu)));
+        tensors.insert(0, Tensor::cat(&frame.iter().map(as_bytes).collect::<Vec<_>>(), 0));
+        let message = tensors.iter().map(|tensor| channel.group.send(tensor, channel.peer()));
         self.sent.borrow_mut().push_back(message.collect::<Result<_>>()?);
         self.finish_all_but(self.most_unfinished)?;
         Ok(bytes)
@@ -171,25 +172,25 @@ impl Link {
 
     /// The tensors are leaves, and want a gradient if the sender's did.
     pub fn receive(&self, label: Label) -> Result<(Vec<Option<Tensor>>, u64)> {
-        let lane = &self.lanes[label.direction as usize];
-        let envelope = lane.awaited.take().map_or_else(|| lane.await_envelope(), Ok)?.finish()?;
-        let header = envelope.narrow(0, 0, HEADER_BYTES).view_dtype(Kind::Int64);
+        let channel = &self.channels[label.direction as usize];
+        let frame = channel.awaited.take().map_or_else(|| channel.await_frame(), Ok)?.finish()?;
+        let header = frame.narrow(0, 0, HEADER_BYTES).view_dtype(Kind::Int64);
         let slots = decode(label, &Vec::try_from(header)?)?;
         let empty = |slot: &Slot| Tensor::empty(slot.shape.as_slice(), (slot.kind, self.device));
         let tensors: Vec<_> = slots.iter().flatten().map(empty).collect();
         let (bytes, mut arriving) = (size(&tensors), Vec::new());
-        let (enclosed, mut offset) = (lane.encloses(bytes, self.device), HEADER_BYTES);
+        let (inlined, mut offset) = (channel.inlines(bytes, self.device), HEADER_BYTES);
         for tensor in &tensors {
-            if enclosed {
+            if inlined {
                 let mut target = as_bytes(tensor);
-                target.copy_(&envelope.narrow(0, offset, target.numel() as i64));
+                target.copy_(&frame.narrow(0, offset, target.numel() as i64));
                 offset += target.numel() as i64;
             } else {
-                arriving.push(lane.group.receive(tensor, lane.peer())?);
+                arriving.push(channel.group.receive(tensor, channel.peer())?);
             }
         }
         arriving.into_iter().try_for_each(|pending| pending.finish().map(drop))?;
-        lane.awaited.set(Some(lane.await_envelope()?));
+        channel.awaited.set(Some(channel.await_frame()?));
         let mut tensors = tensors.into_iter();
         let mut fill = |slot: Slot| Some(tensors.next()?.set_requires_grad(slot.requires_grad));
         Ok((slots.into_iter().map(|slot| slot.and_then(&mut fill)).collect(), bytes))

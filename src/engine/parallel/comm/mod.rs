@@ -22,14 +22,14 @@ use crate::plan::shards::ShardPlan;
 
 /// A rank's place in the grid.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct RankCoords {
     pub stage: u32,
     pub stages: u32,
     pub replica: u32,
     pub replicas: u32,
 }
 
-impl Seat {
+impl RankCoords {
     pub fn new(rank: u32, config: &Config) -> Self {
         let (stages, replicas) = (config.parallel.pipeline, config.parallel.data);
         Self { stage: rank / replicas, stages, replica: rank % replicas, replicas }
@@ -60,13 +60,13 @@ impl Groups {
     /// All ranks join their groups in one order, so none waits for a rank that waits for it.
     pub fn join(
         rendezvous: &Rendezvous,
-        seat: Seat,
+        coords: RankCoords,
         plan: &ShardPlan,
         hardware: &mut Hardware,
     ) -> Result<Self> {
         let network = Network::open(rendezvous)?;
-        let Seat { stage, stages, replica, replicas } = seat;
-        let world = network.group("world", seat.rank(), stages * replicas, None)?;
+        let RankCoords { stage, stages, replica, replicas } = coords;
+        let world = network.group("world", coords.rank(), stages * replicas, None)?;
         hardware.sharing = GpuSharing::find(&world, hardware.gpu().map(|gpu| &**gpu))?;
         let hardware = &*hardware;
         let nccl = hardware.sharing.clash.is_none().then_some(hardware);

@@ -5,13 +5,13 @@ use tch::Tensor;
 
 use super::weight::part;
 use super::{Weight, Zero};
-use crate::engine::partition::layer_schedule::Need;
+use crate::engine::partition::layer_schedule::UnitUse;
 use crate::engine::probes::Wait;
 use crate::protocol::Phase;
 
 impl Zero {
     /// Starts to gather a unit that is neither here nor on its way.
-    pub(super) fn request(&mut self, need: Need) -> Result<()> {
+    pub(super) fn request(&mut self, need: UnitUse) -> Result<()> {
         let here = self.weights[&self.units[need.unit].parameters[0]].resident;
         if here || self.arriving.contains_key(&need.unit) {
             return Ok(());
@@ -66,7 +66,7 @@ impl Zero {
             let model = &self.weights[&ids[0]].padded;
             let width = weights().map(|weight| piece_length(weight, parts)).sum();
             let rows = Tensor::f_empty([parts, width], (model.kind(), model.device()))?;
-            let (own_row, mut offset) = (rows.get(self.seat.replica.into()), 0);
+            let (own_row, mut offset) = (rows.get(self.coords.replica.into()), 0);
             for weight in weights() {
                 own_row.narrow(0, offset, weight.master.numel() as i64).copy_(&weight.master);
                 offset += piece_length(weight, parts);

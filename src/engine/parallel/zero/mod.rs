@@ -16,12 +16,12 @@ use tch::{Kind, Tensor};
 pub use update::{StepNorms, moment_count};
 pub use weight::{OptimizerState, Weight};
 
-use super::comm::{Groups, Pending, Seat};
+use super::comm::{Groups, Pending, RankCoords};
 use super::device::Hardware;
 use crate::engine::ffi::tensors::{element_bytes, storage_bytes};
 use crate::engine::nn::Weights;
-use crate::engine::partition::layer_schedule::Visit;
-use crate::engine::partition::{Blueprint, Unit};
+use crate::engine::partition::layer_schedule::LayerOp;
+use crate::engine::partition::{Partition, Unit};
 use crate::engine::probes::Probes;
 use crate::engine::probes::hooks::Kind as Hook;
 use crate::plan::shards::ShardPlan;
@@ -36,7 +36,7 @@ pub struct Zero {
     pub level: u8,
     /// ZeRO-3's hooks are on, and weights are whole only while they are needed.
     pub sharded: bool,
-    seat: Seat,
+    coords: RankCoords,
     groups: Rc<Groups>,
     probes: Probes,
     /// By unit.
@@ -56,18 +56,18 @@ impl Weights for Zero {
 impl Zero {
     /// The masters are still to be filled, after which `start` must be called.
     pub fn new(
-        blueprint: &Blueprint,
+        partition: &Partition,
         plan: ShardPlan,
         level: u8,
-        seat: Seat,
+        coords: RankCoords,
         hardware: &Hardware,
         groups: Rc<Groups>,
         probes: Probes,
     ) -> Result<Self> {
-        let units = blueprint.units(&plan, seat.stage);
+        let units = partition.units(&plan, coords.stage);
         let weight = |&id: &usize| {
-            let shape = &blueprint.tree.parameters[id].shape;
-            Ok((id, Weight::new(shape, id, &plan, (seat.replica, seat.replicas), hardware)?))
+            let shape = &partition.tree.parameters[id].shape;
+            Ok((id, Weight::new(shape, id, &plan, (coords.replica, coords.replicas), hardware)?))
         };
         Ok(Self {
             weights: units
@@ -77,9 +77,9 @@ impl Zero {
                 .collect::<Result<_>>()?,
             plan,
             units,
-            level: if seat.replicas > 1 { level } else { 0 },
+            level: if coords.replicas > 1 { level } else { 0 },
             sharded: true,
-            seat,
+            coords,
             groups,
             probes,
             arriving: HashMap::new(),
@@ -146,40 +146,41 @@ impl Zero {
             for (place, &(_, node)) in unit.users.iter().enumerate() {
                 hooks.set(node, Hook::Gather, self.sharded);
                 hooks.set(node, Hook::Release, self.sharded);
-                *reduces.entry(node).or_default() |= place == 0 && trains && self.seat.replicas > 1;
+                *reduces.entry(node).or_default() |=
+                    place == 0 && trains && self.coords.replicas > 1;
             }
         }
         reduces.into_iter().for_each(|(node, reduces)| hooks.set(node, Hook::Reduce, reduces));
     }
 
-    pub fn before(&mut self, visit: &Visit) -> Result<()> {
+    pub fn before(&mut self, layer_op: &LayerOp) -> Result<()> {
         if !self.sharded {
             return Ok(());
         }
         let probes = self.probes.clone();
-        for need in visit.needs.iter().chain(&visit.prefetch) {
+        for need in layer_op.needs.iter().chain(&layer_op.prefetch) {
             self.request(*need)?;
         }
-        for need in &visit.needs {
+        for need in &layer_op.needs {
             probes.fire(need.node, Hook::Gather, || self.receive(need.unit, Some(need.node)))?;
         }
         Ok(())
     }
 
-    pub fn after(&mut self, visit: &Visit) -> Result<()> {
+    pub fn after(&mut self, layer_op: &LayerOp) -> Result<()> {
         let probes = self.probes.clone();
-        for need in &visit.release {
+        for need in &layer_op.release {
             probes.fire(need.node, Hook::Release, || self.release(need.unit))?;
         }
-        for need in &visit.reduce {
+        for need in &layer_op.reduce {
             probes.fire(need.node, Hook::Reduce, || self.start_reduce(need.unit))?;
         }
         Ok(())
     }
 
     /// Whether a layer's output is a view of a weight that is about to be freed.
-    pub fn would_free(&self, visit: &Visit, output: &Tensor) -> bool {
-        let ids = || visit.needs.iter().flat_map(|need| &self.units[need.unit].parameters);
+    pub fn would_free(&self, layer_op: &LayerOp, output: &Tensor) -> bool {
+        let ids = || layer_op.needs.iter().flat_map(|need| &self.units[need.unit].parameters);
         self.sharded && ids().any(|id| self.weights[id].backs(output))
     }
 
@@ -199,7 +200,7 @@ impl Zero {
                 .flat_map(|state| &state.moments)
                 .map(storage_bytes)
                 .sum::<u64>();
-            if self.seat.replicas == 1 {
+            if self.coords.replicas == 1 {
                 grads += weight.gradient.as_ref().map_or(0, storage_bytes);
             }
         }

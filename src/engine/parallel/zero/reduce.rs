@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::Zero;
 use super::weight::part;
 use crate::engine::ffi::autograd::take_gradient;
-use crate::engine::partition::layer_schedule::Visit;
+use crate::engine::partition::layer_schedule::LayerOp;
 use crate::engine::probes::Wait;
 use crate::plan::shards::padded_piece;
 use crate::protocol::Phase;
@@ -27,9 +27,9 @@ impl Zero {
     }
 
     /// Takes over the gradients that a layer's backward has left on its weights.
-    pub fn collect(&mut self, visit: &Visit) {
-        for need in &visit.needs {
-            let complete = visit.reduce.iter().any(|due| due.unit == need.unit);
+    pub fn collect(&mut self, layer_op: &LayerOp) {
+        for need in &layer_op.needs {
+            let complete = layer_op.reduce.iter().any(|due| due.unit == need.unit);
             self.for_each_weight(need.unit, |weight| {
                 // In fp32 they add up where they lie, until the unit's last use.
                 if !complete && weight.leaf.kind() == Kind::Float {
@@ -48,7 +48,7 @@ impl Zero {
 
     /// From stage 2 on, each replica gets only its own row of the sum.
     fn gradient_rows(&self) -> u32 {
-        if self.level >= 2 { self.seat.replicas } else { 1 }
+        if self.level >= 2 { self.coords.replicas } else { 1 }
     }
 
     /// A unit's trainable parameters, each with its width in a row.
@@ -66,7 +66,7 @@ impl Zero {
         let (probes, node) = (self.probes.clone(), self.anchor(unit));
         probes.wait(Wait::Reduce, Phase::Reduce, node, || {
             let rows = self.pack(unit);
-            let (group, replicas) = (&self.groups.replicas, u64::from(self.seat.replicas));
+            let (group, replicas) = (&self.groups.replicas, u64::from(self.coords.replicas));
             let (pending, rounds) = match self.level {
                 2.. => (group.reduce_scatter(&rows)?, 1),
                 _ => (group.all_reduce(&rows)?, 2),
@@ -124,7 +124,7 @@ impl Zero {
                 offset += width;
             }
         }
-        if self.seat.replicas == 1 {
+        if self.coords.replicas == 1 {
             self.weights.values_mut().for_each(|weight| weight.gradient = weight.unreduced.take());
         }
         self.reduce_ties()

@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 use super::{OptimizerState, Weight, Zero};
 use crate::config::{Optimizer, OptimizerKind};
 use crate::engine::ffi::tensors::{self, Rule, Target, Update};
-use crate::engine::partition::Blueprint;
+use crate::engine::partition::Partition;
 use crate::engine::probes::ParameterNorms;
 use crate::engine::probes::hooks::Kind as Hook;
 use crate::engine::probes::squares::{Squares, SquaresById};
@@ -64,7 +64,7 @@ impl Zero {
     /// This rank's part of the squared global norm, in which a tied weight counts once.
     pub fn global_squares(&mut self, by_parameter: SquaresById) -> f64 {
         self.norms.gradients = by_parameter.finish();
-        let counted = |id: usize| self.plan.entries[id].stages[0] == self.seat.stage;
+        let counted = |id: usize| self.plan.entries[id].stages[0] == self.coords.stage;
         self.norms
             .gradients
             .iter()
@@ -175,18 +175,18 @@ impl Zero {
     pub fn module_norms<'a>(
         &'a self,
         norms: StepNorms,
-        blueprint: &'a Blueprint,
+        partition: &'a Partition,
     ) -> impl Fn(usize) -> ParameterNorms + 'a {
         let (weights, updates) = (norms.weights.finish(), norms.updates.finish());
         let gradients = norms.gradients;
         move |node| {
             let counted = |id: &usize| {
                 let mut holders = self.plan.entries[*id].stages.iter();
-                holders.find(|stage| blueprint.node_stages[node].contains(stage))
-                    == Some(&self.seat.stage)
+                holders.find(|stage| partition.node_stages[node].contains(stage))
+                    == Some(&self.coords.stage)
             };
             let ids: Vec<_> =
-                blueprint.tree.parameters_below(node).into_iter().filter(counted).collect();
+                partition.tree.parameters_below(node).into_iter().filter(counted).collect();
             let sum = |all: &BTreeMap<usize, f64>| {
                 ids.iter().filter_map(|id| all.get(id).copied()).reduce(|a, b| a + b)
             };

@@ -1,4 +1,4 @@
-//! The text of a file in any format, a record or a stretch at a time.
+//! The text of a file in any format, a record or a chunk at a time.
 
 mod arrow;
 mod csv;
@@ -22,7 +22,7 @@ const TOO_LONG: &str = "is over the limit of 256 MiB for a record; split it";
 const NOT_UTF8: &str =
     "is not UTF-8; convert the file, for example with `iconv -f WINDOWS-1252 -t UTF-8`";
 
-/// A record or a part of one, or a stretch of plain text.
+/// A record or a part of one, or a chunk of plain text.
 pub struct Passage {
     /// Empty for a record whose text is empty, null or missing.
     pub text: String,

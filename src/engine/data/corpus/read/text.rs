@@ -1,4 +1,4 @@
-//! Plain text, a stretch at a time.
+//! Plain text, a chunk at a time.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ const STRETCH_BYTES: u64 = 1 << 16;
 pub struct Text {
     path: PathBuf,
     stream: Stream,
-    /// The bytes that the last stretch left over.
+    /// The bytes that the last chunk left over.
     rest: Vec<u8>,
     line: u64,
 }
@@ -26,7 +26,7 @@ impl Text {
 }
 
 impl Reader for Text {
-    /// A stretch never ends inside a character, nor between CR and LF.
+    /// A chunk never ends inside a character, nor between CR and LF.
     fn read(&mut self) -> Result<Option<Passage>, Failure> {
         let mut bytes = std::mem::take(&mut self.rest);
         let read = self.stream.bytes.by_ref().take(STRETCH_BYTES).read_to_end(&mut bytes);
