@@ -1,11 +1,30 @@
 //! Patterns over dotted paths: `*` stays within a segment, `**` spans any number of them.
 
+use regex::Regex;
+
 use crate::error::Failure;
 
-pub fn matches(pattern: &str, path: &str) -> bool {
-    wildcard(&segments(pattern), &segments(path), &"**", |part, segment| {
-        wildcard(part.as_bytes(), segment.as_bytes(), &b'*', u8::eq)
-    })
+/// `None` for a pattern that is too long to compile, which matches nothing.
+pub struct Pattern(Option<Regex>);
+
+impl Pattern {
+    pub fn new(pattern: &str) -> Self {
+        // With a dot before every segment, the root's empty path is no special case.
+        let segment = |part: &str| match part {
+            "**" => r"(\.[^.]*)*".into(),
+            _ => format!(r"\.{}", regex::escape(part).replace(r"\*", "[^.]*")),
+        };
+        let segments: String = dotted(pattern).split('.').skip(1).map(segment).collect();
+        Self(Regex::new(&format!("^{segments}$")).ok())
+    }
+
+    pub fn matches(&self, path: &str) -> bool {
+        self.0.as_ref().is_some_and(|regex| regex.is_match(&dotted(path)))
+    }
+}
+
+fn dotted(path: &str) -> String {
+    if path.is_empty() { String::new() } else { format!(".{path}") }
 }
 
 /// The indices of the paths that match. No match is an error that offers the nearest path.
@@ -14,21 +33,27 @@ pub fn select<'a>(
     noun: &str,
     paths: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<Vec<usize>, Failure> {
+    let compiled = Pattern::new(pattern);
     let found: Vec<_> = paths
         .clone()
         .enumerate()
-        .filter(|(_, path)| matches(pattern, path))
-        .map(|(i, _)| i)
+        .filter(|(_, path)| compiled.matches(path))
+        .map(|it| it.0)
         .collect();
     if !found.is_empty() {
         return Ok(found);
     }
     let inside = format!("{pattern}.**");
-    let remedy = if paths.clone().any(|path| matches(&inside, path)) {
+    let below = Pattern::new(&inside);
+    let remedy = if paths.clone().any(|path| below.matches(path)) {
         format!("for everything below it, write `{inside}`")
     } else {
-        let nearest =
-            paths.filter(|path| !path.is_empty()).min_by_key(|path| distance(pattern, path));
+        // A path that ends in the pattern is the likeliest, since people leave the prefix out.
+        let start: String = pattern.chars().take(200).collect();
+        let suffix = Pattern::new(&format!("**.{start}"));
+        let distance =
+            |path: &&str| (!suffix.matches(path)).then(|| strsim::levenshtein(&start, path));
+        let nearest = paths.filter(|path| !path.is_empty()).min_by_key(distance);
         nearest.map_or("there is none yet".into(), |path| format!("the nearest is `{path}`"))
     };
     Err(Failure::usage(format!("`{pattern}` matches no {noun}; {remedy}")))
@@ -39,62 +64,18 @@ pub fn subtree(path: &str) -> String {
     if path.is_empty() { "**".into() } else { format!("{path}.**") }
 }
 
-/// A path that ends in the pattern is the likeliest: people leave the prefix out.
-fn distance(pattern: &str, path: &str) -> usize {
-    let pattern: String = pattern.chars().take(200).collect();
-    if matches(&format!("**.{pattern}"), path) { 0 } else { strsim::levenshtein(&pattern, path) }
-}
-
-fn segments(text: &str) -> Vec<&str> {
-    if text.is_empty() { Vec::new() } else { text.split('.').collect() }
-}
-
-/// Backtracks to the last star only, so no pattern takes more than quadratic time.
-fn wildcard<T: PartialEq>(
-    pattern: &[T],
-    text: &[T],
-    star: &T,
-    same: impl Fn(&T, &T) -> bool,
-) -> bool {
-    let (mut p, mut t) = (0, 0);
-    let mut last_star = None;
-    while t < text.len() {
-        match pattern.get(p) {
-            Some(part) if part == star => {
-                p += 1;
-                last_star = Some((p, t));
-            }
-            Some(part) if same(part, &text[t]) => (p, t) = (p + 1, t + 1),
-            _ => {
-                let Some((after, start)) = last_star else { return false };
-                (p, t) = (after, start + 1);
-                last_star = Some((p, t));
-            }
-        }
-    }
-    pattern[p..].iter().all(|part| part == star)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn stars_respect_segments() {
-        for (pattern, path, expected) in [
-            ("**", "", true),
-            ("**", "a.b", true),
-            ("", "", true),
-            ("*", "", false),
-            ("*", "a.b", false),
-            ("a.**", "a", true),
-            ("a.**", "ab", false),
-            ("h.*.mlp", "h.10.mlp", true),
-            ("h.*.mlp", "h.1.x.mlp", false),
-            ("**.ln_*.bias", "t.h.0.ln_1.bias", true),
-            ("**.b.**.d", "a.b.b.c.d", true),
-        ] {
-            assert_eq!(matches(pattern, path), expected, "{pattern} on {path}");
+        // The Python agent passes the same cases.
+        let cases = include_str!("../tests/vectors/patterns.json");
+        for (pattern, path, expected) in
+            serde_json::from_str::<Vec<(&str, &str, bool)>>(cases).unwrap()
+        {
+            assert_eq!(Pattern::new(pattern).matches(path), expected, "{pattern} on {path}");
         }
     }
 

@@ -63,11 +63,7 @@ fn resume_finds_the_newest_checkpoint_of_its_own_config_and_name() {
 fn a_hangup_and_a_schedulers_warning_save_too() {
     for signal in [Signal::HUP, Signal::USR1] {
         let sandbox = Sandbox::tiny();
-        // The tests themselves may run under nohup.
-        let mut command = sandbox.program("env");
-        command.args(["--default-signal", DSTOP]).args(ENDLESS).arg("--set=parallel.data=2");
-        let mut run = sandbox.spawn("train", command);
-        run.wait_until_ready();
+        let mut run = sandbox.start("train", &[&ENDLESS[..], &["--set=parallel.data=2"]].concat());
         run.after_steps(2);
         run.signal_group(signal);
         assert_eq!(run.wait(), Some(0));

@@ -34,6 +34,9 @@ fn python_jobs() {
 #[cfg(feature = "engine")]
 #[test]
 fn distilgpt2_trains_to_exported_weights_on_the_cpu_and_through_the_cuda_path() {
+    if support::opted_out_of("hub") {
+        return;
+    }
     let sandbox = support::Sandbox::new();
     sandbox.dstop(&["init", "distilbert/distilgpt2"]).ok();
     let short = ["--steps=2", "--set=train.global_batch=2", "--set=data.seq_len=32"];

@@ -11,14 +11,16 @@ use std::process::{Command, Stdio};
 fn pytest(files: &[&str]) {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/python");
     let mut pytest = Command::new(support::python());
-    pytest.args(["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]).args(files);
+    pytest
+        .args(["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"])
+        .args(files);
     pytest.current_dir(folder).env("DSTOP", support::DSTOP).stdin(Stdio::null());
     if cfg!(not(feature = "engine")) {
-        pytest.env("DSTOP_WITHOUT_ENGINE", "1");
+        pytest.arg("--ignore=libraries/test_engine.py");
     }
     let done = pytest.output().unwrap();
-    let said = [done.stdout, done.stderr].concat();
-    assert!(done.status.success(), "{}", String::from_utf8_lossy(&said));
+    let said = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
+    assert!(done.status.success() && !said.contains("SKIPPED"), "{said}");
 }
 
 #[test]

@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::support::{
-    DSTOP, ENDLESS, GRID, Run, Sandbox, findings, finish, rank_pids, signal, wait_for,
-    wait_until_dead,
+    DSTOP, ENDLESS, GRID, Run, Sandbox, findings, finish, opted_out_of, rank_pids, signal,
+    wait_for, wait_until_dead,
 };
 
 struct Hosts<'a> {
@@ -17,13 +17,17 @@ struct Hosts<'a> {
 }
 
 impl<'a> Hosts<'a> {
-    /// `None` on a machine that does not let its users make namespaces.
+    /// `None` if the user has opted out of these tests.
     fn new(sandbox: &'a Sandbox) -> Option<Self> {
-        let probe = "unshare -rnu ip link add type veth && command -v nsenter";
-        if !Command::new("sh").args(["-c", probe]).output().unwrap().status.success() {
-            eprintln!("skipped: `{probe}` fails on this machine");
+        if opted_out_of("namespaces") {
             return None;
         }
+        let probe = "unshare -rnu ip link add type veth && command -v nsenter";
+        assert!(
+            Command::new("sh").args(["-c", probe]).output().unwrap().status.success(),
+            "`{probe}` fails here; install iproute2 and allow user namespaces, or set \
+             DSTOP_SKIP_TESTS=namespaces"
+        );
         let mut hosts = Self { sandbox, holders: Vec::new() };
         hosts.hold(sandbox.program("unshare"), &["-rnu"]);
         hosts.hold(hosts.on(0, "unshare"), &["-nu"]);

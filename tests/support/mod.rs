@@ -11,6 +11,8 @@ use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
@@ -89,6 +91,7 @@ impl Output {
 
 impl Sandbox {
     pub fn new() -> Self {
+        stop_passing_on_ignored_signals();
         Self {
             folder: tempfile::tempdir().unwrap(),
             runtime: tempfile::tempdir_in("/tmp").unwrap(),
@@ -303,6 +306,22 @@ impl Drop for Run<'_> {
             let _ = self.process.wait();
         }
     }
+}
+
+/// Under `nohup` or `&` the tests inherit ignored signals, and so would every job that they start.
+/// A handler that does nothing keeps them harmless here, and children start with the default.
+fn stop_passing_on_ignored_signals() {
+    let ignored = procfs::process::Process::myself().unwrap().status().unwrap().sigign;
+    for signal in [Signal::HUP, Signal::INT, Signal::QUIT].map(Signal::as_raw) {
+        if ignored >> (signal - 1) & 1 == 1 {
+            signal_hook::flag::register(signal, Arc::<AtomicBool>::default()).unwrap();
+        }
+    }
+}
+
+/// A test that cannot run fails, unless DSTOP_SKIP_TESTS lists what it needs.
+pub fn opted_out_of(need: &str) -> bool {
+    std::env::var("DSTOP_SKIP_TESTS").is_ok_and(|list| list.split(',').any(|it| it.trim() == need))
 }
 
 /// A Python that has torch and the tests' other packages, which are installed on first use.

@@ -9,11 +9,10 @@ use std::path::{Path, PathBuf};
 
 use crc32c::Crc32cWriter;
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
 
-use crate::engine::data::check_safetensors;
+use crate::engine::data::read_safetensors_header;
 use crate::error::Failure;
 
 /// The elements that pass through memory at a time.
@@ -30,8 +29,7 @@ pub struct Stored {
 pub fn index(paths: &[PathBuf]) -> Result<BTreeMap<String, Stored>, Failure> {
     let mut tensors = BTreeMap::new();
     for path in paths {
-        check_safetensors(path)?;
-        let (start, header) = read_header(path).map_err(|error| damaged(path, error))?;
+        let (header, start) = read_safetensors_header(path)?;
         for (name, info) in header.tensors() {
             let shape = info.shape.iter().map(|&size| size as i64).collect();
             let offset = start + info.data_offsets.0 as u64;
@@ -39,14 +37,6 @@ pub fn index(paths: &[PathBuf]) -> Result<BTreeMap<String, Stored>, Failure> {
         }
     }
     Ok(tensors)
-}
-
-fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
-    let (file, mut length) = (File::open(path)?, [0; 8]);
-    file.read_exact_at(&mut length, 0)?;
-    let mut header = vec![0; u64::from_le_bytes(length) as usize];
-    file.read_exact_at(&mut header, 8)?;
-    Ok((8 + header.len() as u64, serde_json::from_slice(&header)?))
 }
 
 pub fn damaged(path: &Path, error: io::Error) -> Failure {

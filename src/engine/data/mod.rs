@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use corpus::Corpus;
-pub use model::weights::check as check_safetensors;
+pub use model::weights::read_header as read_safetensors_header;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
 pub use tokenizer::Codec;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cursor, passes};
+use super::{Cursor, filter_by};
 use crate::profile::HookRow;
 use crate::ui::digest::Digest;
 use crate::ui::theme::owner;
@@ -92,10 +92,11 @@ impl Inventory {
             HookSort::Kind => rows.sort_by_key(|&index| &self.entry(index).info.kind),
         }
         if !self.filter.is_empty() {
+            let passes = filter_by(&self.filter);
             rows.retain(|&index| {
                 let info = &self.entry(index).info;
                 let function = info.function.as_deref().unwrap_or_default();
-                passes(&self.filter, &[&info.module, &info.kind, owner(info.owner).0, function])
+                passes(&[&info.module, &info.kind, owner(info.owner).0, function])
             });
         }
         if self.reversed {

@@ -283,13 +283,14 @@ impl App {
 }
 
 /// Text is looked for anywhere, in any case; with a star it is a pattern for the first of `texts`.
-pub fn passes(filter: &str, texts: &[&str]) -> bool {
-    if filter.contains('*') {
-        return crate::pattern::matches(filter, texts[0]);
-    }
+pub fn filter_by(filter: &str) -> impl Fn(&[&str]) -> bool {
+    let pattern = filter.contains('*').then(|| crate::pattern::Pattern::new(filter));
     let holds = |text: &&str| {
         let mut parts = text.as_bytes().windows(filter.len());
         parts.any(|part| part.eq_ignore_ascii_case(filter.as_bytes()))
     };
-    filter.is_empty() || texts.iter().any(holds)
+    move |texts| match &pattern {
+        Some(pattern) => pattern.matches(texts[0]),
+        None => filter.is_empty() || texts.iter().any(holds),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Baseline, Changes, Cursor, Motion, passes};
+use super::{Baseline, Changes, Cursor, Motion, filter_by};
 use crate::ui::digest::{Digest, Figures, Tree};
 use crate::ui::figures::achieved;
 
@@ -206,7 +206,8 @@ impl Outline {
 
     fn apply_filter(&mut self) {
         let infos = self.digest.snapshot.modules.iter().map(|module| &module.info);
-        self.matched = infos.map(|m| passes(&self.filter, &[&m.path, &m.type_name])).collect();
+        let passes = filter_by(&self.filter);
+        self.matched = infos.map(|m| passes(&[&m.path, &m.type_name])).collect();
     }
 
     /// Lists the modules, and selects this one or the nearest listed one above it.

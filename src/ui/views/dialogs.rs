@@ -137,7 +137,8 @@ pub fn field(field: &Field, focused: bool, width: usize) -> Line {
 
 fn matches(app: &App, wanted: &str, width: usize) -> Vec<Line> {
     let paths = app.latest.modules.iter().map(|module| &module.info.path[..]);
-    let count = paths.filter(|path| pattern::matches(wanted, path)).count();
+    let wanted_paths = pattern::Pattern::new(wanted);
+    let count = paths.filter(|path| wanted_paths.matches(path)).count();
     let found = tint(
         format!("  matches {}", counted(count, "module")),
         if count > 0 { GOOD } else { WARNING },

@@ -3,7 +3,7 @@
 use ratatui::buffer::Buffer;
 
 use crate::profile::{LogLine, Snapshot};
-use crate::ui::state::{App, passes};
+use crate::ui::state::{App, filter_by};
 use crate::ui::theme::{ACCENT, WARNING, dim, plain, tint};
 use crate::ui::widgets::lines::{hanging, heading, join};
 use crate::ui::widgets::paint::Area;
@@ -46,6 +46,7 @@ pub fn lines(snapshot: &Snapshot, filter: &str, width: usize) -> Vec<Line> {
         };
         hanging(row![dim(time), tint(rank, ACCENT)], &line.text, plain("").style, width)
     };
-    let wanted = |line: &&LogLine| passes(filter.trim_matches('*'), &[&line.text]);
+    let passes = filter_by(filter.trim_matches('*'));
+    let wanted = |line: &&LogLine| passes(&[&line.text]);
     snapshot.log.iter().filter(wanted).flat_map(entry).collect()
 }

@@ -7,6 +7,7 @@ use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use serde::{Deserialize, Serialize};
 
 use super::files::{DataFile, Format};
@@ -35,13 +36,14 @@ impl Dtype {
         Some(Self { signed: !name.starts_with('u'), ..Self::unsigned(bits / 8) })
     }
 
-    /// NumPy's `<u2`, `>i8`, `|u1`.
-    fn described(text: &str) -> Option<Self> {
-        let [order, kind @ (b'u' | b'i'), width @ (b'1' | b'2' | b'4' | b'8')] = *text.as_bytes()
-        else {
-            return None;
-        };
-        Some(Self { width: (width - b'0').into(), signed: kind == b'i', big_endian: order == b'>' })
+    fn of_npy(dtype: &DType) -> Option<Self> {
+        let DType::Plain(plain) = dtype else { return None };
+        let signed = plain.type_char() == TypeChar::Int;
+        (signed || plain.type_char() == TypeChar::Uint).then_some(Self {
+            width: plain.size_field() as usize,
+            signed,
+            big_endian: plain.endianness() == Endianness::Big,
+        })
     }
 
     fn decode(self, bytes: &[u8], tokens: &mut Vec<i64>) {
@@ -132,26 +134,20 @@ fn bin_layout(head: &[u8], length: u64, dtype: &str, vocab: u64) -> Result<Layou
 }
 
 fn npy_layout(head: &[u8]) -> Result<Layout, String> {
-    let broken = || "has no whole .npy header; write it again with numpy.save".to_owned();
-    let (start, length) = match head.strip_prefix(b"\x93NUMPY") {
-        Some([1, _, a, b, ..]) => (10, u16::from_le_bytes([*a, *b]).into()),
-        Some([2 | 3, _, a, b, c, d, ..]) => (12, u32::from_le_bytes([*a, *b, *c, *d]) as usize),
-        _ => return Err(broken()),
-    };
-    let header = String::from_utf8_lossy(head.get(start..start + length).ok_or_else(broken)?);
-    let after = |key: &str| Some(header.split_once(&format!("'{key}':"))?.1.trim_start());
-    let described = after("descr").and_then(|rest| rest.split('\'').nth(1)).ok_or_else(broken)?;
-    let dtype = Dtype::described(described).ok_or_else(|| {
-        format!("holds {described:?}, not integers; save the tokens with astype(numpy.uint32)")
+    // The header of an array of integers is short, and the parser's work grows with its length.
+    let head = &head[..head.len().min(1024)];
+    let mut rest = head;
+    let header = NpyHeader::from_reader(&mut rest)
+        .map_err(|_| "has no whole .npy header; write it again with numpy.save")?;
+    let dtype = Dtype::of_npy(&header.dtype()).ok_or_else(|| {
+        let held = header.dtype().descr();
+        format!("holds {held}, not integers; save the tokens with astype(numpy.uint32)")
     })?;
-    let shape = after("shape").and_then(|rest| rest.strip_prefix('(')?.split_once(')'));
-    let sizes = shape.ok_or_else(broken)?.0.split(',').map(str::trim).filter(|it| !it.is_empty());
-    let sizes: Vec<u64> = sizes.map(str::parse).collect::<Result<_, _>>().map_err(|_| broken())?;
-    let by_column = after("fortran_order").is_some_and(|rest| rest.starts_with("True"));
-    if by_column && sizes.iter().filter(|size| **size > 1).count() > 1 {
+    let axes = header.shape().iter().filter(|size| **size > 1).count();
+    if header.order() == Order::Fortran && axes > 1 {
         return Err("is stored by columns; save numpy.ascontiguousarray(tokens) instead".into());
     }
-    Ok((dtype, (start + length) as u64, sizes.into_iter().fold(1, u64::saturating_mul)))
+    Ok((dtype, (head.len() - rest.len()) as u64, header.len()))
 }
 
 /// Several files as one stream.

@@ -31,7 +31,7 @@ pub fn is_intact(path: &Path, transfer: Transfer) -> bool {
     let has_announced_size = transfer.size.is_none_or(|announced| announced == size);
     if size > ALWAYS_HASHED_BYTES && !transfer.is_new {
         let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
-        return has_announced_size && (!is_weights || weights::check(path).is_ok());
+        return has_announced_size && (!is_weights || weights::read_header(path).is_ok());
     }
     // Some mirrors name their blobs otherwise, and a copied cache has no links.
     matches_hash(path, size).ok().flatten().unwrap_or(has_announced_size)

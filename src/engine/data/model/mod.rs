@@ -96,7 +96,7 @@ impl<'a> ModelSource<'a> {
 
     pub fn weights(&self) -> Result<Vec<PathBuf>, Failure> {
         let files = self.weight_files()?;
-        files.iter().try_for_each(|file| weights::check(file))?;
+        files.iter().try_for_each(|file| weights::read_header(file).map(drop))?;
         Ok(files)
     }
 

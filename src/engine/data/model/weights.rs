@@ -1,10 +1,10 @@
-//! Whether a weights file is whole, judged from its header alone.
+//! The header of a safetensors file, which also tells whether the file is whole.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use safetensors::tensor::Metadata;
 
 use crate::config::text::{LFS_MARK, LFS_PROBLEM};
 use crate::engine::data::{bad_file, unreadable};
@@ -13,7 +13,8 @@ use crate::error::Failure;
 /// The format's own limit.
 const HEADER_BYTES: u64 = 100_000_000;
 
-pub fn check(path: &Path) -> Result<(), Failure> {
+/// Also returns the offset at which the tensors start.
+pub fn read_header(path: &Path) -> Result<(Metadata, u64), Failure> {
     let file = File::open(path).map_err(|error| unreadable(path, error))?;
     let length = file.metadata().map_err(|error| unreadable(path, error))?.len();
     let mut bytes = Vec::new();
@@ -37,8 +38,7 @@ pub fn check(path: &Path) -> Result<(), Failure> {
     let start = 8 + header;
     read_to(&mut bytes, start)?;
     let header = bytes.get(8..start as usize).ok_or_else(|| truncated(start))?;
-    let tensors: Map<String, Value> = serde_json::from_slice(header).map_err(|_| foreign())?;
-    let ends = tensors.values().filter_map(|tensor| tensor["data_offsets"][1].as_u64());
-    let needed = start.saturating_add(ends.max().unwrap_or(0));
-    if length < needed { Err(truncated(needed)) } else { Ok(()) }
+    let metadata: Metadata = serde_json::from_slice(header).map_err(|_| foreign())?;
+    let needed = start.saturating_add(metadata.data_len() as u64);
+    if length < needed { Err(truncated(needed)) } else { Ok((metadata, start)) }
 }

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek};
 use std::path::Path;
 
-use crate::config::text::{Encoding, utf16_units};
+use encoding_rs::{Encoding, UTF_8};
+
+use crate::config::text::{ZERO_BYTES, decoded};
 use crate::engine::data::{bad_file, unreadable};
 use crate::error::Failure;
 
@@ -23,19 +25,16 @@ impl Stream {
         let (rest, is_compressed) = decompress(&file)
             .and_then(|mut it| it.0.by_ref().take(4096).read_to_end(&mut head).and(Ok(it)))
             .map_err(|error| unreadable(path, error))?;
-        let (encoding, mark) = Encoding::of(&head).map_err(|problem| bad_file(path, problem))?;
-        if encoding == Encoding::Utf8 && head.contains(&0) {
-            let remedy = "unpack an archive first, and name a file of tokens .bin or .npy";
-            return Err(bad_file(path, format!("has zero bytes, so it is not text; {remedy}")));
+        let (encoding, mark) = Encoding::for_bom(&head).unwrap_or((UTF_8, 0));
+        let mut text_head = Vec::new();
+        decoded(&head[..]).read_to_end(&mut text_head).map_err(|error| unreadable(path, error))?;
+        if text_head.contains(&0) {
+            let remedy =
+                "unpack it if it is an archive, or name it .bin or .npy if it holds tokens";
+            return Err(bad_file(path, format!("{ZERO_BYTES}, {remedy}")));
         }
-        let bytes = Cursor::new(head[mark..].to_vec()).chain(rest);
-        let bytes: Box<dyn Read> = match encoding {
-            Encoding::Utf8 => Box::new(bytes),
-            Encoding::Utf16 { big_endian } => {
-                Box::new(Utf16 { bytes, big_endian, held: Vec::new(), decoded: Cursor::default() })
-            }
-        };
-        let plain_start = (encoding == Encoding::Utf8 && !is_compressed).then_some(mark as u64);
+        let bytes: Box<dyn Read> = Box::new(decoded(Cursor::new(head).chain(rest)));
+        let plain_start = (encoding == UTF_8 && !is_compressed).then_some(mark as u64);
         Ok(Self { bytes: BufReader::with_capacity(1 << 16, bytes), file, plain_start })
     }
 
@@ -76,31 +75,4 @@ fn decompress(file: &File) -> io::Result<(Box<dyn Read>, bool)> {
         _ => return Ok((Box::new(file), false)),
     };
     Ok((decoder, true))
-}
-
-struct Utf16<R> {
-    bytes: R,
-    big_endian: bool,
-    /// The first half of a surrogate pair, until the second is read.
-    held: Vec<u16>,
-    decoded: Cursor<Vec<u8>>,
-}
-
-impl<R: Read> Read for Utf16<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        const BLOCK: usize = 1 << 14;
-        if self.decoded.fill_buf()?.is_empty() {
-            let mut block = Vec::with_capacity(BLOCK);
-            self.bytes.by_ref().take(BLOCK as u64).read_to_end(&mut block)?;
-            let mut units = std::mem::take(&mut self.held);
-            units.extend(utf16_units(&block, self.big_endian));
-            if block.len() == BLOCK {
-                self.held.extend(units.pop_if(|unit| (0xd800..0xdc00).contains(unit)));
-            }
-            let text = String::from_utf16(&units).ok().filter(|_| block.len() % 2 == 0);
-            let broken = || io::Error::new(io::ErrorKind::InvalidData, "its UTF-16 is broken");
-            self.decoded = Cursor::new(text.ok_or_else(broken)?.into_bytes());
-        }
-        self.decoded.read(buffer)
-    }
 }
