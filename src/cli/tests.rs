@@ -52,7 +52,7 @@ fn every_link_in_the_manual_leads_somewhere() {
             .trim_start_matches('#')
             .trim()
             .to_lowercase()
-            .replace(['`', '?', ','], "")
+            .replace(['`', '?', ',', '\''], "")
             .replace(' ', "-")
     };
     for (path, page) in pages() {
