@@ -204,17 +204,9 @@ fn a_kill_during_a_save_leaves_the_one_before_whole() {
 fn a_full_disk_costs_neither_the_run_nor_the_checkpoint_before() {
     use rustix::process::{Pid, Resource, Rlimit, prlimit};
     let sandbox = Sandbox::tiny();
-    // A file size limit fails writes as a full disk does, once its signal is ignored.
-    let mut shell = sandbox.program("sh");
-    shell.args(["-c", r#"trap "" XFSZ; exec "$@""#, "sh", crate::support::DSTOP]).args(ENDLESS);
-    shell.args([
-        "--name=full",
-        "--set=checkpoint.dir=saved",
-        "--set=checkpoint.every=5",
-        "--set=parallel.data=2",
-    ]);
-    let mut run = sandbox.spawn("full", shell);
-    run.wait_until_ready();
+    let saving = flags("checkpoint.dir=saved checkpoint.every=5 parallel.data=2");
+    let run = sandbox.start("full", &[&ENDLESS[..], &strs(&saving)].concat());
+    // A file size limit fails writes as a full disk does.
     let pid = Pid::from_raw(crate::support::rank_pids(&run.after_steps(6))[1] as i32);
     let limit = |current| prlimit(pid, Resource::Fsize, Rlimit { current, maximum: None }).unwrap();
     limit(Some(1000));

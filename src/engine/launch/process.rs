@@ -4,11 +4,13 @@ use std::io::{self, PipeReader};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitCode, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use signal_hook::consts::SIGKILL;
+use signal_hook::consts::{SIGKILL, SIGXFSZ};
 use signal_hook::low_level::emulate_default_handler;
 
 use super::exit_analysis::Exit;
@@ -82,6 +84,8 @@ pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
     // Had the parent died before this call, the socket would be closed, which ends a rank too.
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     defer_to_parent(file.with_file_name(STOPPING));
+    // A save that passes the limit on file size must fail as a write does, and not kill the rank.
+    let _ = signal_hook::flag::register(SIGXFSZ, Arc::<AtomicBool>::default());
     let read = || -> anyhow::Result<Launch> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
     Some(read().map(run_rank).map_err(|error| {
         Failure::run(format!(
