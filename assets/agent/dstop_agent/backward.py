@@ -97,12 +97,17 @@ class Backward:
             for node, owner in owners.handovers(outputs)
         ]
 
+    def _hook_began(self) -> int:
+        """Autograd's way into Python is about half of an operation's."""
+        tracker, now = self._tracker, perf_counter_ns()
+        return now - tracker.detour_before(now, tracker.detour_ns // 2)
+
     def _hand_over(self, owner: Node | None, gradients: Any) -> None:
         tracker = self._tracker
-        began = perf_counter_ns()
+        began = self._hook_began()
         if tracker.is_on_timed_device():
             tracker.move("backward", owner, began)
-        tracker.charge(owner, "time", began - tracker.detour_ns // 2)
+        tracker.charge(owner, "time", began)
 
     def _hook_derivatives(self, owners: Owners, tensors: list[Any]) -> list[Any]:
         """The nodes of a second derivative belong to the module of the first."""
@@ -115,10 +120,10 @@ class Backward:
 
     def _tag_derivative(self, owner: Node | None, results: Any, gradients: Any) -> None:
         tracker = self._tracker
-        began = perf_counter_ns()
+        began = self._hook_began()
         for node in graph.untagged(results):
             graph.tags.set_owner(node, owner)
-        tracker.charge(owner, tracker.payer, began - tracker.detour_ns // 2)
+        tracker.charge(owner, tracker.payer, began)
 
     def _reduces_at_the_end(self) -> bool:
         return "DistributedDataParallel" in self._tracker.models.wrappers

@@ -77,6 +77,7 @@ class Tracker:
         self.passes: list[tuple[Owners, bool]] = []
         #: What an operation's way into Python and back costs, which it cannot see itself.
         self.detour_ns = 0
+        self._charged_until = 0
         self._before_call = before_call
         self._on_gradient = guarded(self._gradient_arrived)
 
@@ -105,11 +106,15 @@ class Tracker:
 
     def charge(self, node: Node | None, kind: str, since: int) -> int:
         """Books the agent's own time."""
-        now = perf_counter_ns()
+        now = self._charged_until = perf_counter_ns()
         self.step.overhead_ns += now - since
         if node is not None:
             node.spent[kind] += now - since
         return now
+
+    def detour_before(self, moment: int, estimate_ns: int) -> int:
+        """An estimate of the agent's unseen time, cut to the time that has really passed."""
+        return max(min(estimate_ns, moment - self._charged_until), 0)
 
     def run_numerics(self, node: Node | None, work: Callable[..., object], *args: Any) -> None:
         """Keeps the hook's kernels out of the job's times. Without a node, all hooks share them."""
@@ -322,14 +327,14 @@ class Tracker:
                 step.op_calls[key] += 1
                 step.op_ns[key] += ended - began
                 step.flops_by_type[args[0].dtype] += count or 0
-            self.charge(node, "flops", ended - self.detour_ns)
+            self.charge(node, "flops", ended - self.detour_before(began, self.detour_ns))
 
     def new_tensors(self, result: Any) -> None:
         if (memory := self.step.memory) is not None:
             began = perf_counter_ns()
             node, phase = self.locate()
             memory.note(result, node, phase, self.step.micro_batches)
-            self.charge(node, "memory", began - self.detour_ns)
+            self.charge(node, "memory", began - self.detour_before(began, self.detour_ns))
 
 
 def _labels(value: Any) -> list[str]:

@@ -79,6 +79,18 @@ def test_the_agents_own_time_is_told_apart_from_the_jobs(run):
     assert row["phases"]["other"] >= row["overhead_ns"] >= 2 * PAUSE_NS
 
 
+def test_too_high_an_estimate_of_the_agents_time_leaves_each_module_its_operations(run):
+    run.start_agent()
+    from dstop_agent import host
+
+    host.detour_ns = lambda: 10**9
+    step = trainer(nn.Sequential(linear(), linear()), BATCH)
+    for _ in range(3):
+        step()
+    times = run.finish().rows["0"]["time_ns"]
+    assert times["forward"] > 0 and times["backward"] > 0
+
+
 def test_a_step_that_holds_a_long_evaluation_keeps_its_phases(run):
     model = Calls(lambda m, x: m.layer(x), layer=linear())
     run.start_agent()
