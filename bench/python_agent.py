@@ -44,7 +44,7 @@ PACE = struct.Struct("qd")
 @contextmanager
 def agent_taken_out() -> Iterator[None]:
     """Leaves only a few calls a step that pass straight through."""
-    switch = importlib.import_module("dstop_agent.guard").switch
+    switch = importlib.import_module("dstop_agent.runtime.guard").switch
     module: Any = torch.nn.Module
     watched = module.__call__
     switch.on, module.__call__ = False, watched.__wrapped__

@@ -21,6 +21,8 @@ const TORCH_SYS: &str = "torch-sys-0.24.0";
 
 fn main() -> ExitCode {
     println!("cargo::rerun-if-changed=build");
+    // `include_dir!` alone would miss a file that is added to the agent.
+    println!("cargo::rerun-if-changed=assets/agent");
     if env::var_os("CARGO_FEATURE_ENGINE").is_some()
         && let Err(message) = build_engine()
     {

@@ -116,3 +116,18 @@ fn every_import_follows_the_tables() {
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
+
+#[test]
+fn the_agents_packages_import_only_lower_ones() {
+    let order = ["runtime", "model", "probes", "tracking", "integrations", "report"];
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/agent/dstop_agent");
+    let import = Regex::new(r"from \.\.(\w*)").unwrap();
+    for (index, package) in order.iter().enumerate() {
+        let files = fs::read_dir(root.join(package)).unwrap().map(|entry| entry.unwrap().path());
+        for file in files.filter(|file| file.is_file()) {
+            for found in import.captures_iter(&fs::read_to_string(&file).unwrap()) {
+                assert!(order[..index].contains(&&found[1]), "{}: {}", file.display(), &found[0]);
+            }
+        }
+    }
+}

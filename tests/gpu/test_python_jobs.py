@@ -323,7 +323,7 @@ class Graphs(PythonJobTest):
                     step()
                 return graph.raw_cuda_graph()
             def sample_the_next_step():
-                from dstop_agent import sampling
+                from dstop_agent.tracking import sampling
                 sampling.is_chosen = lambda *args: True
                 step()
             ctl(step, "detach", "all", "**")

@@ -14,9 +14,11 @@ fn pytest(files: &[&str]) {
     pytest
         .args(["-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no:cacheprovider"])
         .args(files);
+    // Bytecode in assets/agent would be embedded in the next build.
+    pytest.env("PYTHONDONTWRITEBYTECODE", "1");
     pytest.current_dir(folder).env("DSTOP", support::DSTOP).stdin(Stdio::null());
     if cfg!(not(feature = "engine")) {
-        pytest.arg("--ignore=libraries/test_engine.py");
+        pytest.arg("--ignore=libraries/test_engine.py").env("DSTOP_WITHOUT_ENGINE", "1");
     }
     let done = pytest.output().unwrap();
     let said = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();

@@ -1,14 +1,14 @@
 """Watches a PyTorch job from inside and speaks dstop's protocol (src/protocol) to its supervisor.
 
 Nothing is stored on the job's modules, tensors or optimizers. `patches` wraps a few of torch's
-entry points, `tracker` follows the step through them, and `agent` reports between steps.
+entry points, `tracking` follows the step through them, and `agent` reports between steps.
 """
 
 from __future__ import annotations
 
 import sys
 
-from .imports import after_import
+from .runtime.imports import after_import
 
 OLDEST_TORCH = (2, 4)
 
@@ -28,7 +28,7 @@ def _start(socket: str, version: str) -> None:
 
         patches.install(agent.Agent(socket))
     except Exception as error:
-        if guard := sys.modules.get(f"{__name__}.guard"):
+        if guard := sys.modules.get(f"{__name__}.runtime.guard"):
             guard.switch.turn_off()
         # Standard error may be a pipe to a supervisor that has died.
         with suppress(OSError):

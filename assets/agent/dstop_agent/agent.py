@@ -13,26 +13,29 @@ from typing import Any
 
 import torch
 
-from . import dispatch, figures, host, memory, tensors
-from .backward import Backward
-from .cuda_graphs import CudaGraphs
-from .guard import guarded, may_query_events, switch
-from .link import Link
-from .models import Models
-from .numerics import Numerics
-from .orders import Orders
-from .replicas import Replicas
-from .report import Reporter
-from .sampling import Sampler
-from .step import Step
-from .timeline import Mark, Timeline
-from .tracker import Tracker
-from .tree import KINDS
-from .updates import Updates
+from .commands import Commands
+from .integrations.collectives import is_lost_peer
+from .integrations.cuda_graphs import CudaGraphs
+from .integrations.data_parallel import Replicas
+from .model.models import Models
+from .model.tree import KINDS
+from .probes import dispatch, host, memory
+from .probes.numerics import Numerics
+from .probes.timeline import Mark, Timeline
+from .report import figures
+from .report.reporter import Reporter
+from .runtime import tensors
+from .runtime.connection import Connection
+from .runtime.guard import guarded, may_query_events, switch
+from .tracking.backward import Backward
+from .tracking.sampling import Sampler
+from .tracking.step import Step
+from .tracking.tracker import Tracker
+from .tracking.updates import Updates
 
 #: For so many steps a change of the job's hooks is looked into at once; later, at the next sample.
 _CLOSE_WATCH = 16
-_DEVICE_PATIENCE_S = 5
+_DEVICE_TIMEOUT_S = 5
 
 
 class Agent:
@@ -52,7 +55,7 @@ class Agent:
         #: The devices and the precision that the supervisor last heard of.
         self._described: list[torch.device] = []
         self._precision: str | None = None
-        self._peers: tuple[Reporter, Orders] | None = None
+        self._peers: tuple[Reporter, Commands] | None = None
         #: Finished steps whose figures the device has yet to deliver.
         self._unread: deque[Step] = deque()
         self._first_step = 1
@@ -74,12 +77,12 @@ class Agent:
         self._devices.update()
         self._first_step = host.steps_done_before(self._socket) + 1
         self._begin_step(self._first_step)
-        leave = guarded(self._leave)
+        leave = guarded(self._at_exit)
         atexit.register(leave)
         if "multiprocessing.util" in sys.modules:  # whose forked children skip `atexit`
             sys.modules["multiprocessing.util"].Finalize(None, leave, exitpriority=0)
 
-    def connect(self) -> tuple[Reporter, Orders] | None:
+    def connect(self) -> tuple[Reporter, Commands] | None:
         """Waits for the first backward pass: only then is this a rank, and its number certain."""
         if self._peers is None:
             kinds = list(KINDS)
@@ -88,15 +91,15 @@ class Agent:
                 self.models.set_hooks(False, "time", "**")
             hello = host.hello(kinds)
             try:
-                link = Link(self._socket, hello, self._activity)
+                connection = Connection(self._socket, hello, self._activity)
             except OSError:
                 switch.turn_off()
                 return None
-            reporter = Reporter(link, self.models, self._first_step)
-            self._peers = reporter, Orders(link, self.models, kinds, self._hooks_changed)
+            reporter = Reporter(connection, self.models, self._first_step)
+            self._peers = reporter, Commands(connection, self.models, kinds, self._hooks_changed)
             reporter.structure(self.updates.optimizers)
             reporter.run(replicas=hello["world"])
-            link.send({"status": {"state": "training"}})
+            connection.send({"status": {"state": "training"}})
         return self._peers
 
     def steps_done(self) -> int:
@@ -105,7 +108,7 @@ class Agent:
         return self.tracker.step.number - 1
 
     def _activity(self) -> dict[str, Any]:
-        """Runs on the link's thread."""
+        """Runs on the connection's thread."""
         tracker = self.tracker
         node = tracker.here
         return {
@@ -130,24 +133,24 @@ class Agent:
             self._kernels.see_allocations("memory" in kinds)
         step = tracker.step = Step(number, Timeline(self._devices, sampled, after))
         step.is_sampled, step.is_traced = sampled, traced
-        tracker.routine.begin_step(step, "flops" in kinds, sampled)
+        tracker.flop_cache.begin_step(step, "flops" in kinds, sampled)
         if sampled:
             step.follows, step.stride = bool(kinds), self._sampler.stride
             step.times_modules = "time" in kinds
             step.memory = memory.Memory() if "memory" in kinds else None
             step.numerics = Numerics() if "numerics" in kinds else None
             step.shapes = {} if detailed and kinds else None
-        tracker.payer = next((kind for kind in KINDS if kind in kinds), "flops")
+        tracker.overhead_kind = next((kind for kind in KINDS if kind in kinds), "flops")
 
     def _end_step(self) -> None:
         tracker = self.tracker
         tracker.thread = get_ident()
         self.wake()
         step, peers = tracker.step, self.connect()
-        if peers is None or peers[0].link.lost:
+        if peers is None or peers[0].connection.lost:
             switch.turn_off()
             return
-        reporter, orders = peers
+        reporter, commands = peers
         self._close(step)
         end = step.timeline.last
         regions = figures.mark_compiled(self.models.nodes, step, tracker.compiled_outside)
@@ -160,14 +163,14 @@ class Agent:
             reporter.run(**self.run_info)
         step.reporting_ns = perf_counter_ns() - end.host_ns
         self._report(wait=False)
-        payer = "time" if step.times_modules else tracker.payer
-        self.models.nodes[0].spent[payer] += perf_counter_ns() - end.host_ns
+        overhead_kind = "time" if step.times_modules else tracker.overhead_kind
+        self.models.nodes[0].spent[overhead_kind] += perf_counter_ns() - end.host_ns
         # The agent's own work counts toward the next step, but one-off work and pauses do not.
-        one_off = orders.obey(step.number, lambda: self._report(wait=True))
+        one_off = commands.apply(step.number, lambda: self._report(wait=True))
         if one_off:
             self._sampler.restart()
         if not age:
-            self._introduce(reporter)
+            self._after_first_step(reporter)
         one_off |= self._describe_devices(step, reporter)
         self._begin_step(step.number + 1, None if one_off else end)
 
@@ -181,16 +184,16 @@ class Agent:
         step.timeline.mark("other", None, 0, step.overhead_ns)
         step.copies_done = tensors.events_after_copies()
         tracker.owners.end_step()
-        tracker.routine.end_step(step)
+        tracker.flop_cache.end_step(step)
         if step.is_sampled:
             step.held = self._held()
             self._devices.update()
             step.untimed |= self._devices.on_other_gpus
         self._unread.append(step)
 
-    def _introduce(self, reporter: Reporter) -> None:
+    def _after_first_step(self, reporter: Reporter) -> None:
         """What is best found out once the job is under way."""
-        self.tracker.detour_ns = host.detour_ns()
+        self.tracker.dispatch_overhead_ns = host.dispatch_overhead_ns()
         if self._kernels is not None:
             self._kernels.add_heavy_ops()
         self.run_info.setdefault("sharding", host.sharding(self.models.nodes, self.models.wrappers))
@@ -209,19 +212,19 @@ class Agent:
             self._sampler.restart()
         self._described, self._precision = devices.all, precision
         reporter.run(precision=precision)
-        reporter.link.send({"placement": host.placement(devices.all[0])})
-        reporter.link.send({"device": devices.describe(dtype)})
+        reporter.connection.send({"placement": host.placement(devices.all[0])})
+        reporter.connection.send({"device": devices.describe(dtype)})
         return True
 
     def _report(self, wait: bool) -> None:
         """Waiting for the device is for a job that is paused or over, and lasts while it works."""
         if self._peers is None or not may_query_events():
             return
-        deadline = monotonic() + _DEVICE_PATIENCE_S
+        deadline = monotonic() + _DEVICE_TIMEOUT_S
         while self._unread:
             if self._unread[0].is_readable():
                 self._report_step(self._unread.popleft(), *self._peers)
-                deadline = monotonic() + _DEVICE_PATIENCE_S
+                deadline = monotonic() + _DEVICE_TIMEOUT_S
             elif wait and monotonic() < deadline:
                 sleep(0.005)
             else:
@@ -229,10 +232,10 @@ class Agent:
         if wait:
             self._peers[0].counts()
 
-    def _report_step(self, step: Step, reporter: Reporter, orders: Orders) -> None:
+    def _report_step(self, step: Step, reporter: Reporter, commands: Commands) -> None:
         began = perf_counter_ns()
         reporter.step(step)
-        orders.reported(step.number)
+        commands.reported(step.number)
         if step.is_sampled:
             cost = max(step.overhead_ns - self._plain_overhead_ns, 0) + step.gpu_overhead_ns()
             cost += step.reporting_ns + perf_counter_ns() - began
@@ -243,12 +246,17 @@ class Agent:
         if step.number > self._first_step:  # The first step is a warm-up.
             self._sampler.note_step(sum(step.timeline.phases().values()))
 
-    def _leave(self) -> None:
+    def _at_exit(self) -> None:
         self.updates.after_update_by_hand()
         if self._peers is not None:
             self._report(wait=True)
-            if hasattr(sys, "last_value"):  # The job crashed, perhaps for want of a hook.
+            error = getattr(sys, "last_value", None)
+            if error is not None:  # The job crashed, perhaps for want of a hook.
                 self._peers[0].structure(self.updates.optimizers)
+            # A launcher that is being stopped exits with 1 whether or not a worker fails.
+            if isinstance(error, Exception) and not is_lost_peer(error):
+                failure = {"code": 1, "message": f"{type(error).__name__}: {error}"[:1000]}
+                self._peers[0].connection.send({"failed": failure})
         switch.turn_off()
 
     def _turned_off(self, reason: str | None) -> None:
@@ -260,7 +268,7 @@ class Agent:
                 self._kernels.see_allocations(False)
         if self._peers is None:
             return
-        link = self._peers[0].link
+        connection = self._peers[0].connection
         if reason is not None:
             finding = {
                 "kind": "agent_off",
@@ -268,8 +276,8 @@ class Agent:
                 "message": reason,
                 "remedy": "the job goes on unwatched; please report this, with torch's version",
             }
-            link.send({"finding": finding})
-        link.close(wait=reason is None)
+            connection.send({"finding": finding})
+        connection.close(wait=reason is None)
 
     def _forked(self) -> None:
         """A child of a process that trains is a worker. One made earlier may be a rank."""
@@ -277,4 +285,4 @@ class Agent:
             switch.on = False
             dispatch.intercept(False)
             if self._peers is not None:
-                self._peers[0].link.disown()
+                self._peers[0].connection.disown()

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from .agent import Agent
-from .guard import guarded
-from .imports import after_import
-from .wrapping import around
+from .runtime.guard import guarded
+from .runtime.imports import after_import
+from .runtime.wrapping import around
 
 
 def install(agent: Agent) -> None:

@@ -16,12 +16,13 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from . import collectives, libraries
+from . import libraries
 from .agent import Agent
-from .guard import fail, guarded, shield_from, shielded, switch
-from .imports import after_import
-from .tracker import Place
-from .wrapping import around
+from .integrations import collectives
+from .runtime.guard import fail, guarded, shield_from, shielded, switch
+from .runtime.imports import after_import
+from .runtime.wrapping import around
+from .tracking.tracker import Place
 
 
 def install(agent: Agent) -> None:

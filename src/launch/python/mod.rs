@@ -34,6 +34,8 @@ pub struct PythonJob {
     signals: &'static [i32],
     running: Option<Running>,
     has_source: bool,
+    /// A rank has ended on an exception since `stop`.
+    failed_after_stop: bool,
     precision: String,
     steps_done: u64,
     /// The rank that came first, whose device is announced, and the number of ranks.
@@ -63,6 +65,7 @@ impl PythonJob {
             signals: signals::passed_on().leak(),
             running: None,
             has_source: false,
+            failed_after_stop: false,
             precision: String::new(),
             steps_done: 0,
             first_rank: None,
@@ -177,6 +180,7 @@ impl Launcher for PythonJob {
             Event::Hello(hello) if self.first_rank.is_none_or(|(first, _)| rank == first) => {
                 self.first_rank = Some((rank, hello.world));
             }
+            Event::Failed(_) => self.failed_after_stop = self.stopped_with.is_some(),
             Event::Placement(placement) => self.backend.clone_from(&placement.backend),
             Event::Device(device) if self.first_rank.is_some_and(|(first, _)| rank == first) => {
                 self.announce(device);
@@ -216,7 +220,8 @@ impl Launcher for PythonJob {
         } else if status.success() && !self.has_source {
             context.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
-        let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
+        let asked =
+            self.stopped_with.filter(|&signal| signal != Signal::KILL && !self.failed_after_stop);
         if status.success()
             || asked.is_some_and(|it| exit::is_answer_to(it.as_raw(), status, self.words()))
         {

@@ -31,7 +31,6 @@ def test_a_model_is_found_from_its_parts(run):
     assert snapshot.flops("body") == (512, 512) and snapshot.flops() == (1024, 1536)
 
 
-@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_model_is_counted_as_a_whole(run):
     model = torch.jit.script(nn.Sequential(linear(), linear()))
     run.start_agent()

@@ -120,7 +120,7 @@ def test_an_error_in_the_agent_turns_it_off_and_says_so(run, place, capfd):
     expected = trainer(copy.deepcopy(model), BATCH)
     expected = [expected() for _ in range(4)]
     run.start_agent()
-    from dstop_agent import tracker
+    from dstop_agent.tracking import tracker
 
     step = trainer(model, BATCH)
     losses = [step(), step()]
@@ -137,7 +137,7 @@ def test_an_exception_from_a_signal_handler_reaches_the_job_even_inside_the_agen
         raise TimeoutError
 
     run.start_agent()
-    from dstop_agent.tracker import Tracker
+    from dstop_agent.tracking.tracker import Tracker
 
     step = trainer(nn.Sequential(linear(), linear()), BATCH)
     step()
@@ -202,7 +202,7 @@ def test_the_job_goes_on_whenever_dstop_dies(run, moment, capfd):
 
 def test_numerics_without_memory_leaves_figures_out_and_the_agent_goes_on(run):
     run.start_agent()
-    from dstop_agent import numerics
+    from dstop_agent.probes import numerics
 
     summary = numerics._summary
     numerics._summary = lambda values: torch.empty(2**60) if len(values) > 32 else summary(values)

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from dstop_agent.pattern import matches
+from dstop_agent.runtime.pattern import matches
 from support import DSTOP, NAME, Calls, dstop, linear, trainer, wait_for
 
 PAUSE_NS = 50_000_000
@@ -233,6 +233,11 @@ def test_a_finished_job_can_be_shown_and_compared(run):
 def test_patterns_mean_what_they_mean_to_the_engine(pattern, selected):
     paths = ["", "h", "h.0", "h.0.ln_1", "h.10.x.ln_2", "hx"]
     assert [path for path in paths if matches(pattern, path)] == selected
+
+
+def test_patterns_pass_the_cases_that_rust_does():
+    cases = json.loads((Path(__file__).parents[2] / "vectors/patterns.json").read_text())
+    assert [[pattern, path, matches(pattern, path)] for pattern, path, _ in cases] == cases
 
 
 def test_pause_holds_the_job_and_step_lets_one_through(run):

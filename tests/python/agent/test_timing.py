@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from dstop_agent.sampling import Sampler, is_chosen
+from dstop_agent.tracking.sampling import Sampler, is_chosen
 from support import Calls, linear, trainer
 
 PAUSE_NS = 5_000_000
@@ -71,7 +71,7 @@ def test_starting_an_epoch_is_waiting_on_data(run):
 
 def test_the_agents_own_time_is_told_apart_from_the_jobs(run):
     run.start_agent()
-    from dstop_agent import flops
+    from dstop_agent.probes import flops
 
     flops.FORMULAS["mm"] = lambda args, result: pause() or 0
     trainer(linear(), BATCH)()
@@ -81,7 +81,7 @@ def test_the_agents_own_time_is_told_apart_from_the_jobs(run):
 
 def test_too_high_an_estimate_of_the_agents_time_leaves_each_module_its_operations(run):
     run.start_agent()
-    from dstop_agent import host
+    from dstop_agent.probes import host
 
     host.detour_ns = lambda: 10**9
     step = trainer(nn.Sequential(linear(), linear()), BATCH)
@@ -94,7 +94,7 @@ def test_too_high_an_estimate_of_the_agents_time_leaves_each_module_its_operatio
 def test_a_step_that_holds_a_long_evaluation_keeps_its_phases(run):
     model = Calls(lambda m, x: m.layer(x), layer=linear())
     run.start_agent()
-    from dstop_agent import timeline
+    from dstop_agent.probes import timeline
 
     timeline._SAMPLED_MARKS = 100
     step = trainer(model, BATCH)

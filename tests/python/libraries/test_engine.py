@@ -1,7 +1,6 @@
 """The engine against plain PyTorch and `transformers`, on the folders that the latter writes."""
 
 import json
-import os
 import subprocess
 
 import pytest
@@ -17,10 +16,6 @@ from models import (
     write_config,
 )
 from support import DSTOP, NAME, dstop, wait_for
-
-pytestmark = pytest.mark.skipif(
-    bool(os.environ.get("DSTOP_WITHOUT_ENGINE")), reason="this build has no engine"
-)
 
 
 def rope(kind, **settings):

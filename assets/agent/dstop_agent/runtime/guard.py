@@ -43,7 +43,8 @@ def fail(error: Exception) -> None:
     if not switch.on:
         return
     frames = traceback.extract_tb(error.__traceback__)
-    ours = [frame for frame in frames if frame.filename.startswith(os.path.dirname(__file__))]
+    package = os.path.dirname(os.path.dirname(__file__))
+    ours = [frame for frame in frames if frame.filename.startswith(package)]
     place = f" at {os.path.basename(ours[-1].filename)}:{ours[-1].lineno}" if ours else ""
     reason = f"the agent turned itself off after {type(error).__name__}{place}: {error}"
     with suppress(Exception):

@@ -15,19 +15,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from . import dispatch, flops, tensors
-from .devices import Devices
-from .graph import Owners, running_node
-from .guard import guarded, is_capturing, is_traced
-from .models import Models
-from .numerics import Numerics
-from .routine import Routine
+from ..model.graph import Owners, running_node
+from ..model.models import Models
+from ..model.tree import Node
+from ..probes import dispatch, flops
+from ..probes.devices import Devices
+from ..probes.numerics import Numerics
+from ..probes.timeline import Timeline
+from ..runtime import tensors
+from ..runtime.guard import guarded, is_capturing, is_traced
+from .flop_cache import FlopCache
 from .step import Step
-from .timeline import Timeline
-from .tree import Node
 
 if TYPE_CHECKING:
-    from .flops import Formula
+    from ..probes.flops import Formula
 
 COMPILED_OP = "torch.compile region"
 _COMPILED_NODE = "CompiledFunctionBackward"
@@ -69,14 +70,14 @@ class Tracker:
         self.owner: Node | None = None
         self.waiting: str | None = None
         #: The kind of hook that pays for following calls in this step.
-        self.payer = "flops"
+        self.overhead_kind = "flops"
         self.owners = Owners()
-        self.routine = Routine()
+        self.flop_cache = FlopCache()
         self.compiled_outside = False
         #: For each backward pass under way: whose nodes it runs, and whether it builds a graph.
         self.passes: list[tuple[Owners, bool]] = []
         #: What an operation's way into Python and back costs, which it cannot see itself.
-        self.detour_ns = 0
+        self.dispatch_overhead_ns = 0
         self._charged_until = 0
         self._before_call = before_call
         self._on_gradient = guarded(self._gradient_arrived)
@@ -112,7 +113,7 @@ class Tracker:
             node.spent[kind] += now - since
         return now
 
-    def detour_before(self, moment: int, estimate_ns: int) -> int:
+    def dispatch_overhead_before(self, moment: int, estimate_ns: int) -> int:
         """An estimate of the agent's unseen time, cut to the time that has really passed."""
         return max(min(estimate_ns, moment - self._charged_until), 0)
 
@@ -167,7 +168,7 @@ class Tracker:
                 return
             self.restore(entered, began)
             if not self.passes:
-                self.routine.returned(self.step, self.owners)
+                self.flop_cache.returned(self.step, self.owners)
         else:
             self.here = caller
             self.owners.from_now(caller)
@@ -175,7 +176,7 @@ class Tracker:
         step = self.step
         if step.shapes is not None or step.is_sampled:
             began = began if self.passes else self.inspect(node, output, began)
-        self.charge(node, self.payer, began)
+        self.charge(node, self.overhead_kind, began)
 
     def _next_of(self, nodes: list[Node]) -> Node:
         """One module under several names of one parent takes them in turn."""
@@ -194,7 +195,7 @@ class Tracker:
             step.recalls[node] += 1
         else:
             self.note_call(node, args, kwargs)
-        self.charge(node, self.payer, began)
+        self.charge(node, self.overhead_kind, began)
 
     def note_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         step = self.step
@@ -239,7 +240,7 @@ class Tracker:
             self.models.note_call(node, step.number)
             self.devices.note_call(node)
             self.owners.limit()
-            self.routine.call(step, self.owners, node, args, kwargs)
+            self.flop_cache.call(step, self.owners, node, args, kwargs)
             step.note_batch(args, kwargs)
         self.watching = step.follows and not node.compiled
         dispatch.intercept(step.counts or step.memory is not None)
@@ -254,7 +255,7 @@ class Tracker:
         if step.memory is not None:
             step.memory.leave(node)
         if step.numerics is not None and "numerics" in node.hooks:
-            self.charge(node, self.payer, began)
+            self.charge(node, self.overhead_kind, began)
             self.run_numerics(node, self._measure_output, step.numerics, node, output)
             return perf_counter_ns()
         return began
@@ -327,14 +328,22 @@ class Tracker:
                 step.op_calls[key] += 1
                 step.op_ns[key] += ended - began
                 step.flops_by_type[args[0].dtype] += count or 0
-            self.charge(node, "flops", ended - self.detour_before(began, self.detour_ns))
+            self.charge(
+                node,
+                "flops",
+                ended - self.dispatch_overhead_before(began, self.dispatch_overhead_ns),
+            )
 
     def new_tensors(self, result: Any) -> None:
         if (memory := self.step.memory) is not None:
             began = perf_counter_ns()
             node, phase = self.locate()
             memory.note(result, node, phase, self.step.micro_batches)
-            self.charge(node, "memory", began - self.detour_before(began, self.detour_ns))
+            self.charge(
+                node,
+                "memory",
+                began - self.dispatch_overhead_before(began, self.dispatch_overhead_ns),
+            )
 
 
 def _labels(value: Any) -> list[str]:

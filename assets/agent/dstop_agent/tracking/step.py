@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import tensors
-from .link import real
-from .memory import Memory
-from .numerics import Numerics
-from .timeline import Timeline
-from .tree import Node
+from ..model.tree import Node
+from ..probes.memory import Memory
+from ..probes.numerics import Numerics
+from ..probes.timeline import Timeline
+from ..runtime import tensors
+from ..runtime.connection import real
 
 #: Of a step that holds more backward passes, the loss is that of the first so many.
 _LOSSES = 4096

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .step import Step
-from .timeline import PASSES, Stretch
-from .tracker import COMPILED_OP
-from .tree import Node
+from ..model.tree import Node
+from ..probes.timeline import PASSES, Segment
+from ..tracking.step import Step
+from ..tracking.tracker import COMPILED_OP
 
 _COLUMN = {name: index for index, name in enumerate(PASSES)}
 
@@ -47,7 +47,7 @@ def _has_weights(node: Node) -> bool:
     return any(below.own_parameters() for below in node.walk())
 
 
-def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dict[str, Any]]:
+def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict[str, Any]]:
     """`ModuleSample`s. What a compiled region hides is left out, as is any sum that lacks it."""
     regions = [node for node in nodes if node.compiled]
     tops = regions + [node for node in nodes if node.is_scripted()]
@@ -56,7 +56,7 @@ def modules(nodes: list[Node], step: Step, stretches: list[Stretch]) -> list[dic
     blind = hidden.union(regions, *(node.chain for node in regions if _has_weights(node)))
     blind |= step.uncountable
     flops = _inclusive(nodes, ((n, _COLUMN[p], count) for (n, _, p), count in step.flops.items()))
-    owned = [stretch for stretch in stretches if stretch.node is not None]
+    owned = [segment for segment in segments if segment.node is not None]
     times = _inclusive(
         nodes,
         ((s.node, _COLUMN[s.phase], s.net_ns) for s in owned if s.node and s.phase in _COLUMN),

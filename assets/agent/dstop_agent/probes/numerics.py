@@ -11,9 +11,11 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from . import dispatch, tensors, tree
-from .link import real
-from .tree import Node
+from ..model import tree
+from ..model.tree import Node
+from ..runtime import tensors
+from ..runtime.connection import real
+from . import dispatch
 
 _BINS = 16
 _HISTOGRAM_SAMPLE = 4096

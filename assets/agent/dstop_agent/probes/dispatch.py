@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 import torch
 
+from ..runtime.guard import fail, shielded, switch
 from . import flops
-from .guard import fail, shielded, switch
 
 if TYPE_CHECKING:
     from .flops import Formula

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import dispatch, graph
-from .graph import Owners
-from .guard import guarded
+from ..model import graph
+from ..model.graph import Owners
+from ..model.tree import Node
+from ..probes import dispatch
+from ..runtime.guard import guarded
 from .tracker import Place, Tracker
-from .tree import Node
 
 
 class Running(NamedTuple):
@@ -53,8 +54,8 @@ class Backward:
                 step.memory.begin_backward(tracker.models.nodes)
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
         if outermost and place.here is None:
-            tracker.routine.backward(step, owners, outputs, builds_graph)
-        began = tracker.charge(tracker.models.nodes[0], tracker.payer, began)
+            tracker.flop_cache.backward(step, owners, outputs, builds_graph)
+        began = tracker.charge(tracker.models.nodes[0], tracker.overhead_kind, began)
         tracker.move("backward", None)
         handles = []
         if step.times_modules:
@@ -62,7 +63,7 @@ class Backward:
             began = tracker.charge(tracker.models.nodes[0], "time", began)
         if builds_graph and step.follows:
             handles += self._hook_derivatives(owners, [*outputs, *gradients])
-            tracker.charge(tracker.models.nodes[0], tracker.payer, began)
+            tracker.charge(tracker.models.nodes[0], tracker.overhead_kind, began)
         if outermost and self._reduces_at_the_end():
             self._mark_last_node(outputs, handles)
         tracker.passes.append((owners, builds_graph))
@@ -100,7 +101,7 @@ class Backward:
     def _hook_began(self) -> int:
         """Autograd's way into Python is about half of an operation's."""
         tracker, now = self._tracker, perf_counter_ns()
-        return now - tracker.detour_before(now, tracker.detour_ns // 2)
+        return now - tracker.dispatch_overhead_before(now, tracker.dispatch_overhead_ns // 2)
 
     def _hand_over(self, owner: Node | None, gradients: Any) -> None:
         tracker = self._tracker
@@ -123,7 +124,7 @@ class Backward:
         began = self._hook_began()
         for node in graph.untagged(results):
             graph.tags.set_owner(node, owner)
-        tracker.charge(owner, tracker.payer, began)
+        tracker.charge(owner, tracker.overhead_kind, began)
 
     def _reduces_at_the_end(self) -> bool:
         return "DistributedDataParallel" in self._tracker.models.wrappers

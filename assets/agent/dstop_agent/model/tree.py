@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from torch.nn import Module
 
-from . import tensors
+from ..runtime import tensors
 
 KINDS = ("flops", "time", "memory", "numerics")
 

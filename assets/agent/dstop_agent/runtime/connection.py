@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, Callable
 
 REPORT_EVERY_S = 0.1
-LAST_WORDS_S = 5.0
+TIMEOUT_S = 5.0
 STEPS_KEPT = 10_000
 EVENTS_KEPT = 1_000
 
@@ -25,10 +25,10 @@ def real(value: float | None) -> float | str | None:
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
-class Link:
+class Connection:
     def __init__(self, path: str, hello: dict[str, Any], activity: Callable[[], object]) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(LAST_WORDS_S)
+        self._socket.settimeout(TIMEOUT_S)
         try:
             self._socket.connect(path)
         except OSError:
@@ -44,8 +44,8 @@ class Link:
         self._dropped = 0
         self._closing = False
         self.lost = False
-        #: `None` follows the last order, when the supervisor is gone.
-        self.orders: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+        #: `None` follows the last command, when the supervisor is gone.
+        self.commands: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="dstop-writer", daemon=True)
         self._writer.start()
         threading.Thread(target=self._read, name="dstop-reader", daemon=True).start()
@@ -82,7 +82,7 @@ class Link:
         self._closing = True
         self._wake.set()
         if wait:
-            self._writer.join(LAST_WORDS_S)
+            self._writer.join(TIMEOUT_S)
 
     def disown(self) -> None:
         """In a forked child, whose copy of the socket would hide the parent's end."""
@@ -129,12 +129,12 @@ class Link:
             while chunk := self._socket.recv(65536):
                 *lines, rest = (rest + chunk).split(b"\n")
                 for line in lines:
-                    self.orders.put(json.loads(line))
+                    self.commands.put(json.loads(line))
         self._lose()
 
     def _lose(self) -> None:
         self.lost = True
-        self.orders.put(None)
+        self.commands.put(None)
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

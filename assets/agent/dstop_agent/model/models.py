@@ -9,7 +9,8 @@ from typing import Any, Callable
 import torch
 from torch.nn import Module
 
-from . import pattern, tensors, tree
+from ..runtime import pattern, tensors
+from . import tree
 from .tree import Hook, Node
 
 #: By class, the field that holds the user's model.

@@ -6,7 +6,7 @@ import math
 import threading
 from typing import TYPE_CHECKING, Any, Callable
 
-from .graph import running_node, tags
+from ..model.graph import running_node, tags
 
 if TYPE_CHECKING:
     #: From an operation's arguments and its result; `None` where the shapes do not tell.

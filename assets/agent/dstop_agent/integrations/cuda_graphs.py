@@ -11,14 +11,15 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
-from . import dispatch, guard
-from .routine import Routine
-from .step import Step
-from .timeline import Timeline
-from .tracker import Tracker
-from .tree import Node
-from .updates import Updates
-from .wrapping import around
+from ..model.tree import Node
+from ..probes import dispatch
+from ..probes.timeline import Timeline
+from ..runtime import guard
+from ..runtime.wrapping import around
+from ..tracking.flop_cache import FlopCache
+from ..tracking.step import Step
+from ..tracking.tracker import Tracker
+from ..tracking.updates import Updates
 
 
 class _PhasesSeen(Timeline):
@@ -87,7 +88,7 @@ class _Suspended(NamedTuple):
 
     graph: int
     step: Step
-    routine: Routine
+    flop_cache: FlopCache
     intercepting: bool
 
 
@@ -128,16 +129,20 @@ class CudaGraphs:
             guard.graphs_in_capture.discard(id(graph))
         elif self._is_followed() and self._suspended is None:
             intercepting = dispatch.is_intercepting()
-            self._suspended = _Suspended(id(graph), tracker.step, tracker.routine, intercepting)
+            self._suspended = _Suspended(id(graph), tracker.step, tracker.flop_cache, intercepting)
             tracker.step = self._captures[graph] = Capture(tracker.step.number)
-            tracker.routine = Routine()
+            tracker.flop_cache = FlopCache()
             dispatch.intercept(True)
 
     def _end_capture(self, graph: Any) -> Any:
         tracker, suspended = self._tracker, self._suspended
         if suspended is not None and suspended.graph == id(graph):
             self._captures[graph].finish()
-            tracker.step, tracker.routine, self._suspended = suspended.step, suspended.routine, None
+            tracker.step, tracker.flop_cache, self._suspended = (
+                suspended.step,
+                suspended.flop_cache,
+                None,
+            )
             dispatch.intercept(suspended.intercepting)
         return graph
 
@@ -151,7 +156,7 @@ class CudaGraphs:
         capture, is_outermost = self._captures.get(graph), not (tracker.here or tracker.passes)
         if is_outermost:
             self._updates.after_update_by_hand()
-        tracker.routine.stop_skipping(tracker.step, tracker.owners, is_outermost)
+        tracker.flop_cache.stop_skipping(tracker.step, tracker.owners, is_outermost)
         token = capture, tracker.phase, tracker.owner
         if is_outermost and capture is not None:
             tracker.move(capture.phase(), None)

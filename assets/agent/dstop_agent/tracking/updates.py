@@ -5,9 +5,9 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
-from . import dispatch
-from .guard import is_capturing
-from .host import rank_and_world
+from ..probes import dispatch
+from ..probes.host import rank_and_world
+from ..runtime.guard import is_capturing
 from .step import Step
 from .tracker import Place, Tracker
 

@@ -13,8 +13,8 @@ from typing import Any, Callable
 
 import torch
 
+from ..model.tree import Node
 from . import dispatch
-from .tree import Node
 
 PROTOCOL_VERSION = 1
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate")
@@ -86,7 +86,7 @@ def describe_cpu(dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def detour_ns() -> int:
+def dispatch_overhead_ns() -> int:
     """How much longer an operation takes for being seen, when real work has emptied the caches."""
     times: dict[bool, list[int]] = {False: [], True: []}
     with _by_ourselves():

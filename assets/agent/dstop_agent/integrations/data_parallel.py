@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from . import dispatch, graph, tensors
-from .tracker import Tracker
-from .tree import Node
-from .wrapping import around
+from ..model import graph
+from ..model.tree import Node
+from ..probes import dispatch
+from ..runtime import tensors
+from ..runtime.wrapping import around
+from ..tracking.tracker import Tracker
 
 
 class _Thread(threading.local):
@@ -72,7 +74,7 @@ class Replicas:
         if entered is None or entered[0] is None:
             return entered
         step = tracker.step
-        tracker.routine.stop_skipping(step, tracker.owners, is_outermost=False)
+        tracker.flop_cache.stop_skipping(step, tracker.owners, is_outermost=False)
         tracker.devices.note_replicas(
             torch.device("cuda", d) if isinstance(d, int) else torch.device(d) for d in devices
         )
@@ -110,7 +112,7 @@ class Replicas:
         with tracker.lock:
             if caller is not None and not tracker.passes:
                 tracker.note_call(node, args, kwargs)
-            tracker.charge(node, tracker.payer, began)
+            tracker.charge(node, tracker.overhead_kind, began)
         return call
 
     def leave(self, call: _Call, output: Any) -> None:
@@ -128,4 +130,4 @@ class Replicas:
         with tracker.lock:
             if tracker.step.is_sampled and not tracker.passes:
                 began = tracker.inspect(call.node, output, began)
-            tracker.charge(call.node, tracker.payer, began)
+            tracker.charge(call.node, tracker.overhead_kind, began)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from . import pattern
-from .link import Link
-from .models import Models
+from .model.models import Models
+from .runtime import pattern
+from .runtime.connection import Connection
 
 
-class Orders:
+class Commands:
     def __init__(
-        self, link: Link, models: Models, kinds: list[str], hooks_changed: Callable[[], None]
+        self,
+        connection: Connection,
+        models: Models,
+        kinds: list[str],
+        hooks_changed: Callable[[], None],
     ) -> None:
-        self._link = link
+        self._connection = connection
         self._models = models
         self._kinds = kinds
         self._hooks_changed = hooks_changed
@@ -29,13 +33,13 @@ class Orders:
             self._reply(order, text)
         self._due = [due for due in self._due if due[0] > step]
 
-    def obey(self, step: int, settle: Callable[[], None]) -> bool:
+    def apply(self, step: int, settle: Callable[[], None]) -> bool:
         """Stays here while paused. Says whether there was an order, after this many steps."""
         any_order, self._one_more = False, False
-        while not self._link.orders.empty() or (self.paused and not self._one_more):
+        while not self._connection.commands.empty() or (self.paused and not self._one_more):
             if self.paused and not self._one_more:
                 settle()
-            order = self._link.orders.get()
+            order = self._connection.commands.get()
             if order is None:
                 self.paused = False
                 break
@@ -52,7 +56,7 @@ class Orders:
             self._due.append((step + command["steps"], order, "traced"))
         elif verb in ("pause", "step", "resume"):
             self.paused, self._one_more = verb != "resume", verb == "step"
-            self._link.send({"status": {"state": "paused" if self.paused else "training"}})
+            self._connection.send({"status": {"state": "paused" if self.paused else "training"}})
             if verb == "step":
                 self._due.append((step + 1, order, f"paused after step {step + 1}"))
             else:
@@ -74,8 +78,8 @@ class Orders:
             self._reply(order, f"{verb}ed {count} hook{'' if count == 1 else 's'}")
 
     def _reply(self, order: int, text: str) -> None:
-        self._link.send({"reply": {"id": order, "outcome": {"Ok": {"text": text}}}})
+        self._connection.send({"reply": {"id": order, "outcome": {"Ok": {"text": text}}}})
 
     def _refuse(self, order: int, message: str) -> None:
         outcome = {"Err": {"code": 2, "message": message}}
-        self._link.send({"reply": {"id": order, "outcome": outcome}})
+        self._connection.send({"reply": {"id": order, "outcome": outcome}})

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .guard import code_of
-from .tree import Node
+from ..model.tree import Node
+from ..runtime.guard import code_of
 
 #: In the order in which they fire.
 _PLACES = {

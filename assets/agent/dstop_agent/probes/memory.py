@@ -6,8 +6,9 @@ import weakref
 from collections import Counter
 from typing import Any
 
-from . import tensors, tree
-from .tree import Node
+from ..model import tree
+from ..model.tree import Node
+from ..runtime import tensors
 
 
 class Memory:

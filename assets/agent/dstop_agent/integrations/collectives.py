@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from . import tensors
-from .tracker import Tracker
-from .wrapping import around
+from ..runtime import tensors
+from ..runtime.wrapping import around
+from ..tracking.tracker import Tracker
 
 #: By a word in the name of a process group's method: the operation and the phase.
 _OPERATIONS = {
@@ -61,3 +61,9 @@ def install(tracker: Tracker) -> None:
 
 def _size(argument: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.within(argument))
+
+
+def is_lost_peer(error: Exception) -> bool:
+    """Whether a collective failed because another rank had ended. Gloo has no error type for it."""
+    lost = getattr(torch.distributed, "DistError", ())
+    return isinstance(error, lost) or "gloo/transport" in str(error)

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from ..model.models import Models
+from ..model.tree import Node
 from . import host
-from .models import Models
-from .tree import Node
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 #: With less of the work in TF32, the fp32 peak is still within a tenth of the true one.

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .graph import Owners, next_number, tags
+from ..model.graph import Owners, next_number, tags
+from ..model.tree import Node
 from .step import Step
-from .tree import Node
 
 #: Some models choose their work by their data, which only counting can show. These many steps
 #: are counted at the start, and after every sign of that.
@@ -38,7 +38,7 @@ class _Act:
     owners: tuple[list[int], list[Node | None]] | None = None
 
 
-class Routine:
+class FlopCache:
     def __init__(self) -> None:
         #: The last step that was counted from its start, with its end as the last act.
         self._known: list[_Act] = []

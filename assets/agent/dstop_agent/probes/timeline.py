@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import guard
+from ..model.tree import Node
+from ..runtime import guard
 from .devices import Devices
-from .tree import Node
 
 PASSES = ("forward", "backward", "recompute")
 #: Of a step with more marks, as when it holds a long evaluation, only the phases' totals are kept.
@@ -19,7 +19,7 @@ _SPANS = 2_000
 
 
 class Mark(NamedTuple):
-    """The start of a stretch."""
+    """The start of a segment."""
 
     host_ns: int
     gpu: torch.device | None
@@ -33,7 +33,7 @@ class Mark(NamedTuple):
     is_overhead: bool
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     start_ns: int
     time_ns: int
     #: Less the agent's own time.
@@ -51,10 +51,10 @@ class Timeline:
         self._devices = devices
         self._limit = _SAMPLED_MARKS if is_sampled else _PLAIN_MARKS
         self._marks: list[Mark] = []
-        #: The job's time in each phase, and the agent's own, in the stretches read so far.
+        #: The job's time in each phase, and the agent's own, in the segments read so far.
         self._phases: dict[str, int] = {}
         self.overhead_ns = 0
-        #: Whether `read` can still give every stretch.
+        #: Whether `read` can still give every segment.
         self.is_whole = True
         if after is None:
             self.mark("other", None, 0, 0)
@@ -96,7 +96,7 @@ class Timeline:
     def is_readable(self) -> bool:
         return all(map(_has_passed, reversed(self._marks)))
 
-    def read(self) -> list[Stretch]:
+    def read(self) -> list[Segment]:
         """From each mark to the next; the last mark is the step's end."""
         return self._read(len(self._marks))
 
@@ -105,10 +105,10 @@ class Timeline:
         phases = {**self._phases, "other": self._phases.get("other", 0) + self.overhead_ns}
         return {phase: time for phase, time in phases.items() if time}
 
-    def _read(self, count: int) -> list[Stretch]:
+    def _read(self, count: int) -> list[Segment]:
         marks, phases = self._marks[:count], self._phases
         del self._marks[: max(count - 1, 0)]
-        found: list[Stretch] = []
+        found: list[Segment] = []
         start = origin_ns = 0
         origin: Any = marks[0].event if marks else None
         for mark, end in zip(marks, marks[1:]):
@@ -122,7 +122,7 @@ class Timeline:
                 origin, origin_ns = end.event, start + time
             phase = mark.phase
             batch = mark.micro_batch if phase in PASSES else None
-            found.append(Stretch(start, time, net, phase, mark.node, batch))
+            found.append(Segment(start, time, net, phase, mark.node, batch))
             phases[phase] = phases.get(phase, 0) + net
             self.overhead_ns += time - net
             start += time
@@ -133,10 +133,10 @@ def _has_passed(mark: Mark) -> bool:
     return mark.event is None or mark.event.query()
 
 
-def spans(stretches: list[Stretch]) -> list[dict[str, Any]]:
+def spans(segments: list[Segment]) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     last = None
-    for start, time, _, phase, _, batch in stretches:
+    for start, time, _, phase, _, batch in segments:
         if (phase, batch) == last:
             found[-1]["time_ns"] += time
         else:
@@ -145,11 +145,11 @@ def spans(stretches: list[Stretch]) -> list[dict[str, Any]]:
     return [span for span in found if span["phase"] != "other"][:_SPANS]
 
 
-def trace(stretches: list[Stretch], step: int, unix_ns: int) -> list[dict[str, Any]]:
+def trace(segments: list[Segment], step: int, unix_ns: int) -> list[dict[str, Any]]:
     """The step, its phases and the modules with a `time` hook, each inside the one before."""
     found: list[dict[str, Any]] = []
     opened: list[dict[str, Any]] = []
-    for start, time, _, phase, node, batch in stretches:
+    for start, time, _, phase, node, batch in segments:
         names = [f"step {step}", phase if batch is None else f"{phase} {batch}"]
         if node is not None and phase in PASSES:
             names += [above.path for above in node.chain[1:] if "time" in above.hooks]

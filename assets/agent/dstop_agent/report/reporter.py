@@ -6,20 +6,22 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from . import figures, timeline, tree
-from .foreign import Inventory
-from .host import rank_and_world
-from .link import REPORT_EVERY_S, Link
-from .models import Models
-from .step import Step
-from .tree import KINDS, Node
+from ..model import tree
+from ..model.models import Models
+from ..model.tree import KINDS, Node
+from ..probes import timeline
+from ..probes.foreign import Inventory
+from ..probes.host import rank_and_world
+from ..runtime.connection import REPORT_EVERY_S, Connection
+from ..tracking.step import Step
+from . import figures
 
 _LACKED_MEMORY = "dstop: `numerics` leaves out the figures for which the device has no memory free"
 
 
 class Reporter:
-    def __init__(self, link: Link, models: Models, first_step: int) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, models: Models, first_step: int) -> None:
+        self.connection = connection
         self.inventory = Inventory()
         self._models = models
         self._modules: list[dict[str, Any]] = []
@@ -39,7 +41,7 @@ class Reporter:
     def run(self, **fields: Any) -> None:
         if news := {k: v for k, v in fields.items() if v is not None and self._run.get(k) != v}:
             self._run.update(news)
-            self.link.send({"run": news})
+            self.connection.send({"run": news})
 
     def is_outdated(self) -> bool:
         return self._version != self._models.version
@@ -52,7 +54,7 @@ class Reporter:
             return  # the job is done with its model
         if (modules := tree.describe(nodes)) != self._modules:
             self._modules = modules
-            self.link.send({"modules": modules})
+            self.connection.send({"modules": modules})
             self.run(model=modules[0]["type"])
         renumbered, self._version = self._version != self._models.version, self._models.version
         if self.inventory.scan(nodes, optimizers) or renumbered or hooks_changed:
@@ -71,30 +73,30 @@ class Reporter:
             self._listed += [None] * len(theirs)
         if hooks != self._hooks:
             self._hooks = hooks
-            self.link.send({"hooks": hooks})
+            self.connection.send({"hooks": hooks})
 
     def _send_findings(self) -> None:
         old, new = self._findings, self.inventory.findings
         standing = {(finding["kind"], finding["module"]) for finding in new}
         cleared = {f["kind"] for f in old if (f["kind"], f["module"]) not in standing}
         for kind in cleared:
-            self.link.send({"cleared": {"kind": kind}})
+            self.connection.send({"cleared": {"kind": kind}})
         for finding in new:
             if finding not in old or finding["kind"] in cleared:
-                self.link.send({"finding": finding})
+                self.connection.send({"finding": finding})
         self._findings = new
 
     def step(self, step: Step) -> None:
-        stretches = step.timeline.read()
+        segments = step.timeline.read()
         row = step.row()
-        self.link.report_step(row)
+        self.connection.report_step(row)
         if isinstance(row["loss"], str):
             self._non_finite(step, row["loss"])
         if step.numerics is not None and step.numerics.lacked_memory and not self._told_of_memory:
             self._told_of_memory = True
-            self.link.send({"log": _LACKED_MEMORY})
+            self.connection.send({"log": _LACKED_MEMORY})
         if step.is_sampled and step.timeline.is_whole:
-            self._sample(step, stretches)
+            self._sample(step, segments)
         elif step.is_uncountable:
             self._unsent = step
         elif step.counts:
@@ -118,7 +120,7 @@ class Reporter:
             message += f"; the first non-finite output is that of `{module or 'the model'}`"
             remedy = "look at that module's inputs and weights, or lower the learning rate"
         finding = {"kind": "non_finite", "module": module, "message": message, "remedy": remedy}
-        self.link.send({"finding": {**finding, "rank": rank_and_world()[0]}})
+        self.connection.send({"finding": {**finding, "rank": rank_and_world()[0]}})
 
     def counts(self) -> None:
         """Few steps are timed, so a change of the counts goes out as a sample of its own."""
@@ -129,10 +131,10 @@ class Reporter:
             self._send(step, {"step": step.number, "modules": rows})
 
     def _send(self, step: Step, sample: dict[str, Any]) -> None:
-        self.link.report_sample(sample)
+        self.connection.report_sample(sample)
         self._counted, self._unsent, self._counted_at = (step.flops, step.calls), None, monotonic()
 
-    def _sample(self, step: Step, stretches: list[timeline.Stretch]) -> None:
+    def _sample(self, step: Step, segments: list[timeline.Segment]) -> None:
         nodes = self._models.nodes
         nodes[0].spent["numerics"] += step.gpu_overhead_ns()
         # Samples come one in a stride on average, but the gaps vary, and close after a command.
@@ -142,10 +144,10 @@ class Reporter:
         sample = {
             "step": step.number,
             "start_ns": step.unix_ns,
-            "time_ns": sum(stretch.time_ns for stretch in stretches),
+            "time_ns": sum(segment.time_ns for segment in segments),
             "phases": step.timeline.phases(),
-            "spans": timeline.spans(stretches),
-            "modules": figures.modules(nodes, step, stretches),
+            "spans": timeline.spans(segments),
+            "modules": figures.modules(nodes, step, segments),
             "hooks": [key and costs.get(key) for key in self._listed],
             "bytes": step.held,
         }
@@ -155,7 +157,7 @@ class Reporter:
             sample["peak_at"] = step.memory.peak_at
         self._send(step, sample)
         self.run(micro_batches=step.micro_batches or None)
-        if step.shapes is not None and not self.link.is_behind:
-            self.link.send({"details": figures.details(nodes, step)})
+        if step.shapes is not None and not self.connection.is_behind:
+            self.connection.send({"details": figures.details(nodes, step)})
         if step.is_traced:
-            self.link.send({"trace": timeline.trace(stretches, step.number, step.unix_ns)})
+            self.connection.send({"trace": timeline.trace(segments, step.number, step.unix_ns)})

@@ -1,0 +1,1 @@
+"""Features of torch that need handling of their own."""

@@ -1,0 +1,1 @@
+"""The job's models: their module tree, and which module made each autograd node."""

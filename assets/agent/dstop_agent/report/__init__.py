@@ -1,0 +1,1 @@
+"""Turns finished steps into messages for the supervisor."""

@@ -1,0 +1,1 @@
+"""Follows each step through forward, backward and the update, and feeds the probes."""
