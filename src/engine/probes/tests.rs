@@ -92,3 +92,36 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
         assert_eq!(autograd::flop_counter().flops, counted);
     }
 }
+
+/// The Python agent passes the same cases.
+#[test]
+fn operations_have_the_flops_of_the_test_vectors() {
+    let cases = include_str!("../../../tests/vectors/flops.json");
+    autograd::count_flops(true).unwrap();
+    for (name, shapes, expected) in
+        serde_json::from_str::<Vec<(&str, Vec<Vec<i64>>, u64)>>(cases).unwrap()
+    {
+        let ones = |shape: &Vec<i64>| Tensor::ones(shape, (Type::Float, Device::Cpu));
+        let (operands, none) = (shapes.iter().map(ones).collect::<Vec<_>>(), None::<&Tensor>);
+        let before = autograd::flop_counter().flops;
+        drop(match (name, &operands[..]) {
+            ("mm", [a, b]) => a.mm(b),
+            ("bmm", [a, b]) => a.bmm(b),
+            ("mv", [a, b]) => a.mv(b),
+            ("dot", [a, b]) => a.dot(b),
+            ("addmm", [a, b, c]) => a.addmm(b, c),
+            ("baddbmm", [a, b, c]) => a.baddbmm(b, c, 1, 1),
+            ("addbmm", [a, b, c]) => a.addbmm(b, c),
+            ("addmv", [a, b, c]) => a.addmv(b, c),
+            ("addr", [a, b, c]) => a.addr(b, c),
+            ("_grouped_mm", [a, b]) => a.internal_grouped_mm(b, none, none, None),
+            ("conv2d", [a, b]) => a.conv2d(b, none, 1, 0, 1, 1),
+            ("conv_transpose2d", [a, b]) => a.conv_transpose2d(b, none, 1, 0, 0, 1, 1),
+            ("scaled_dot_product_attention", [a, b, c]) => {
+                Tensor::scaled_dot_product_attention(a, b, c, none, 0.0, false, None, false)
+            }
+            _ => panic!("no call is written for {name}"),
+        });
+        assert_eq!(autograd::flop_counter().flops - before, expected, "{name}");
+    }
+}

@@ -1,5 +1,8 @@
 """FLOPs and parameters, against figures worked out from the formulas."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -25,6 +28,18 @@ def test_a_shared_module_counts_under_the_path_of_each_call(run):
     assert snapshot.flops() == (100_000, 180_000)
     assert snapshot.rows[""]["params"] == 10_000
     assert snapshot.rows["1.0"]["shared"] and not snapshot.rows["1"]["shared"]
+
+
+def test_operations_have_the_flops_that_the_engine_gives_them(run):
+    cases = json.loads((Path(__file__).parents[2] / "vectors/flops.json").read_text())
+
+    def call(name, shapes):
+        operation = getattr(torch.ops.aten, name)
+        return Calls(lambda m: m.w * operation(*map(torch.ones, shapes)).sum(), w=torch.ones(1))
+
+    parts = {name: call(name, shapes) for name, shapes, _ in cases}
+    snapshot = one_step(run, Calls(lambda m: sum(part() for part in m.children()), **parts))
+    assert [[name, shapes, snapshot.flops(name)[0]] for name, shapes, _ in cases] == cases
 
 
 def test_every_spelling_has_its_formula(run):

@@ -40,6 +40,14 @@ int64_t product(Arguments inputs, Arguments) {
   return product_of(inputs[first].toTensor(), inputs[first + 1].toTensor());
 }
 
+int64_t outer_product(Arguments, Arguments results) { return 2 * results[0].toTensor().numel(); }
+
+// An operand with two dimensions holds the groups' shares side by side.
+int64_t grouped_product(Arguments inputs, Arguments) {
+  const auto &left = inputs[0].toTensor(), &right = inputs[1].toTensor();
+  return right.dim() == 2 ? 2 * left.size(-2) * left.size(-1) * right.size(-1) : product_of(left, right);
+}
+
 // Before CUDA's flash attention, libtorch pads the heads to a multiple of 8. The padding is not the
 // model's work, so each padded tensor's true width is kept for as long as its storage lives.
 struct PaddedHeads {
@@ -141,9 +149,12 @@ void register_kernels() {
   aten.impl("mm", TORCH_FN((Unboxed<at::_ops::mm, 0>::count)));
   aten.impl("addmm", TORCH_FN((Unboxed<at::_ops::addmm, 1>::count)));
   aten.impl("addmm_", TORCH_FN((Unboxed<at::_ops::addmm_, 1>::count)));
-  add<product<0>>(aten, {"mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "vdot", "_int_mm", "_scaled_mm"});
+  add<product<0>>(aten, {"mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "dot.out", "vdot", "_int_mm",
+                         "_scaled_mm"});
   add<product<1>>(aten, {"addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out", "addbmm", "addbmm_",
-                         "addmv", "addmv_", "addmv.out"});
+                         "addbmm.out", "addmv", "addmv_", "addmv.out"});
+  add<outer_product>(aten, {"addr", "addr_", "addr.out"});
+  add<grouped_product>(aten, {"_grouped_mm"});
   add<convolution>(aten, {"convolution"});
   add<convolution_backward>(aten, {"convolution_backward"});
   add<attention<0, 1>>(aten, {"_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention",
@@ -154,7 +165,7 @@ void register_kernels() {
   add<no_formula>(aten, {"_cdist_forward", "_cdist_backward", "_fft_c2c", "_fft_c2r", "_fft_r2c", "_linalg_svd",
                          "_linalg_eigh", "_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_qr",
                          "linalg_solve_triangular", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", "_cudnn_rnn",
-                         "_cudnn_rnn_backward", "_sparse_addmm", "_grouped_mm"});
+                         "_cudnn_rnn_backward", "_sparse_addmm"});
 }
 
 }  // namespace
