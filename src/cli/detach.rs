@@ -79,6 +79,10 @@ pub fn start_and_view(kind: RunKind) -> RunResult {
         (Some(0), _) => return Ok(()),
         (Some(code), None) if text.is_empty() => Failure { code: code as u8, message: text.into() },
         (Some(code), Some(message)) => Failure { code: code as u8, message: message.into() },
-        _ => Failure::run(format!("the supervisor ended unexpectedly ({status})\n{text}")),
+        _ => {
+            let job = "; the job goes on, and its output is in output.log of the run's folder";
+            let job = if kind == RunKind::Job { job } else { "" };
+            Failure::run(format!("the supervisor ended unexpectedly ({status}){job}\n{text}"))
+        }
     })
 }

@@ -7,10 +7,11 @@ use serde::{Deserialize, Serialize};
 use super::{Mean, Overall};
 use crate::protocol::{Phase, Step};
 
-/// The slowest step is a single event, such as a save, if it took this many times as long as any
-/// other of at least so many.
+/// The slowest step is put down to a busy machine if it took this many times as long as any other
+/// of at least so many. A longer delay than the last limit is the job's own, and counts.
 const OUTLIER_FACTOR: u64 = 3;
 const FEWEST_BESIDE_AN_OUTLIER: u64 = 7;
+const LONGEST_OUTLIER_NS: u64 = 500_000_000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -62,7 +63,9 @@ impl Totals {
     pub fn means_without_outlier(mut self) -> Option<Overall> {
         let limit = self.second_slowest_ns.saturating_mul(OUTLIER_FACTOR);
         let enough = self.steps >= FEWEST_BESIDE_AN_OUTLIER;
-        let outlier = self.slowest.take_if(|slowest| enough && slowest.time_ns > limit);
+        let outlier = self.slowest.take_if(|slowest| {
+            enough && (limit.saturating_add(1)..LONGEST_OUTLIER_NS).contains(&slowest.time_ns)
+        });
         Some(Overall { outlier, ..self.means()? })
     }
 

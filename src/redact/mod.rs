@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use std::env;
 use std::sync::LazyLock;
 
+use regex::Regex;
 use serde_json::Value;
 
 use crate::error::Failure;
@@ -23,6 +24,9 @@ static OWN: LazyLock<Redactor> = LazyLock::new(|| {
     let variables = env::vars_os().map(|(name, value)| (text(name), text(value)));
     Redactor::new(variables, &env::args_os().map(text).collect::<Vec<_>>())
 });
+
+static COLOURS: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*m").expect("it is valid"));
 
 struct Redactor {
     /// Values that are secret wherever they appear.
@@ -41,6 +45,31 @@ pub fn prepare() {
 
 pub fn text(text: &str) -> Cow<'_, str> {
     OWN.text(text)
+}
+
+/// Redacts the lines of one stream, in which a private key may span many.
+#[derive(Default)]
+pub struct Lines {
+    in_private_key: bool,
+}
+
+impl Lines {
+    pub fn redact<'a>(&mut self, line: &'a str) -> Cow<'a, str> {
+        let content = line.trim_end();
+        // A logger may put a prefix before each line of the key.
+        let last_word = content.rsplit(' ').next().unwrap_or_default();
+        let is_base64 = last_word.chars().all(|c| c.is_ascii_alphanumeric() || "+/=".contains(c));
+        if self.in_private_key && is_base64 && !last_word.is_empty() {
+            let before = text(&content[..content.len() - last_word.len()]);
+            return format!("{before}{MARK}{}", &line[content.len()..]).into();
+        }
+        if !content.is_empty() {
+            self.in_private_key = content.contains("-----BEGIN")
+                && !content.contains("-----END")
+                && content.ends_with("PRIVATE KEY-----");
+        }
+        text(line)
+    }
 }
 
 pub fn failure(failure: &mut Failure) {
@@ -96,7 +125,21 @@ impl Redactor {
         Self { known }
     }
 
+    /// Colours can part a name from its value, so a line that holds a secret may lose them.
     fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        let redacted = self.without_secrets(text);
+        if redacted.contains('\x1b') {
+            let plain = COLOURS.replace_all(&redacted, "");
+            if let Cow::Owned(again) = self.without_secrets(&plain)
+                && again != plain
+            {
+                return again.into();
+            }
+        }
+        redacted
+    }
+
+    fn without_secrets<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let mut ranges = scan::secrets(text);
         for secret in self.known.iter().filter(|secret| text.contains(secret.as_str())) {
             ranges.extend(text.match_indices(secret.as_str()).map(|(at, _)| at..at + secret.len()));

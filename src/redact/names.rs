@@ -92,7 +92,9 @@ impl Secrecy {
             && match self {
                 Self::Password => true,
                 Self::Credential => value.len() >= 16 || value.parse::<f64>().is_err(),
-                Self::Possible => looks_random(value),
+                Self::Possible => {
+                    looks_random(value) && !(value.contains('.') && value.parse::<f64>().is_ok())
+                }
             }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::names;
+use super::names::{self, Secrecy};
 
 /// Where an alternative has a group, only the group is secret. A URL's password may hold `/`, `?`
 /// or `#` unescaped, unless it could be a port.
@@ -19,25 +19,32 @@ const FORMS: &str = r#"(?x-u)
     | -----BEGIN[A-Z\x20]*PRIVATE\x20KEY-----([\w\s+/=\\]{32,})
     | \bBearer\x20([\w.~+/=-]{16,})
     | (?i:authorization)['"]?[:=]\x20?['"]?(?i:basic|bearer|token)\x20([\w.~+/=-]{8,})
+    | ://[\w.%+~-]*:((?u:[^\s/@"']+@[^\s@"']+))@[\w\[]
     | ://[\w.%+~@-]*:([!$-.0-9:;=@-Z^_a-z~]+)@
     | ://[\w.%+~@-]*:((?u:[0-9]*[^0-9\s/?\#@"'\[][^\s@"']*))@
     | ://([\w-]{20,})@
+    | ://(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/([\w/-]{16,})
+    | [?&]key=([\w-]{16,})
     | wandb\x20login\x20(?:--\w+\x20)*([\w-]{32,})
 "#;
 
 /// The end of a name that may be a secret's, and what parts it from a value: `=`, `: `, a space,
-/// or the quotes and the comma of a printed list of arguments.
+/// the quotes and the comma of a printed list of arguments, or the dots of Megatron's table.
 const NAME_END: &str = r#"(?xi-u)
     (?:token|key|secret|pass(?:word|wd|phrase)?|pwd|sig(?:nature)?|credentials?)
-    (\\?['"]?(?:\x20*[=:]\x20*|,\x20?|\x20+))
+    (\\?['"]?(?:\x20*[=:]\x20*|,\x20?|\x20+\.{3,}\x20+|\x20+))
 "#;
 
-static PATTERNS: LazyLock<[Regex; 2]> =
-    LazyLock::new(|| [FORMS, NAME_END].map(|source| Regex::new(source).expect("it is valid")));
+/// What follows an unquoted value with no space between: the next field, or closing punctuation.
+const AFTER_VALUE: &str = r"(?-u)[,;&]\w+=|[,;&)}:]+$";
+
+static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
+    [FORMS, NAME_END, AFTER_VALUE].map(|source| Regex::new(source).expect("it is valid"))
+});
 
 /// Byte ranges, which may overlap.
 pub fn secrets(text: &str) -> Vec<Range<usize>> {
-    let [forms, name_end] = &*PATTERNS;
+    let [forms, name_end, _] = &*PATTERNS;
     let mut found = Vec::new();
     if forms.is_match(text) {
         let secret = |groups: regex::Captures| Some(groups.iter().flatten().last()?.range());
@@ -60,17 +67,27 @@ fn named_value(text: &str, separator: Range<usize>) -> Option<Range<usize>> {
     let name = &before[before.trim_end_matches(is_in_name).len()..];
     let secrecy = names::secrecy(name)?;
     let assigned = text[separator.clone()].contains('=');
-    let labelled = text[separator.clone()].contains(':');
+    let labelled = text[separator.clone()].contains([':', '.']);
     if !(assigned || labelled || name.starts_with("--")) {
         return None;
     }
 
     let rest = &text[separator.end..text.floor_char_boundary(separator.end + LONGEST_VALUE)];
-    let quote = ["\"", "'", "\\\"", "\\'"].into_iter().find(|quote| rest.starts_with(quote));
+    let quote =
+        ["\"", "'", "\\\"", "\\'", "b\"", "b'"].into_iter().find(|quote| rest.starts_with(quote));
     let start = quote.map_or(0, str::len);
-    let length = match quote {
-        Some(quote) => rest[start..].find(quote),
-        None => rest.find(|c: char| c.is_whitespace() || c.is_control() || "\"'`,;&)}".contains(c)),
+    // A password may hold any punctuation, so only a space or the next `name=` ends it.
+    let ends = if secrecy == Secrecy::Password { "\"'`" } else { "\"'`,;&)}" };
+    let length = match quote.map(|quote| quote.trim_start_matches('b')) {
+        Some(quote) => {
+            let mut found = rest[start..].match_indices(quote).map(|(at, _)| at);
+            found.find(|&at| quote.len() > 1 || !rest[..start + at].ends_with('\\'))
+        }
+        None => {
+            let end = rest.find(|c: char| c.is_whitespace() || c.is_control() || ends.contains(c));
+            let word = &rest[..end.unwrap_or(rest.len())];
+            Some(PATTERNS[2].find(word).map_or(word.len(), |after| after.start()))
+        }
     };
     let value = &rest[start..length.map_or(rest.len(), |length| start + length)];
     let is_ordinary = value.starts_with("--")

@@ -32,6 +32,15 @@ fn secrets_go_and_the_text_around_them_stays() {
         ("PGPASSWORD=§ psql", "123456"),
         ("host=db password=§ user=me", "swordfish"),
         ("WANDB_API_KEY: §", "f00dfeed".repeat(5).as_str()),
+        ("mysql://root:§@db", "p@ss/w0rd"),
+        ("password=§ next", "ab;cd&ef12"),
+        ("Server=db;Password=§;User=me", "swordfish"),
+        ("Config(password=§)", "sword2fish"),
+        (r#"password="§""#, r#"ab\"cdefgh12"#),
+        ("token=b'§'", &random),
+        ("https://maps.example/?q=1&key=§", "Ab12Cd34Ef56Gh78"),
+        ("  wandb_key ........ §", "f00dfeed".repeat(5).as_str()),
+        ("https://hooks.slack.com/services/§", "T0000/B0000/aB3aB3aB3aB3"),
         ("注意 token: §", &random),
         ("wandb login --relogin §", "f00dfeed".repeat(5).as_str()),
     ] {
@@ -39,6 +48,8 @@ fn secrets_go_and_the_text_around_them_stays() {
         assert_eq!(redacted, template.replace('§', MARK));
         assert_eq!(redactor.text(&redacted), redacted);
     }
+    let coloured = "\x1b[33mpassword\x1b[0m: \x1b[32mS3cr3tPw99\x1b[0m";
+    assert_eq!(redactor.text(coloured), format!("password: {MARK}"));
 }
 
 #[test]
@@ -61,6 +72,8 @@ fn ordinary_text_is_left_alone() {
         "pad_token='[PAD]', eos_token_id=50256, hub_token=None, use_auth_token=True",
         "hub_token=<HUB_TOKEN>, next token: 1234, ms/token: 12.5, Unexpected token: world",
         "Missing key: transformer.h.0.attn.c_attn.weight, key=model.layers.31.mlp",
+        "time_per_token: 1.234567890123e-05, eod_token ........ 50256",
+        "\x1b[32mloss\x1b[0m: 2.5",
         "forward pass: 12.5ms, FIRST_PASS=encoder1",
         "    login(token=args.hub_token, password=password, api_key=os.environ['KEY'])",
         "    password = getpass()",

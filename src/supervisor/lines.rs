@@ -13,9 +13,10 @@ const LONGEST_LINE: usize = 1 << 20;
 /// not grow into one long line. So does a read that times out.
 pub fn for_each_raw_line(stream: impl Read, mut deliver: impl FnMut(&str)) {
     let (mut stream, mut line) = (BufReader::with_capacity(1 << 16, stream), Vec::new());
+    let mut secrets = redact::Lines::default();
     let mut flush = |line: &mut Vec<u8>| {
         if !line.is_empty() {
-            deliver(&redact::text(&String::from_utf8_lossy(line)));
+            deliver(&secrets.redact(&String::from_utf8_lossy(line)));
             line.clear();
         }
     };
@@ -72,6 +73,13 @@ mod tests {
         assert_eq!(lines[..3], ["one", "10%", "20%"]);
         assert_eq!(lines[3..].concat(), "注".repeat(5000));
         assert!(lines.iter().all(|line| line.len() <= LONGEST_PIECE));
+    }
+
+    #[test]
+    fn a_private_key_is_redacted_over_all_its_lines() {
+        let (begin, end) = ("-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----");
+        let lines = lines_of(&format!("{begin}\r\nMIIEow+/AB\n[rank 0] kq==\n{end}\ndone"));
+        assert_eq!(lines, [begin, "[redacted]", "[rank 0] [redacted]", end, "done"]);
     }
 
     #[test]

@@ -487,3 +487,21 @@ class SeveralGpus(PythonJobTest):
         self.assert_flops(snapshot, {"": passes(4 * PRODUCT, 6 * PRODUCT)})
         if NULL:
             self.assertEqual([rank["contexts"] for rank in self.counters(snapshot)], [[0], [1]])
+
+
+class Streams(PythonJobTest):
+    def test_only_a_collective_that_holds_up_the_step_has_a_phase(self):
+        self.env["NCCL_SOCKET_IFNAME"] = "lo"
+        snapshot = self.watch("""
+            meeting = f"file://{os.getcwd()}/meeting"
+            torch.distributed.init_process_group("nccl", meeting, None, 1, 0)
+            step, side, values = trainer(model.cuda()), torch.cuda.Stream(), torch.ones(8).cuda()
+            for _ in range(6):
+                with torch.cuda.stream(side):
+                    torch.distributed.all_gather_into_tensor(torch.empty_like(values), values)
+                torch.distributed.all_reduce(torch.ones_like(values))
+                step()
+            torch.distributed.destroy_process_group()
+        """)
+        self.assertIn("reduce", snapshot["phases"])
+        self.assertNotIn("gather", snapshot["phases"])

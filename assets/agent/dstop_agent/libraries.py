@@ -21,6 +21,8 @@ def _deepspeed(agent: Agent, module: Any) -> None:
 
     def backward(engine: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         updates.has_optimizer = True
+        if (numerics := agent.tracker.step.numerics) is not None and engine.fp16_enabled():
+            numerics.loss_scale = getattr(engine.optimizer, "loss_scale", None)
         divides = kwargs.get("scale_wrt_gas", True)
         agent.backward.announced = (
             loss,

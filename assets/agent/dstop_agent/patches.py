@@ -101,6 +101,10 @@ def _updates(agent: Agent) -> None:
     def scaling(scaler: Any, outputs: Any) -> None:
         if agent.backward.announced is None and tracker.is_ours():
             agent.backward.announced = (outputs, None)
+        if tracker.step.numerics is not None and scaler.is_enabled():
+            # Reading the scale with `get_scale` would wait for the GPU.
+            scale = scaler._scale
+            tracker.step.numerics.loss_scale = scaler._init_scale if scale is None else scale
 
     around(torch.optim.Optimizer, "__init__", made_optimizer)
     for name in ("clip_grad_norm_", "get_total_norm"):

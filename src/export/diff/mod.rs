@@ -59,11 +59,9 @@ impl Change {
     /// the steadier side's, since the other's slow steps may be the very change. With few steps,
     /// three standard errors are the wider bound.
     pub fn measured(before: Mean, after: Mean) -> Self {
-        let variances = [before, after].map(|side| (side.spread as f64).powi(2));
         let spread = before.spread.min(after.spread) as f64;
-        let error = variances[0] / f64::from(before.count.max(1))
-            + variances[1] / f64::from(after.count.max(1));
-        let noise = spread.max(3.0 * error.sqrt());
+        let error = [before, after].map(|side| spread.powi(2) / f64::from(side.count.max(1)));
+        let noise = spread.max(3.0 * (error[0] + error[1]).sqrt());
         let within_noise = before.mean.abs_diff(after.mean) as f64 <= noise;
         Self { before: before.mean, after: after.mean, within_noise }
     }

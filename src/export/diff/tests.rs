@@ -41,8 +41,8 @@ fn waiting(milliseconds: u64, waits: impl Fn(u64) -> bool) -> Snapshot {
 }
 
 #[test]
-fn the_warm_up_and_one_slow_step_do_not_move_the_step_time() {
-    let (before, after) = (run(0, 0), waiting(60_000, |step| step <= 3 || step == 50));
+fn the_warm_up_and_one_short_delay_do_not_move_the_step_time() {
+    let (before, after) = (run(0, 0), waiting(400, |step| step <= 3 || step == 50));
     let comparison = Comparison::new(&before, &after);
     assert_eq!(comparison.step.unwrap().ratio(), Some(0.0));
     assert!(report(&comparison, &before, &after).contains("Left out of B: step 50"));
@@ -56,6 +56,9 @@ fn slow_steps_that_recur_count_in_full() {
     assert_eq!((comparison.phases[0].0, comparison.phases[0].1.after), (Phase::Data, 244 * MS));
     let rare = Comparison::new(&run(0, 0), &waiting(3050, |step| step % 50 == 1));
     assert_eq!(rare.step.unwrap().ratio(), Some(1.0));
+    assert!(!rare.step.unwrap().within_noise);
+    let once = Comparison::new(&run(0, 0), &waiting(6100, |step| step == 50));
+    assert_eq!(once.step.unwrap().ratio(), Some(1.0));
 }
 
 #[test]

@@ -167,6 +167,26 @@ def test_a_step_is_marked_if_the_scaler_drops_any_of_its_updates(run, fused):
     assert [step["skipped"] for step in run.finish()["steps"]] == list(map(bool, overflowing))
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_numerics_are_those_of_the_unscaled_gradients(run, fused):
+    model = linear()
+    run.start_agent()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=fused)
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step():
+        optimizer.zero_grad()
+        scaler.scale(model(BATCH).mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    run.order(step, "attach", "numerics", "**")
+    step()
+    numerics = run.finish().rows[""]["numerics"]
+    assert numerics["grad_norm"] == pytest.approx(model.weight.grad.norm().item())
+    assert numerics["gradient"]["max_abs"] == pytest.approx(1 / model(BATCH).numel())
+
+
 def test_the_tree_follows_a_model_that_changes(run):
     model = Calls(lambda m, x: m.layer(x), layer=linear())
     run.start_agent()

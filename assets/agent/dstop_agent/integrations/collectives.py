@@ -31,21 +31,26 @@ def install(tracker: Tracker) -> None:
     def begin(operation: tuple[str, str] | None, *args: Any, **kwargs: Any) -> Any:
         if operation is None or not tracker.is_ours():
             return None
-        step, earlier = tracker.step, (operation, tracker.phase, tracker.owner)
+        # An event on a side stream would charge the collective with the compute that it overlaps.
+        resumed = None if tracker.devices.is_on_side_stream() else (tracker.phase, tracker.owner)
+        step = tracker.step
         tracker.waiting = operation[0]
         owner = tracker.owner or tracker.models.nodes[0]
         if step.is_sampled:
             step.bytes_moved[owner] += max(map(_size, args), default=0)
-        tracker.move(operation[1], owner)
-        return earlier
+        if resumed is not None:
+            tracker.move(operation[1], owner)
+        return operation, resumed
 
     def end(earlier: Any, work: Any) -> None:
         tracker.waiting = None
-        tracker.move(*earlier[1:])
+        operation, resumed = earlier
+        if resumed is not None:
+            tracker.move(*resumed)
         if isinstance(work, torch.distributed.Work):
             if len(unfinished) > _REMEMBERED:
                 unfinished.clear()
-            unfinished[id(work)] = earlier[0]
+            unfinished[id(work)] = operation
 
     def begin_waiting(work: Any, *args: Any, **kwargs: Any) -> Any:
         return begin(unfinished.pop(id(work), None))

@@ -28,6 +28,8 @@ class Devices:
         self.all = [_CPU]
         #: The first device, if it is a CUDA device.
         self.gpu: torch.device | None = None
+        #: The stream on which the last timing event was recorded.
+        self.stream: Any = None
         #: The modules that run, in part or whole, on a GPU whose clock is not read.
         self.on_other_gpus: set[Node] = set()
         self._of_loss = _CPU
@@ -40,6 +42,12 @@ class Devices:
         if weight is not None and weight.device != node.device:
             node.device = weight.device
             self.update()
+
+    def is_on_side_stream(self) -> bool:
+        """Whether work that is queued now overlaps the step, as FSDP's collectives do."""
+        if self.gpu is None or self.stream is None:
+            return False
+        return bool(torch.cuda.current_stream(self.gpu) != self.stream)
 
     def note_loss(self, loss: Any) -> None:
         """Offloaded weights rest on the host, so only the loss shows where the work is done."""

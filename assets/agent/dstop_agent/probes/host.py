@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import sys
@@ -76,7 +77,9 @@ def describe_cpu(dtype: torch.dtype) -> dict[str, Any]:
     size = 384
     with _by_ourselves():
         square = torch.ones(size, size, dtype=dtype, device="cpu")
-        fastest = _fastest(lambda: torch.mm(square, square), 20)
+        # Which layout is faster depends on the processor and the type.
+        layouts = [functools.partial(torch.mm, square, other) for other in (square, square.T)]
+        fastest = min(_fastest(product, 10) for product in layouts)
     return {
         "id": "cpu",
         "name": _cpu_name(),

@@ -67,6 +67,15 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield from _pieces(half)
 
 
+def _unscaled(values: Tensor, scale: Any) -> Tensor:
+    """`scale` is the factor of loss scaling: a number, a tensor or `None`."""
+    if scale is None:
+        return values
+    if isinstance(scale, Tensor) and not scale.is_cpu:
+        scale = scale.to(values.device)
+    return torch.div(values.float(), scale)
+
+
 def _summary(values: Tensor) -> Tensor:
     """Finite count, zeros, largest magnitude, scaled mean and variance, and the histogram."""
     finite = values.isfinite()
@@ -93,9 +102,9 @@ class _Values:
         self._pieces: list[Tensor] = []
         self.is_partial = False
 
-    def add(self, tensor: Tensor) -> None:
+    def add(self, tensor: Tensor, scale: Any) -> None:
         for piece in _pieces(tensor.detach()):
-            if (summary := tensors.to_host(_summary(piece))) is not None:
+            if (summary := tensors.to_host(_summary(_unscaled(piece, scale)))) is not None:
                 self._count += len(piece)
                 self._pieces.append(summary)
 
@@ -132,6 +141,10 @@ class Numerics:
         self._before: list[tuple[int, Tensor, Tensor]] = []
         self._without_gradient: list[tuple[int, Tensor]] = []
         self._members: dict[Node, list[int]] = {}
+        #: The factor by which the job has multiplied its loss, and so every gradient.
+        self.loss_scale: Any = None
+        #: The same, if the weights' gradients still have it when the update begins.
+        self.scale_at_update: Any = None
         self.lacked_memory = False
         #: A failed allocation waits for the GPU, so none as large is tried again in this step.
         self._too_large = math.inf
@@ -150,10 +163,11 @@ class Numerics:
             return False
         return True
 
-    def _add(self, values: _Values, tensor: Tensor | None) -> None:
+    def _add(self, values: _Values, tensor: Tensor | None, scale: Any = None) -> None:
         if tensor is None or not tensors.is_dense(tensor) or tensor.element_size() < 2:
             return
-        if tensor.numel() and not self._attempt(min(tensor.numel(), _PIECE), values.add, tensor):
+        size = min(tensor.numel(), _PIECE)
+        if size and not self._attempt(size, values.add, tensor, scale):
             values.is_partial = True
 
     def add_output(self, node: Node, output: Any) -> Tensor | None:
@@ -164,7 +178,7 @@ class Numerics:
         return tensor
 
     def add_gradient(self, node: Node, gradient: Tensor | None) -> None:
-        self._add(self.gradients.setdefault(node, _Values()), gradient)
+        self._add(self.gradients.setdefault(node, _Values()), gradient, self.loss_scale)
 
     def first_non_finite(self) -> Node | None:
         summaries = ((node, values.read()) for node, values in self.outputs.items())
@@ -185,7 +199,7 @@ class Numerics:
                 self._without_gradient.append((key, parameter))
         self._take_norms("weight_norm", weights.items())
         if has_gradients:
-            self._take_gradients()
+            self._take_gradients(self.scale_at_update)
         if _has_room(list(weights.values())) and not self._attempt(0, self._copy, weights, wanted):
             self._before = []
 
@@ -193,17 +207,19 @@ class Numerics:
         for key, weight in weights.items():
             self._before.append((key, parameters[key], weight.detach().clone()))
 
-    def _take_norms(self, name: str, shares: Iterable[tuple[int, Tensor]]) -> None:
+    def _take_norms(
+        self, name: str, shares: Iterable[tuple[int, Tensor]], scale: Any = None
+    ) -> None:
         """Takes all or none, since the norm of some of a module's parameters is not its own."""
         norms: dict[int, Tensor | None] = {}
-        if self._attempt(0, norms.update, ((key, _norm(share)) for key, share in shares)):
+        if self._attempt(0, norms.update, ((key, _norm(share, scale)) for key, share in shares)):
             self._norms[name] = norms
 
-    def _take_gradients(self) -> None:
+    def _take_gradients(self, scale: Any = None) -> None:
         if self._without_gradient:
             found = [(key, tensors.local(p.grad)) for key, p in self._without_gradient]
             self._without_gradient = []
-            self._take_norms("grad_norm", [(key, g) for key, g in found if g is not None])
+            self._take_norms("grad_norm", [(key, g) for key, g in found if g is not None], scale)
 
     def after_update(self) -> None:
         self._take_gradients()
@@ -231,9 +247,9 @@ class Numerics:
         return row
 
 
-def _norm(tensor: Tensor) -> Tensor | None:
+def _norm(tensor: Tensor, scale: Any) -> Tensor | None:
     wide = torch.float64 if tensor.dtype is torch.float64 else torch.float32
-    return tensors.to_host(torch.linalg.vector_norm(tensor, dtype=wide))
+    return tensors.to_host(_unscaled(torch.linalg.vector_norm(tensor, dtype=wide), scale))
 
 
 def _copies(parameter: Any, world: int) -> int:

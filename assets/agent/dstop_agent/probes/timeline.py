@@ -78,7 +78,8 @@ class Timeline:
             if guard.is_capturing():
                 return
             event = torch.cuda.Event(enable_timing=True)
-            event.record(torch.cuda.current_stream(gpu))
+            self._devices.stream = torch.cuda.current_stream(gpu)
+            event.record(self._devices.stream)
         self._marks.append(
             Mark(perf_counter_ns(), gpu, event, overhead_ns, phase, node, micro_batch, is_overhead)
         )

@@ -17,6 +17,14 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _set_eval_frame: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+#: How CUDA reports a kernel that has failed. torch has no exception type for these alone.
+_FAILED_KERNEL = (
+    "device-side assert",
+    "illegal memory access",
+    "illegal instruction",
+    "misaligned address",
+    "launch failure",
+)
 
 
 class Switch:
@@ -41,6 +49,10 @@ def fail(error: Exception) -> None:
     if _raised_by_signal_handler(error):
         raise error
     if not switch.on:
+        return
+    # After a failed kernel every CUDA call raises, so the job will meet this error by itself.
+    if any(cause in str(error) for cause in _FAILED_KERNEL):
+        switch.turn_off()
         return
     frames = traceback.extract_tb(error.__traceback__)
     package = os.path.dirname(os.path.dirname(__file__))

@@ -327,7 +327,9 @@ class Tracker:
             if step.shapes is not None:
                 step.op_calls[key] += 1
                 step.op_ns[key] += ended - began
-                step.flops_by_type[args[0].dtype] += count or 0
+                # The first argument may be an accumulator of a wider type.
+                factor = args[1] if len(args) > 1 and hasattr(args[1], "dtype") else args[0]
+                step.flops_by_type[factor.dtype] += count or 0
             self.charge(
                 node,
                 "flops",

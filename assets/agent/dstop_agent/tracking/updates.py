@@ -46,6 +46,9 @@ class Updates:
             tracker.models.admit_holder_of(trained[0], step.number)
         groups = getattr(optimizer, "param_groups", None)
         step.note_rate(groups[0].get("lr") if groups else None)
+        if step.numerics is not None:
+            # A fused optimizer is given scaled gradients, and divides them itself.
+            step.numerics.scale_at_update = vars(optimizer).get("grad_scale")
         self._place = self.enter_phase()
 
     def enter_phase(self) -> Place:
