@@ -8,6 +8,7 @@
 mod cli;
 mod client;
 mod config;
+mod diagnose;
 #[cfg(feature = "engine")]
 mod engine;
 mod error;

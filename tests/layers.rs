@@ -16,14 +16,15 @@ const PARTS: &[(&str, &str)] = &[
     ("redact", "protocol"),
     ("host", "protocol"),
     ("profile", "protocol"),
+    ("diagnose", "profile protocol"),
     ("export", "profile protocol"),
-    ("store", "export profile protocol"),
+    ("store", "diagnose export profile protocol"),
     ("transport", "profile protocol"),
-    ("supervisor", "config export host profile protocol redact store transport"),
-    ("launch", "host plan protocol redact supervisor"),
+    ("supervisor", "config diagnose export host profile protocol redact store transport"),
+    ("launch", "host plan profile protocol redact supervisor"),
     ("client", "export profile protocol store transport"),
     ("ui", "client export profile protocol store"),
-    ("engine", "config host plan protocol supervisor transport"),
+    ("engine", "config diagnose host plan profile protocol supervisor transport"),
     (
         "cli",
         "client config engine export host launch profile protocol redact store supervisor transport ui",
@@ -104,7 +105,7 @@ fn every_import_follows_the_tables() {
                     allows(ENGINE_PARTS, part, used)
                 }
                 ([a, part, ..], [used, ..])
-                    if a == "engine" && lists("supervisor transport", used) =>
+                    if a == "engine" && lists("diagnose profile supervisor transport", used) =>
                 {
                     part == "launch"
                 }

@@ -11,11 +11,11 @@ use super::series::Series;
 use super::timings::Timings;
 use super::tree::Tree;
 use super::window::Window;
-use super::{Bucket, LogLine, Profile, Totals};
+use super::{Bucket, Liveness, LogLine, Profile, Totals};
 use crate::error::Failure;
 use crate::protocol::{
-    Device, Finding, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample,
-    State, Status, Step,
+    Device, Fact, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample, State,
+    Status, Step,
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub struct Keyframe {
     trees: Vec<Vec<ModuleInfo>>,
     inventories: Vec<Vec<HookInfo>>,
     ranks: Vec<StoredRank>,
-    raised: Vec<(Option<u32>, Finding)>,
+    liveness: Liveness,
     log: Vec<LogLine>,
     gpus: Vec<Vec<Gpu>>,
 }
@@ -57,6 +57,8 @@ struct StoredRank {
     window: Window,
     timings: Option<Timings>,
     details: Vec<ModuleDetail>,
+    #[serde(default)]
+    facts: Vec<(u64, Fact)>,
     dropped: u64,
     ended: bool,
 }
@@ -79,6 +81,7 @@ impl Profile {
             window: rank.window.clone(),
             timings: Some(rank.timings.clone()),
             details: rank.details.clone(),
+            facts: rank.facts.clone(),
             dropped: rank.dropped,
             ended: rank.ended,
         };
@@ -97,7 +100,7 @@ impl Profile {
             ranks: self.ranks.iter().map(store).collect(),
             trees: trees.iter().map(|tree| tree.modules.clone()).collect(),
             inventories: inventories.iter().map(|inventory| inventory.hooks.clone()).collect(),
-            raised: self.raised.clone(),
+            liveness: self.liveness.clone(),
             log: self.log.iter().cloned().collect(),
             gpus: self.gpus.iter().cloned().collect(),
         }
@@ -130,7 +133,7 @@ impl From<Keyframe> for Profile {
             rank.set_details(stored.details);
             (rank.device, rank.status) = (stored.device, stored.status);
             (rank.step, rank.ahead) = (stored.step, stored.ahead.into());
-            (rank.dropped, rank.ended) = (stored.dropped, stored.ended);
+            (rank.facts, rank.dropped, rank.ended) = (stored.facts, stored.dropped, stored.ended);
             (stored.rank, rank)
         };
         let mut profile = Self {
@@ -151,7 +154,7 @@ impl From<Keyframe> for Profile {
                 history: keyframe.history,
                 evicted: keyframe.evicted,
             },
-            raised: keyframe.raised,
+            liveness: keyframe.liveness,
             log: keyframe.log.into(),
             gpus: keyframe.gpus.into(),
             ..Self::default()

@@ -1,8 +1,8 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
-mod findings;
 mod hooks;
 mod keyframe;
+mod liveness;
 mod modules;
 mod numerics;
 mod pulse;
@@ -22,20 +22,24 @@ mod tree;
 mod window;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::iter::repeat;
 use std::sync::Arc;
 
+pub use hooks::KINDS as HOOK_KINDS;
 pub use keyframe::Keyframe;
+pub use liveness::{Liveness, Process};
 pub use pulse::{Pulse, Situation};
+pub use rank::Rank;
 pub use snapshot::*;
+pub use timings::Period;
 pub use totals::Totals;
 
 use crate::error::Failure;
 use crate::protocol::{
-    Event, Finding, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
+    Event, Fact, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
 };
 use hooks::Inventory;
 use pulse::Setup;
-use rank::Rank;
 use series::{Series, push_bounded};
 use tree::Tree;
 
@@ -43,8 +47,6 @@ const MAX_RANKS: usize = 65_536;
 const LOG_LINES: usize = 500;
 const LOG_LINE_BYTES: usize = 2000;
 const GPU_READINGS: usize = 120;
-const FINDINGS: usize = 256;
-const FINDINGS_OF_A_KIND: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Profile {
@@ -62,8 +64,7 @@ pub struct Profile {
     changed_at: u64,
     setup: Setup,
     series: Series,
-    /// With the rank that raised each.
-    raised: Vec<(Option<u32>, Finding)>,
+    liveness: Liveness,
     log: VecDeque<LogLine>,
     gpus: VecDeque<Vec<Gpu>>,
     /// The tree last sent, which the next rank to send an equal one shares.
@@ -73,16 +74,9 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Whether the event changes a profile. The others need not be recorded.
-    pub fn heeds(event: &Event) -> bool {
-        !matches!(
-            event,
-            Event::Activity(_) | Event::Placement(_) | Event::Trace(_) | Event::Reply { .. }
-        )
-    }
-
     pub fn apply(&mut self, record: &Record) {
-        if !Self::heeds(&record.event) {
+        self.liveness.apply(record);
+        if matches!(record.event, Event::Activity(_) | Event::Tick | Event::Heartbeats(_)) {
             return;
         }
         self.at_ns = record.at_ns;
@@ -92,10 +86,6 @@ impl Profile {
             (Event::Progress(progress), _) => {
                 let over = progress.total.is_some_and(|total| progress.done >= total);
                 self.progress = (!over).then(|| progress.clone());
-            }
-            (Event::Finding(finding), sender) => self.raise(sender, finding),
-            (Event::Cleared { kind }, sender) => {
-                self.raised.retain(|(by, finding)| *by != sender || finding.kind != *kind);
             }
             (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), GPU_READINGS),
             (Event::Log(text), rank) => {
@@ -143,9 +133,25 @@ impl Profile {
         hooks::rows(&self.ranks)
     }
 
-    /// Those that sources raised, then those that the rules draw from the figures.
-    pub fn findings(&self) -> Vec<Finding> {
-        self.raised.iter().map(|(_, finding)| finding.clone()).chain(findings::draw(self)).collect()
+    /// The whole run, thinned.
+    pub fn history(&self) -> &[Bucket] {
+        &self.series.history
+    }
+
+    pub fn ranks(&self) -> &BTreeMap<u32, Rank> {
+        &self.ranks
+    }
+
+    pub fn liveness(&self) -> &Liveness {
+        &self.liveness
+    }
+
+    /// With the rank that sent each, earliest first.
+    pub fn facts(&self) -> Vec<(u32, &Fact)> {
+        let ranks = self.ranks.iter();
+        let mut all: Vec<_> = ranks.flat_map(|(id, it)| repeat(*id).zip(&it.facts)).collect();
+        all.sort_by_key(|(_, (at_ns, _))| at_ns);
+        all.into_iter().map(|(id, (_, fact))| (id, fact)).collect()
     }
 
     pub fn hello(&self, rank: u32) -> Option<&Hello> {
@@ -198,6 +204,7 @@ impl Profile {
                     self.progress = None;
                 }
             }
+            Event::Fact(fact) => rank.note(fact, self.at_ns),
             Event::Done | Event::Failed(_) => rank.ended = true,
             _ => {}
         }
@@ -240,17 +247,6 @@ impl Profile {
     fn find_ranks_behind(&mut self) {
         let behind = self.ranks.iter().filter(|(_, rank)| rank.holds_back(self.step));
         self.behind = behind.map(|(&id, _)| id).collect();
-    }
-
-    /// Past the limits the earliest stay, since later faults tend to follow from them.
-    fn raise(&mut self, sender: Option<u32>, finding: &Finding) {
-        let of_kind = self.raised.iter().filter(|(_, old)| old.kind == finding.kind).count();
-        let same = self.raised.iter().position(|(_, old)| old.subject() == finding.subject());
-        if let Some(index) = same {
-            self.raised[index] = (sender, finding.clone());
-        } else if of_kind < FINDINGS_OF_A_KIND && self.raised.len() < FINDINGS {
-            self.raised.push((sender, finding.clone()));
-        }
     }
 }
 

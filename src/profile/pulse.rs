@@ -53,12 +53,12 @@ impl Profile {
         Pulse::new(self.step, self.steps())
     }
 
-    pub fn situation(&self) -> Situation {
+    pub fn situation(&self, findings: Vec<Finding>) -> Situation {
         Situation {
             state: self.state(),
             setup: self.setup,
             steps_in_setup: self.step.saturating_sub(self.setup.since_step),
-            findings: self.findings(),
+            findings,
         }
     }
 }
@@ -72,30 +72,24 @@ impl Snapshot {
 #[cfg(test)]
 mod tests {
     use crate::profile::synthetic::Job;
-    use crate::protocol::{Event, Finding, State, Status};
+    use crate::protocol::{Event, Fact, State, Status};
 
     #[test]
     fn a_change_outdates_a_snapshot_and_one_more_step_of_many_does_not() {
         let mut job = Job::new(1, 1);
         job.train(20, |_, _| {});
         let mut outdated_by = |change: &dyn Fn(&mut Job)| {
-            let before = job.profile.situation();
+            let before = job.profile.situation(job.profile.findings());
             change(&mut job);
-            job.profile.situation().outdates(&before)
+            job.profile.situation(job.profile.findings()).outdates(&before)
         };
         let step = |job: &mut Job| job.train(1, |_, _| {});
-        let stall = Finding {
-            kind: "stall".into(),
-            module: None,
-            rank: None,
-            message: "".into(),
-            remedy: None,
-        };
+        let saved = |error| Event::Fact(Fact::Checkpoint { step: 20, error });
         let paused = Status { state: State::Paused, ..Status::default() };
 
         assert!(!outdated_by(&step));
-        assert!(outdated_by(&|job| job.tell(Event::Finding(stall.clone()))));
-        assert!(outdated_by(&|job| job.tell(Event::Cleared { kind: "stall".into() })));
+        assert!(outdated_by(&|job| job.send(0, saved(Some("no room".into())))));
+        assert!(outdated_by(&|job| job.send(0, saved(None))));
         assert!(outdated_by(&|job| job.attach(&["memory"])));
         assert!(outdated_by(&step), "the new hook's first figures");
         assert!(!outdated_by(&step));

@@ -2,6 +2,7 @@
 //! whatever a change makes stale is dropped at that change.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -14,12 +15,13 @@ use super::timings::{Period, Timings};
 use super::tree::Tree;
 use super::window::{Tick, Window};
 use crate::protocol::{
-    Device, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Phase, Report,
-    Sample, Source, Status, Step,
+    Device, Fact, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Phase,
+    Report, Sample, Source, Status, Step,
 };
 
 /// How far a rank's reports may run ahead of the slowest rank's before its oldest are lost.
 const STEPS_AHEAD: usize = 4096;
+const FACTS_OF_A_KIND: usize = 32;
 
 /// The exact figures of one step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +51,8 @@ pub struct Rank {
     pub window: Window,
     pub timings: Timings,
     pub details: Vec<ModuleDetail>,
+    /// With the time at which each, or the first that it replaced, arrived.
+    pub facts: Vec<(u64, Fact)>,
     pub dropped: u64,
     pub ended: bool,
 }
@@ -70,6 +74,7 @@ impl Rank {
             window: Window::default(),
             timings: Timings::default(),
             details: Vec::new(),
+            facts: Vec::new(),
             dropped: 0,
             ended: false,
         }
@@ -223,6 +228,16 @@ impl Rank {
             let row = &mut latest.modules[place];
             row.calls = new.calls.filter(|_| hooked.contains(&true));
             row.flops = new.flops.filter(|_| flops);
+        }
+    }
+
+    /// Past the limit the earliest stay, since later faults tend to follow from them.
+    pub fn note(&mut self, fact: &Fact, at_ns: u64) {
+        let alike = self.facts.iter().filter(|(_, old)| discriminant(old) == discriminant(fact));
+        let has_room = alike.count() < FACTS_OF_A_KIND;
+        match self.facts.iter_mut().find(|(_, old)| fact.replaces(old)) {
+            Some((_, old)) => *old = fact.clone(),
+            None => self.facts.extend(has_room.then(|| (at_ns, fact.clone()))),
         }
     }
 

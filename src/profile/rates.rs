@@ -62,7 +62,7 @@ impl Profile {
         start.saturating_add(warm_up_steps(self.step.saturating_sub(start)))
     }
 
-    pub(super) fn ideal_bubble(&self) -> Option<f64> {
+    pub fn ideal_bubble(&self) -> Option<f64> {
         let waits = f64::from(self.run.stages.filter(|&stages| stages > 1)? - 1);
         Some(waits / (f64::from(self.run.micro_batches?) + waits))
     }

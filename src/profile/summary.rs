@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::rank::Rank;
 use super::window::Tick;
 use super::{Hardware, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, modules};
+use crate::protocol::Finding;
 
 impl Profile {
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot_with(&self, findings: Vec<Finding>) -> Snapshot {
         let hello = self.first_rank().map(|rank| &rank.hello);
         let mut run = self.run.clone();
         let mut versions = hello.map(|hello| hello.versions.clone()).unwrap_or_default();
@@ -37,7 +38,7 @@ impl Profile {
             overall: self.overall(),
             hooks: self.hook_rows(),
             ranks: self.rank_rows(),
-            findings: self.findings(),
+            findings,
             log: self.log.iter().cloned().collect(),
             dropped: self.ranks.values().map(|rank| rank.dropped).fold(0, u64::saturating_add),
             hardware,

@@ -4,6 +4,8 @@ use super::Profile;
 use crate::protocol::*;
 
 pub const MS: u64 = 1_000_000;
+pub const BUSY: &str = "busy";
+pub const SILENT: &str = "silent";
 const BLOCKS: u32 = 4;
 
 pub struct Job {
@@ -90,6 +92,19 @@ impl Job {
             });
             let hooks = hooks.collect();
             self.send(rank, Event::Hooks(hooks));
+        }
+    }
+
+    /// Lets time pass in the step under way, with heartbeats and ticks. Each rank is `BUSY`,
+    /// `SILENT` or waits in the operation named.
+    pub fn wait(&mut self, seconds: u32, doing: &[&str]) {
+        for _ in 0..seconds * 5 {
+            self.at_ns += 200 * MS;
+            for (rank, &doing) in (0..).zip(doing).filter(|(_, doing)| **doing != SILENT) {
+                let (module, waiting) = (Some("h.1".into()), (doing != BUSY).then(|| doing.into()));
+                self.send(rank, Event::Activity(Activity { step: self.step + 1, module, waiting }));
+            }
+            self.tell(Event::Tick);
         }
     }
 

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Bytes, Finding, Gpu, ModuleDetail, Outcome, Sample, Step, TraceSpan};
+use super::{
+    Bytes, Cause, Exit, Fact, Gpu, Heartbeats, ModuleDetail, Outcome, Sample, Step, TraceSpan,
+};
 use crate::error::Failure;
 
 /// An event as the supervisor saw it: the reducer's only input, and one line of a recording.
@@ -42,22 +44,27 @@ pub enum Event {
     Trace(Vec<TraceSpan>),
     /// A heartbeat, five times a second from a thread of its own. Not recorded.
     Activity(Activity),
-    /// Replaces the finding of the same kind, module and rank.
-    Finding(Finding),
-    /// Withdraws every finding of this kind that the sender raised.
-    Cleared {
-        kind: String,
-    },
+    /// From the supervisor, five times a second, so that time passes in silence too. Not recorded.
+    Tick,
+    /// In a recording, stands for a tick and the heartbeats before it, where they show a stall.
+    Heartbeats(Heartbeats),
+    Fact(Fact),
     Gpus(Vec<Gpu>),
     Log(String),
     Reply {
         id: u64,
         outcome: Outcome,
     },
+    /// Why the rank is about to fail or abort, where that is known.
+    Cause(Cause),
     /// The rank cannot go on. From the supervisor: the run has ended with this error.
     Failed(Failure),
     /// The rank has finished its work. From the supervisor: the run has ended well.
     Done,
+    /// From the supervisor, after everything that the rank sent.
+    Disconnected,
+    /// From the launcher, about the rank's process.
+    Exited(Exit),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -4,11 +4,13 @@
 
 mod command;
 mod event;
+mod fact;
 mod figures;
 mod real;
 
 pub use command::*;
 pub use event::*;
+pub use fact::*;
 pub use figures::*;
 pub use real::Real;
 

@@ -10,6 +10,7 @@ use std::env;
 use std::sync::LazyLock;
 
 use regex::Regex;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::Failure;
@@ -82,9 +83,12 @@ pub fn event(event: &mut Event) {
         Event::Log(line) => OWN.in_place(line),
         Event::Failed(cause) => failure(cause),
         Event::Progress(progress) => OWN.in_place(&mut progress.label),
-        Event::Finding(finding) => {
-            let texts = finding.remedy.iter_mut().chain([&mut finding.message]);
-            texts.for_each(|text| OWN.in_place(text));
+        // By way of JSON, so that a new kind of fact is covered without a word here.
+        Event::Fact(fact) => {
+            let mut value = serde_json::json!(fact);
+            OWN.json("", &mut value);
+            let as_text = |_| Event::Log(value.to_string());
+            *event = Deserialize::deserialize(&value).map_or_else(as_text, Event::Fact);
         }
         Event::Run(run) => {
             let origins = run.origins.iter_mut().flat_map(|origins| origins.values_mut());

@@ -69,7 +69,7 @@ impl Clients {
 
     pub fn pulse(&mut self, peer: PeerId, journal: &mut Journal) {
         let Some(client) = self.0.get_mut(&peer) else { return };
-        if journal.profile().situation().outdates(&client.shown) {
+        if journal.situation().outdates(&client.shown) {
             client.refresh(journal);
         } else {
             let _ = client.responses.try_send(ClientResponse::Pulse(journal.profile().pulse()));
@@ -122,7 +122,7 @@ impl Client {
             && self.responses.try_send(ClientResponse::Snapshot(journal.snapshot())).is_ok()
         {
             (self.seen, self.wants_snapshot) = (Some(journal.version()), false);
-            self.shown = journal.profile().situation();
+            self.shown = journal.situation();
         }
     }
 }

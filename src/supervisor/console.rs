@@ -26,6 +26,7 @@ pub struct Console {
     seen_version: u64,
     last_line: String,
     paused: bool,
+    late_ranks: Vec<Option<u32>>,
     findings: HashSet<(String, Option<String>, Option<u32>)>,
 }
 
@@ -52,6 +53,7 @@ impl Console {
             seen_version: 0,
             last_line: String::new(),
             paused: false,
+            late_ranks: Vec::new(),
             findings: HashSet::new(),
         }
     }
@@ -66,19 +68,18 @@ impl Console {
                 let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));
                 text.lines().for_each(|line| self.print(format!("{prefix}{line}")));
             }
-            (Event::Finding(_) | Event::Cleared { .. } | Event::Status(_), _) => {
-                self.next_look = Instant::now()
-            }
+            (Event::Fact(_) | Event::Status(_), _) => self.next_look = Instant::now(),
             _ => {}
         }
     }
 
     pub fn tick(&mut self, journal: &mut Journal) {
         let now = Instant::now();
-        if now < self.next_look || journal.version() == self.seen_version {
+        let is_due = now >= self.next_look || journal.late_ranks != self.late_ranks;
+        if !is_due || journal.version() == self.seen_version {
             return;
         }
-        self.seen_version = journal.version();
+        (self.seen_version, self.late_ranks) = (journal.version(), journal.late_ranks.clone());
         self.report(&journal.snapshot());
         // Lines thin out as the run goes on, and never take a measurable share of a core.
         let interval =
@@ -114,7 +115,7 @@ impl Console {
             }
         }
         // Other findings are printed once, but every stall is news, and so is its end.
-        let is_stall = |kind: &String| kind == super::stall::KIND;
+        let is_stall = |kind: &String| kind == "stall";
         if !snapshot.findings.iter().any(|finding| is_stall(&finding.kind))
             && self.findings.extract_if(|(kind, ..)| is_stall(kind)).count() > 0
         {

@@ -1,39 +1,51 @@
 //! Where every event of a live run ends up: the profile, and the files in the run's folder.
 
+use std::mem::replace;
 use std::path::Path;
 use std::sync::Arc;
 
 use serde::Deserialize;
 
 use crate::config::ModuleTable;
-use crate::export;
 use crate::fs::write_atomically;
 use crate::host::unix_ns;
-use crate::profile::{Profile, Snapshot};
+use crate::profile::{Profile, Situation, Snapshot};
 use crate::protocol::{Event, Record};
 use crate::store::recording::Recorder;
+use crate::{diagnose, export};
 
+#[derive(Default)]
 pub struct Journal {
     profile: Profile,
     recorder: Option<Recorder>,
     /// Asked for by the config, and not yet due.
     table: Option<ModuleTable>,
-    /// Counts the events so far, so that a client can wait for a change.
+    /// Counts the changes so far, so that a client can wait for one.
     version: u64,
     snapshot: Option<Arc<Snapshot>>,
+    /// At the last tick.
+    pub late_ranks: Vec<Option<u32>>,
 }
 
 impl Journal {
     pub fn new(dir: &Path) -> Self {
-        let recorder = Some(Recorder::start(dir));
-        Self { profile: Profile::default(), recorder, table: None, version: 0, snapshot: None }
+        Self { recorder: Some(Recorder::start(dir)), ..Self::default() }
     }
 
     /// Returns lines for the run's log.
     pub fn add(&mut self, record: &Record) -> Vec<String> {
         self.profile.apply(record);
-        self.version += 1;
-        self.snapshot = None;
+        let changed = match record.event {
+            Event::Activity(_) => false,
+            Event::Tick => {
+                let before = replace(&mut self.late_ranks, diagnose::late_ranks(&self.profile));
+                !(before.is_empty() && self.late_ranks.is_empty())
+            }
+            _ => true,
+        };
+        if changed {
+            (self.version, self.snapshot) = (self.version + 1, None);
+        }
         let recorder = self.recorder.as_mut();
         let mut lines = Vec::from_iter(recorder.and_then(|r| r.record(record, &self.profile)));
         if let (Event::Run(run), None) = (&record.event, record.rank)
@@ -62,7 +74,11 @@ impl Journal {
     }
 
     pub fn snapshot(&mut self) -> Arc<Snapshot> {
-        self.snapshot.get_or_insert_with(|| Arc::new(self.profile.snapshot())).clone()
+        self.snapshot.get_or_insert_with(|| Arc::new(diagnose::snapshot(&self.profile))).clone()
+    }
+
+    pub fn situation(&self) -> Situation {
+        self.profile.situation(diagnose::findings(&self.profile))
     }
 
     pub fn profile(&self) -> &Profile {

@@ -13,6 +13,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use super::Inbound;
 use super::lines::for_each_line;
 use crate::error::{Failure, RunResult};
+use crate::profile::Profile;
 use crate::protocol::{Event, RunInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +57,7 @@ pub trait Launcher {
     fn disconnected(&mut self, _rank: u32) {}
 
     /// Called five times a second, when a child process ends, and after `SupervisorLink::wake`.
-    fn poll(&mut self) -> Option<RunResult>;
+    fn poll(&mut self, profile: &Profile) -> Option<RunResult>;
 }
 
 /// Where a run lives.
@@ -108,11 +109,20 @@ impl SupervisorLink {
         let _ = self.inbox.try_send(Inbound::Wake);
     }
 
-    /// Turns a stream into log lines. The run's end waits briefly for the stream's.
-    pub fn capture(&self, rank: Option<u32>, stream: impl Read + Send + 'static) {
+    /// Turns a stream into log lines, each after what `detect` sees in it.
+    /// The run's end waits briefly for the stream's.
+    pub fn capture(
+        &self,
+        rank: Option<u32>,
+        stream: impl Read + Send + 'static,
+        detect: fn(&str) -> Option<Event>,
+    ) {
         let reading = self.reading();
         thread::spawn(move || {
-            for_each_line(stream, |line| reading.0.event(rank, Event::Log(line)));
+            for_each_line(stream, |line| {
+                let events = detect(&line).into_iter().chain([Event::Log(line)]);
+                events.for_each(|event| reading.0.event(rank, event));
+            });
             drop(reading);
         });
     }

@@ -9,7 +9,6 @@ mod run_dir;
 mod shutdown;
 mod socket;
 mod sources;
-mod stall;
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -29,7 +28,6 @@ use self::journal::{Journal, stamp};
 use self::launcher::{Launcher, RunContext, RunKind, Stop, SupervisorLink};
 use self::run_dir::RunDir;
 use self::sources::{Request, Sources};
-use self::stall::StallWatch;
 use crate::error::{Failure, RunResult};
 use crate::host::gpus;
 use crate::protocol::{Answer, Command, Event, Hello, RankCommand};
@@ -72,7 +70,6 @@ struct Supervisor<'a> {
     journal: Journal,
     sources: Sources,
     clients: Clients,
-    stalls: StallWatch,
     console: Option<Console>,
     /// To the thread that reads the GPUs.
     gpu_variables: Option<Sender<gpus::RankVariable>>,
@@ -110,7 +107,6 @@ pub fn supervise(
         journal: Journal::new(&run_dir.dir),
         sources: Sources::new(kind),
         clients: Clients::default(),
-        stalls: StallWatch::new(Instant::now()),
         console: context.headless.then(|| Console::new(kind)),
         gpu_variables: None,
         stop_ordered: false,
@@ -162,10 +158,8 @@ impl Supervisor<'_> {
                 continue;
             }
             self.next_tick = now + TICK;
-            for event in self.stalls.check(now) {
-                self.record(None, event);
-            }
-            if let Some(ending) = self.launcher.poll() {
+            self.record(None, Event::Tick);
+            if let Some(ending) = self.launcher.poll(self.journal.profile()) {
                 return ending;
             }
             self.answer();
@@ -200,13 +194,16 @@ impl Supervisor<'_> {
             Inbound::Gone { peer } => {
                 self.clients.remove(peer);
                 if let Some(rank) = self.sources.remove(peer) {
-                    self.stalls.forget(rank);
+                    self.record(Some(rank), Event::Disconnected);
                     self.launcher.disconnected(rank);
                 }
             }
             Inbound::Event { rank, event } => {
                 if let Some(rank) = rank {
                     self.launcher.observe(rank, &event);
+                }
+                if matches!(event, Event::Exited(_)) {
+                    self.next_tick = Instant::now();
                 }
                 self.record(rank, event);
             }
@@ -217,9 +214,7 @@ impl Supervisor<'_> {
 
     fn hear(&mut self, rank: u32, event: Event) {
         self.launcher.observe(rank, &event);
-        self.stalls.observe(rank, &event, Instant::now());
         match event {
-            Event::Activity(_) => {}
             Event::Placement(placement) => {
                 let variable = (rank, placement.visible_devices);
                 let _ = self.gpu_variables.as_ref().map(|gpus| gpus.send(variable));

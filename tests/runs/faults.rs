@@ -86,3 +86,22 @@ fn a_stall_names_the_late_rank_and_its_waiters_and_then_clears() {
     run.snapshot_when("the stall to clear", |snapshot| findings(snapshot, "stall").is_empty());
     run.after_steps(2);
 }
+
+#[test]
+fn a_replay_shows_the_stall_and_the_death_that_the_run_showed() {
+    let sandbox = Sandbox::tiny();
+    let mut run = sandbox.start("a", &[&ENDLESS[..], &["--set=parallel.data=2"]].concat());
+    let pids = rank_pids(&run.after_steps(3));
+    signal(pids[1], Signal::STOP);
+    wait_for("the stall", || run.log().contains("(stall): rank 1 has been silent").then_some(()));
+    signal(pids[1], Signal::KILL);
+    assert_eq!(run.wait(), Some(1));
+    let last = sandbox.json("dstop-runs/a/snapshot.json");
+    let stall = findings(&last, "stall")[0]["message"].as_str().unwrap();
+
+    let mut terminal = sandbox.terminal(&["show", "dstop-runs/a/recording.jsonl"]);
+    terminal.wait_for("rank 1 was killed by SIGKILL in step");
+    terminal.press("6");
+    terminal.wait_for(stall.split(" (usually").next().unwrap());
+    assert!(!sandbox.read("dstop-runs/a/recording.jsonl").contains(r#""event":{"activity""#));
+}

@@ -234,7 +234,7 @@ fn a_jobs_device_and_backend_are_named_and_its_findings_redacted() {
     rank.send(json!({"placement": {"backend": "nccl"}}));
     rank.send(json!({"device": {"id": "cuda:0", "name": "A card"}}));
     wait_for_log(&run, "dstop: rank 0 of 2 trains on cuda:0 (A card), backend nccl");
-    rank.send(json!({"finding": {"kind": "agent_off", "message": "at s3://me:hunter2@x/y"}}));
+    rank.send(json!({"fact": {"agent_off": {"reason": "at s3://me:hunter2@x/y"}}}));
     wait_for_log(&run, "at s3://me:[redacted]@x/y");
     assert!(!run.snapshot().to_string().contains("hunter2"));
 }

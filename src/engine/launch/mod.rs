@@ -1,31 +1,30 @@
 //! Starts the engine's ranks as processes, and sees that none outlives the run.
 
 mod describe;
-mod exit_analysis;
 pub mod multi_host;
 mod process;
 mod signals;
 
 use std::sync::Arc;
 use std::thread;
-use std::time::Instant;
 
 use crossbeam_channel::{Receiver, TryRecvError, bounded};
 pub use process::run_if_rank;
 use signal_hook::consts::SIGINT;
 
-use self::exit_analysis::ExitAnalysis;
 use self::multi_host::leader::{Leader, RelayEvent};
 use self::multi_host::{JobInfo, RankEnvironment};
 use self::process::RankProcess;
 use super::job::{Job, Rendezvous};
 use super::train::{Launch, Prepared};
+use crate::diagnose;
 use crate::engine::data::OnEvent;
 use crate::engine::job::LocalRank;
 use crate::engine::parallel::device::device_line;
 use crate::engine::train;
 use crate::error::{Failure, RunResult};
-use crate::protocol::{Event, RunInfo};
+use crate::profile::Profile;
+use crate::protocol::{Event, RunInfo, State};
 use crate::supervisor::launcher::{Launcher, RunContext, Stop};
 
 type Preparing = Receiver<Result<Prepared, Failure>>;
@@ -36,7 +35,8 @@ pub struct Ranks {
     context: Option<RunContext>,
     preparing: Option<Preparing>,
     processes: Vec<RankProcess>,
-    exits: ExitAnalysis,
+    /// Some rank has got past loading, and so may have something to save.
+    loaded: bool,
     hosts: Option<Hosts>,
     interrupted: bool,
     /// Set when the run is to end without asking the ranks.
@@ -53,7 +53,7 @@ struct Hosts {
 impl Ranks {
     pub fn new(job: Job, default_name: &str) -> Self {
         Self {
-            exits: ExitAnalysis::new(job.config.ranks(), job.config.memory_remedy()),
+            loaded: false,
             job,
             default_name: default_name.into(),
             context: None,
@@ -77,7 +77,6 @@ impl Ranks {
         for event in leader.events.try_iter() {
             match event {
                 RelayEvent::Joined(joined) => *job_info = Some(joined),
-                RelayEvent::Exited(rank, exit) => self.exits.exited(rank, exit),
                 RelayEvent::Broken(failure) => return Err(failure),
             }
         }
@@ -110,25 +109,24 @@ impl Ranks {
                 job: self.job.clone(),
                 prepared: prepared.clone(),
             })?;
-            context.link.capture(Some(rank), output);
+            context.link.capture(Some(rank), output, train::out_of_memory);
             self.processes.push(process);
         }
         Ok(())
     }
 
-    fn ending(&mut self) -> Option<RunResult> {
+    fn ending(&mut self, profile: &Profile) -> Option<RunResult> {
         if let Some(ending) = self.cut_short.take() {
             return Some(ending);
         }
         if let Err(failure) = self.poll_other_hosts().and_then(|()| self.spawn_when_prepared()) {
             return Some(Err(failure));
         }
-        for process in &mut self.processes {
-            if let Some(exit) = process.exit() {
-                self.exits.exited(process.rank, exit);
-            }
-        }
-        self.exits.result(Instant::now())
+        let link = &self.context.as_ref()?.link;
+        self.processes.retain_mut(|process| {
+            process.exit().map(|exit| link.event(Some(process.rank), Event::Exited(exit))).is_none()
+        });
+        diagnose::ending(profile, self.job.config.ranks(), &self.job.config.memory_remedy())
     }
 }
 
@@ -165,23 +163,19 @@ impl Launcher for Ranks {
         }
         if why == Stop::Abort || (self.interrupted && why == Stop::Signal(SIGINT)) {
             self.cut_short = Some(Err(Failure::run("interrupted: the run ended without saving")));
-        } else if !self.exits.loaded() {
+        } else if !self.loaded {
             self.cut_short = Some(Ok(()));
         }
         self.interrupted |= why == Stop::Signal(SIGINT);
         self.cut_short.is_some()
     }
 
-    fn observe(&mut self, rank: u32, event: &Event) {
-        self.exits.observe(rank, event);
+    fn observe(&mut self, _rank: u32, event: &Event) {
+        self.loaded |= matches!(event, Event::Status(status) if status.state != State::Loading);
     }
 
-    fn disconnected(&mut self, rank: u32) {
-        self.exits.disconnected(rank);
-    }
-
-    fn poll(&mut self) -> Option<RunResult> {
-        let ending = self.ending()?;
+    fn poll(&mut self, profile: &Profile) -> Option<RunResult> {
+        let ending = self.ending(profile)?;
         if let Some(Hosts { leader: Some(leader), .. }) = &self.hosts {
             leader.end(&ending);
         }

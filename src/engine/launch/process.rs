@@ -13,7 +13,6 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use signal_hook::consts::{SIGKILL, SIGXFSZ};
 use signal_hook::low_level::emulate_default_handler;
 
-use super::exit_analysis::Exit;
 use super::signals;
 use crate::engine::train::run_rank;
 use crate::engine::train::{LAUNCH_VARIABLE, Launch};
@@ -21,6 +20,7 @@ use crate::error::Failure;
 use crate::host::process::receive_signals;
 use crate::host::process::this_program;
 use crate::host::resources::oom_kills;
+use crate::protocol::Exit;
 
 /// A file beside the socket: the parent has had a signal too, and is ending the run in good order.
 const STOPPING: &str = "stopping";

@@ -5,12 +5,12 @@ use anyhow::Result;
 use super::Trainer;
 use crate::engine::probes::Origin;
 use crate::error::Failure;
-use crate::protocol::{Event, Finding};
+use crate::protocol::{Event, Fact, IdleModule, NonFiniteOrigin};
 
 const MOST_SKIPS_IN_A_ROW: u64 = 50;
-/// The steps without a gradient that raise a finding: from the start, and after it has had one.
+/// The steps without a gradient that are reported: from the start, and after it has had one.
 const IDLE_STEPS: [u64; 2] = [3, 200];
-const MOST_IDLE_FINDINGS: usize = 8;
+const MOST_IDLE_MODULES: usize = 8;
 
 #[derive(Default)]
 pub struct GradientChecks {
@@ -74,57 +74,15 @@ impl Trainer<'_> {
         let orders = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
         let first = (0..orders.len()).min_by(|&a, &b| orders[a].total_cmp(&orders[b]));
         if first == Some(self.coords.rank() as usize) {
-            self.reporter.send(Event::Finding(self.describe_origin(step, labels, origin)));
+            let origin = origin.map(|Origin { backward, micro_batch, module }| {
+                let module = module.map(|node| self.partition.path(node).into());
+                NonFiniteOrigin { module, backward, micro_batch }
+            });
+            let has_labels = labels != 0.0;
+            self.reporter.send(Event::Fact(Fact::SkippedStep { step, has_labels, origin }));
         }
         self.probes.recorder().restart_clock();
         Ok(())
-    }
-
-    fn describe_origin(&self, step: u64, labels: f64, origin: Option<Origin>) -> Finding {
-        let rank = self.coords.rank();
-        let module = origin
-            .and_then(|origin| origin.module)
-            .map(|node| self.partition.path(node).to_owned());
-        let lower = "Lower optimizer.lr or raise optimizer.warmup_steps";
-        let (cause, remedy) = match origin {
-            None if labels == 0.0 => {
-                ("it has no label to learn from".into(), "Check the data source.".into())
-            }
-            None => (
-                "every pass is finite, but the sum of the gradients or their norm overflows".into(),
-                format!("{lower}."),
-            ),
-            Some(origin) => {
-                let pass = if origin.backward { "backward" } else { "forward" };
-                let (place, remedy) = match module.as_deref() {
-                    None => ("the data".into(), "Check the data source.".into()),
-                    Some("") => (
-                        format!("the {pass} pass of the root module or the loss"),
-                        format!("{lower}, and check the labels."),
-                    ),
-                    Some(path) => (
-                        format!("the {pass} pass of {path}"),
-                        format!(
-                            "Attach `numerics` to {path} to see its inputs and weights grow. {lower}."
-                        ),
-                    ),
-                };
-                (
-                    format!(
-                        "the first non-finite value came from {place}, on rank {rank}, in micro-batch {}",
-                        origin.micro_batch
-                    ),
-                    remedy,
-                )
-            }
-        };
-        Finding {
-            kind: "non_finite".into(),
-            module,
-            rank: origin.map(|_| rank),
-            message: format!("Step {step} was skipped: {cause}."),
-            remedy: Some(remedy),
-        }
     }
 
     fn find_idle_parameters(&mut self, touched: &[bool]) {
@@ -140,27 +98,15 @@ impl Trainer<'_> {
         if idle == self.gradient_checks.reported_idle {
             return;
         }
-        let kind = || String::from("no_gradient");
-        self.send_once(Event::Cleared { kind: kind() });
         let parameters = &self.partition.tree.parameters;
-        for ids in idle
-            .chunk_by(|&a, &b| parameters[a].nodes[0] == parameters[b].nodes[0])
-            .take(MOST_IDLE_FINDINGS)
-        {
-            let names: Vec<_> = ids.iter().map(|&id| parameters[id].name()).collect();
-            self.send_once(Event::Finding(Finding {
-                kind: kind(),
-                module: Some(self.partition.path(parameters[ids[0]].nodes[0]).into()),
-                rank: None,
-                message: format!(
-                    "No gradient has reached {} for {} steps or more, though trainable ({} such tensors in all).",
-                    names.join(", "),
-                    self.gradient_checks.idle[ids[0]].0,
-                    idle.len()
-                ),
-                remedy: Some("Make the loss depend on it, or list it in model.freeze.".into()),
-            }));
-        }
+        let by_module = idle.chunk_by(|&a, &b| parameters[a].nodes[0] == parameters[b].nodes[0]);
+        let modules = by_module.take(MOST_IDLE_MODULES).map(|ids| IdleModule {
+            module: self.partition.path(parameters[ids[0]].nodes[0]).into(),
+            parameters: ids.iter().map(|&id| parameters[id].name().into()).collect(),
+            steps: self.gradient_checks.idle[ids[0]].0,
+        });
+        let (tensors, modules) = (idle.len(), modules.collect());
+        self.send_once(Event::Fact(Fact::IdleParameters { tensors, modules }));
         self.gradient_checks.reported_idle = idle;
     }
 }

@@ -1,5 +1,6 @@
 //! A rank's training loop. Every rank takes the same turns: a step, then the same commands.
 
+mod cause;
 mod commands;
 mod generate;
 mod gradient_checks;
@@ -15,6 +16,7 @@ mod step;
 use std::rc::Rc;
 
 use anyhow::Result;
+pub use cause::out_of_memory;
 pub use launch_spec::{LAUNCH_VARIABLE, Launch, Prepared};
 pub use prepare::{prepare, use_custom_model};
 pub use rank::run_rank;

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use super::reporter::Reporter;
-use super::{Launch, Trainer};
+use super::{Launch, Trainer, out_of_memory};
 use crate::engine::checkpoint::folders;
 use crate::engine::ffi::{LIBTORCH_VERSION, exit_now, panics};
-use crate::engine::parallel::comm::RankCoords;
+use crate::engine::parallel::comm::{PeerLost, RankCoords};
 use crate::engine::probes::hooks::Kind;
 use crate::error::Failure;
 use crate::host::unix_ns;
-use crate::protocol::{self, Event, Hello, Source};
+use crate::protocol::{self, Cause, Event, Hello, Source};
 
 /// It exits early if its socket closes.
 pub fn run_rank(launch: Launch) -> ExitCode {
@@ -29,7 +29,11 @@ pub fn run_rank(launch: Launch) -> ExitCode {
             0
         }
         Err(error) => {
+            let peer_lost = error.is::<PeerLost>().then_some(Event::Cause(Cause::PeerLost));
             let failure = Failure::from(error);
+            if let Some(cause) = peer_lost.or_else(|| out_of_memory(&failure.message)) {
+                reporter.send(cause);
+            }
             let code = failure.code;
             // The supervisor names the step and the module from the last heartbeat.
             reporter.send(Event::Activity(reporter.activity.read()));

@@ -14,9 +14,7 @@ use crate::engine::checkpoint::{Companions, RankState, resume, save};
 use crate::engine::parallel::zero::moment_count;
 use crate::error::Failure;
 use crate::host::unix_ns;
-use crate::protocol::{Answer, Event, Finding, Outcome, State};
-
-const FAILED: &str = "checkpoint_failed";
+use crate::protocol::{Answer, Event, Fact, Outcome, State};
 
 pub struct Saving {
     /// Only rank 0's is written anywhere.
@@ -75,15 +73,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         if let Err(failure) = self.save(self.retention())? {
-            self.send_once(Event::Finding(Finding {
-                kind: FAILED.into(),
-                module: None,
-                rank: None,
-                message: format!(
-                    "Step {step} was not saved: {failure}. The earlier checkpoints are whole."
-                ),
-                remedy: Some("Make room, then ask for a `checkpoint`.".into()),
-            }));
+            self.send_once(Event::Fact(Fact::Checkpoint { step, error: Some(failure.message) }));
         }
         self.send_status(State::Training);
         self.probes.recorder().restart_clock();
@@ -124,7 +114,7 @@ impl Trainer<'_> {
             let (counters, plan_digest) = (self.counters, self.zero.plan.digest());
             self.saving.last = Some(Saved { counters, plan_digest });
             self.send_once(Event::Log(format!("saved {}", folder.display())));
-            self.send_once(Event::Cleared { kind: FAILED.into() });
+            self.send_once(Event::Fact(Fact::Checkpoint { step: counters.step, error: None }));
         }
         Ok(outcome)
     }

@@ -20,6 +20,7 @@ use self::signals::{GroupSignalDetector, signal_descendants};
 use crate::error::{Failure, RunResult};
 use crate::host::process::ignores_signal;
 use crate::plan::peak::peak_flops;
+use crate::profile::Profile;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
 use crate::redact;
 use crate::supervisor::launcher::{Launcher, RunContext, Stop};
@@ -211,7 +212,7 @@ impl Launcher for PythonJob {
         }
     }
 
-    fn poll(&mut self) -> Option<RunResult> {
+    fn poll(&mut self, _: &Profile) -> Option<RunResult> {
         let status = self.running.as_mut()?.child.try_wait().ok()??;
         let Running { context, output, socket, .. } = self.running.take()?;
         if let Some(signal) = self.stopped_with {

@@ -46,6 +46,6 @@ fn start_writer(context: &RunContext, file: &Path) -> io::Result<PipeWriter> {
     thread::spawn(move || writer.wait());
     // The writer sends an empty line once it is ready.
     lines.read_exact(&mut [0])?;
-    context.link.capture(None, lines);
+    context.link.capture(None, lines, |_| None);
     Ok(pipe)
 }

@@ -144,22 +144,6 @@ fn lanes_show_one_step_on_one_clock() {
 }
 
 #[test]
-fn findings_are_replaced_and_cleared_by_their_sender() {
-    let mut job = Job::new(1, 1);
-    let stall = |message: &str| {
-        let (kind, message) = ("stall".into(), message.into());
-        Event::Finding(Finding { kind, module: None, rank: Some(0), message, remedy: None })
-    };
-    job.tell(stall("3 s"));
-    job.tell(stall("4 s"));
-    job.send(0, Event::Cleared { kind: "stall".into() });
-    let messages: Vec<_> = job.profile.findings().into_iter().map(|found| found.message).collect();
-    assert_eq!(messages, ["4 s"]);
-    job.tell(Event::Cleared { kind: "stall".into() });
-    assert_eq!(job.profile.findings(), []);
-}
-
-#[test]
 fn the_supervisor_has_the_last_word_on_the_state() {
     let mut job = Job::new(1, 1);
     assert_eq!(job.profile.state(), State::Training);

@@ -2,7 +2,7 @@
 //! renamed and a keyframe at the recording's end. Never write them again.
 
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::KEYFRAME;
 use crate::profile::{Keyframe, Snapshot};
@@ -61,4 +61,22 @@ fn its_events_and_its_keyframe_each_give_the_runs_snapshot() {
             assert_holds_all_of(&replayed[field], &stored[field]);
         }
     }
+}
+
+#[test]
+fn findings_that_were_recorded_as_prose_are_shown_as_they_were() {
+    let finding = |kind: &str, message: &str| json!({"kind": kind, "module": null, "rank": 1, "message": message, "remedy": "wait"});
+    let line = |rank: Value, event: Value| json!({"at_ns": 1, "rank": rank, "event": event});
+    let raised = format!(r#""raised":[[0,{}]]"#, finding("no_gradient", "none"));
+    let mut text = RECORDING.replace(r#""raised":[]"#, &raised);
+    let mut messages_after = |line: Value| {
+        text += &format!("{line}\n");
+        open(&text).findings.into_iter().map(|it| it.message).collect::<Vec<_>>()
+    };
+    let stall = |message| line(Value::Null, json!({"finding": finding("stall", message)}));
+    let cleared = |rank| line(rank, json!({"cleared": {"kind": "stall"}}));
+    assert_eq!(messages_after(stall("3 s")), ["none", "3 s"]);
+    assert_eq!(messages_after(stall("8 s")), ["none", "8 s"]);
+    assert_eq!(messages_after(cleared(json!(0))), ["none", "8 s"], "not rank 0's to clear");
+    assert_eq!(messages_after(cleared(Value::Null)), ["none"]);
 }

@@ -3,6 +3,7 @@
 
 #[cfg(test)]
 mod compatibility;
+mod prose;
 mod rate_limit;
 mod recorder;
 pub mod replay;

@@ -12,9 +12,10 @@ use serde::Serialize;
 use super::rate_limit::RateLimit;
 use super::segments::SegmentedFile;
 use super::{FILE_NAME, KEYFRAME};
+use crate::diagnose::late_ranks;
 use crate::export::tensorboard;
 use crate::profile::Profile;
-use crate::protocol::{Event, Record, Report};
+use crate::protocol::{Event, Record, Report, State};
 
 const QUEUE: usize = 4096;
 
@@ -52,6 +53,8 @@ pub struct Recorder {
     thinned: bool,
     lost: bool,
     charted_step: u64,
+    /// The late ranks in the heartbeats last written, and how long the step had taken then.
+    stall: (Vec<Option<u32>>, u64),
 }
 
 impl Recorder {
@@ -76,6 +79,7 @@ impl Recorder {
             thinned: false,
             lost: false,
             charted_step: 0,
+            stall: Default::default(),
         }
     }
 
@@ -84,10 +88,15 @@ impl Recorder {
         if self.writer.as_ref()?.is_finished() {
             return complaint(self.writer.take()?);
         }
-        if !Profile::heeds(&record.event) {
-            return None;
-        }
-        if let Some(line) = self.line(record) {
+        let line = match &record.event {
+            Event::Activity(_) => return None,
+            Event::Tick => {
+                let event = self.new_heartbeats(profile)?;
+                self.line(&Record { event, ..*record })
+            }
+            _ => self.line(record),
+        };
+        if let Some(line) = line {
             self.until_keyframe = self.until_keyframe.saturating_sub(line.len() as u64);
             self.lost = self.lost || self.queue.try_send(Chunk::Record(line)).is_err();
         }
@@ -104,12 +113,24 @@ impl Recorder {
 
     /// Waits for the disk. The recording then ends with exactly this profile.
     pub fn finish(self, profile: &Profile) -> Option<String> {
-        if self.thinned || self.lost {
+        // A failure and a stall are placed by the last heartbeats, which only a keyframe holds.
+        if self.thinned || self.lost || profile.state() == State::Failed || !self.stall.0.is_empty()
+        {
             // A writer that has gone says why below.
             _ = self.queue.send(Chunk::Keyframe(keyframe_line(profile)));
         }
         drop(self.queue);
         complaint(self.writer?)
+    }
+
+    /// Heartbeats are written when the late ranks change, and each time a stall doubles in length.
+    fn new_heartbeats(&mut self, profile: &Profile) -> Option<Event> {
+        let (late, heartbeats) = (late_ranks(profile), &profile.liveness().heartbeats);
+        if late == self.stall.0 && (late.is_empty() || heartbeats.taken_ns / 2 < self.stall.1) {
+            return None;
+        }
+        self.stall = (late, heartbeats.taken_ns);
+        Some(Event::Heartbeats(heartbeats.clone()))
     }
 
     fn line(&mut self, record: &Record) -> Option<Vec<u8>> {

@@ -1,10 +1,14 @@
-//! A recording as frames to step through: one each time every rank has completed more steps.
+//! A recording as frames to step through: one each time every rank has completed more steps,
+//! and some for each stall.
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use super::prose::ProseFindings;
 use super::{KEYFRAME, SCHEMA};
+use crate::diagnose;
 use crate::profile::{Keyframe, Profile, Snapshot};
+use crate::protocol::{Event, Record};
 use crate::store::snapshot::check_schema;
 
 /// Going back replays from a bookmark. There are at most this many, at least this far apart.
@@ -20,10 +24,11 @@ pub struct Replay {
 }
 
 /// The profile that the lines before `offset` give.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Cursor {
     offset: usize,
     profile: Profile,
+    prose: ProseFindings,
 }
 
 impl Replay {
@@ -34,28 +39,26 @@ impl Replay {
         if serde_json::from_slice::<IgnoredAny>(header).is_err() {
             return Err("is damaged at line 1; a recording has one JSON value a line".into());
         }
-        let mut cursor = Cursor { offset: header.len(), profile: Profile::default() };
+        let mut cursor = Cursor { offset: header.len(), ..Cursor::default() };
         let mut bookmarks = vec![cursor.clone()];
         let spacing = BOOKMARK_BYTES.max(bytes.len() / BOOKMARKS);
-        let mut frames = Vec::new();
+        let (mut frames, mut ends_in_stall) = (Vec::new(), false);
         for lines_read in 1.. {
             let (line, step) = (line_at(&bytes, cursor.offset), cursor.profile.step());
             match cursor.read(line) {
                 _ if line.is_empty() => break,
-                Ok(()) => {}
+                Ok(false) if cursor.profile.step() == step => continue,
+                Ok(shows_stall) => ends_in_stall = shows_stall,
                 // The writer died in the middle of a line, or is still at it.
                 Err(_) if !line.ends_with(b"\n") => break,
                 Err(error) => return Err(damage(lines_read, &error)),
-            }
-            if cursor.profile.step() == step {
-                continue;
             }
             frames.push(cursor.offset);
             if cursor.offset >= bookmarks[bookmarks.len() - 1].offset + spacing {
                 bookmarks.push(cursor.clone());
             }
         }
-        frames.pop();
+        frames.pop_if(|last| !ends_in_stall || *last == cursor.offset);
         frames.push(cursor.offset);
         Ok(Self { bytes, frames, bookmarks, cursor })
     }
@@ -76,23 +79,34 @@ impl Replay {
             let line = line_at(&self.bytes, self.cursor.offset);
             self.cursor.read(line).expect("the line has been read before");
         }
-        self.cursor.profile.snapshot()
+        let Cursor { profile, prose, .. } = &self.cursor;
+        let prose = prose.raised.iter().map(|(_, finding)| finding.clone());
+        profile.snapshot_with(prose.chain(diagnose::findings(profile)).collect())
     }
 }
 
 impl Cursor {
-    fn read(&mut self, line: &[u8]) -> serde_json::Result<()> {
+    /// Returns whether the line holds heartbeats that show a stall.
+    fn read(&mut self, line: &[u8]) -> serde_json::Result<bool> {
         #[derive(Deserialize)]
-        struct Line {
-            keyframe: Keyframe,
+        struct Line<T> {
+            keyframe: T,
         }
+        let mut has_heartbeats = false;
         if line.starts_with(KEYFRAME.as_bytes()) {
-            self.profile = serde_json::from_slice::<Line>(line)?.keyframe.into();
+            self.profile = serde_json::from_slice::<Line<Keyframe>>(line)?.keyframe.into();
+            self.prose = serde_json::from_slice::<Line<_>>(line)?.keyframe;
         } else if !line.trim_ascii().is_empty() {
-            self.profile.apply(&serde_json::from_slice(line)?);
+            match serde_json::from_slice::<Record>(line) {
+                Ok(record) => {
+                    self.profile.apply(&record);
+                    has_heartbeats = matches!(record.event, Event::Heartbeats(_));
+                }
+                Err(error) => self.prose.apply(serde_json::from_slice(line).map_err(|_| error)?),
+            }
         }
         self.offset += line.len();
-        Ok(())
+        Ok(has_heartbeats && !diagnose::late_ranks(&self.profile).is_empty())
     }
 }
 

@@ -9,11 +9,13 @@ use super::recorder::Limits;
 use super::replay::Replay;
 use super::*;
 use crate::client::feed::{Request, Update};
+use crate::diagnose::ending;
+use crate::error::Failure;
 use crate::export::diff::{Comparison, report};
 use crate::export::{module_csv, module_table};
-use crate::profile::synthetic::{Job, MS};
+use crate::profile::synthetic::{BUSY, Job, MS, SILENT};
 use crate::profile::{Profile, Snapshot};
-use crate::protocol::{Command, Event, Phase};
+use crate::protocol::{Cause, Command, Event, Exit, Fact, Phase};
 use crate::store::Stored;
 
 const ROOMY: Limits = Limits { file: 1 << 30, segment_bytes: 1 << 30, samples_per_s: 0 };
@@ -75,16 +77,80 @@ fn a_replay_steps_both_ways_and_ends_with_the_live_snapshot() {
 
 #[test]
 fn a_keyframe_anywhere_stands_in_for_all_before_it() {
-    let job = eventful(22);
-    let (mut live, mut restored) = (Profile::default(), Profile::default());
-    for record in &job.records {
-        live.apply(record);
-        restored.apply(record);
-        let stored = serde_json::to_vec(&restored.keyframe()).unwrap();
-        restored = serde_json::from_slice::<crate::profile::Keyframe>(&stored).unwrap().into();
-        assert_eq!(restored.snapshot(), live.snapshot());
+    for (job, findings) in [(eventful(22), 1), (stalls_and_a_crash(), 2)] {
+        let (mut live, mut restored) = (Profile::default(), Profile::default());
+        for record in &job.records {
+            live.apply(record);
+            restored.apply(record);
+            let stored = serde_json::to_vec(&restored.keyframe()).unwrap();
+            restored = serde_json::from_slice::<crate::profile::Keyframe>(&stored).unwrap().into();
+            assert_eq!(restored.snapshot(), live.snapshot());
+        }
+        assert_eq!(live.findings().len(), findings);
     }
-    assert_eq!(live.findings().len(), 1);
+}
+
+/// Rank 1 stalls for a minute and recovers; later it stalls again, and is killed.
+fn stalls_and_a_crash() -> Job {
+    let mut job = Job::new(1, 3);
+    job.train(3, |_, _| {});
+    job.wait(60, &["gather", SILENT, "gather"]);
+    job.send(0, Event::Fact(Fact::Checkpoint { step: 3, error: Some("no room".into()) }));
+    for _ in 0..2 {
+        job.train(1, |_, _| {});
+        job.wait(1, &[BUSY; 3]);
+    }
+    job.wait(10, &["reduce", SILENT, "reduce"]);
+    job.send(0, Event::Cause(Cause::PeerLost));
+    job.send(0, Event::Failed(Failure::run("reset")));
+    job.send(1, Event::Disconnected);
+    job.send(1, Event::Exited(Exit::OutOfMemory));
+    job.wait(2, &[SILENT, SILENT, "reduce"]);
+    job.tell(Event::Failed(ending(&job.profile, 3, "use less").unwrap().unwrap_err()));
+    job
+}
+
+#[test]
+fn a_replay_shows_the_stalls_and_the_crash_of_the_live_run_from_few_heartbeats() {
+    let job = stalls_and_a_crash();
+    let mut live = Profile::default();
+    let moments: Vec<_> = (job.records.iter())
+        .map(|record| {
+            live.apply(record);
+            (live.step(), live.findings())
+        })
+        .collect();
+    let bytes = record(&job, ROOMY);
+    let text = String::from_utf8(bytes.clone()).unwrap();
+    assert!(text.matches(r#""event":{"heartbeats""#).count() < 10);
+    assert!(!text.contains(r#""event":{"activity""#) && !text.contains(r#""event":"tick""#));
+
+    let mut replay = Replay::new(bytes).unwrap();
+    let frames: Vec<_> = (0..replay.frames()).map(|frame| replay.snapshot(frame)).collect();
+    let mut later = moments.iter();
+    for frame in &frames {
+        let shown = (frame.step, frame.findings.clone());
+        assert!(later.any(|moment| *moment == shown), "{shown:?}");
+    }
+    let is_stalled = |frame: &Snapshot| frame.findings.iter().any(|it| it.kind == "stall");
+    let stalled = |step| frames.iter().filter(move |it| it.step == step).map(is_stalled);
+    assert!(stalled(3).eq([false, true, true, true, true, true]));
+    assert!(stalled(5).eq([false, true, true, true]));
+    assert_eq!(frames.last(), Some(&job.profile.snapshot()));
+}
+
+#[test]
+fn a_recording_holds_what_the_blame_rests_on() {
+    let job = stalls_and_a_crash();
+    let text = String::from_utf8(record(&job, ROOMY)).unwrap();
+    let last: Value = serde_json::from_str(text.lines().last().unwrap()).unwrap();
+    let keyframe: crate::profile::Keyframe =
+        serde_json::from_value(last["keyframe"].clone()).unwrap();
+    let failure = ending(&keyframe.into(), 3, "use less").unwrap().unwrap_err();
+    assert!(
+        failure.message.starts_with("rank 1 ran out of memory in step 6, last seen in module h.1")
+    );
+    assert_eq!(Some(failure), job.profile.snapshot().failure);
 }
 
 #[test]

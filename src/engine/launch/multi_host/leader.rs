@@ -13,10 +13,9 @@ use super::pipe::Pipe;
 use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, core_sharers, poll_interval};
 use crate::engine::ffi::c10d::Store;
 use crate::engine::job::Job;
-use crate::engine::launch::exit_analysis::Exit;
 use crate::error::{Failure, RunResult};
 use crate::host::unix_ns;
-use crate::protocol::{Event, RankCommand};
+use crate::protocol::{Event, Exit, RankCommand};
 use crate::supervisor::launcher::{Stop, SupervisorLink};
 use crate::supervisor::{Inbound, PeerId};
 
@@ -27,7 +26,6 @@ const SHUTDOWN_WAIT: Duration = Duration::from_millis(1500);
 
 pub enum RelayEvent {
     Joined(JobInfo),
-    Exited(u32, Exit),
     Broken(Failure),
 }
 
@@ -178,7 +176,6 @@ impl Relay {
     }
 
     fn exchange(&mut self, store: &Store) -> anyhow::Result<()> {
-        let mut exits = Vec::new();
         for (&rank, member) in &mut self.members {
             for order in member.orders.try_iter() {
                 member.down.push(&Down::RankCommand(order))?;
@@ -186,13 +183,12 @@ impl Relay {
             member.down.flush(store)?;
             for message in member.up.receive(store)? {
                 member.heard = Instant::now();
-                exits.extend(member.deliver(rank, message, &self.link).map(|exit| (rank, exit)));
+                member.deliver(rank, message, &self.link);
             }
             if member.heard.elapsed() > UNREACHABLE {
-                exits.push((rank, Exit::Unreachable));
+                self.link.event(Some(rank), Event::Exited(Exit::Unreachable));
             }
         }
-        exits.into_iter().for_each(|(rank, exit)| self.send_once(RelayEvent::Exited(rank, exit)));
         Ok(())
     }
 
@@ -224,7 +220,7 @@ impl Member {
         }
     }
 
-    fn deliver(&mut self, rank: u32, message: Up, link: &SupervisorLink) -> Option<Exit> {
+    fn deliver(&mut self, rank: u32, message: Up, link: &SupervisorLink) {
         let peer = self.peer;
         link.send(match message {
             Up::FromSource(Event::Hello(mut hello)) => {
@@ -238,10 +234,8 @@ impl Member {
             Up::About(event) => Inbound::Event { rank: Some(rank), event },
             Up::Closed => Inbound::Gone { peer },
             Up::Stop { at_once } => Inbound::Stop(if at_once { Stop::Abort } else { Stop::Verb }),
-            Up::Exited(exit) => return Some(exit),
-            Up::Alive => return None,
+            Up::Alive => return,
         });
-        None
     }
 }
 

@@ -11,13 +11,12 @@ use signal_hook::consts::SIGINT;
 use super::pipe::Pipe;
 use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, poll_interval};
 use crate::engine::job::{Job, LocalRank};
-use crate::engine::launch::exit_analysis::Exit;
 use crate::engine::launch::process::{RankProcess, announce_stop};
 use crate::engine::launch::{Preparing, finished, prepare, signals};
-use crate::engine::train::{Launch, Prepared};
+use crate::engine::train::{Launch, Prepared, out_of_memory};
 use crate::error::{Failure, RunResult};
 use crate::host::process::receive_signals;
-use crate::protocol::Event;
+use crate::protocol::{Event, Exit};
 use crate::supervisor::lines::for_each_line;
 use crate::transport::registry::{self, Claim, Registry};
 use crate::transport::wire::{self, MESSAGE_LIMIT, Reader};
@@ -137,14 +136,17 @@ impl Member {
         self.process = Some(process);
         let up = self.up.clone();
         thread::spawn(move || {
-            for_each_line(output, |line| drop(up.send(Up::About(Event::Log(line)))))
+            for_each_line(output, |line| {
+                let events = out_of_memory(&line).into_iter().chain([Event::Log(line)]);
+                events.for_each(|event| drop(up.send(Up::About(event))));
+            })
         });
         Ok(())
     }
 
     fn note_exit(&mut self, exit: Exit) {
         self.exit = Some((exit, Instant::now()));
-        self.send(Up::Exited(exit));
+        self.send(Up::About(Event::Exited(exit)));
     }
 
     /// The queue may be full, and this thread must go on hearing signals.

@@ -16,7 +16,6 @@ pub use environment::RankEnvironment;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::exit_analysis::Exit;
 use crate::engine::job::Job;
 use crate::error::RunResult;
 use crate::host::resources;
@@ -39,10 +38,9 @@ struct Join {
 enum Up {
     /// From the rank's socket.
     FromSource(Event),
-    /// From the member itself: the rank's output, or why it could not be started.
+    /// From the member itself: the rank's output and exit, or why it could not be started.
     About(Event),
     Closed,
-    Exited(Exit),
     Stop {
         at_once: bool,
     },

@@ -1,6 +1,6 @@
 //! Collectives on tensors of any device.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use tch::{Device, Tensor};
 
 use crate::engine::ffi::c10d::{Backend, Operation, Work};
@@ -26,7 +26,7 @@ pub struct Pending {
 impl Pending {
     pub fn finish(self) -> Result<Tensor> {
         for work in self.works {
-            work.finish().map_err(lost_contact)?;
+            work.finish().map_err(PeerLost)?;
         }
         let mut result = self.result;
         if self.sum_rows {
@@ -43,10 +43,10 @@ impl Pending {
     }
 }
 
-/// The supervisor knows these words, and blames the rank that went away instead.
-fn lost_contact(error: anyhow::Error) -> anyhow::Error {
-    anyhow!("lost contact with another rank: {error}")
-}
+/// The supervisor blames the rank that went away, and not the one that has this error.
+#[derive(Debug, thiserror::Error)]
+#[error("lost contact with another rank: {0}")]
+pub struct PeerLost(anyhow::Error);
 
 impl Group {
     pub fn new(rank: usize, size: usize, gloo: Backend, nccl: Option<Backend>) -> Self {
@@ -138,7 +138,7 @@ impl Group {
                 Some(std::mem::replace(&mut pending.result, tensor.to_device(Device::Cpu)));
         }
         pending.works =
-            begin(nccl.unwrap_or(gloo), nccl.is_some(), &mut pending).map_err(lost_contact)?;
+            begin(nccl.unwrap_or(gloo), nccl.is_some(), &mut pending).map_err(PeerLost)?;
         Ok(pending)
     }
 }

@@ -9,7 +9,7 @@ use std::net::{ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use group::{Group, Pending};
+pub use group::{Group, PeerLost, Pending};
 pub use link::{Direction, Label, Link};
 pub use sharing::GpuSharing;
 use tch::{Kind, Tensor};

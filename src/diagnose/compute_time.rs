@@ -1,0 +1,42 @@
+//! The time that a rank computes for in a step, for the rules that compare ranks.
+
+use super::evidence::Replica;
+use crate::profile::stats::{self, Estimate};
+use crate::protocol::{Phase, Source};
+
+/// How many standard errors a gap must be over its limit. It takes about seven slow steps.
+const CONFIDENCE: f64 = 2.5;
+
+#[derive(Clone, Copy)]
+pub struct ComputeTime {
+    pub mean: f64,
+    error: f64,
+    newer_half: f64,
+}
+
+impl ComputeTime {
+    /// In a Python job, the backward pass also holds the wait for the slowest rank's gradients.
+    pub fn of(replica: &Replica) -> Self {
+        let phases: &[Phase] = match replica.rank.hello.source {
+            Source::Engine => &[Phase::Forward, Phase::Backward, Phase::Recompute],
+            Source::Python => &[Phase::Forward],
+        };
+        let Estimate { mean, error } = replica.period.per_step(phases);
+        Self { mean, error, newer_half: replica.period.newer_half().per_step(phases).mean }
+    }
+
+    pub fn median(ranks: &[Self]) -> Option<Self> {
+        let median = |figure: fn(&Self) -> f64| stats::median(ranks.iter().map(figure));
+        let (mean, error) = (median(|it| it.mean)?, median(|it| it.error)?);
+        Some(Self { mean, error, newer_half: median(|it| it.newer_half)? })
+    }
+
+    /// It is longer by this factor, has not stopped being so, and costs a tenth of the replica's step.
+    pub fn holds_up(self, others: Self, factor: f64, replica: &Replica) -> bool {
+        let error = self.error.hypot(factor * others.error);
+        others.mean > 0.0
+            && Estimate { mean: self.mean, error }.exceeds(factor * others.mean, CONFIDENCE)
+            && self.newer_half > factor * others.newer_half
+            && replica.period.step_ns().is_some_and(|step| self.mean - others.mean > 0.1 * step)
+    }
+}

@@ -1,0 +1,112 @@
+//! Whether the ranks have ended, and which of them is to blame if they failed.
+
+use signal_hook::consts::SIGKILL;
+use signal_hook::low_level::signal_name;
+
+use crate::error::{Failure, RunResult};
+use crate::profile::{Liveness, Process, Profile};
+use crate::protocol::{Activity, Cause, Exit, State};
+
+/// How long after the first sign of trouble the other ranks may still give their account.
+const GRACE_NS: u64 = 1_500_000_000;
+const SILENCE_NS: u64 = 1_000_000_000;
+
+/// The likeliest cause comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Trouble {
+    Killed,
+    Failed,
+    Exited,
+    PeerLost,
+}
+
+/// `None` while a run of this many ranks goes on, or while it is too early to blame one.
+pub fn ending(profile: &Profile, ranks: u32, memory_remedy: &str) -> Option<RunResult> {
+    let liveness @ Liveness { processes, tick_ns, .. } = profile.liveness();
+    let is_gone = |process: &Process| process.exit.is_some() && !process.connected;
+    let over = (0..ranks).all(|rank| processes.get(&rank).is_some_and(is_gone));
+    let troubled =
+        processes.iter().filter_map(|(&rank, it)| Some((trouble(it)?, rank, it.ended_ns)));
+    let Some((trouble, rank, _)) = troubled.clone().min() else { return over.then_some(Ok(())) };
+    let since_ns = troubled.filter_map(|(.., ended_ns)| ended_ns).min()?;
+    // A rank that never connected may have its last words on their way still.
+    let all_heard = over && profile.ranks().len() >= ranks as usize;
+    let rank = silent_rank(liveness).filter(|_| trouble == Trouble::PeerLost).unwrap_or(rank);
+    (all_heard || tick_ns.abs_diff(since_ns) >= GRACE_NS)
+        .then(|| Err(describe(profile, rank, memory_remedy)))
+}
+
+fn trouble(process: &Process) -> Option<Trouble> {
+    match (&process.failure, process.exit) {
+        (Some(_), _) if process.cause == Some(Cause::PeerLost) => Some(Trouble::PeerLost),
+        (Some(_), _) => Some(Trouble::Failed),
+        // A clean exit is judged once everything that the rank sent has been read.
+        (None, Some(Exit::Code(0))) if process.done || process.connected => None,
+        (None, Some(Exit::Code(_))) => Some(Trouble::Exited),
+        (None, exit) => exit.map(|_| Trouble::Killed),
+    }
+}
+
+/// On another host a rank can die together with the process that would have reported it.
+fn silent_rank(liveness: &Liveness) -> Option<u32> {
+    let silent = liveness.processes.iter().filter(|(_, it)| {
+        it.exit.is_none() && !it.has_reported_its_end() && liveness.quiet_ns(it) > SILENCE_NS
+    });
+    silent.min_by_key(|(_, process)| process.heard_ns).map(|(&rank, _)| rank)
+}
+
+fn describe(profile: &Profile, rank: u32, remedy: &str) -> Failure {
+    let process = &profile.liveness().processes[&rank];
+    let who = match profile.hello(rank).map(|hello| &hello.host) {
+        Some(host) if profile.ranks().values().any(|other| other.hello.host != *host) => {
+            format!("rank {rank} on {host}")
+        }
+        _ => format!("rank {rank}"),
+    };
+    let location = location(process);
+    let output: String = process.output.iter().map(|line| format!("\n  {line}")).collect();
+    let output = if output.is_empty() { output } else { format!("; its last output:{output}") };
+    let mut out_of_memory = process.cause == Some(Cause::OutOfMemory);
+    let message = match (&process.failure, process.exit) {
+        (Some(usage @ Failure { code: 2, .. }), _) => return usage.clone(),
+        (Some(failure), _) => format!("{who} failed {location}: {failure}"),
+        (_, Some(Exit::OutOfMemory)) => {
+            out_of_memory = true;
+            format!("{who} ran out of memory {location}, and the kernel killed it (SIGKILL)")
+        }
+        (_, Some(Exit::Signal(SIGKILL))) => {
+            let hint = "If nobody sent that, a memory limit is the usual cause";
+            return Failure::run(format!(
+                "{who} was killed by SIGKILL {location}\n{hint}: {remedy}"
+            ));
+        }
+        (_, Some(Exit::Signal(signal))) => {
+            let name = signal_name(signal).map_or(format!("signal {signal}"), String::from);
+            format!("{who} was killed by {name} {location}{output}")
+        }
+        (_, Some(Exit::Code(code))) => format!("{who} exited with code {code} {location}{output}"),
+        (_, Some(Exit::Unreachable) | None) => {
+            format!("{who} stopped answering {location}: it was killed, or its host is cut off")
+        }
+    };
+    Failure::run(if out_of_memory { message + "\nTo need less memory, " + remedy } else { message })
+}
+
+fn location(process: &Process) -> String {
+    let Activity { module, waiting, .. } = process.activity.clone().unwrap_or_default();
+    let completed = process.step.saturating_sub(1);
+    let when = match process.state {
+        _ if process.done => return "after its last step".into(),
+        State::Loading => return "while loading".into(),
+        State::Paused => return format!("while paused after step {completed}"),
+        State::Saving => return format!("while saving after step {completed}"),
+        State::Generating => format!("while generating after step {completed}"),
+        _ => format!("in step {}", completed + 1),
+    };
+    match (module.as_deref(), waiting) {
+        (Some(""), _) => format!("{when}, last seen in the root module"),
+        (Some(module), _) => format!("{when}, last seen in module {module}"),
+        (None, Some(operation)) => format!("{when}, last seen between modules, in {operation}"),
+        (None, None) => format!("{when}, last seen between modules"),
+    }
+}

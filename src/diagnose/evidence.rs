@@ -1,0 +1,70 @@
+//! What rules judge by. Those about time go by totals, and ask that a symptom stand out from the
+//! noise, so that a busy machine or one slow step raises nothing.
+
+use std::collections::BTreeMap;
+
+use crate::profile::{Period, Profile, Rank};
+use crate::protocol::{Fact, Phase, Source};
+
+/// Less than this says too little about a run.
+pub const FEWEST_STEPS: u64 = 8;
+const SHORTEST_NS: f64 = 5e8;
+/// A rule tries the latest steps that reach each count, and the time, in turn. A short period
+/// shows a new symptom soon, and a long one shows a symptom that comes rarely.
+const PERIOD_STEPS: [u64; 5] = [32, 128, 512, 2048, u64::MAX];
+const PERIOD_NS: u64 = 3_000_000_000;
+/// How many standard errors a share must be over its limit. It takes about four slow steps.
+pub const CONFIDENCE: f64 = 2.0;
+
+pub struct Evidence<'a> {
+    pub profile: &'a Profile,
+    /// With the rank that sent each, earliest first.
+    pub facts: Vec<(u32, &'a Fact)>,
+    /// Shortest first.
+    pub periods: Vec<Stages<'a>>,
+}
+
+/// The ranks that have taken enough steps, by stage.
+pub type Stages<'a> = BTreeMap<u32, Vec<Replica<'a>>>;
+
+/// A rank, with the steps that are judged.
+#[derive(Clone, Copy)]
+pub struct Replica<'a> {
+    pub id: u32,
+    pub rank: &'a Rank,
+    pub period: Period<'a>,
+}
+
+impl<'a> Evidence<'a> {
+    pub fn new(profile: &'a Profile) -> Self {
+        let mut periods = Vec::from(PERIOD_STEPS.map(|steps| {
+            let mut stages = Stages::new();
+            for (&id, rank) in profile.ranks() {
+                let period = rank.timings.latest(steps, PERIOD_NS);
+                if period.steps() >= FEWEST_STEPS && period.time_ns() >= SHORTEST_NS {
+                    stages.entry(rank.hello.stage).or_default().push(Replica { id, rank, period });
+                }
+            }
+            stages
+        }));
+        periods.dedup_by_key(|stages| stages.values().flatten().map(|it| it.period.steps()).max());
+        Self { profile, facts: profile.facts(), periods }
+    }
+
+    /// A Python job has no train.toml to change.
+    pub fn remedy(&self, engine: impl Into<String>, python: &str) -> String {
+        match self.profile.ranks().values().next().map(|rank| rank.hello.source) {
+            Some(Source::Python) => python.into(),
+            _ => engine.into(),
+        }
+    }
+}
+
+impl Replica<'_> {
+    /// The phase's share of the total time, if that is over the limit and has not stopped being so.
+    pub fn share_over(&self, phase: Phase, limit: f64) -> Option<f64> {
+        let over = self.period.excess(phase, limit).exceeds(0.0, CONFIDENCE)
+            && self.period.newer_half().share(phase) > limit;
+        over.then(|| self.period.share(phase))
+    }
+}

@@ -1,0 +1,30 @@
+//! One kind of user hook takes much of the step.
+
+use super::{Evidence, Finding, finding, percent};
+use crate::diagnose::evidence::{CONFIDENCE, FEWEST_STEPS, Replica};
+use crate::profile::HOOK_KINDS;
+use crate::profile::stats::Estimate;
+
+pub fn check(evidence: &Evidence) -> Option<(&'static str, f64)> {
+    let share = |replica: Replica, place: usize| {
+        let samples = replica.rank.window.current();
+        let enough = samples.len() as u64 >= FEWEST_STEPS;
+        let cost = Estimate::of_ratio(samples.map(|t| (t.hook_ns[place].unwrap_or(0) as f64, 1.0)));
+        let step_ns = replica.rank.recent().step_ns().filter(|_| enough)?;
+        cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((HOOK_KINDS[place], cost.mean / step_ns))
+    };
+    let of_rank = |replica| (0..HOOK_KINDS.len()).filter_map(move |place| share(replica, place));
+    evidence.periods.iter().find_map(|stages| {
+        stages.values().flatten().copied().flat_map(of_rank).max_by(|a, b| a.1.total_cmp(&b.1))
+    })
+}
+
+pub fn describe((kind, share): (&str, f64), evidence: &Evidence) -> Finding {
+    let python = format!(
+        "Detach them where they are not needed: `d` on a module, or `dstop ctl NAME detach {kind} \
+         PATTERN`."
+    );
+    let engine = format!("{python} profile.hooks sets those a run starts with.");
+    let message = format!("The {kind} hooks take {} of the step.", percent(share));
+    finding(message, evidence.remedy(engine, &python))
+}

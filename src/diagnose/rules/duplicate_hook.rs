@@ -1,0 +1,18 @@
+//! The same foreign hook, registered more than once in one place.
+
+use super::{Evidence, Finding, finding, quote_hook, quote_module};
+use crate::protocol::{CountedHook, Fact};
+
+pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = &'a CountedHook> {
+    evidence.facts.iter().flat_map(|&(_, fact)| match fact {
+        Fact::DuplicateHooks(hooks) => &hooks[..],
+        _ => &[],
+    })
+}
+
+pub fn describe(CountedHook { hook, count, .. }: &CountedHook, _: &Evidence) -> Finding {
+    let (name, kind, module) = (quote_hook(hook), &hook.kind, quote_module(&hook.module));
+    let message = format!("{name} is registered {count} times as a {kind} hook of {module}");
+    let remedy = "register it once; a module that several parents share is reached through each";
+    Finding { module: Some(hook.module.clone()), ..finding(message, remedy) }
+}
