@@ -88,15 +88,10 @@ impl Recorder {
         if self.writer.as_ref()?.is_finished() {
             return complaint(self.writer.take()?);
         }
-        let line = match &record.event {
-            Event::Activity(_) => return None,
-            Event::Tick => {
-                let event = self.new_heartbeats(profile)?;
-                self.line(&Record { event, ..*record })
-            }
-            _ => self.line(record),
-        };
-        if let Some(line) = line {
+        let heartbeats = self.heartbeats_before(record, profile);
+        let own = (!matches!(record.event, Event::Activity(_) | Event::Tick)).then_some(record);
+        for record in heartbeats.iter().chain(own) {
+            let Some(line) = self.line(record) else { continue };
             self.until_keyframe = self.until_keyframe.saturating_sub(line.len() as u64);
             self.lost = self.lost || self.queue.try_send(Chunk::Record(line)).is_err();
         }
@@ -123,14 +118,26 @@ impl Recorder {
         complaint(self.writer?)
     }
 
-    /// Heartbeats are written when the late ranks change, and each time a stall doubles in length.
-    fn new_heartbeats(&mut self, profile: &Profile) -> Option<Event> {
-        let (late, heartbeats) = (late_ranks(profile), &profile.liveness().heartbeats);
-        if late == self.stall.0 && (late.is_empty() || heartbeats.taken_ns / 2 < self.stall.1) {
+    /// They are written when the late ranks change, when a stall has doubled in length, and before
+    /// a report that may end it.
+    fn heartbeats_before(&mut self, record: &Record, profile: &Profile) -> Option<Record> {
+        let (heartbeats, (written_late, written_ns)) =
+            (&profile.liveness().heartbeats, &self.stall);
+        let is_stale = match record.event {
+            Event::Tick => heartbeats.taken_ns / 2 >= *written_ns,
+            Event::Report(_) if !written_late.is_empty() => heartbeats.taken_ns != *written_ns,
+            _ => return None,
+        };
+        let late = late_ranks(profile);
+        if late == *written_late && (late.is_empty() || !is_stale) {
             return None;
         }
         self.stall = (late, heartbeats.taken_ns);
-        Some(Event::Heartbeats(heartbeats.clone()))
+        Some(Record {
+            at_ns: record.at_ns,
+            rank: None,
+            event: Event::Heartbeats(heartbeats.clone()),
+        })
     }
 
     fn line(&mut self, record: &Record) -> Option<Vec<u8>> {

@@ -94,6 +94,7 @@ fn a_keyframe_anywhere_stands_in_for_all_before_it() {
 fn stalls_and_a_crash() -> Job {
     let mut job = Job::new(1, 3);
     job.train(3, |_, _| {});
+    job.wait(1, &[BUSY; 3]);
     job.wait(60, &["gather", SILENT, "gather"]);
     job.send(0, Event::Fact(Fact::Checkpoint { step: 3, error: Some("no room".into()) }));
     for _ in 0..2 {
@@ -122,7 +123,7 @@ fn a_replay_shows_the_stalls_and_the_crash_of_the_live_run_from_few_heartbeats()
         .collect();
     let bytes = record(&job, ROOMY);
     let text = String::from_utf8(bytes.clone()).unwrap();
-    assert!(text.matches(r#""event":{"heartbeats""#).count() < 10);
+    assert!(text.matches(r#""event":{"heartbeats""#).count() <= 10);
     assert!(!text.contains(r#""event":{"activity""#) && !text.contains(r#""event":"tick""#));
 
     let mut replay = Replay::new(bytes).unwrap();
@@ -134,7 +135,7 @@ fn a_replay_shows_the_stalls_and_the_crash_of_the_live_run_from_few_heartbeats()
     }
     let is_stalled = |frame: &Snapshot| frame.findings.iter().any(|it| it.kind == "stall");
     let stalled = |step| frames.iter().filter(move |it| it.step == step).map(is_stalled);
-    assert!(stalled(3).eq([false, true, true, true, true, true]));
+    assert!(stalled(3).eq([false, true, true, true, true, true, true]));
     assert!(stalled(5).eq([false, true, true, true]));
     assert_eq!(frames.last(), Some(&job.profile.snapshot()));
 }
