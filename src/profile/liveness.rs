@@ -70,7 +70,7 @@ impl Liveness {
             // A job that restarts its ranks counts its steps anew.
             Event::Hello(_) => {
                 (self.rank_vanished, self.step, self.last_reported_step) = (false, 0, 0);
-                (process.connected, process.done) = (true, false);
+                (process.connected, process.done, process.failure) = (true, false, None);
                 (process.state, process.step, process.activity) = Default::default();
             }
             Event::Status(status) => process.state = status.state,

@@ -270,13 +270,7 @@ class Agent:
             return
         connection = self._peers[0].connection
         if reason is not None:
-            finding = {
-                "kind": "agent_off",
-                "rank": host.rank_and_world()[0],
-                "message": reason,
-                "remedy": "the job goes on unwatched; please report this, with torch's version",
-            }
-            connection.send({"finding": finding})
+            connection.send({"fact": {"agent_off": {"reason": reason}}})
         connection.close(wait=reason is None)
 
     def _forked(self) -> None:

@@ -1,3 +1,4 @@
+use crate::error::Failure;
 use crate::profile::synthetic::{BUSY, Job, MS, SILENT};
 use crate::protocol::{Event, Finding, Phase, State, Status};
 
@@ -51,6 +52,17 @@ fn the_peers_of_a_dead_rank_are_not_said_to_wait_for_each_other() {
     let mut job = in_step_5(State::Training, 1);
     job.send(2, Event::Disconnected);
     assert_eq!(after(&mut job, 60, ["reduce", "reduce", SILENT]), []);
+}
+
+#[test]
+fn a_rank_that_was_restarted_after_a_failure_can_stall() {
+    let mut job = in_step_5(State::Training, 1);
+    job.send(1, Event::Failed(Failure::run("an exception")));
+    job.send(1, Event::Disconnected);
+    job.send(1, Event::Hello(job.profile.hello(1).unwrap().clone()));
+    job.send(1, Event::Status(Status { state: State::Training, ..Status::default() }));
+    job.wait(1, &[BUSY; 3]);
+    assert_eq!(after(&mut job, 5, [BUSY, SILENT, BUSY])[0].rank, Some(1));
 }
 
 #[test]

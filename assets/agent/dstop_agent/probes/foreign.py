@@ -1,4 +1,4 @@
-"""Lists the hooks that are not ours, and finds fault with them. It never touches one."""
+"""Lists the hooks that are not ours, and counts their faults. It never touches one."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _PLACES = {
 _TENSOR_PLACES = {"tensor": "_backward_hooks", "post_accumulate": "_post_accumulate_grad_hooks"}
 _LISTED_IN_ONE_PLACE = 64
 _RISES_TO_REPORT = 3
-_FINDINGS_OF_A_KIND = 8
+_PLACES_TO_REPORT = 8
 _ZERO = os.path.join("deepspeed", "runtime", "zero", "parameter_offload.py")
 
 
@@ -65,11 +65,12 @@ def _content(cell: Any) -> Any:
         return None
 
 
-def _describe(hook: Any) -> tuple[str, str | None]:
+def _row(kind: str, hook: Any) -> dict[str, Any]:
     hook = _inner(hook)
     code = code_of(hook)
     name = getattr(hook, "__qualname__", None) or type(hook).__qualname__
-    return str(name), code and f"{code.co_filename}:{code.co_firstlineno}"
+    source = code and f"{code.co_filename}:{code.co_firstlineno}"
+    return {"kind": kind, "owner": "foreign", "function": str(name), "source": source}
 
 
 def _identity(hook: Any) -> tuple[object, ...]:
@@ -94,7 +95,8 @@ class Inventory:
         self._most_zero_hooks: dict[int, int] = {}
         #: By module, the protocol's `HookInfo`s.
         self.rows: dict[Node, list[dict[str, Any]]] = {}
-        self.findings: list[dict[str, Any]] = []
+        #: By kind, the protocol's `Fact`s.
+        self.facts = self._gather_facts([], [])
 
     def may_have_changed(self) -> bool:
         """Far cheaper than a scan."""
@@ -115,16 +117,18 @@ class Inventory:
         self._chains, self.rows = marks, {}
         for node, kind, _, hooks in chains:
             self.rows.setdefault(node, []).extend(
-                {"kind": kind, "owner": "foreign", "function": function, "source": source}
-                for function, source in map(_describe, hooks[:_LISTED_IN_ONE_PLACE])
+                _row(kind, hook) for hook in hooks[:_LISTED_IN_ONE_PLACE]
             )
         once = list({(c.holder, c.kind): c for c in reversed(chains)}.values())[::-1]
-        self.findings = [
-            *list(_duplicates(once))[:_FINDINGS_OF_A_KIND],
-            *list(self._growth(once))[:_FINDINGS_OF_A_KIND],
-            *self._lost_zero_hooks(nodes),
-        ]
+        self.facts = self._gather_facts(once, nodes)
         return True
+
+    def _gather_facts(self, chains: list[Chain], nodes: list[Node]) -> dict[str, Any]:
+        return {
+            "duplicate_hooks": list(_duplicates(chains))[:_PLACES_TO_REPORT],
+            "growing_hooks": list(self._growth(chains))[:_PLACES_TO_REPORT],
+            "lost_zero_hooks": self._lost_zero_hooks(nodes),
+        }
 
     def _find(self, nodes: list[Node], optimizers: Iterable[Any]) -> Iterator[Chain]:
         root, torch_modules = nodes[0], vars(torch.nn.modules.module)
@@ -164,31 +168,19 @@ class Inventory:
             rises += len(hooks) > last
             self._rises[holder, kind] = (first, len(hooks), rises)
             if rises >= _RISES_TO_REPORT:
-                yield _finding(
-                    "hook_growth",
-                    node,
-                    f"the {kind} hooks of {_name(node)} keep growing, from {first} to "
-                    f"{len(hooks)} so far; the newest is {_cite(hooks[-1])}",
-                    "register it once, outside the loop, or call `remove()` on its handle",
-                )
+                yield {**_counted(node, kind, hooks[-1], len(hooks)), "first_count": first}
 
-    def _lost_zero_hooks(self, nodes: list[Node]) -> Iterator[dict[str, Any]]:
+    def _lost_zero_hooks(self, nodes: list[Node]) -> dict[str, Any]:
         """Catches what the loss cannot show: weights that stay gathered, or are never gathered."""
         earlier, self._most_zero_hooks = self._most_zero_hooks, {}
-        bare = []
+        lost = {}
         for node in nodes:
             count = sum(_ZERO in (row["source"] or "") for row in self.rows.get(node, ()))
             most = self._most_zero_hooks[id(node)] = max(count, earlier.get(id(node), 0))
             if count < most:
-                bare.append((node, most - count))
-        if bare:
-            yield _finding(
-                "zero_hooks_lost",
-                bare[0][0],
-                f"{sum(lost for _, lost in bare)} of ZeRO-3's hooks have vanished from "
-                f"{len(bare)} of the modules, first from {_name(bare[0][0])}",
-                "find what removes them, often a helper for generation, and have it put them back",
-            )
+                lost[node.path] = most - count
+        first = next(iter(lost), None)
+        return {"hooks": sum(lost.values()), "modules": len(lost), "first_module": first}
 
 
 def _duplicates(chains: list[Chain]) -> Iterator[dict[str, Any]]:
@@ -197,23 +189,8 @@ def _duplicates(chains: list[Chain]) -> Iterator[dict[str, Any]]:
             identities = [_identity(hook) for hook in hooks[-1000:]]
             ((identity, times),) = Counter(identities).most_common(1)
             if times > 1:
-                hook = hooks[-1000:][identities.index(identity)]
-                yield _finding(
-                    "duplicate_hook",
-                    node,
-                    f"{_cite(hook)} is registered {times} times as a {kind} hook of {_name(node)}",
-                    "register it once; a module that several parents share is reached through each",
-                )
+                yield _counted(node, kind, hooks[-1000:][identities.index(identity)], times)
 
 
-def _cite(hook: Any) -> str:
-    function, source = _describe(hook)
-    return f"`{function}` ({source})" if source else f"`{function}`"
-
-
-def _name(node: Node) -> str:
-    return f"`{node.path}`" if node.path else "the model"
-
-
-def _finding(kind: str, node: Node, message: str, remedy: str) -> dict[str, Any]:
-    return {"kind": kind, "module": node.path, "rank": None, "message": message, "remedy": remedy}
+def _counted(node: Node, kind: str, hook: Any, count: int) -> dict[str, Any]:
+    return {"hook": {**_row(kind, hook), "module": node.path}, "count": count}

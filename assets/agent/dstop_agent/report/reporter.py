@@ -11,7 +11,6 @@ from ..model.models import Models
 from ..model.tree import KINDS, Node
 from ..probes import timeline
 from ..probes.foreign import Inventory
-from ..probes.host import rank_and_world
 from ..runtime.connection import REPORT_EVERY_S, Connection
 from ..tracking.step import Step
 from . import figures
@@ -29,7 +28,7 @@ class Reporter:
         self._listed: list[tuple[Node, str] | None] = []
         self._version = 0
         self._run: dict[str, Any] = {}
-        self._findings: list[dict[str, Any]] = []
+        self._facts = self.inventory.facts
         #: The FLOPs and calls that were last sent, and a later step that differs in them.
         self._counted: tuple[object, object] = ({}, {})
         self._unsent: Step | None = None
@@ -47,7 +46,7 @@ class Reporter:
         return self._version != self._models.version
 
     def structure(self, optimizers: Iterable[Any], hooks_changed: bool = False) -> None:
-        """Sends the tree, the inventory and its findings, each only if it has changed."""
+        """Sends the tree, the inventory and its facts, each only if it has changed."""
         self._models.refresh()
         nodes = self._models.nodes
         if any(node.module() is None for node in nodes[1:] or nodes):
@@ -59,7 +58,7 @@ class Reporter:
         renumbered, self._version = self._version != self._models.version, self._models.version
         if self.inventory.scan(nodes, optimizers) or renumbered or hooks_changed:
             self._send_hooks(nodes)
-            self._send_findings()
+            self._send_facts()
 
     def _send_hooks(self, nodes: list[Node]) -> None:
         hooks: list[dict[str, Any]] = []
@@ -75,16 +74,11 @@ class Reporter:
             self._hooks = hooks
             self.connection.send({"hooks": hooks})
 
-    def _send_findings(self) -> None:
-        old, new = self._findings, self.inventory.findings
-        standing = {(finding["kind"], finding["module"]) for finding in new}
-        cleared = {f["kind"] for f in old if (f["kind"], f["module"]) not in standing}
-        for kind in cleared:
-            self.connection.send({"cleared": {"kind": kind}})
-        for finding in new:
-            if finding not in old or finding["kind"] in cleared:
-                self.connection.send({"finding": finding})
-        self._findings = new
+    def _send_facts(self) -> None:
+        old, self._facts = self._facts, self.inventory.facts
+        for kind, fact in self._facts.items():
+            if fact != old[kind]:
+                self.connection.send({"fact": {kind: fact}})
 
     def step(self, step: Step) -> None:
         segments = step.timeline.read()
@@ -112,15 +106,8 @@ class Reporter:
         if self._non_finite_in - {None} or module in self._non_finite_in:
             return
         self._non_finite_in.add(module)
-        message, remedy = (
-            f"the loss of step {step.number} is {loss}",
-            "attach `numerics` to see where",
-        )
-        if origin:
-            message += f"; the first non-finite output is that of `{module or 'the model'}`"
-            remedy = "look at that module's inputs and weights, or lower the learning rate"
-        finding = {"kind": "non_finite", "module": module, "message": message, "remedy": remedy}
-        self.connection.send({"finding": {**finding, "rank": rank_and_world()[0]}})
+        fact = {"step": step.number, "loss": loss, "module": module}
+        self.connection.send({"fact": {"non_finite_loss": fact}})
 
     def counts(self) -> None:
         """Few steps are timed, so a change of the counts goes out as a sample of its own."""
