@@ -12,15 +12,15 @@ pub struct Job {
     pub config: Config,
     /// The absolute path by which `--resume` knows the config's earlier runs.
     pub config_file: PathBuf,
-    /// That of `--name`.
+    /// The value of `--name`.
     pub name: Option<String>,
-    /// An absolute path.
+    /// The absolute path of the folder that `--export` names.
     pub export: Option<PathBuf>,
     pub overwrite: bool,
     pub resume: bool,
-    /// In a job on several hosts, the ranks that are known to share this one.
+    /// In a job on several hosts, the ranks that are known to run on this host.
     pub neighbours: Option<std::ops::Range<u32>>,
-    /// Nobody is there to look, so endless non-finite steps end the run instead of pausing it.
+    /// The run has no screen, so a long series of non-finite steps ends it instead of pausing it.
     pub headless: bool,
     /// The run's folder, on rank 0's host. The supervisor fills it in.
     pub run_dir: PathBuf,
@@ -31,7 +31,7 @@ pub struct Job {
 pub struct LocalRank {
     pub index: u32,
     pub count: u32,
-    /// How many ranks may run on this one's cores, itself included.
+    /// How many ranks may run on this rank's cores, itself included.
     pub core_sharers: u32,
 }
 

@@ -1,21 +1,21 @@
 //! What a layer costs, from a dry run with tensors that have sizes and no values.
 //!
-//! Memory is freed as in a real run, when the last handle to it goes. Bytes are floats, which are
-//! exact at any real size and cannot overflow at an absurd one.
+//! Memory is freed as in a real run, when the last handle to it goes. Byte counts are floats, which
+//! are exact at any real size and cannot overflow at an absurd one.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-/// For one micro-batch. Bytes leave out the layer's input and its weights.
+/// A layer's costs for one micro-batch. The bytes exclude the layer's input and its weights.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct LayerCost {
     pub forward_flops: u128,
     pub backward_flops: u128,
     pub output: f64,
-    /// What stays for backward, the output included.
+    /// The bytes kept for backward, the output included.
     pub held: f64,
     pub forward_peak: f64,
-    /// Beyond `held` and the output's gradient.
+    /// Backward's peak bytes, beyond `held` and the output's gradient.
     pub backward_peak: f64,
 }
 
@@ -24,7 +24,7 @@ pub fn ideal_bubble(stages: u32, micro_batches: u32) -> f64 {
     f64::from(stages - 1) / (f64::from(micro_batches) + f64::from(stages - 1))
 }
 
-/// The same for stages of these costs. Each micro-batch after the first adds the slowest's time.
+/// The idle share for stages of these costs. Each extra micro-batch adds the slowest stage's time.
 pub fn bubble(costs: &[f64], micro_batches: u32) -> f64 {
     let (sum, slowest) = (costs.iter().sum::<f64>(), costs.iter().copied().fold(0.0, f64::max));
     let step = sum + f64::from(micro_batches - 1) * slowest;
@@ -44,7 +44,7 @@ impl Allocator {
         Block { bytes, allocator: self.clone() }
     }
 
-    /// Takes that much and gives it straight back.
+    /// Allocates `bytes` and frees them at once, which can only raise the peak.
     pub fn touch(&self, bytes: f64) {
         self.peak.set(self.peak().max(self.live() + bytes));
     }
@@ -73,7 +73,7 @@ impl Drop for Block {
 pub struct Tensor {
     pub bytes: f64,
     block: Rc<Block>,
-    /// The step of backward that takes its gradient; `None` if it needs none.
+    /// The backward step that consumes this tensor's gradient; `None` if it needs no gradient.
     step: Option<usize>,
 }
 
@@ -101,7 +101,7 @@ pub struct DryRun {
 }
 
 impl DryRun {
-    /// Its memory belongs to the layer before.
+    /// The layer's input, which counts no memory here because the previous layer owns it.
     pub fn input(&self, bytes: f64, needs_gradient: bool) -> Tensor {
         let step = needs_gradient.then(|| self.push(Step::default()));
         Tensor { bytes, block: Rc::new(self.allocator.take(0.0)), step }
@@ -119,7 +119,7 @@ impl DryRun {
         Tensor { bytes, block: of.block.clone(), ..self.apply(0.0, &[of], 0.0) }
     }
 
-    /// Both terms get the very gradient of the sum.
+    /// An addition. Backward passes the sum's gradient to both terms without a copy.
     pub fn add(&self, first: &Tensor, second: &Tensor) -> Tensor {
         let sum = self.apply(first.bytes, &[first, second], 0.0);
         if let Some(step) = sum.step {
@@ -128,14 +128,14 @@ impl DryRun {
         sum
     }
 
-    /// The backward of the operation that made `output` needs these.
+    /// Keeps `tensors` alive for the backward of the operation that made `output`.
     pub fn save(&self, output: &Tensor, tensors: &[&Tensor]) {
         if let Some(step) = output.step {
             self.steps.borrow_mut()[step].saved.extend(tensors.iter().copied().cloned());
         }
     }
 
-    /// A matrix product. Backward repeats it for each factor that needs a gradient.
+    /// Counts a matrix product's FLOPs. Backward repeats it for each factor that needs a gradient.
     pub fn count(&self, multiply_adds: u128, gradients: [bool; 2]) {
         let ((forward, backward), flops) = (self.flops.get(), 2 * multiply_adds);
         let repeats = gradients.into_iter().map(u128::from).sum::<u128>();

@@ -1,4 +1,4 @@
-//! What known GPUs can do at best.
+//! The peak FLOP/s of known GPUs.
 
 /// Dense TFLOP/s in fp32, TF32 and 16 bits, from NVIDIA's datasheets. The first entry whose words
 /// are all in the GPU's name applies.

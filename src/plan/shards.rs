@@ -9,7 +9,7 @@ use std::ops::Range;
 /// and a new trainable set moves no weight and no moment to another rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ShardPlan {
-    /// The replicas under ZeRO stages 1 to 3; else 1.
+    /// How many pieces each parameter has: the number of replicas under ZeRO stages 1 to 3, else 1.
     pub parts: u32,
     pub entries: Vec<Entry>,
 }
@@ -17,7 +17,7 @@ pub struct ShardPlan {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Entry {
     pub elements: u64,
-    /// The pipeline stages that hold it, in order: several if it is tied across them.
+    /// The pipeline stages that hold the parameter, in order: several if it is tied across them.
     pub stages: Vec<u32>,
     pub trainable: bool,
     pub decays: bool,
@@ -54,7 +54,7 @@ pub fn padded_piece(elements: u64, parts: u32) -> u64 {
     elements.div_ceil(parts.into())
 }
 
-/// Without padding, so the last pieces may be short or empty.
+/// The elements of piece `index`. There is no padding, so the last pieces may be short or empty.
 pub fn piece(elements: u64, parts: u32, index: u32) -> Range<u64> {
     let edge = |index: u32| elements.min(padded_piece(elements, parts) * u64::from(index));
     edge(index)..edge(index + 1)

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-/// The costliest stage is as cheap as it can be, and the others as even as that allows.
-/// `None` where a stage would be empty.
+/// Cuts layers into stages so that the costliest stage is as cheap as it can be, and the others as
+/// even as that allows. Returns `None` if a stage would be empty.
 pub fn partition(costs: &[u64], stages: usize) -> Option<Vec<Range<usize>>> {
     if stages == 0 || stages > costs.len() {
         return None;

@@ -1,4 +1,4 @@
-//! Weights as a folder that `transformers` loads, from a run's ranks or from a checkpoint.
+//! Exports weights as a folder that `transformers` loads, from a run's ranks or a checkpoint.
 
 use std::fs;
 use std::io;
@@ -20,9 +20,9 @@ use crate::fs::write_atomically;
 use crate::plan::shards::piece;
 
 const WEIGHTS: &str = "model.safetensors";
-/// Holds a `Provenance`. It is a file apart, so that equal weights make equal files.
+/// The file that holds a `Provenance`. It is separate so that equal weights give equal files.
 const PROVENANCE: &str = ".dstop-export.json";
-/// The files of a model. One that was left from another model would be loaded with the new one.
+/// A model's weight files. Any left from another model would be loaded with the new weights.
 const WEIGHT_FILES: [&str; 11] = [
     "model.safetensors",
     "model-*-of-*.safetensors",
@@ -54,7 +54,7 @@ const COMPANION_FILES: [&str; 11] = [
 #[derive(Serialize, Deserialize)]
 struct Provenance {
     run: Option<String>,
-    /// That of the weights, which something else may have replaced since.
+    /// The checksum of the weights file, which shows whether it has been replaced since.
     checksum: u32,
     /// The files that were written beside the weights.
     companions: Vec<String>,
@@ -82,7 +82,7 @@ impl Target<'_> {
         check_writable(self.dir).map_err(|error| self.refusal(format!("{error};")))
     }
 
-    /// A run could not be resumed or repeated without the weights that it began from.
+    /// Refuses to overwrite the source model, without which the run cannot be resumed or repeated.
     pub fn check_not_source(&self, config: &Config) -> Result<(), Failure> {
         let source = config.model.source.as_ref().filter(|_| config.model.init == Init::Pretrained);
         let source = source.and_then(|source| fs::canonicalize(source).ok());
@@ -114,7 +114,7 @@ impl Target<'_> {
         files_in(self.dir).into_iter().filter(is_model_file).collect()
     }
 
-    /// Every file is whole on disk before the first one replaces anything.
+    /// Writes the export. Every file is complete on disk before any old file is replaced.
     fn write<'a>(
         &self,
         shapes: impl Iterator<Item = (&'a str, Vec<i64>)>,
@@ -122,7 +122,7 @@ impl Target<'_> {
         companions: &Companions,
         run_id: Option<&str>,
     ) -> Result<(), Failure> {
-        // Another model may have arrived since the run began.
+        // Check again, since another model may have been put in the folder since the run began.
         self.check()?;
         let failed = |error| Failure::run(format!("cannot write {}: {error}", self.dir.display()));
         fs::create_dir_all(self.dir).map_err(failed)?;
@@ -167,8 +167,8 @@ fn files_in(dir: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Every rank sends its shares to rank 0, which writes them as they come. The outer error is for
-/// lost ranks only.
+/// Exports a live run: every rank sends its shares to rank 0, which writes them as they arrive. The
+/// outer error is for lost ranks only.
 pub fn from_ranks(
     target: &Target,
     companions: &Companions,
@@ -178,7 +178,7 @@ pub fn from_ranks(
     let RankState { tree, zero, coords, world } = state;
     let share =
         |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
-    // By name, as in a checkpoint's manifest, so that both ways give the same file.
+    // Sort by name, as a checkpoint's manifest does, so that both exports give the same file.
     let mut ids: Vec<_> = (0..tree.parameters.len()).collect();
     ids.sort_by_key(|&id| tree.parameters[id].name());
     let entries = ids.iter().map(|&id| (id, &zero.plan.entries[id]));
@@ -198,7 +198,7 @@ pub fn from_ranks(
         let shapes =
             ids.iter().map(|&id| (tree.parameters[id].name(), tree.parameters[id].shape.clone()));
         written = target.write(shapes, &mut values, companions, Some(run_id));
-        // The senders wait until all is taken, even if it could not be written.
+        // Receive the remaining shares even if writing failed, since their senders are blocked.
         values.try_for_each(|unwritten| unwritten.map(drop))?;
     } else {
         for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == coords.stage) {

@@ -14,7 +14,7 @@ use crate::error::Failure;
 
 /// The checkpoints' folder within a run's.
 const IN_RUN: &str = "checkpoints";
-/// How many a run's own folder keeps: the latest, and one to fall back on.
+/// How many checkpoints a run's own folder keeps: the latest, and one to fall back on.
 const KEEP_IN_RUN: u32 = 2;
 /// A checkpoint that holds a file of this name is never pruned.
 const PINNED: &str = "pinned";
@@ -23,9 +23,9 @@ const PINNED: &str = "pinned";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Retention {
     Ordinary,
-    /// The user asked for it, so it is never pruned.
+    /// The user asked for this checkpoint, so it is never pruned.
     Pinned,
-    /// The run is failing or diverging, so the earlier ones may be better and none is pruned now.
+    /// The run is failing or diverging, so earlier checkpoints may be better and are all kept.
     Suspect,
 }
 
@@ -58,7 +58,7 @@ impl Destination {
         retention: Retention,
     ) -> io::Result<()> {
         let finished = self.folder(step);
-        // Old ones are renamed before they are removed, so no half of one is ever taken for whole.
+        // Rename a checkpoint before removing it, so that a half-deleted one never looks complete.
         let discarded = self.dir.join(".dstop-discarded");
         let set_aside = |folder: &Path| {
             let _ = fs::remove_dir_all(&discarded);
@@ -68,7 +68,7 @@ impl Destination {
             fs::write(partial.join(PINNED), "")?;
         }
         fs::File::open(partial)?.sync_all()?;
-        // A step may be saved twice. Network file systems cannot swap the two in one move.
+        // A step may be saved twice. Network file systems cannot swap two folders atomically.
         if renameat_with(CWD, partial, CWD, &finished, RenameFlags::EXCHANGE).is_err() {
             if finished.exists() {
                 set_aside(&finished)?;
@@ -83,7 +83,7 @@ impl Destination {
             set_aside(&old)?;
         }
         let _ = fs::remove_dir_all(&discarded);
-        // This fails where the link or the folder itself is there already.
+        // Link the run's folder to the checkpoints. An error means that the path exists already.
         let _ = std::os::unix::fs::symlink(&self.dir, &self.in_run);
         Ok(())
     }
@@ -113,7 +113,7 @@ pub fn latest_in(folder: &Path) -> Option<PathBuf> {
     list(folder).pop().or_else(|| list(&folder.join(IN_RUN)).pop())
 }
 
-/// The checkpoint that a run starts from. A new run never mixes its own with an old one's.
+/// Picks the checkpoint to resume from, if any. Refuses a new run in an old run's `checkpoint.dir`.
 pub fn choose(job: &Job, log: impl Fn(String)) -> Result<Option<PathBuf>, Failure> {
     let table = job.config.checkpoint.as_ref();
     let latest = table.and_then(|table| list(&table.dir).pop());
@@ -152,11 +152,11 @@ struct Latest {
     folder: PathBuf,
     step: u64,
     saved_by: SavedBy,
-    /// Absolute.
+    /// The absolute path of the run's config file.
     config: PathBuf,
 }
 
-/// Reads those of all the runs in a `dstop-runs`.
+/// Reads the latest checkpoint of each run in a `dstop-runs` folder.
 fn latest_of_each_run(runs: &Path, log: &impl Fn(String)) -> Vec<Latest> {
     let read = |run: fs::DirEntry| {
         let folder = list(&run.path().join(IN_RUN)).pop()?;
@@ -173,8 +173,8 @@ fn latest_of_each_run(runs: &Path, log: &impl Fn(String)) -> Vec<Latest> {
     fs::read_dir(runs).into_iter().flatten().flatten().filter_map(read).collect()
 }
 
-/// Searches the folders of earlier runs: those started here, and those started beside the config.
-/// Runs of the same `--name` come first, so that the runs of a sweep each resume their own.
+/// Finds this config's newest checkpoint, among runs started here or beside the config file. Runs
+/// of the same `--name` come first, so that the runs of a sweep each resume their own.
 fn newest_of_config(job: &Job, log: impl Fn(String)) -> Option<PathBuf> {
     let here = job.run_dir.parent()?;
     let beside = job.config_file.with_file_name(here.file_name()?);
@@ -223,7 +223,7 @@ fn started_in(run_dir: &Path) -> &Path {
     run_dir.ancestors().nth(2).unwrap_or(run_dir)
 }
 
-/// Keeps other runs out of `checkpoint.dir` while the file is open, where the file system has locks.
+/// Locks other runs out of `checkpoint.dir` while the file is open, if the file system has locks.
 pub fn claim(config: &Config) -> Result<Option<fs::File>, Failure> {
     let Some(dir) = config.checkpoint_table().map(|table| &table.dir) else {
         return Ok(None);

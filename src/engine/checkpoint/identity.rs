@@ -1,4 +1,4 @@
-//! What tells a model from another whose parameters have the same names and shapes.
+//! The facts that tell apart two models whose parameters have the same names and shapes.
 
 use std::collections::BTreeMap;
 
@@ -10,15 +10,15 @@ use crate::engine::nn::Tree;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelIdentity {
-    /// What changes the function that the weights compute. The keys are part of the checkpoint's
-    /// format, and are shown to users.
+    /// The settings that change the function that the weights compute. The keys are part of the
+    /// checkpoint's format, and are shown to users.
     architecture: BTreeMap<String, Value>,
     /// A fingerprint of the pretrained weights that training began with; `None` for random ones.
     source_weights: Option<String>,
 }
 
 impl ModelIdentity {
-    /// `spec` is that of a built-in model. Of a program's own, only the module types are known.
+    /// `spec` describes a built-in model. For a custom model, only the module types are known.
     pub fn new(spec: Option<&ModelSpec>, tree: &Tree, source_weights: Option<String>) -> Self {
         let Some(spec) = spec else {
             let types = tree.nodes.iter().map(|node| (node.path.as_str(), node.type_name()));

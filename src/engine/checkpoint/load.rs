@@ -22,7 +22,7 @@ impl Pretrained {
     pub fn open(files: &[PathBuf], tree: &Tree) -> Result<Self, Failure> {
         let tensors = tensor_file::index(files)?;
         let name = |parameter: &Parameter| {
-            // Files saved from the bare model lack the first segment.
+            // Files saved from the base model lack the name's first part, such as `transformer.`.
             let spellings = |name: &'_ String| {
                 [name.clone(), name.split_once('.').map_or("", |rest| rest.1).into()]
             };
@@ -97,7 +97,8 @@ fn check_shape(stored: &Stored, name: &str, parameter: &Parameter) -> Result<(),
     stored.kind().map(drop)
 }
 
-/// Two copies of a tied weight that differ at all differ nearly everywhere, so their start tells.
+/// Checks that two stored copies of a tied weight are equal. Untied weights differ nearly
+/// everywhere, so comparing their first elements is enough.
 fn check_tie(tensors: &BTreeMap<String, Stored>, first: &str, other: &str) -> Result<(), Failure> {
     let start = |name: &str| {
         let count = tensors[name].elements().min(1 << 14);
@@ -114,7 +115,7 @@ fn check_tie(tensors: &BTreeMap<String, Stored>, first: &str, other: &str) -> Re
     )))
 }
 
-/// Draws one whole parameter on the CPU and keeps a piece, so the layout does not change it.
+/// Draws the whole parameter on the CPU and keeps this rank's piece, so every layout starts alike.
 pub fn fill_at_random(parameter: &Parameter, seed: u64, weight: &Weight) {
     tch::manual_seed(xxhash_rust::xxh3::xxh3_64_with_seed(parameter.name().as_bytes(), seed) as i64);
     let mut whole = Tensor::empty([parameter.elements() as i64], (Kind::Float, Device::Cpu));

@@ -12,18 +12,18 @@ use crate::fs::read_within_limit;
 
 pub const FILE: &str = "checkpoint.json";
 pub const FORMAT: &str = "dstop.checkpoint/2";
-/// It lacks `run`, `model` and `checksums`.
+/// The first format, which lacks `run`, `model` and `checksums`.
 pub const FORMAT_1: &str = "dstop.checkpoint/1";
 
-/// How far a run has come. With the seed it is also the random state, since every draw is keyed
-/// by the position of its samples.
+/// How far a run has come. With the seed, these counters are also the random state, since every
+/// draw is keyed by the position of its samples.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Counters {
-    /// Completed, skipped ones included.
+    /// The steps completed, including skipped steps.
     pub step: u64,
     /// Steps that were not skipped: the learning-rate schedule's position.
     pub updates: u64,
-    /// Used so far: the data's position.
+    /// The samples used so far, which is the position in the data.
     pub samples: u64,
 }
 
@@ -33,11 +33,11 @@ pub struct Manifest {
     #[serde(flatten)]
     pub counters: Counters,
     pub ranks: u32,
-    /// The tensors that the optimizer keeps for each parameter.
+    /// How many state tensors the optimizer keeps for each parameter.
     pub moments: usize,
     pub run: Option<SavedBy>,
     pub model: Option<ModelIdentity>,
-    /// Those on which a continuation depends, by `table.key`.
+    /// The settings that affect how training continues, by `table.key`.
     pub settings: BTreeMap<String, Value>,
     /// The CRC-32C of every other file, by its path within the checkpoint.
     #[serde(default)]
@@ -48,13 +48,13 @@ pub struct Manifest {
 /// The run that saved a checkpoint.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SavedBy {
-    /// A resumed run keeps it, and an export records it.
+    /// The run's id, which a resumed run keeps and an export records.
     pub id: String,
     /// The config file, relative to the folder that holds dstop-runs if it is below that.
     pub config: PathBuf,
-    /// That of `--name`.
+    /// The value of `--name`.
     pub name: Option<String>,
-    /// Unix time.
+    /// The time of the save, in nanoseconds since the Unix epoch.
     pub saved_at_ns: u64,
 }
 

@@ -31,7 +31,7 @@ pub struct RankState<'a> {
 }
 
 impl RankState<'_> {
-    /// Gives every rank its own failure, or else the number of the first rank that had one.
+    /// Makes all ranks fail if any did. A rank keeps its own error, or names the first that failed.
     fn agree<T>(
         &self,
         own: Result<T, Failure>,

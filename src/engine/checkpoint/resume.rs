@@ -28,7 +28,7 @@ pub fn settings(config: &Config, inputs: Option<&Inputs>) -> BTreeMap<String, Va
         ("train.clip", json!(train.clip)),
         ("train.precision", json!(train.precision)),
         ("train.steps", json!(decays.then_some(train.steps))),
-        // By name only, so that the folder may move.
+        // Only the file name is compared, so that the folder may move.
         ("data.path", json!(data.and_then(|data| data.path.file_name()?.to_str()))),
         ("data.files", json!(inputs.map(|inputs| &inputs.corpus.files_fingerprint))),
         ("data.field", json!(data.map(|data| &data.field))),
@@ -88,7 +88,7 @@ impl Manifest {
                 .then(|| format!("it has {stored} parameter tensors, not {wanted}")))
     }
 
-    /// A line for the log for each of the current `settings` that was different.
+    /// Returns a log line for each setting whose value differs from the checkpoint's.
     pub fn changes(&self, settings: &BTreeMap<String, Value>) -> Vec<String> {
         let changed = |(key, now): (&String, &Value)| {
             let before = self.settings.get(key).filter(|&before| before != now)?;
@@ -111,7 +111,7 @@ impl Manifest {
         changes
     }
 
-    /// What was frozen by hand stays so, unless the config's own list has changed.
+    /// Restores which parameters were frozen at the save, unless `model.freeze` has changed.
     pub fn restore_trainable(&self, config: &Config, tree: &Tree, plan: &mut ShardPlan) {
         if self.settings.get("model.freeze") == Some(&json!(config.model.freeze)) {
             for (parameter, entry) in tree.parameters.iter().zip(&mut plan.entries) {

@@ -1,4 +1,4 @@
-//! Writes a checkpoint: a file of tensors from each rank, the model's other files, and the manifest.
+//! Writes a checkpoint: a tensor file from each rank, the model's other files, and the manifest.
 
 use std::fs;
 use std::io::{self, BufWriter, Write};
@@ -48,7 +48,8 @@ pub fn save(
 /// to rank 0, so that the checkpoint is whole in one place.
 fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>, Failure>> {
     let (world, rank) = (state.world, state.coords.rank());
-    // The marker's name is new for each save, so that no rank is fooled by an old folder of its own.
+    // A rank that sees the marker shares rank 0's disk. The name is new for each save, so that a
+    // stale folder on another host cannot match.
     let marker = partial.join(format!(".{}", world.exchange((unix_ns() >> 12) as f64)?[0]));
     let mut made = Ok(());
     if rank == 0 {
@@ -79,7 +80,7 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
             let path = partial.join(rank_file(sender));
             outcome = outcome
                 .and_then(|()| write_atomically(&path, |out| io::copy(&mut file, out).map(drop)));
-            // The sender waits until all is taken, even if it could not be written.
+            // Drain the stream even if writing failed, since the sender is blocked until then.
             io::copy(&mut file, &mut io::sink())?;
         }
     }
@@ -87,7 +88,7 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
     Ok(state.agree(outcome, other_rank_failed)?.map(|()| checksums))
 }
 
-/// Returns the checksum of what it wrote.
+/// Writes this rank's shares as a safetensors file, and returns the file's checksum.
 fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
     let RankState { tree, zero, coords, .. } = state;
     let mut pieces = Vec::new();

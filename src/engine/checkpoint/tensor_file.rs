@@ -1,4 +1,4 @@
-//! Safetensors files, read by ranges and written as a stream, so that none is ever held whole.
+//! Safetensors files, read by ranges and written as a stream, so no file is ever held in memory.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,7 +15,7 @@ use tch::{Device, Kind, Tensor};
 use crate::engine::data::read_safetensors_header;
 use crate::error::Failure;
 
-/// The elements that pass through memory at a time.
+/// How many elements are read or written at a time.
 pub const CHUNK: u64 = 1 << 20;
 
 pub struct Stored {
@@ -90,7 +90,7 @@ pub fn checksum(path: &Path) -> io::Result<u32> {
     Ok(sum.crc32c())
 }
 
-/// Announces fp32 tensors, whose values must follow in this order.
+/// Writes the header for fp32 tensors, whose values must follow in the same order.
 pub fn write_header<'a>(
     out: &mut dyn Write,
     tensors: impl Iterator<Item = (&'a str, Vec<i64>)>,

@@ -1,4 +1,4 @@
-//! A stream of bytes from one rank to another: blocks that each follow their length, then a 0.
+//! A byte stream between two ranks. Each block follows its length, and a length of 0 ends it.
 
 use std::io::{self, Cursor, Read, Write};
 
@@ -17,7 +17,7 @@ impl<'a> RankWriter<'a> {
         Self { group, receiver }
     }
 
-    /// Must be the last call.
+    /// Ends the stream. Nothing may be written afterwards.
     pub fn close(&self) -> Result<()> {
         self.send(&[])
     }

@@ -14,7 +14,7 @@ pub struct Loader {
     device: Device,
     /// The type that float inputs get.
     kind: Kind,
-    /// Only the first stage needs the inputs.
+    /// Whether this rank needs the inputs, which only the first stage does.
     takes_inputs: bool,
     prefetched: Option<(Range<u64>, Result<Batch>)>,
 }
@@ -58,8 +58,8 @@ impl Loader {
     }
 }
 
-/// A copy from ordinary host memory would wait for all that the GPU has queued; one from pinned
-/// memory does not.
+/// Pins a CPU tensor that is bound for a GPU. A copy from unpinned memory would wait for all the
+/// work that the GPU has queued.
 fn pinned_for(device: Device, tensor: &Tensor) -> Tensor {
     if device.is_cuda() && tensor.device() == Device::Cpu {
         tensor.detach().contiguous().internal_pin_memory(device)

@@ -28,7 +28,7 @@ use crate::protocol::Event;
 /// Takes progress and log lines to the supervisor, from any thread.
 pub type OnEvent = Arc<dyn Fn(Event) + Send + Sync>;
 
-/// Made once by the supervisor and handed to every rank.
+/// The model's files and the corpus, prepared once by the supervisor and handed to every rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inputs {
     pub model: ModelFiles,
@@ -37,19 +37,19 @@ pub struct Inputs {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelFiles {
-    /// Short, for the header.
+    /// The model's short name, for the screen's header.
     pub name: String,
     /// config.json with `[model.config]` applied and the token ids of the tokenizer in use; an
     /// export writes it back.
     pub config_json: serde_json::Map<String, serde_json::Value>,
     pub spec: ModelSpec,
-    /// Safetensors files; none under `init = "random"`.
+    /// The safetensors files; empty under `init = "random"`.
     pub weights: Vec<PathBuf>,
     /// Files that an export copies beside the weights, such as the tokenizer's.
     pub companions: Vec<PathBuf>,
 }
 
-/// The architecture alone: nothing but config.json is fetched.
+/// Reads the model's architecture, fetching nothing but config.json.
 pub fn describe(config: &Config) -> Result<ModelFiles, Failure> {
     ModelSource::new(config, Arc::new(drop))?.describe()
 }
@@ -59,16 +59,16 @@ pub fn prepare(config: &Config, on_event: OnEvent) -> Result<Inputs, Failure> {
     let source = ModelSource::new(config, on_event.clone())?;
     let mut model = source.describe()?;
     let data = config.data.as_ref().ok_or_else(|| config.error("data.path", "is missing"))?;
-    // The corpus comes first, so that a slip in its path does not wait for a long download.
+    // Select the corpus first, so that a mistake in its path is reported before a long download.
     let selection = corpus::select(config, data, &on_event)?;
     let choice = Choice::new(config, data, &source, &model);
     let holds_tokens = selection.holds_tokens();
-    // Files of tokens need no tokenizer, and "bytes" is then only the default, not their maker.
+    // With token files, "bytes" is only the default and did not make them, so it is not exported.
     match choice.as_ref() {
         Ok(choice) if !(holds_tokens && choice.tokenizer.is_bytes()) => {
             choice.equip(&mut model, &source)?
         }
-        // Only a model's own tokenizer may be missing or unfit, and not for a failed download.
+        // Defer only a usage error (code 2) about the model's own tokenizer; token files need none.
         Err(failure) if data.tokenizer != "model" || failure.code != 2 => {
             return Err(failure.clone());
         }

@@ -44,9 +44,9 @@ pub struct Llama {
     pub mlp_bias: bool,
     /// The embedding row that gets no gradient.
     pub padding_token: Option<i64>,
-    /// One for each pair of a head's channels, with the rotary scaling applied.
+    /// One frequency for each pair of a head's channels, with the rotary scaling applied.
     pub rotary_frequencies: Vec<f32>,
-    /// Multiplies the cosines and sines.
+    /// The factor that multiplies the rotary cosines and sines.
     pub rotary_factor: f64,
 }
 

@@ -1,5 +1,5 @@
-//! The built-in models once more, as dry runs: the operations of `models`, each with what
-//! libtorch allocates and saves for it. Tests against real runs keep the two in step.
+//! Dry runs of the built-in models. They repeat the operations of `models`, each with what libtorch
+//! allocates and saves for it. Tests against real runs keep the two in step.
 
 use crate::config::{Config, Precision};
 use crate::engine::data::{Activation, Family, Gpt2, Llama, ModelSpec};
@@ -19,7 +19,7 @@ pub fn element_bytes(config: &Config) -> f64 {
     if config.train.precision == Precision::Bf16 { 2.0 } else { FP32 }
 }
 
-/// Without a `spec` the model is a program's own, and nothing is known of its operations.
+/// The cost of each layer. Without a `spec` the model is a custom one, and its costs are left at 0.
 pub fn costs(
     spec: Option<&ModelSpec>,
     partition: &Partition,
@@ -110,7 +110,7 @@ impl Layer<'_> {
         run.add(&x, &self.linear(self.part("mlp.down_proj"), &hidden, spec.width))
     }
 
-    /// With the loss.
+    /// The last layer: the final norm, the language-model head and the loss.
     fn head(&self, x: &Tensor) -> Tensor {
         let logits = self.linear(self.uses[1], &self.norm(self.uses[0], x), self.spec.vocab);
         let log_shares = self.softmax(self.cast(&logits, self.element, FP32));
@@ -188,7 +188,7 @@ impl Layer<'_> {
             run.count(2 * multiply_adds, [mixed.needs_gradient(); 2]);
             return mixed;
         }
-        // Written out, in fp32, on copies with every head.
+        // The unfused fallback works in fp32, on copies that have every head.
         let wide = query.bytes / self.element * FP32;
         let [queries, keys, values] = [&query, &key, &value].map(|it| run.apply(wide, &[it], 0.0));
         let matrix_product = |bytes, left: Tensor, right: Tensor| {
@@ -207,7 +207,7 @@ impl Layer<'_> {
         y
     }
 
-    /// Each factor's gradient needs the other factor.
+    /// A product, which saves each factor if the other factor needs a gradient.
     fn product(&self, bytes: f64, left: Tensor, right: Tensor) -> Tensor {
         let y = self.run.apply(bytes, &[&left, &right], 0.0);
         for (factor, other) in [(&left, &right), (&right, &left)] {

@@ -13,23 +13,23 @@ use crate::error::Failure;
 use crate::host::resources::available_memory;
 use crate::units::bytes;
 
-/// What a rank's process takes of its own, beside its tensors.
+/// The memory that a rank's process takes besides its tensors.
 const PROCESS_BYTES: u64 = 100 << 20;
-/// An estimate may be this far too high, and a run that might fit must not be refused.
+/// Estimates are scaled by this before a refusal, so that a run that might fit is not refused.
 const BENEFIT_OF_DOUBT: f64 = 0.85;
 
 #[derive(Clone, Copy, Debug)]
 pub enum MemoryBudget {
-    /// For each rank.
+    /// A fixed number of bytes for each rank.
     Given(u64),
-    /// This many GPUs, of which the smallest in use has that much; ranks take them in turn.
+    /// The number of GPUs, and the bytes of the smallest one in use. Ranks take the GPUs in turn.
     Gpus(u32, u64),
-    /// What is available on this host, for all its ranks.
+    /// The bytes available on this host, which all its ranks share.
     Host(u64),
 }
 
 impl MemoryBudget {
-    /// Whether the run would use GPUs, and the memory that it may use here. It starts no CUDA context.
+    /// Whether the run would use GPUs, and its memory budget here. Starts no CUDA context.
     pub fn here(config: &Config) -> (bool, Option<Self>) {
         match (config.train.device, Self::gpus(config)) {
             (DeviceChoice::Cuda, budget) | (_, budget @ Some(_)) => (true, budget),
@@ -48,7 +48,7 @@ impl MemoryBudget {
         bytes
     }
 
-    /// What these ranks need of it at once.
+    /// How many bytes of this budget these ranks need at once.
     pub fn needed(self, estimate: &Estimate, ranks: Range<u32>) -> u64 {
         let peaks =
             ranks.map(|rank| estimate.stages[(rank / estimate.parallel.data) as usize].bytes.peak);
@@ -82,7 +82,7 @@ impl MemoryBudget {
     }
 }
 
-/// `spec` is that of a built-in model.
+/// Refuses a run whose estimate exceeds the memory here. `spec` is `None` for a custom model.
 pub(in crate::engine) fn refuse_if_too_large(
     job: &Job,
     partition: &Partition,

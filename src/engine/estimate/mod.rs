@@ -1,4 +1,4 @@
-//! What a run will take, worked out with no weights: for `dstop plan`, and to refuse what cannot fit.
+//! Estimates a run's costs without weights, for `dstop plan` and to refuse a run that cannot fit.
 
 mod layers;
 mod memory_budget;
@@ -16,7 +16,7 @@ use crate::config::{Config, Parallel, Reshard};
 use crate::error::Failure;
 use crate::plan::cost::{bubble, ideal_bubble};
 
-/// One step on one layout.
+/// The estimated costs of one step on one layout.
 #[derive(Clone, Debug)]
 pub struct Estimate {
     pub parallel: Parallel,
@@ -37,17 +37,17 @@ pub struct Flops {
     pub recompute: u128,
 }
 
-/// For each rank of a stage.
+/// The estimate for one stage, with figures per rank.
 #[derive(Clone, Debug, Serialize)]
 pub struct StageEstimate {
-    /// Its first and its last.
+    /// The names of the stage's first and last layers.
     pub layers: [String; 2],
     pub bytes: Bytes,
     /// Bytes sent and received.
     pub traffic: u64,
 }
 
-/// As in a snapshot's `ranks`.
+/// A rank's memory, with the same fields as in a snapshot's `ranks`.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Bytes {
     pub params: u64,
@@ -136,7 +136,7 @@ impl Estimate {
         self.stages.iter().max_by_key(|stage| stage.bytes.peak).expect("there is a stage")
     }
 
-    /// The ZeRO stage, with `reshard` where that makes a difference: `1`, `3 by step`.
+    /// Describes the ZeRO stage, with `reshard` where that makes a difference: `1`, `3 by step`.
     pub fn sharding(&self) -> String {
         match (self.parallel.data, self.parallel.zero, self.parallel.reshard) {
             (1, ..) => "0".into(),
@@ -146,7 +146,7 @@ impl Estimate {
         }
     }
 
-    /// `2 stages × 4 replicas, ZeRO-3 by step`.
+    /// Describes the layout, as in `2 stages × 4 replicas, ZeRO-3 by step`.
     pub fn layout(&self) -> String {
         let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let Parallel { pipeline, data, .. } = self.parallel;

@@ -11,7 +11,7 @@ use torch_sys::C_tensor;
 
 use super::{Error, RawTensors, TensorList, check};
 
-/// Running totals of this thread. Mirrors flops.h.
+/// This thread's running FLOP totals. Mirrors `FlopCounter` in flops.h.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct FlopCounter {
@@ -62,7 +62,7 @@ pub fn backward(roots: &[(&Tensor, &Tensor)]) -> Result<()> {
 /// Unlike them, it does not notice if `input` is changed in place before the one backward pass.
 pub fn affine(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>, transposed: bool) -> Tensor {
     let (bias, mut out) = (bias.map_or(std::ptr::null(), Tensor::as_ptr), std::ptr::null_mut());
-    // SAFETY: the tensors outlive the call, and unless it fails it writes one that is ours to free.
+    // SAFETY: the tensors outlive the call, and on success `out` is a new tensor that we own.
     unsafe {
         let made =
             check(dstop_affine(input.as_ptr(), weight.as_ptr(), bias, transposed, &raw mut out));
@@ -85,7 +85,7 @@ pub fn next_sequence() -> u64 {
 }
 
 pub fn count_flops(on: bool) -> Result<()> {
-    // SAFETY: it changes this thread's dispatch keys only.
+    // SAFETY: the call changes only this thread's dispatch keys.
     unsafe { check(dstop_flops_count(on)) }
 }
 
@@ -112,12 +112,12 @@ pub fn watch_graph(outputs: &[Tensor], check_values: bool) -> Result<()> {
 }
 
 pub trait Observer {
-    /// A backward node starts.
+    /// Called when a backward node starts.
     fn node(&mut self, sequence: u64);
-    /// An outermost operation has ended; `flops` is `None` where it has no formula.
+    /// Called when an outermost operation has ended; `flops` is `None` if it has no formula.
     fn op(&mut self, name: &str, flops: Option<u64>, time_ns: u64);
     fn gradient(&mut self, module: u32, gradient: &Tensor);
-    /// A backward node has made a non-finite gradient.
+    /// Called when a backward node has made a non-finite gradient.
     fn bad_node(&mut self, sequence: u64);
 }
 
@@ -125,17 +125,17 @@ thread_local! {
     static OBSERVER: RefCell<Option<Weak<RefCell<dyn Observer>>>> = const { RefCell::new(None) };
 }
 
-/// Must come before anything is watched.
+/// Sets this thread's observer. Call this before any `watch_*` function.
 pub fn observe_with(observer: Weak<RefCell<dyn Observer>>) {
     static SET: Once = Once::new();
     let callbacks =
         Callbacks { node: on_node, op: on_op, gradient: on_gradient, bad_node: on_bad_node };
-    // SAFETY: written once, before any of them can be called.
+    // SAFETY: the callbacks are set once, before any of them can be called.
     SET.call_once(|| unsafe { dstop_set_callbacks(callbacks) });
     OBSERVER.set(Some(observer));
 }
 
-/// An observer that is busy is running operations of its own, which it need not hear of.
+/// Calls the observer, unless it is already borrowed: then the event comes from its own operations.
 fn notify(event: impl FnOnce(&mut dyn Observer)) {
     if let Some(observer) = OBSERVER.with_borrow(|weak| weak.as_ref()?.upgrade())
         && let Ok(mut observer) = observer.try_borrow_mut()

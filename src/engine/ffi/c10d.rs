@@ -95,7 +95,7 @@ impl Store {
         unsafe { made(|out| dstop_store_tcp(host.as_ptr(), port, serve, timeout, out)) }.map(Self)
     }
 
-    /// The same store, with keys of its own.
+    /// A view of the same store in which every key has this prefix.
     pub fn within(&self, prefix: &str) -> Result<Self> {
         let prefix = CString::new(prefix)?;
         // SAFETY: the string outlives the call, and the new store keeps the old one alive.
@@ -108,7 +108,7 @@ impl Store {
         unsafe { check(dstop_store_set(self.0, key.as_ptr(), value.as_ptr(), value.len())) }
     }
 
-    /// Never blocks on a missing key.
+    /// Reads a key; returns `None` at once if the key is missing.
     pub fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         extern "C" fn keep(out: Handle, bytes: *const u8, size: usize) {
             // SAFETY: `out` is the option below, and `bytes` holds `size` bytes unless that is 0.
@@ -137,7 +137,7 @@ impl Drop for Store {
     }
 }
 
-/// A process group. It lasts as long as the process, since its destructor waits for the peers.
+/// A process group. It is never freed, since its destructor would wait for the peers.
 pub struct Backend(pub(super) Handle);
 
 impl Backend {
@@ -177,7 +177,7 @@ impl Backend {
     }
 }
 
-/// An operation under way. One that is never finished leaks, as a peer may still be reading it.
+/// An operation under way. If it is never finished it leaks, as a peer may still read its tensors.
 #[must_use]
 pub struct Work(Handle);
 

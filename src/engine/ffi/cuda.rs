@@ -17,7 +17,7 @@ const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda_plugin.so")
 
 type Note = unsafe extern "C" fn(*const c_void, i64);
 
-/// A GPU as the driver describes it, which takes no context and so none of its memory.
+/// A GPU as the driver describes it. Asking needs no CUDA context, and so takes no GPU memory.
 pub struct GpuInfo {
     pub name: String,
     pub bytes: u64,
@@ -28,14 +28,14 @@ pub struct GpuInfo {
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct GpuIdentity {
-    /// Each MIG slice has its own.
+    /// The device's UUID. Each MIG slice has its own.
     pub uuid: [u8; 16],
     /// The domain, bus and device. The MIG slices of a card share them.
     pub pci: [c_int; 3],
 }
 
 impl GpuIdentity {
-    /// As torch and `nvidia-smi` spell it, without the latter's prefix.
+    /// The UUID as torch and `nvidia-smi` print it, without the latter's prefix.
     pub fn uuid_text(&self) -> String {
         let hex = format!("{:032x}", u128::from_be_bytes(self.uuid));
         [0..8, 8..12, 12..16, 16..20, 20..32].map(|digits| &hex[digits]).join("-")
@@ -57,7 +57,7 @@ pub fn driver_version() -> Option<i32> {
     known.then_some(version)
 }
 
-/// Those that this process may use. The driver applies CUDA_VISIBLE_DEVICES, and lists MIG slices.
+/// The GPUs and MIG slices that this process may use. The driver applies CUDA_VISIBLE_DEVICES.
 pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
     use sys::CUdevice_attribute::{
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
@@ -84,13 +84,13 @@ pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
 
 pub struct Gpu {
     context: Arc<CudaContext>,
-    /// Never unloaded: it has registered kernels and callbacks.
+    /// The plug-in, which is never unloaded because it has registered kernels and callbacks.
     plugin: &'static Library,
     stream: sys::CUstream,
 }
 
 impl Gpu {
-    /// Must come before libtorch is first asked about CUDA, as it remembers the answer.
+    /// Opens a GPU. Call this before libtorch is first asked about CUDA, as it caches the answer.
     pub fn open(index: usize) -> Result<Self> {
         let plugin = Box::leak(Box::new(load_plugin().context(
             "libtorch's CUDA libraries did not load; build dstop again with DSTOP_CUDA=1 so that \
@@ -122,7 +122,7 @@ impl Gpu {
         Ok(identity)
     }
 
-    /// Includes what libtorch had cached, which it is made to give back.
+    /// The GPU's free memory, after libtorch has been made to release its cache.
     pub fn free_bytes(&self) -> Result<u64> {
         // SAFETY: the signature is that of plugin.cpp.
         unsafe {
@@ -165,7 +165,7 @@ impl GpuClock {
         self.mark();
     }
 
-    /// Never waits. A failure comes out of `ns_between`.
+    /// Queues an event without waiting. A failure is reported later, by `ns_between`.
     pub fn mark(&mut self) {
         if let Err(error) = self.record() {
             self.failed = Some(error);
@@ -201,7 +201,7 @@ fn load_plugin() -> Result<Library> {
         rustix::fs::MemfdFlags::CLOEXEC,
     )?);
     file.write_all(PLUGIN)?;
-    // Never closed: the loader knows a library by its path, which another file must not get.
+    // Leak the descriptor: the loader identifies a library by its path, so it must not be reused.
     let path = format!("/proc/self/fd/{}", file.into_raw_fd());
     // SAFETY: the library is our own, built against the libtorch that is loaded.
     Ok(unsafe { Library::open(Some(path.as_str()), RTLD_LAZY | RTLD_GLOBAL) }?)

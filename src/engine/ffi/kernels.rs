@@ -8,7 +8,7 @@ unsafe extern "C" {
     fn dstop_use_fast_kernels() -> Error;
 }
 
-/// Does nothing on a processor that cannot run them.
+/// Installs the kernels. Does nothing on a processor that cannot run them.
 pub fn install() -> Result<()> {
     // SAFETY: the dispatcher locks itself.
     unsafe { check(dstop_use_fast_kernels()) }

@@ -16,7 +16,7 @@ unsafe extern "C" {
     fn dstop_memory_drain(reader: *mut c_void, read: Read);
 }
 
-/// Counts CPU tensors too, and reuses their large blocks. Call it before any is made.
+/// Installs a CPU allocator that counts bytes and reuses large blocks. Call it before any tensor.
 pub fn count_cpu() {
     static INSTALLED: Once = Once::new();
     // SAFETY: a tensor from the earlier allocator keeps its own deleter.
@@ -28,13 +28,13 @@ pub fn trim() {
     dstop_memory_trim();
 }
 
-/// Gives back all of them.
+/// Gives the system back every unused CPU block.
 pub fn release_unused() {
     trim();
     trim();
 }
 
-/// What this thread has allocated, less what it has freed.
+/// The bytes that this thread has allocated, less those that it has freed.
 pub fn net_on_thread() -> i64 {
     dstop_memory_net_on_thread()
 }
@@ -50,7 +50,7 @@ static JOURNAL_OPEN: AtomicBool = AtomicBool::new(false);
 pub struct Journal(std::marker::PhantomData<*const ()>);
 
 impl Journal {
-    /// `None` while another is open: a process has one.
+    /// Opens the process's only journal; `None` if it is already open.
     pub fn open() -> Option<Self> {
         (!JOURNAL_OPEN.swap(true, Ordering::Acquire)).then(|| {
             // SAFETY: the flag makes this the only thread that touches the journal.

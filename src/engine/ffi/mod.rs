@@ -18,7 +18,7 @@ use torch_sys::C_tensor;
 
 pub const LIBTORCH_VERSION: &str = "2.11.0";
 
-/// Null, or a message from `strdup`.
+/// What a shim function returns: null on success, or else a message from `strdup`.
 type Error = *mut c_char;
 
 unsafe extern "C" {
@@ -26,7 +26,7 @@ unsafe extern "C" {
     safe fn _exit(code: c_int) -> !;
 }
 
-/// Ends the process without C++ destructors, which would wait for process groups whose peers are gone.
+/// Exits without C++ destructors, which would wait for process groups whose peers are gone.
 pub fn exit_now(code: u8) -> ! {
     _exit(code.into())
 }
@@ -52,7 +52,7 @@ struct RawTensors {
     count: usize,
 }
 
-/// Keeps the array that a `RawTensors` points to.
+/// Owns the array that a `RawTensors` points to.
 struct TensorList<'a>(Vec<*const C_tensor>, std::marker::PhantomData<&'a Tensor>);
 
 impl<'a> TensorList<'a> {

@@ -1,4 +1,4 @@
-//! Turns panics into errors. tch reports libtorch's errors by panicking, and so may a user's module.
+//! Turns panics into errors, since tch reports errors by panicking, and so may a user's module.
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
@@ -36,7 +36,7 @@ pub fn caught<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
-/// libtorch's own words, without tch's wrapping and the C++ backtrace.
+/// Extracts libtorch's message from a panic, without tch's wrapping and the C++ backtrace.
 fn libtorch_message(panic: &str) -> Option<String> {
     let quoted = panic.split_once("Torch(\"")?.1;
     let message = quoted.split("\\nException raised from").next()?.trim_end_matches("\")");

@@ -64,7 +64,7 @@ pub fn with_floats<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> R) -> Option
     let count = tensor.numel();
     let fits =
         tensor.device() == Device::Cpu && tensor.kind() == Kind::Float && tensor.is_contiguous();
-    // SAFETY: the checks make the storage `count` aligned floats, and `read` gets no tensor to write to.
+    // SAFETY: the checks ensure `count` aligned floats, and `read` gets no tensor to write to.
     (fits && count > 0)
         .then(|| read(unsafe { std::slice::from_raw_parts(tensor.data_ptr().cast(), count) }))
 }
@@ -78,13 +78,13 @@ pub fn vectorised<R>(work: impl FnOnce() -> R) -> R {
         fn wide<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        // SAFETY: the processor has just been asked.
+        // SAFETY: AVX2 support has just been detected.
         return unsafe { wide(work) };
     }
     work()
 }
 
-/// Asks for the memory a page past `row`, since the processor's own prefetching stops at a page's end.
+/// Prefetches the memory a page past `row`, since hardware prefetching stops at a page's end.
 #[inline(always)]
 pub fn read_ahead(row: &[f32]) {
     for _line in row.chunks(16) {
@@ -100,9 +100,9 @@ pub fn read_ahead(row: &[f32]) {
 pub struct Target<'a> {
     pub weight: &'a Tensor,
     pub gradient: &'a Tensor,
-    /// Adam's two, SGD's momentum, or none.
+    /// The optimizer's state: two moments for Adam, one for SGD with momentum, or else none.
     pub moments: &'a [Tensor],
-    /// The number of earlier updates, which this one raises.
+    /// The number of earlier updates, which this update increments.
     pub count: &'a Tensor,
 }
 

@@ -39,11 +39,12 @@ pub struct Ranks {
     loaded: bool,
     hosts: Option<Hosts>,
     interrupted: bool,
-    /// Set when the run is to end without asking the ranks.
+    /// The run's result, set when the run must end without waiting for the ranks.
     cut_short: Option<RunResult>,
 }
 
-/// In a job on several hosts this process starts rank 0 alone, and hears of the others.
+/// The state of a multi-host job, in which this process starts only rank 0 and a relay reports on
+/// the other ranks.
 struct Hosts {
     environment: RankEnvironment,
     leader: Option<Leader>,
@@ -65,7 +66,7 @@ impl Ranks {
         }
     }
 
-    /// Makes this rank 0 of a job whose other ranks are started by somebody else.
+    /// Makes this process the leader (rank 0) of a job whose other ranks are started externally.
     pub fn leading(self, environment: RankEnvironment) -> Self {
         Self { hosts: Some(Hosts { environment, leader: None, job_info: None }), ..self }
     }
@@ -179,14 +180,14 @@ impl Launcher for Ranks {
         if let Some(Hosts { leader: Some(leader), .. }) = &self.hosts {
             leader.end(&ending);
         }
-        // All at once, so that none has time to complain of losing another.
+        // Kill all ranks before reaping any, so that no rank has time to report a lost peer.
         self.processes.iter_mut().for_each(RankProcess::kill);
         self.processes.clear();
         Some(ending)
     }
 }
 
-/// On a thread, since a download may take an hour and the run must answer meanwhile.
+/// Prepares the run on a thread, so that it stays responsive during a long download.
 fn prepare(job: Job, on_event: OnEvent, on_done: impl FnOnce() + Send + 'static) -> Preparing {
     let (sender, preparing) = bounded(1);
     thread::spawn(move || {

@@ -22,10 +22,10 @@ use crate::host::process::this_program;
 use crate::host::resources::oom_kills;
 use crate::protocol::Exit;
 
-/// A file beside the socket: the parent has had a signal too, and is ending the run in good order.
+/// A marker file beside the socket, which says that the parent is stopping the run cleanly.
 const STOPPING: &str = "stopping";
 
-/// Killed and reaped when dropped.
+/// A rank's child process, which is killed and reaped when this is dropped.
 pub struct RankProcess {
     pub rank: u32,
     child: Child,
@@ -33,7 +33,7 @@ pub struct RankProcess {
 }
 
 impl RankProcess {
-    /// Returns the rank's output too. The rank dies with the thread that calls this.
+    /// Starts a rank, and returns it with its output. The rank dies with the calling thread.
     pub fn spawn(launch: &Launch) -> Result<(Self, PipeReader), Failure> {
         let rank = launch.rank;
         let spawn = || {
@@ -73,15 +73,15 @@ impl Drop for RankProcess {
     }
 }
 
-/// Tells the ranks beside this socket to sit out the signal that they may get too.
+/// Tells the ranks on this socket to ignore a stop signal, since the parent is handling it.
 pub fn announce_stop(socket: &Path) {
     let _ = fs::write(socket.with_file_name(STOPPING), "");
 }
 
-/// If this process was started as a rank, lives that life and returns its exit code.
+/// If this process was started as a rank, runs the rank and returns its exit code.
 pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
     let file = PathBuf::from(env::var_os(LAUNCH_VARIABLE)?);
-    // Had the parent died before this call, the socket would be closed, which ends a rank too.
+    // If the parent died before this call, its socket is closed, which also ends the rank.
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     defer_to_parent(file.with_file_name(STOPPING));
     // A save that passes the limit on file size must fail as a write does, and not kill the rank.
@@ -95,8 +95,8 @@ pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
     }))
 }
 
-/// Terminals and schedulers signal every process of a job at once, and then the step must be
-/// finished. A signal for this rank alone has its usual effect.
+/// Ignores a stop signal if the parent got it too: terminals and schedulers signal a whole job, and
+/// the step must still finish. A signal sent to this rank alone has its usual effect.
 fn defer_to_parent(stopping: PathBuf) {
     let signals = receive_signals(signals::stopping());
     thread::spawn(move || {

@@ -10,7 +10,7 @@ use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
 pub fn build(spec: &ModelSpec, gpt2: &Gpt2, seq_len: i64) -> (Module, Vec<LayerSpec>) {
     let table = |rows| Param::new(&[rows, spec.width], Init::Normal(spec.init_std));
     let tokens = table(spec.vocab);
-    // One instance serves every block.
+    // All blocks share one instance of the activation.
     let act = activation(spec.activation);
     let transformer = Module::new("GPT2Model")
         .child("wte", embedding(tokens.clone(), None))
@@ -64,7 +64,7 @@ fn attention(spec: &ModelSpec, gpt2: &Gpt2, index: i64) -> Module {
     Module::new("GPT2Attention")
         .child("c_attn", conv1d(width, 3 * width, spec.init_std))
         .child("c_proj", conv1d(width, width, residual_std(spec)))
-        // Never called, as in `transformers`: the fused attention takes its rate.
+        // This child is never called, as in `transformers`: fused attention applies the dropout.
         .child("attn_dropout", dropout(rate))
         .child("resid_dropout", dropout(gpt2.residual_dropout))
         .forward(move |call, x| {
@@ -76,12 +76,12 @@ fn attention(spec: &ModelSpec, gpt2: &Gpt2, index: i64) -> Module {
         })
 }
 
-/// Each block adds to the residual stream twice.
+/// The initial deviation of residual projections, scaled down since each block adds two of them.
 fn residual_std(spec: &ModelSpec) -> f64 {
     spec.init_std / (2.0 * spec.layers as f64).sqrt()
 }
 
-/// A linear layer whose weight is stored the other way round.
+/// A linear layer whose weight is `[inputs, outputs]`, the transpose of `Linear`'s.
 fn conv1d(inputs: i64, outputs: i64, std: f64) -> Module {
     Module::new("Conv1D")
         .param("weight", Param::new(&[inputs, outputs], Init::Normal(std)))

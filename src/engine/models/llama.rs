@@ -103,7 +103,7 @@ impl Parts<'_> {
             .forward(move |call, x| x.rms_norm([width], Some(call.param("weight")), eps))
     }
 
-    /// Gives cosines and sines of `[tokens, head width]`, worked out in fp32.
+    /// The rotary embedding: cosines and sines of `[tokens, head width]`, computed in fp32.
     fn rotary(&self) -> Module {
         let (frequencies, factor) =
             (self.llama.rotary_frequencies.clone(), self.llama.rotary_factor);
@@ -125,7 +125,7 @@ fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
     (x * cos).addcmul(&Tensor::cat(&[&halves[1].neg(), &halves[0]], -1), sin)
 }
 
-/// `[batch, tokens, heads × width]` as `[batch, heads, tokens, width]`.
+/// Reshapes `[batch, tokens, heads × width]` to `[batch, heads, tokens, width]`.
 fn split_heads(x: &Tensor, head_width: i64) -> Tensor {
     x.unflatten(-1, [-1, head_width]).transpose(1, 2)
 }

@@ -9,7 +9,7 @@ use super::data::{Activation, Corpus, Family, ModelSpec};
 use super::ffi::autograd::affine;
 use super::nn::{Batch, Call, Data, Glue, Init, LayerSpec, Model, Module, Param};
 
-/// Builds the description only; no weight is made.
+/// Describes a built-in model without allocating any weight.
 pub fn language_model(spec: &ModelSpec, seq_len: u32, data: Data) -> Model {
     let (root, layers) = match &spec.family {
         Family::Gpt2(gpt2) => gpt2::build(spec, gpt2, seq_len.into()),
@@ -18,7 +18,7 @@ pub fn language_model(spec: &ModelSpec, seq_len: u32, data: Data) -> Model {
     Model { layers: Some(layers), ..Model::new(root, data) }
 }
 
-/// Opens the corpus at the first read, so that middle stages never do.
+/// A data source that opens the corpus at the first read, so that middle stages never open it.
 pub fn corpus_data(corpus: Corpus, seq_len: u32) -> Data {
     let seq_len = i64::from(seq_len);
     let (mut opened, mut tokens) = (None, Vec::new());
@@ -78,7 +78,7 @@ fn head_layer(spec: &ModelSpec, norm: &'static str) -> LayerSpec {
     LayerSpec { uses: vec![norm.into(), "lm_head".into()], glue: Some(("", glue)), cost }
 }
 
-/// `weights` is the number of elements in one block's matrices.
+/// One layer for each block. `weights` is the number of elements in one block's matrices.
 fn block_layers(spec: &ModelSpec, list: &str, weights: i64, seq_len: i64) -> Vec<LayerSpec> {
     let cost = (weights + 2 * seq_len * spec.heads * spec.head_width) as u64;
     let layer = |index| LayerSpec { uses: vec![format!("{list}.{index}")], glue: None, cost };

@@ -7,14 +7,14 @@ use tch::Tensor;
 
 use super::Tree;
 
-/// Hears of every module call.
+/// An observer that is told of every module call.
 pub trait Watcher {
     fn enter(&self, node: usize, inputs: &[Tensor]);
     fn exit(&self, node: usize, outputs: &[Tensor]);
 }
 
 pub trait Weights {
-    /// `None` unless the whole weight is in this rank's memory.
+    /// The parameter's tensor; `None` unless the whole weight is in this rank's memory.
     fn resident(&self, parameter: usize) -> Option<&Tensor>;
 }
 
@@ -99,7 +99,7 @@ impl Call<'_> {
         self.run.cache.map_or(0, |cache| cache.tokens)
     }
 
-    /// Keys and values of `[batch, heads, tokens, width]`, after those of earlier tokens.
+    /// Appends keys and values of `[batch, heads, tokens, width]` to any that are cached.
     pub(crate) fn with_past(&self, mut key: Tensor, mut value: Tensor) -> (Tensor, Tensor) {
         if let Some(cache) = self.run.cache {
             let mut by_node = cache.by_node.borrow_mut();

@@ -27,9 +27,9 @@ pub type Glue = Box<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
 
 /// A layer of a built-in model, whose tree follows `transformers` and not the order of calls.
 pub struct LayerSpec {
-    /// The outermost modules that it calls. The first names it.
+    /// The outermost modules that the layer calls. The first gives the layer its name.
     pub uses: Vec<String>,
-    /// The module whose own code this is, and that code. Without it, `uses` is called.
+    /// A module's path, and the part of its forward that this layer runs; `None` calls `uses[0]`.
     pub glue: Option<(&'static str, Glue)>,
     /// Multiply-adds per token.
     pub cost: u64,

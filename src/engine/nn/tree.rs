@@ -20,11 +20,11 @@ pub struct Node {
     pub path: String,
     pub parent: Option<usize>,
     pub children: Vec<usize>,
-    /// Its own, in the order of the module's.
+    /// The ids of the module's own parameters, in the order of their declaration.
     pub parameters: Vec<usize>,
-    /// The same instance also sits under another path.
+    /// Whether the same instance also sits under another path.
     pub shared: bool,
-    /// One of its own parameters also belongs to another instance.
+    /// Whether one of the module's own parameters also belongs to another instance.
     pub tied: bool,
     end: usize,
     pub(super) module: Rc<Parts>,
@@ -41,7 +41,7 @@ impl Node {
 }
 
 pub struct Parameter {
-    /// Several if it is tied or its module is shared. The first is the one that files use.
+    /// The parameter's names: several if it is tied or its module is shared. Files use the first.
     pub names: Vec<String>,
     /// The node behind each name.
     pub nodes: Vec<usize>,

@@ -17,8 +17,8 @@ use crate::host::resources::{available_address_space, available_memory, cores, c
 use crate::plan::peak::peak_flops;
 use crate::protocol::{self, PeakOrigin};
 
-/// The GPUs that this process can see, or why it cannot train on them. Only the first `used` count
-/// towards that, so that an old card in a later slot is no obstacle.
+/// The GPUs that this process can see, or why it cannot train on them. Only the first `used` GPUs
+/// are checked, so that an old card in a later slot is no obstacle.
 pub fn usable_gpus(used: usize) -> Result<Vec<GpuInfo>> {
     let Some(version) = cuda::driver_version() else {
         let hidden = std::env::var("CUDA_VISIBLE_DEVICES");
@@ -51,7 +51,7 @@ pub fn usable_gpus(used: usize) -> Result<Vec<GpuInfo>> {
     Ok(gpus)
 }
 
-/// The GPUs that a run will use on this host: none means the CPU.
+/// The GPUs that a run will use on this host; an empty list means the CPU.
 pub fn gpus_for(config: &Config) -> Result<Vec<GpuInfo>, Failure> {
     let refuse = |problem| config.error("train.device", problem);
     let or_cpu = "to train on the CPU, set train.device = \"cpu\"";
@@ -71,7 +71,7 @@ pub fn gpus_for(config: &Config) -> Result<Vec<GpuInfo>, Failure> {
     }
 }
 
-/// A run's first line: its device, and the backend that joins its ranks.
+/// A run's first log line, which names its device and the backend that joins its ranks.
 pub fn device_line(job: &Job) -> Result<String, Failure> {
     let (gpus, ranks) = (gpus_for(&job.config)?, job.config.ranks() as usize);
     let device = match gpus.first() {
@@ -89,7 +89,7 @@ pub fn device_line(job: &Job) -> Result<String, Failure> {
 
 const WITHOUT_NCCL: &str = "so they talk over Gloo through host memory, far slower than NCCL";
 
-/// A launcher may show each rank a GPU of its own, which is known only once the ranks have met.
+/// Whether NCCL is likely. Under a launcher it is assumed, as each rank may see only its own GPU.
 fn expects_nccl(job: &Job, gpus: usize) -> bool {
     job.neighbours.is_some() || gpus >= job.config.ranks() as usize
 }
@@ -99,7 +99,7 @@ pub struct Hardware {
     /// The type of weights and activations.
     pub kind: Kind,
     gpu: Option<Rc<Gpu>>,
-    /// Filled in when the ranks have met.
+    /// Which ranks share a GPU. `Groups::join` fills this in.
     pub sharing: GpuSharing,
     threads: u32,
     local_ranks: u32,
@@ -107,7 +107,7 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// Must come before this process makes any tensor that training will hold.
+    /// Sets up the device. Call this before the process makes any tensor that training will hold.
     pub fn open(config: &Config, local: LocalRank) -> Result<Self> {
         let LocalRank { index: local_rank, count: local_ranks, core_sharers } = local;
         let gpus = gpus_for(config)?.len();
@@ -168,7 +168,7 @@ impl Hardware {
         })
     }
 
-    /// The best of a few matrix products, each short enough to run without being preempted.
+    /// Measures peak FLOP/s as the best of a few matrix products, each too short to be preempted.
     fn measure_peak(&self) -> f64 {
         let (mut size, largest) = if self.gpu.is_some() { (1024, 4096) } else { (128, 512) };
         let (began, mut best) = (Instant::now(), 0.0_f64);
@@ -187,12 +187,12 @@ impl Hardware {
                 size = largest.min(size * 2);
             }
         }
-        // Ranks that outnumber the cores cannot all have one.
+        // Scale the CPU's peak down when the ranks' threads outnumber the cores.
         let cores_each = f64::from(cores()) / f64::from(self.core_sharers * self.threads);
         if self.gpu.is_some() { best } else { best * cores_each.min(1.0) }
     }
 
-    /// What this rank could still allocate if its neighbours took as much.
+    /// The bytes that this rank could still allocate if its neighbours took as many.
     pub fn free_memory(&self) -> Result<Option<u64>> {
         let ranks = u64::from(self.local_ranks);
         Ok(match &self.gpu {

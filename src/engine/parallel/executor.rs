@@ -29,7 +29,7 @@ use crate::protocol::Phase;
 /// What backward needs of a layer's forward.
 pub struct Saved {
     inputs: Vec<Tensor>,
-    /// `None` if they are to be recomputed.
+    /// The layer's outputs; `None` if they are to be recomputed.
     outputs: Option<Vec<Tensor>>,
 }
 
@@ -43,17 +43,17 @@ pub struct Executor<'a> {
     pub loader: &'a mut Loader,
     pub probes: &'a Probes,
     pub step: u64,
-    /// That of the step's first sample.
+    /// The position of the step's first sample.
     pub position: u64,
     pub first_backward_layer: usize,
-    /// Backward starts from the summed loss times this.
+    /// The factor that multiplies the summed loss when backward starts.
     pub loss_scale: f64,
-    /// Where a failure of the data or the model is kept while the step goes on. Without it, such a
-    /// failure is returned at once.
+    /// Where a failure of the data or the model is kept while the step goes on. If this is `None`,
+    /// such a failure is returned at once.
     pub failure: Option<&'a mut Option<PassFailure>>,
     /// This rank or an earlier stage has failed, so nothing more is computed.
     pub skipping: bool,
-    /// By micro-batch: what its backward pass needs, and the bytes of that.
+    /// By micro-batch: what its backward pass needs, and the size of that in bytes.
     pub in_flight: HashMap<u32, (Vec<Saved>, u64)>,
 }
 
@@ -230,7 +230,7 @@ impl Executor<'_> {
         }
     }
 
-    /// From the gradients of the layer's outputs to those of its inputs.
+    /// Runs one layer's backward, from the gradients of its outputs to the gradients of its inputs.
     fn backward_layer(
         &mut self,
         layer_op: &LayerOp,
@@ -263,8 +263,8 @@ impl Executor<'_> {
         phase: Phase,
         micro: u32,
     ) -> Vec<Tensor> {
-        // Dropout then follows from the samples and the layer: neither the layout, nor a resume,
-        // nor running the layer again changes it.
+        // Seed by the samples and the layer, so that dropout is the same under any layout, after a
+        // resume and on recomputation.
         let key = [self.config.train.seed, self.samples(micro).start, layer_op.layer as u64];
         tch::manual_seed(
             xxhash_rust::xxh3::xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64

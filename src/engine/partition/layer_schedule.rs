@@ -1,4 +1,4 @@
-//! A stage's instructions, expanded into passes through single layers with the ZeRO work around each.
+//! A stage's instructions, expanded into passes through single layers and their ZeRO work.
 
 use std::ops::Range;
 
@@ -41,7 +41,7 @@ pub fn layer_schedule(
     }
     let trains = |unit: &Unit| unit.parameters.iter().any(|&id| plan.entries[id].trainable);
     let by_layer = parallel.reshard == Reshard::Layer;
-    // Built from the end, so that each operation knows what comes after it.
+    // Build the list backwards, so that each operation knows what comes after it.
     let (mut next, mut needed_later) = (Vec::<UnitUse>::new(), vec![false; units.len()]);
     let mut reduced_later = vec![false; units.len()];
     let mut list = Vec::new();
@@ -59,7 +59,7 @@ pub fn layer_schedule(
                 if !kept {
                     layer_op.release.push(need);
                 }
-                // Backward reaches a unit's first user last.
+                // A unit's gradient is complete at its first user, which backward reaches last.
                 let unit = &units[need.unit];
                 let complete = is_backward && trains(unit) && unit.users[0] == (layer, need.node);
                 if complete && (by_layer && parallel.zero >= 2 || !reduced_later[need.unit]) {

@@ -1,4 +1,4 @@
-//! A model laid out over pipeline stages. It holds no tensor, and every rank has the same.
+//! A model laid out over pipeline stages. It holds no tensor, and is the same on every rank.
 
 pub mod layer_schedule;
 
@@ -24,13 +24,13 @@ pub struct Partition {
     pub loss: Loss,
 }
 
-/// The grain at which stages are cut, weights gathered and backward run.
+/// The smallest part of a model by which stages are cut, weights gathered and backward run.
 pub struct Layer {
-    /// The outermost modules that it calls. The first names it.
+    /// The outermost modules that the layer calls. The first gives the layer its name.
     pub uses: Vec<usize>,
-    /// The module that its outermost operations belong to.
+    /// The module that the layer's outermost operations are attributed to.
     pub scope: usize,
-    /// `model.recompute` applies to it.
+    /// Whether `model.recompute` applies to this layer.
     pub is_block: bool,
     glue: Option<Glue>,
     cost: u64,
@@ -45,10 +45,10 @@ impl Layer {
     }
 }
 
-/// Parameters that the same modules need, and that therefore travel together.
+/// Parameters that the same modules need, and that are therefore gathered and reduced together.
 pub struct Unit {
     pub parameters: Vec<usize>,
-    /// Pairs of a layer and one of its `uses`, in order. None if no layer can reach them.
+    /// Pairs of a layer and one of its `uses`, in order. Empty if no layer uses the parameters.
     pub users: Vec<(usize, usize)>,
 }
 
@@ -169,7 +169,7 @@ fn resolve(tree: &Tree, spec: LayerSpec) -> Layer {
     Layer { uses, scope, is_block: glue.is_none(), glue, cost: spec.cost }
 }
 
-/// Their costs are not known beforehand, so parameter counts stand in.
+/// Makes a layer of each outermost module that has a forward. Parameter counts stand in for costs.
 fn outermost_forwards(tree: &Tree) -> Result<Vec<Layer>, Failure> {
     let (mut layers, mut node) = (Vec::new(), 0);
     while node < tree.nodes.len() {

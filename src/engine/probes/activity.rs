@@ -1,4 +1,4 @@
-//! Where the training thread is and what it waits for, in a form that the heartbeat's thread can read.
+//! Where the training thread is and what it waits for, readable from the heartbeat's thread.
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
@@ -14,11 +14,11 @@ pub enum Wait {
     Receive,
     Send,
     StepEnd,
-    /// NCCL holds up the GPU and not the host, which then waits for the GPU as a whole.
+    /// The GPU's whole queue. NCCL blocks the GPU and not the host, so no finer wait is known.
     Gpu,
 }
 
-/// Where the training thread is, for the heartbeat to read. 0 is none, in each field.
+/// Where the training thread is, for the heartbeat to read. In each field, 0 means unset.
 #[derive(Default)]
 pub struct Activity {
     step: AtomicU64,

@@ -7,7 +7,7 @@ use crate::engine::ffi::memory::Journal;
 use crate::engine::nn::Tree;
 use crate::protocol::{Memory, Pass};
 
-/// The bytes of the pass's own blocks while one module was running.
+/// The forward pass's live bytes, at the start and at the peak of one module's segment.
 struct Interval {
     module: Option<usize>,
     start: u64,
@@ -19,13 +19,13 @@ pub struct Allocations {
     wanted: bool,
     journal: Option<Journal>,
     entries: Vec<(usize, i64)>,
-    /// By address: the size and the maker.
+    /// The live blocks by address, each with its size and the module that allocated it.
     blocks: HashMap<usize, (u64, Option<usize>)>,
     level: u64,
     intervals: Vec<Interval>,
-    /// What the step's largest micro-batch so far held in all.
+    /// The total bytes held by the step's largest micro-batch so far.
     largest: Option<u64>,
-    /// By node, of that micro-batch.
+    /// The figures of that largest micro-batch, by node.
     pub figures: Vec<Memory>,
 }
 
@@ -42,7 +42,7 @@ impl Allocations {
         self.journal.is_some()
     }
 
-    /// Books what has happened since the last call to this place.
+    /// Charges the allocations and frees since the last call to `attribution`.
     pub fn absorb(&mut self, attribution: Attribution) {
         let Some(journal) = &mut self.journal else { return };
         journal.drain_into(&mut self.entries);
@@ -82,7 +82,7 @@ impl Allocations {
         for &(size, maker) in self.blocks.values() {
             lineage(maker).for_each(|node| figures[node].activations += size);
         }
-        // For each node, the interval that would continue its call and the level at that call's entry.
+        // For each node: the interval that would continue its call, and the level at its entry.
         let mut calls = vec![(usize::MAX, 0); tree.nodes.len()];
         for (index, interval) in self.intervals.iter().enumerate() {
             for node in lineage(interval.module) {

@@ -18,7 +18,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// In firing order.
+    /// Every kind, in firing order.
     const ALL: [Self; 9] = {
         use Kind::*;
         [Receive, Gather, Flops, Time, Memory, Numerics, Reduce, Release, Send]
@@ -38,7 +38,7 @@ impl Kind {
         }
     }
 
-    /// A kind that users may attach and detach; for the others, why not.
+    /// Parses a kind that users may attach and detach. For any other kind, the error says why not.
     pub fn for_user(name: &str) -> Result<Self, Failure> {
         match Self::ALL.into_iter().find(|kind| kind.name() == name) {
             Some(kind) if kind.owner() == Owner::User => Ok(kind),
@@ -89,7 +89,7 @@ impl Registry {
         self.table[node][kind as usize].as_mut()
     }
 
-    /// A hook that is already there keeps its counts.
+    /// Attaches or detaches a hook. A hook that is already attached keeps its counts.
     pub fn set(&mut self, node: usize, kind: Kind, attached: bool) {
         let slot = &mut self.table[node][kind as usize];
         *slot = attached.then(|| slot.unwrap_or_default());
@@ -126,7 +126,7 @@ impl Registry {
         slots.filter(|&(node, kind)| self.has(node, kind)).map(info).collect()
     }
 
-    /// In the inventory's order. `steps` have run since the last call.
+    /// Each hook's cost, in the inventory's order. `steps` have run since the last call.
     pub fn costs(&mut self, steps: u64) -> Vec<Option<HookCost>> {
         let cost = |hook: &mut Hook| {
             let new_ns = hook.cost_ns - std::mem::replace(&mut hook.reported_ns, hook.cost_ns);

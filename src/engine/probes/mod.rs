@@ -51,7 +51,7 @@ impl Probes {
         Self { recorder, activity }
     }
 
-    /// Not to be held while a module or the backward pass runs.
+    /// Borrows the recorder. Do not hold the borrow while a module or the backward pass runs.
     pub fn recorder(&self) -> RefMut<'_, Recorder> {
         self.recorder.borrow_mut()
     }
@@ -87,7 +87,7 @@ impl Probes {
         Ok(Some(result))
     }
 
-    /// Runs what may block on other ranks, on behalf of a module.
+    /// Runs `body`, which may block on other ranks, and charges the wait to a module.
     pub fn wait<T>(
         &self,
         wait: Wait,

@@ -1,4 +1,4 @@
-//! Finds where a non-finite value was born, while the step is replayed.
+//! Finds the first place that makes a non-finite value, while the step is replayed.
 
 use tch::Tensor;
 
@@ -9,7 +9,7 @@ use crate::protocol::Phase;
 pub struct Origin {
     pub backward: bool,
     pub micro_batch: u32,
-    /// `None` for the data.
+    /// The module that made the value; `None` if it came from the data.
     pub module: Option<usize>,
 }
 
@@ -37,7 +37,7 @@ impl NonFiniteSearch {
     }
 }
 
-/// Forward comes before backward, whatever the schedule.
+/// The sort key for origins: all forward passes come before backward, whatever the schedule.
 fn order(attribution: Attribution) -> (bool, u32) {
     (attribution.phase == Phase::Backward, attribution.micro_batch.unwrap_or(0))
 }
@@ -47,7 +47,7 @@ fn is_bad(tensor: &Tensor) -> bool {
         return false;
     }
     let values = tensor.detach();
-    // A constant that holds minus infinity is a mask.
+    // Minus infinity in a tensor that needs no gradient is taken to be a mask, and is allowed.
     let sound = if tensor.requires_grad() { values.isfinite() } else { values.lt(f64::INFINITY) };
     sound.all().int64_value(&[]) == 0
 }

@@ -46,7 +46,7 @@ impl Statistics {
         }
     }
 
-    /// The vectorised way. It adds nothing, and says so, if a value or a square is not finite.
+    /// The vectorised path. Returns false and adds nothing if a value or a square is not finite.
     #[inline(always)]
     fn add_finite_rows(&mut self, rows: &[[f32; LANES]]) -> bool {
         let (mut sums, mut squares, mut most, mut zeros) =
@@ -84,7 +84,7 @@ impl Statistics {
         self.zeros += u64::from(value == 0.0);
     }
 
-    /// Takes in what `device_row` made.
+    /// Adds in a row of figures that `device_row` computed.
     fn add_row(&mut self, row: &[f64]) {
         self.sum += row[0];
         self.squares += row[1] * row[1];
@@ -115,12 +115,12 @@ impl Statistics {
     }
 }
 
-/// Odd, so that it does not stay in one channel.
+/// The histogram's sampling stride, which is odd so that the samples do not all hit one channel.
 fn stride(count: usize) -> usize {
     (count / HISTOGRAM_SAMPLES) | 1
 }
 
-/// The same figures by tensor operations, none of which makes the host wait.
+/// Computes a tensor's statistics on its device, with operations that never make the host wait.
 fn device_row(values: &Tensor) -> Tensor {
     let values = values.flatten(0, -1);
     let finite = values.nan_to_num(0.0, 0.0, 0.0);
@@ -140,7 +140,7 @@ fn device_row(values: &Tensor) -> Tensor {
     Tensor::cat(&[scalars, empty.index_add(0, &bins, &sample.ne(0).to_kind(Kind::Double))], 0)
 }
 
-/// A node, and whether its gradient is meant.
+/// A node, and whether the statistics are of its output's gradient rather than its output.
 type Key = (usize, bool);
 
 #[derive(Default)]
@@ -153,7 +153,7 @@ pub struct StatisticsByModule {
 }
 
 impl StatisticsByModule {
-    /// Looks at the first float output. A recomputed one is watched for its gradient only.
+    /// Measures the first float output. A recomputed output is watched only for its gradient.
     pub fn note_outputs(&mut self, node: usize, outputs: &[Tensor], first_pass: bool) {
         let Some(output) = outputs.iter().find(|output| output.is_floating_point()) else { return };
         if first_pass {
@@ -202,7 +202,7 @@ impl StatisticsByModule {
         Some(self.numerics.get(&(node, false))?.distribution(1.0))
     }
 
-    /// `scale` turns the gradients that ran into those of the mean loss.
+    /// The statistics of an output's gradient. `scale` converts them to those of the mean loss.
     pub fn gradient(&self, node: usize, scale: f64) -> Option<Distribution> {
         Some(self.numerics.get(&(node, true))?.distribution(scale))
     }

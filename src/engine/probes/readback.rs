@@ -7,7 +7,7 @@ use tch::{Device, Tensor};
 pub struct Readback(Option<Tensor>);
 
 impl Readback {
-    /// The tensors must have one shape.
+    /// Starts to copy these tensors, which must all have the same shape, to the host.
     pub fn start(rows: &[Tensor]) -> Self {
         Self((!rows.is_empty()).then(|| {
             let flat = Tensor::stack(rows, 0).flatten(0, -1);

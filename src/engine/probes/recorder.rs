@@ -1,4 +1,4 @@
-//! Follows a step from module to module, forward and backward, and starts a new segment at each change.
+//! Follows a step from module to module, in both passes, and starts a new segment at each change.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -25,20 +25,20 @@ use crate::protocol::{Pass, Phase};
 pub struct Depth {
     /// The step will be reported, so `memory` and `numerics` hooks run.
     pub sampled: bool,
-    /// Shapes and single operations too.
+    /// Whether shapes and single operations are recorded too.
     pub op_details: bool,
-    /// Every module is told apart, hooked or not.
+    /// Whether every module gets segments of its own, hooked or not.
     pub every_module: bool,
 }
 
-/// Of one module in one step.
+/// One module's calls and traffic in one step.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub calls: u64,
     pub bytes_moved: u64,
 }
 
-/// Of one module's user hooks since the last sample.
+/// The calls and costs of one module's user hooks since the last sample.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Overhead {
     pub fired: u64,
@@ -53,18 +53,18 @@ pub struct Recorder {
     pub hooks: Registry,
     pub(super) partition: Rc<Partition>,
     activity: Arc<Activity>,
-    /// For each node, the nearest one at or above it whose figures are wanted.
+    /// Each node's owner: the nearest node at or above it whose figures are wanted.
     owners: Vec<Option<usize>>,
-    /// Some node has an owner.
+    /// Whether any node has an owner.
     watching: bool,
     depth: Depth,
     pub(super) attribution: Attribution,
     stack: Vec<usize>,
-    /// From each autograd sequence number on, the owner of the nodes that were made.
+    /// Pairs of an autograd sequence number and the owner of the autograd nodes made from then on.
     makers: Vec<(u64, Option<usize>)>,
     counter: FlopCounter,
     timeline: Timeline,
-    /// Those of reported steps, kept for their memory and their CUDA events.
+    /// The timelines of reported steps, kept to reuse their memory and their CUDA events.
     spare_timelines: Vec<Timeline>,
     pub(super) counts: Vec<Counts>,
     pub(super) overheads: Vec<Overhead>,
@@ -108,7 +108,7 @@ impl Recorder {
         }
     }
 
-    /// Makes dispatch follow the registry. With no user hook, libtorch holds nothing of ours.
+    /// Applies the registry's hooks. With no user hook, no callback or counter runs in libtorch.
     pub fn arm(&mut self) -> Result<()> {
         for (id, node) in self.partition.tree.nodes.iter().enumerate() {
             let hooked = Kind::USER.iter().any(|&kind| self.hooks.has(id, kind));
@@ -120,12 +120,12 @@ impl Recorder {
         autograd::count_flops(self.hooks.any(Kind::Flops))
     }
 
-    /// Those that run only in sampled steps.
+    /// Whether any `memory` or `numerics` hook is attached. These run only in sampled steps.
     pub fn has_deep_hooks(&self) -> bool {
         self.deep_hooks
     }
 
-    /// Leaves what happened since the last step, such as a pause, out of the next.
+    /// Restarts the clock, so that time since the last step, such as a pause, is not counted.
     pub fn restart_clock(&mut self) {
         self.attribution = Attribution::new(Phase::Other, None, None);
         self.counter = autograd::flop_counter();
@@ -147,7 +147,7 @@ impl Recorder {
         Ok(())
     }
 
-    /// The next step starts at once, so the time that reporting takes is counted too.
+    /// Ends the step and starts the next timeline at once, so that reporting time is counted too.
     pub fn end_step(&mut self) -> FinishedStep {
         autograd::watch_ops(false);
         self.activity.set_module(None);
@@ -171,7 +171,7 @@ impl Recorder {
         self.spare_timelines.push(finished.timeline);
     }
 
-    /// Those counted so far in this step.
+    /// The FLOPs counted so far in this step.
     pub fn step_flops(&self) -> u64 {
         self.timeline.segments.iter().map(|segment| segment.flops).sum()
     }
@@ -229,14 +229,14 @@ impl Recorder {
         Ok(())
     }
 
-    /// The loss, and the work between layers, are the root's own.
+    /// Returns to the root module, which is charged with the loss and the work between layers.
     pub fn leave_layer(&mut self) {
         self.activity.set_module(None);
         self.attribute_to(0);
     }
 
     pub(super) fn enter(&mut self, node: usize, inputs: &[Tensor]) {
-        // Inputs that are already bad come from the caller's own operations.
+        // Inputs that are already non-finite come from the caller's own operations.
         self.inspect(self.stack.last().copied(), inputs);
         self.stack.push(node);
         self.activity.set_module(Some(node));
@@ -324,7 +324,7 @@ impl Observer for Recorder {
     fn op(&mut self, name: &str, flops: Option<u64>, time_ns: u64) {
         if let (Some(module), Some(pass)) = (self.attribution.module, self.attribution.pass()) {
             let start = Instant::now();
-            // On a GPU that is only the time to queue it.
+            // On a GPU, `time_ns` is only the time to queue the operation, so it is left out.
             self.op_details.note_op(
                 module,
                 pass,

@@ -20,7 +20,7 @@ pub struct FinishedStep {
     pub(super) timeline: Timeline,
     pub(super) counts: Vec<Counts>,
     pub(super) numerics: StatisticsByModule,
-    /// By node; empty if no `memory` hook ran.
+    /// The memory figures by node; empty if no `memory` hook ran.
     pub(super) memory: Vec<Memory>,
 }
 
@@ -48,7 +48,7 @@ struct Inclusive {
 }
 
 impl Recorder {
-    /// `gradient_scale` turns the gradients that ran into those of the mean loss.
+    /// Builds a step's sample. `gradient_scale` converts gradients to those of the mean loss.
     pub fn sample(
         &mut self,
         step: u64,
@@ -88,7 +88,7 @@ impl Recorder {
 
     pub fn details(&mut self) -> Vec<ModuleDetail> {
         let mut details = self.op_details.take();
-        // With no hook the counter is off, and every operation would seem to cost nothing.
+        // With no `flops` hook the counter is off, and every operation would seem to cost nothing.
         if !self.hooks.any(Kind::Flops) {
             details.iter_mut().for_each(|detail| detail.ops.clear());
         }

@@ -17,7 +17,7 @@ pub struct Attribution {
     pub phase: Phase,
     pub micro_batch: Option<u32>,
     pub module: Option<usize>,
-    /// A probe is doing work of its own, which is not the module's.
+    /// Whether a probe is doing work of its own, which is not charged to the module.
     pub overhead: bool,
 }
 
@@ -44,11 +44,11 @@ impl Attribution {
 
 pub struct Segment {
     pub attribution: Attribution,
-    /// From the start of the step.
+    /// The segment's start, measured from the start of the step.
     pub start_ns: u64,
     pub time_ns: u64,
     pub flops: u64,
-    /// The allocator's.
+    /// The most bytes that the allocator held during the segment.
     pub peak: u64,
 }
 

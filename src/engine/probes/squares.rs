@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 use super::readback::Readback;
 use crate::engine::ffi::tensors::{read_ahead, vectorised, with_floats};
 
-/// Short blocks keep fp32's error small.
+/// The number of values summed in fp32 at a time. Short blocks keep the rounding error small.
 const BLOCK: usize = 4096;
 
 pub enum Squares {
@@ -25,7 +25,7 @@ impl Squares {
         }
     }
 
-    /// Those of `before`, and of the change from it to `after`.
+    /// The sums of squares of `before`, and of the change from `before` to `after`.
     pub fn with_change(mut before: Tensor, after: &Tensor) -> [Self; 2] {
         let in_one_pass = |old: &[f32]| with_floats(after, |new| sums_with_change(old, new));
         if let Some(sums) = with_floats(&before, in_one_pass).flatten() {
@@ -37,7 +37,7 @@ impl Squares {
     }
 }
 
-/// Many sums, of which those on the GPU come to the host in one transfer.
+/// Sums of squares by id. Those computed on the GPU come to the host in one transfer.
 pub struct SquaresById {
     known: BTreeMap<usize, f64>,
     queued: Vec<usize>,
@@ -71,7 +71,7 @@ fn sum_of_squares(values: &[f32]) -> f64 {
     values.chunks(BLOCK).map(|block| block_sum(block, block, |value, _| value)).sum()
 }
 
-/// Each block is read twice while it is in the cache.
+/// The sums of squares of `before` and of the change. Each block is read twice while it is cached.
 fn sums_with_change(before: &[f32], after: &[f32]) -> [f64; 2] {
     before.chunks(BLOCK).zip(after.chunks(BLOCK)).fold([0.0; 2], |[whole, change], (old, new)| {
         let change = change + block_sum(old, new, |old, new| old - new);
@@ -79,7 +79,7 @@ fn sums_with_change(before: &[f32], after: &[f32]) -> [f64; 2] {
     })
 }
 
-/// Of the squares of `term`. Independent lanes let the compiler vectorise.
+/// Sums the squares of `term` over one block. Independent lanes let the compiler vectorise.
 fn block_sum(left: &[f32], right: &[f32], term: impl Fn(f32, f32) -> f32) -> f64 {
     let ((left, left_rest), (right, right_rest)) =
         (left.as_chunks::<32>(), right.as_chunks::<32>());

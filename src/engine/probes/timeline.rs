@@ -4,7 +4,7 @@ use super::segments::{Attribution, Timeline};
 use crate::engine::nn::Tree;
 use crate::protocol::{Span, TraceSpan};
 
-/// No screen shows a span that is shorter than this part of the step.
+/// A span shorter than the step's time divided by this is merged, since no screen could show it.
 const RESOLUTION: u64 = 1000;
 
 pub fn lane(timeline: &Timeline) -> Vec<Span> {

@@ -1,12 +1,12 @@
-//! Recognises an allocator's complaint. Neither libtorch nor Rust gives it a type that reaches here.
+//! Recognises out-of-memory errors by their text, since no typed error reaches this far.
 
 use crate::protocol::{Cause, Event};
 
-/// The words of CUDA's, libtorch's, C++'s and Rust's allocators, and of the system.
+/// Phrases from the allocators of CUDA, libtorch, C++ and Rust, and from the system.
 const OUT_OF_MEMORY: [&str; 5] =
     ["out of memory", "allocate memory", "not enough memory", "bad_alloc", "memory allocation of"];
 
-/// Takes an error's text, or a line of output: an allocator that aborts leaves only that.
+/// Checks an error's text, or a line of output, which is all that an aborting allocator leaves.
 pub fn out_of_memory(text: &str) -> Option<Event> {
     let text = text.to_lowercase();
     OUT_OF_MEMORY.iter().any(|it| text.contains(it)).then_some(Event::Cause(Cause::OutOfMemory))

@@ -1,6 +1,6 @@
 //! Commands, applied between steps and at the same step on every rank.
 //!
-//! All ranks get the same orders in the same sequence, but not at the same time. So each step
+//! All ranks get the same commands in the same sequence, but not at the same time. So each step
 //! ends by agreeing on how many rank 0 has seen, and every rank takes exactly that many.
 
 use anyhow::Result;
@@ -16,11 +16,11 @@ use crate::units;
 #[derive(Default)]
 pub struct CommandQueue {
     pub handled: u64,
-    /// How many must be handled before the next step.
+    /// How many commands must have been handled before the next step.
     pub due: u64,
     pub paused: bool,
     pub stopping: bool,
-    /// A `step` that is answered after the next step.
+    /// The id of a `step` command, which is answered after the next step.
     stepping: Option<u64>,
     /// Each `trace` under way, with the steps that it still wants.
     traces: Vec<(u64, u32)>,
@@ -37,7 +37,7 @@ impl CommandQueue {
 }
 
 impl Trainer<'_> {
-    /// Returns when the next step may begin.
+    /// Applies the commands that are due, and returns when the next step may begin.
     pub(super) fn apply_commands(&mut self) -> Result<()> {
         self.orders.traces.iter_mut().for_each(|trace| trace.1 -= 1);
         let finished: Vec<_> = self.orders.traces.extract_if(.., |trace| trace.1 == 0).collect();
@@ -69,7 +69,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// At the end of the run: the last step serves whoever was waiting for one.
+    /// Answers the `step` and `trace` commands that are still waiting when the run ends.
     pub(super) fn answer_pending_commands(&mut self) {
         let traces = std::mem::take(&mut self.orders.traces).into_iter().map(|trace| trace.0);
         for id in self.orders.stepping.take().into_iter().chain(traces) {
@@ -100,7 +100,7 @@ impl Trainer<'_> {
         self.reporter.send(Event::Reply { id, outcome });
     }
 
-    /// `None` if the answer comes later. The outer error ends the run.
+    /// Applies one command. Returns `None` if the answer comes later; the outer error ends the run.
     fn apply(&mut self, id: u64, command: Command) -> Result<Option<Outcome>> {
         let step = self.counters.step;
         let said = |text: String| Ok(Answer::new(text));
@@ -174,7 +174,7 @@ impl Trainer<'_> {
         if node == 0 { "the root".into() } else { self.partition.path(node).into() }
     }
 
-    /// A rank holds the hooks of the modules that it runs.
+    /// Attaches or detaches hooks on those of `nodes` that this rank's stage runs.
     pub(super) fn set_user_hooks(&self, kind: Kind, nodes: &[usize], attached: bool) {
         for &node in nodes
             .iter()
@@ -207,7 +207,7 @@ impl Trainer<'_> {
         ))))
     }
 
-    /// `spare` is what must still be free afterwards.
+    /// Gathers the whole weights, unless that would leave some rank less than `spare` bytes free.
     pub(super) fn unshard(&mut self, spare: u64) -> Result<Outcome> {
         if self.zero.sharded {
             memory::release_unused();

@@ -1,7 +1,7 @@
 //! Samples text from the live model.
 //!
-//! One rank picks each token and tells the others, so all stop together. A stage that fails goes
-//! on sending and gathering with empty hands, so that training can go on afterwards.
+//! One rank picks each token and tells the others, so all stop together. A stage that fails goes on
+//! gathering and sends empty messages, so that training can continue afterwards.
 
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor};
@@ -20,7 +20,7 @@ impl Trainer<'_> {
     pub(super) fn generate(&mut self, request: &Generate) -> Result<Outcome> {
         self.send_status(State::Generating);
         let prompt = self.encode(request);
-        // A tokenizer may be missing on one host only.
+        // All ranks must agree on failure, since the tokenizer may be missing on one host only.
         if self.groups.world.sum(&[f64::from(prompt.is_err())])?[0] > 0.0 {
             return Ok(prompt.map(|_| Answer::default()));
         }
@@ -69,7 +69,7 @@ impl Trainer<'_> {
         Ok(prompt)
     }
 
-    /// A failure is known only to the rank that had it; the others stop with the tokens so far.
+    /// Generates tokens. Only a rank that fails gets an error; the rest get the tokens so far.
     fn continue_text(
         &mut self,
         mut unseen: Vec<i64>,
@@ -119,7 +119,8 @@ impl Trainer<'_> {
         Ok(Ok(tokens))
     }
 
-    /// The inner error is the model's. No output means that an earlier stage has failed.
+    /// Runs this stage's layers on the new tokens. The inner error is the model's, and an empty
+    /// output means that an earlier stage has failed.
     fn pass(
         &mut self,
         layer_ops: &[LayerOp],
@@ -164,7 +165,7 @@ impl Trainer<'_> {
         Ok(tensors)
     }
 
-    /// Among plain bytes, the model's end token is a byte like any other.
+    /// Whether a token ends the text. With the byte tokenizer, no token does.
     fn ends_text(&self, token: i64) -> bool {
         let listed = self
             .launch

@@ -8,7 +8,8 @@ use crate::error::Failure;
 use crate::protocol::{Event, Fact, IdleModule, NonFiniteOrigin};
 
 const MOST_SKIPS_IN_A_ROW: u64 = 50;
-/// The steps without a gradient that are reported: from the start, and after it has had one.
+/// How many steps a parameter may go without a gradient before it is reported: if it has never had
+/// one, and if it has.
 const IDLE_STEPS: [u64; 2] = [3, 200];
 const MOST_IDLE_MODULES: usize = 8;
 
@@ -21,7 +22,7 @@ pub struct GradientChecks {
 }
 
 impl Trainer<'_> {
-    /// Must come before the counters move on, since it may replay the step.
+    /// Checks a step's gradients. Call this before the counters advance, as it may replay the step.
     pub(super) fn check_gradients(
         &mut self,
         step: u64,
@@ -57,7 +58,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// Runs the step's passes again with every module watched. The first rank to see it reports.
+    /// Replays the step with every module watched. The rank with the earliest origin reports it.
     fn find_origin(&mut self, step: u64, labels: f64) -> Result<()> {
         self.probes.recorder().begin_nonfinite_search()?;
         self.run_passes(false)?;

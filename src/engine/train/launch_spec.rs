@@ -13,7 +13,7 @@ pub const LAUNCH_VARIABLE: &str = "DSTOP_LAUNCH";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
-    /// Where the rank sends its events and reads its orders.
+    /// The socket on which the rank sends its events and reads its commands.
     pub socket: PathBuf,
     pub rank: u32,
     pub local: LocalRank,

@@ -1,4 +1,4 @@
-//! A rank's training loop. Every rank takes the same turns: a step, then the same commands.
+//! A rank's training loop. All ranks alternate in lockstep between a step and the same commands.
 
 mod cause;
 mod commands;
@@ -48,19 +48,19 @@ pub struct Trainer<'a> {
     probes: Probes,
     zero: Zero,
     loader: Loader,
-    /// Loaded for the first `generate`.
+    /// The tokenizer, loaded at the first `generate`.
     codec: Option<Codec>,
-    /// These two follow the shard plan.
+    /// `follow_plan` derives this and `first_backward_layer` from the shard plan.
     layer_schedule: LayerSchedule,
     first_backward_layer: usize,
     counters: Counters,
     resumed_from: Option<u64>,
     saving: saving::Saving,
-    /// The weights and the counters are out of step, so a save now would be wrong.
+    /// Whether an update is under way, so that weights and counters disagree and must not be saved.
     updating: bool,
     /// Some rank has failed with the weights intact, and all ranks know it.
     aborted: bool,
-    /// This rank's reason for that.
+    /// This rank's own failure, if it had one.
     failure: Option<PassFailure>,
     sampling: report::Sampling,
     orders: commands::CommandQueue,
@@ -78,7 +78,7 @@ impl Trainer<'_> {
             trained => trained.and_then(|()| caught(|| self.finish())),
         };
         let Some(PassFailure { error, node }) = self.failure.take() else { return outcome };
-        // The supervisor places the failure by the rank's last state and module.
+        // The supervisor locates the failure by the rank's last state and module, so restore both.
         self.send_status(State::Training);
         self.reporter.activity.set_module(node);
         Err(error)
@@ -129,7 +129,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// Sends what all ranks know, once.
+    /// Sends an event from rank 0 only, for things that every rank knows.
     fn send_once(&self, event: Event) {
         if self.coords.rank() == 0 {
             self.reporter.send(event);

@@ -1,4 +1,4 @@
-//! Everything that can be refused before a rank starts.
+//! Prepares a run's inputs, and makes every check that is possible before a rank starts.
 
 use std::sync::OnceLock;
 
@@ -42,7 +42,7 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
         target.check()?;
     }
     let inputs = if CUSTOM.get().is_none() {
-        // Before the weights are downloaded.
+        // Check that the run fits in memory before the weights are downloaded.
         let spec = data::describe(config)?.spec;
         estimate::refuse_if_too_large(job, &estimate::lay_out(&spec, config)?, Some(&spec))?;
         Some(data::prepare(config, on_event)?)

@@ -13,7 +13,7 @@ use crate::error::Failure;
 use crate::host::unix_ns;
 use crate::protocol::{self, Cause, Event, Hello, Source};
 
-/// It exits early if its socket closes.
+/// Runs a rank to its end. The process exits early if the supervisor's socket closes.
 pub fn run_rank(launch: Launch) -> ExitCode {
     let reporter = match Reporter::connect(&launch.socket) {
         Ok(reporter) => reporter,

@@ -15,24 +15,24 @@ const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
 /// Recording shapes and operations slows a step, so it must be rare both in time and in steps.
 const OP_DETAILS_PERIOD: Duration = Duration::from_secs(5);
 const OP_DETAILS_STEPS: u64 = 50;
-/// The steps that wait for a supervisor that has stopped reading.
+/// The most steps that are kept for a supervisor that has stopped reading.
 const MOST_UNSENT_STEPS: usize = 10_000;
 
 pub struct Sampling {
     /// The last step, until the GPU is known to have finished it.
     unsettled: Option<Unsettled>,
-    /// Not yet reported.
+    /// The steps that have not been reported yet.
     steps: VecDeque<Step>,
     next: Depth,
     last_sample: Instant,
     last_op_details: Instant,
     steps_since_op_details: u64,
     step_began: Instant,
-    /// This rank's, in the step before.
+    /// This rank's FLOPs in the previous step.
     flops: u64,
     dropped: u64,
     op_details_taken: u64,
-    /// How far the last sampled step rose above what is held between steps.
+    /// How far the last sampled step's peak memory rose above what is held between steps.
     pub working_bytes: u64,
 }
 
@@ -40,7 +40,7 @@ pub struct Sampling {
 pub struct Unsettled {
     pub step: Step,
     pub recorded: FinishedStep,
-    /// Only for a step that is reported in full.
+    /// The parts of the sample, present only for a step that is reported in full.
     pub sample: Option<SampleParts>,
 }
 
@@ -73,7 +73,7 @@ impl Default for Sampling {
 }
 
 impl Sampling {
-    /// That of the step that begins now.
+    /// Decides how closely to watch the step that begins now.
     pub fn depth(&mut self, is_last: bool, tracing: bool) -> Depth {
         let op_details = self.next.op_details && !tracing;
         self.step_began = Instant::now();
@@ -89,12 +89,12 @@ impl Sampling {
         }
     }
 
-    /// Whether the next step should be sampled, and record its operations. Only rank 0's answer counts.
+    /// Whether to sample the next step, and to record its operations. Only rank 0's answer counts.
     pub fn next_sampling(&self, sampled: bool) -> (bool, bool) {
         let waited = if sampled { Duration::ZERO } else { self.last_sample.elapsed() };
         let op_details = self.last_op_details.elapsed() > OP_DETAILS_PERIOD
             && self.steps_since_op_details >= OP_DETAILS_STEPS;
-        // The first step's times are those of warming up.
+        // Record operations again in the second step, since the first step's times include warm-up.
         let warm_repeat = self.op_details_taken == 1 && self.steps_since_op_details > 0;
         (waited + self.step_began.elapsed() >= SAMPLE_PERIOD, op_details || warm_repeat)
     }
@@ -108,7 +108,7 @@ impl Sampling {
         self.next = Depth { sampled, op_details: op_details || postponed, every_module: false };
     }
 
-    /// After a change, the very next step shows its effect.
+    /// Samples the next step in full, so that the effect of a change shows at once.
     pub fn sample_next_step(&mut self) {
         self.plan_next(true, true);
     }
@@ -165,7 +165,7 @@ impl Trainer<'_> {
         let mut recorder = self.probes.recorder();
         let sample = recorder.sample(step, recorded, bytes, gradient_scale, norms);
         let held: u64 = [bytes.params, bytes.grads, bytes.optimizer].into_iter().flatten().sum();
-        // The first step makes its moments only after its activations are gone.
+        // The first step's moments come after its activations are freed, so the latter are a floor.
         self.sampling.working_bytes =
             sample.bytes.peak.unwrap_or(0).saturating_sub(held).max(bytes.activations.unwrap_or(0));
         if depth.every_module {

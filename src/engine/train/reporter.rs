@@ -1,4 +1,4 @@
-//! A rank's line to the supervisor. Threads of its own do the I/O, so training never waits for it.
+//! A rank's connection to the supervisor. Separate threads do the I/O, so training never waits.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
@@ -14,7 +14,7 @@ use crate::engine::probes::Activity;
 use crate::protocol::{Event, RankCommand};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
-/// Beyond this many unsent events, samples are dropped. Nothing else ever is.
+/// Beyond this many unsent events, samples are dropped. Replies and errors never are.
 const BACKLOG: usize = 64;
 
 pub struct Reporter {
@@ -25,7 +25,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    /// From here on, the process ends if the supervisor goes away.
+    /// Connects to the supervisor. From then on, the process exits if the supervisor goes away.
     pub fn connect(socket: &Path) -> Result<Self> {
         let stream = UnixStream::connect(socket).context("the supervisor cannot be reached")?;
         let (events, unsent) = unbounded();

@@ -17,7 +17,7 @@ use crate::host::unix_ns;
 use crate::protocol::{Answer, Event, Fact, Outcome, State};
 
 pub struct Saving {
-    /// Only rank 0's is written anywhere.
+    /// The run's id. Each rank draws its own, but only rank 0's is written anywhere.
     pub run_id: String,
     /// The ranks have agreed that the last checkpoint is too old.
     pub overdue: bool,
@@ -64,7 +64,7 @@ impl Trainer<'_> {
         train.save && train.save_minutes > 0.0 && age.as_secs_f64() >= 60.0 * train.save_minutes
     }
 
-    /// A full disk must not end a run that could be saved later.
+    /// Saves a periodic checkpoint. A failure is only reported, since a later save may succeed.
     pub(super) fn save_if_due(&mut self) -> Result<()> {
         let step = self.counters.step;
         let counted =
@@ -88,7 +88,7 @@ impl Trainer<'_> {
         Ok(self.save(self.retention())?.map(drop))
     }
 
-    /// The `checkpoint` verb. What it saves is never pruned.
+    /// Handles the `checkpoint` command, whose checkpoint is never pruned.
     pub(super) fn save_by_request(&mut self) -> Result<Outcome> {
         let folder = self.save(Retention::Pinned)?;
         Ok(folder.map(|folder| Answer::new(format!("saved {}", folder.display()))))
@@ -119,7 +119,7 @@ impl Trainer<'_> {
         Ok(outcome)
     }
 
-    /// Returns a line for the user.
+    /// Exports the weights, and returns a line that tells the user so.
     pub(super) fn export(&self, target: &Target) -> Result<Result<String, Failure>> {
         self.send_status(State::Saving);
         let Saving { companions, run_id, .. } = &self.saving;

@@ -88,7 +88,7 @@ impl<'a> Trainer<'a> {
         trainer.follow_plan()?;
         trainer.attach_first_hooks()?;
         memory::release_unused();
-        // So that the first step's time is not the slowest rank's loading.
+        // A barrier, so that the first step's time does not include the slowest rank's loading.
         trainer.groups.world.sum(&[0.0])?;
         Ok(trainer)
     }

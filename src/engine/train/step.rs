@@ -16,7 +16,7 @@ struct StepSums {
     loss: f64,
     labels: f64,
     squares: f64,
-    /// Those that rank 0 has received.
+    /// How many commands rank 0 has received.
     orders: u64,
     sample_next: bool,
     op_details_next: bool,
@@ -27,7 +27,7 @@ struct StepSums {
     failed: bool,
     /// The last checkpoint is too old, by rank 0's clock.
     save_due: bool,
-    /// By parameter: it got a gradient.
+    /// Whether each parameter got a gradient on some rank.
     touched: Vec<bool>,
 }
 
@@ -47,7 +47,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         self.saving.overdue = sums.save_due;
-        // The number of labels is known only now, so backward has used a stand-in.
+        // The number of labels is known only now, so correct the estimate that backward used.
         let scale = 1.0 / (self.loss_scale() * sums.labels);
         let (loss, norm) = (sums.loss / sums.labels, sums.squares.sqrt() * scale);
         let skipped = !(loss.is_finite() && norm.is_finite());
@@ -62,8 +62,8 @@ impl Trainer<'_> {
         self.updating = true;
         self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
 
-        // A command may pause the run, so the screen must first be brought up to date. If hooks
-        // sat this step out, the report and the command both wait for the next.
+        // A command may pause the run, so report this step first. If `memory` or `numerics` hooks
+        // did not run in this step, the report and the command both wait for the next step.
         let wanted = sums.flops_changed || sums.orders > self.orders.handled;
         let reported = depth.sampled || (wanted && !sums.looks_deep);
         let sample = reported.then(|| {
@@ -84,7 +84,7 @@ impl Trainer<'_> {
         };
         self.report(Unsettled { step: figures, recorded, sample })?;
         self.sampling.plan_next(sums.sample_next || (wanted && !reported), sums.op_details_next);
-        // A skipped step has changed no weight, so they are intact during its replay.
+        // A skipped step has changed no weight, so a failure during its replay can still save.
         self.updating = !skipped;
         self.check_gradients(step, skipped, sums.labels, &sums.touched)?;
 
@@ -95,13 +95,13 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// One over the number of labels, if every sample has all of its own.
+    /// The reciprocal of the step's number of labels, assuming that no label is ignored.
     fn loss_scale(&self) -> f64 {
         let per_sample = self.config.data.as_ref().map_or(1, |data| data.seq_len);
         (f64::from(self.config.train.global_batch) * f64::from(per_sample)).recip()
     }
 
-    /// With `recover`, a failure of the data or the model is kept for the end of the step.
+    /// Runs the passes. With `recover`, a data or model failure is deferred to the step's end.
     pub(super) fn run_passes(&mut self, recover: bool) -> Result<Totals> {
         let executor = Executor {
             loss_scale: self.loss_scale(),
@@ -138,7 +138,7 @@ impl Trainer<'_> {
         }
     }
 
-    /// The heartbeat reports this wait, which reading a tensor would hide.
+    /// Syncs the GPU so that the heartbeat reports the wait; reading a tensor would block silently.
     pub(super) fn wait_for_gpu(&self) -> Result<()> {
         let Some(gpu) = self.hardware.gpu() else { return Ok(()) };
         self.reporter.activity.set_waiting((self.groups.world.size > 1).then_some(Wait::Gpu));
@@ -191,7 +191,7 @@ impl Trainer<'_> {
         })
     }
 
-    /// By parameter: it is below a `numerics` hook. Empty if none is.
+    /// Whether each parameter is below a `numerics` hook. Empty if there is no such hook.
     fn watched_parameters(&self) -> Vec<bool> {
         let tree = &self.partition.tree;
         if !self.probes.recorder().hooks.any(Kind::Numerics) {

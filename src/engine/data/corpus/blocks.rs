@@ -21,9 +21,9 @@ use crate::error::Failure;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Blocks {
     pub text: Unpacked,
-    /// Where each file's text ends, among the texts of all.
+    /// The offset at which each file's text ends, with all texts laid end to end.
     ends: Vec<u64>,
-    /// In bytes.
+    /// The nominal size of a block, in bytes.
     pub size: u64,
     pub seed: u64,
 }
@@ -49,7 +49,7 @@ impl Blocks {
         self.text.texts.iter().map(|text| text.records).sum()
     }
 
-    /// The block at this place in the shuffled order: a reader for each file that it spans.
+    /// Opens the block at `place` in the shuffled order, with a reader for each file that it spans.
     pub fn open<'a>(
         &self,
         place: u64,
@@ -69,7 +69,7 @@ impl Blocks {
         Ok(readers)
     }
 
-    /// The text of one file between the cuts that belong to the ends of `range`.
+    /// Reads one file's text in `range`, with each end moved forward to the next good cut.
     fn excerpt(
         &self,
         index: usize,
@@ -112,7 +112,7 @@ impl Blocks {
     }
 }
 
-/// An index from 1 on: at the first end of a record, else of a line, a word or a character.
+/// The index (at least 1) of the first end of a record, or else of a line, a word or a character.
 fn best_cut(bytes: &[u8], is_records: bool) -> usize {
     let first = |is_break: &dyn Fn(u8, u8) -> bool| {
         bytes.windows(2).position(|pair| is_break(pair[0], pair[1])).map(|at| at + 1)
@@ -125,7 +125,7 @@ fn best_cut(bytes: &[u8], is_records: bool) -> usize {
         .unwrap_or(bytes.len())
 }
 
-/// A block does not know its line, so the file is read from its start to name the fault's.
+/// Rereads a file from its start to report the line of an error, since blocks have no line numbers.
 fn first_fault(file: &DataFile) -> Failure {
     let read_all = || {
         let mut reader = read::open(file, "")?;

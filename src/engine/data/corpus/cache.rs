@@ -1,8 +1,8 @@
 //! Tokenised text in the user's cache. It only ever grows, so it can be read while it is written.
 //!
-//! Whoever needs tokens that are not there yet, supervisor or rank, takes the lock and writes
-//! them; everyone else waits. So a writer that dies is replaced, and its error is met again by
-//! the process that depends on it.
+//! Any process (supervisor or rank) that needs missing tokens takes the lock and writes them, while
+//! the others wait. So a writer that dies is replaced, and the process that needs the faulty text
+//! hits the same error itself.
 
 use std::fs::{File, TryLockError};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ impl Cache {
         Ok(Self { recipe, writer: None, _claims: claims })
     }
 
-    /// Returns once there are that many tokens or the text has ended, and leaves a writer going.
+    /// Waits until `tokens` tokens exist or the text ends. The writer goes on in the background.
     pub fn wait_for(&mut self, tokens: u64, on_event: Option<&OnEvent>) -> Result<Extent, Failure> {
         let mut reported = 0;
         loop {
@@ -56,7 +56,7 @@ impl Cache {
     pub fn after_writing(mut self, then: impl FnOnce(Extent) + Send + 'static) {
         if let Some(writer) = self.writer.take() {
             thread::spawn(move || {
-                // The rank that needs the faulty part meets the writer's error again.
+                // The error can be dropped: the rank that needs the faulty text will hit it again.
                 let _ = writer.join();
                 let cache = self;
                 then(cache.recipe.extent());
@@ -64,7 +64,7 @@ impl Cache {
         }
     }
 
-    /// Does nothing if another writer is at work.
+    /// Starts a writer thread, unless another writer holds the lock.
     fn start_writer(&mut self, tokens: u64) -> Result<(), Failure> {
         let entry = &self.recipe.entry;
         let failure = |error| entry.failure(error);

@@ -15,7 +15,7 @@ use crate::config::{cache_dir, cache_failure};
 use crate::engine::data::unreadable;
 use crate::error::Failure;
 
-/// Raise it whenever the same files would give other pieces or tokens.
+/// The cache's version. Raise it whenever the same files would give other pieces or tokens.
 const VERSION: u32 = 2;
 const UNUSED_LIFETIME: Duration = Duration::from_secs(14 * 24 * 3600);
 
@@ -28,7 +28,7 @@ impl Entry {
         let mut identity = format!("{VERSION} {settings}");
         for DataFile { path, .. } in files {
             let it = path.metadata().map_err(|error| unreadable(path, error))?;
-            // Unlike the time of modification, the time of change cannot be set back.
+            // Use ctime because, unlike mtime, it cannot be set back.
             identity += &format!("{path:?} {} {} {}", it.len(), it.ctime(), it.ctime_nsec());
         }
         let root = cache_dir().join("tokens");
@@ -58,7 +58,7 @@ impl Entry {
         claim().map_err(|error| self.failure(error))
     }
 
-    /// For reading and writing; the file is made if it is missing.
+    /// Opens a file of this entry for reading and writing, and creates it if it is missing.
     pub fn open(&self, name: &str) -> io::Result<File> {
         File::options().read(true).write(true).create(true).truncate(false).open(self.path(name))
     }
@@ -75,7 +75,7 @@ impl Entry {
     }
 }
 
-/// Best effort: what cannot be removed only takes room.
+/// Removes entries that have long been unused. Errors are ignored, since leftovers only take space.
 fn evict_unused(root: &Path) {
     for entry in root.read_dir().into_iter().flatten().flatten() {
         let Ok(in_use) = File::open(entry.path().join("in-use")) else { continue };

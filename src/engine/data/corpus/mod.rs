@@ -30,10 +30,10 @@ use crate::error::Failure;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Corpus {
-    /// Changes with the names and sizes of the files, and not with their folder.
+    /// A hash of the files' names and sizes, which does not depend on their folder.
     pub files_fingerprint: u32,
     store: Store,
-    /// Files of tokens need none in order to train, so its absence is kept for later.
+    /// The tokenizer, or why there is none. Token files train without it, so the error is deferred.
     tokenizer: Result<Tokenizer, Failure>,
     vocab: u64,
     order: Order,
@@ -46,7 +46,7 @@ enum Store {
 }
 
 impl Corpus {
-    /// Changes with the tokenizer's content, and not with its path or host.
+    /// A hash of the tokenizer's content, which does not depend on its path or host.
     pub fn tokenizer_fingerprint(&self) -> String {
         self.tokenizer.as_ref().map_or("none", |tokenizer| &tokenizer.fingerprint).into()
     }
@@ -93,7 +93,7 @@ fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from).min(16)
 }
 
-/// The readers of other formats may panic on a damaged file.
+/// Turns a worker's panic into an error, since third-party readers may panic on a damaged file.
 fn crashed<T>(_: Box<dyn std::any::Any + Send>) -> Result<T, Failure> {
     Err(Failure::usage("data.path: a file is damaged, or the tokenizer is; write them again"))
 }

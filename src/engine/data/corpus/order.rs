@@ -2,26 +2,27 @@
 
 use serde::{Deserialize, Serialize};
 
-/// A long text is still being tokenised when training starts, so the first epoch is shuffled
-/// within windows that double in size. Its stream is made of shuffled blocks, so that each window
-/// draws on the whole corpus. Later epochs are shuffled whole.
+/// The order of the samples. A long text is still being tokenised when training starts, so the
+/// first epoch is shuffled within windows that double in size. Its stream is made of shuffled
+/// blocks, so that each window draws on the whole corpus. Later epochs are shuffled whole.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Order {
     pub seq_len: u64,
-    /// `None` keeps the samples in order.
+    /// The shuffle's seed; `None` keeps the samples in order.
     pub seed: Option<u64>,
-    /// In samples; `u64::MAX` shuffles the first epoch whole too.
+    /// The size of the first window, in samples; `u64::MAX` shuffles the first epoch whole too.
     pub first_window: u64,
 }
 
 impl Order {
-    /// How much of the stream must be known, unless it is shorter, to place this position.
+    /// How many tokens must be ready, unless the stream is shorter, to find this position's sample.
     pub fn tokens_needed(&self, position: u64) -> u64 {
         let end = if self.seed.is_some() { self.window(position).1 } else { position + 1 };
         end.saturating_mul(self.seq_len).saturating_add(1)
     }
 
-    /// `samples` is how many there are; any count that covers `tokens_needed` gives one answer.
+    /// The sample at `position`, out of `samples`. Any total that covers `tokens_needed` gives the
+    /// same answer, so the final total need not be known.
     pub fn sample_at(&self, position: u64, samples: u64) -> u64 {
         let (epoch, index) = (position / samples, position % samples);
         let Some(seed) = self.seed else { return index };

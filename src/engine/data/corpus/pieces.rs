@@ -1,8 +1,9 @@
 //! Cuts text into pieces that can be tokenised apart and still give the tokens of the whole.
 //!
-//! A piece is tokenised behind the end of the one before it, whose tokens are then dropped, so a
-//! tokenizer that treats the start of its input specially never sees a false start. A cut is made
-//! only at the end of a word, and only where the tokenizer itself shows that no token spans it.
+//! Each piece is tokenised with the previous piece's tail as context, whose tokens are then
+//! dropped, so a tokenizer that treats the start of its input specially never sees a false start. A
+//! cut is made only at the end of a word, and only where the tokenizer itself shows that no token
+//! spans it.
 
 use super::files::{DataFile, Kind};
 use super::read::Reader;
@@ -11,7 +12,7 @@ use crate::engine::data::{Codec, bad_file, bad_line};
 use crate::error::Failure;
 
 const PIECE_BYTES: usize = 1 << 15;
-/// A tokenizer takes some hundred times its input in memory.
+/// The limit on a piece's size, since a tokenizer needs some hundred times its input in memory.
 const MAX_PIECE_BYTES: usize = 4 << 20;
 const CONTEXT_BYTES: usize = 256;
 
@@ -30,7 +31,7 @@ impl Piece<'_> {
         self.text.len() - self.context
     }
 
-    /// Whether it stands for a record without text, which is only counted.
+    /// Whether this piece stands for a record without text, which is only counted.
     pub fn is_skipped(&self) -> bool {
         self.text.is_empty()
     }
@@ -101,7 +102,7 @@ pub struct Pieces<'a> {
     file: &'a DataFile,
     codec: &'a Codec,
     reader: Box<dyn Reader>,
-    /// Text up to `start` has been handed out, and is kept as context.
+    /// Buffered text. The part before `start` has been handed out, and is kept as context.
     text: String,
     start: usize,
     line: Option<u64>,
@@ -176,7 +177,7 @@ impl<'a> Pieces<'a> {
             let spent = self.context_of(self.start);
             self.text.drain(..spent);
             self.start -= spent;
-            // As Python reads a text file. Bytes are taken as they are.
+            // Normalise line ends as Python's text mode does, except for the byte tokenizer.
             if !self.codec.is_bytes() && passage.text.contains('\r') {
                 self.text.push_str(&passage.text.replace("\r\n", "\n").replace('\r', "\n"));
             } else {

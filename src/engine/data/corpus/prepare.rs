@@ -24,7 +24,7 @@ use crate::protocol::Event;
 pub struct HeadStart {
     /// Up to this much text, a shuffled corpus is tokenised whole.
     pub whole_bytes: u64,
-    /// Of any other, this many tokens are made first.
+    /// For any other text corpus, this many tokens are made before training starts.
     pub tokens: u64,
 }
 
@@ -37,14 +37,15 @@ impl HeadStart {
     }
 }
 
-/// Small blocks mix well, and large ones leave few samples that span two. This is about 16 samples.
+/// The size of a shuffled block, about 16 samples. Smaller blocks mix better, and larger ones leave
+/// fewer samples that span two blocks.
 fn block_bytes(seq_len: u64) -> u64 {
     (64 * seq_len).clamp(16 << 10, 16 << 20)
 }
 
 /// The first window has at least this many samples, so that it takes some 64 blocks.
 const LEAST_WINDOW: u64 = 1024;
-/// Of files of tokens, this many are checked against the vocabulary before training.
+/// How many tokens of a pre-tokenised corpus are checked against the vocabulary before training.
 const CHECKED_TOKENS: u64 = 1 << 20;
 
 pub struct Preparation<'a> {

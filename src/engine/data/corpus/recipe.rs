@@ -18,7 +18,7 @@ use crate::error::Failure;
 
 const BATCH_BYTES_PER_THREAD: usize = 1 << 17;
 
-/// How much has been written.
+/// How much of the token stream has been written to the cache.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Extent {
     pub tokens: u64,
@@ -26,7 +26,7 @@ pub struct Extent {
     pub records: Records,
     /// How many of the recipe's `input_bytes` have been read.
     pub input: u64,
-    /// Where a writer goes on: the part, and how many of its pieces are done.
+    /// Where the next writer resumes: the part, and how many of its pieces are done.
     resume: (u64, u64),
 }
 
@@ -40,7 +40,8 @@ impl Extent {
     }
 }
 
-/// The stream is made of parts: the files in their order, or else the shuffled blocks.
+/// All that a writer needs to make the token stream. The stream consists of parts, which are the
+/// files in order or else the shuffled blocks.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Recipe {
     pub files: Vec<DataFile>,
@@ -95,7 +96,8 @@ impl Recipe {
         if stored >= extent.tokens { extent } else { Extent::default() }
     }
 
-    /// The caller holds the lock. Up to `urgent` tokens someone waits, so every core is used.
+    /// Tokenises up to the goal; the caller must hold the writer's lock. A reader is waiting for
+    /// the first `urgent` tokens, so those use every core.
     pub fn write(&self, urgent: u64) -> Result<(), Failure> {
         let mut extent = self.extent();
         let goal = self.goal.max(urgent);
@@ -145,7 +147,7 @@ impl Recipe {
         self.blocks.as_ref().map_or_else(|| self.files[part as usize].bytes, |blocks| blocks.size)
     }
 
-    /// A block may span several files.
+    /// Opens a reader for each file in a part, since a block may span several files.
     fn open_part(&self, part: u64) -> Result<Vec<OpenFile<'_>>, Failure> {
         let Some(blocks) = &self.blocks else {
             let file = &self.files[part as usize];

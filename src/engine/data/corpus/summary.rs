@@ -18,7 +18,7 @@ const NAMES_SHOWN: usize = 5;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Records {
     pub taken: u64,
-    /// Those whose text is null, missing or empty.
+    /// The records whose text is null, missing or empty.
     pub skipped: u64,
 }
 
@@ -51,7 +51,7 @@ impl std::iter::Sum for Records {
     }
 }
 
-/// `a.txt, b.txt`, or the first few and `and 7 more`.
+/// Lists paths as `a.txt, b.txt`, or as the first few followed by `and 7 more`.
 pub fn some_of(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String {
     let more = paths.len().saturating_sub(NAMES_SHOWN);
     let name = |path: &Path| printable(&path.to_string_lossy()).into_owned();
@@ -60,7 +60,7 @@ pub fn some_of(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String
         + &if more > 0 { format!(" and {} more", grouped(more as u64)) } else { String::new() }
 }
 
-/// `2 files (a.txt, b.txt)`.
+/// Describes files as `2 files (a.txt, b.txt)`.
 pub fn files(root: &Path, files: &[DataFile]) -> String {
     let names = files.iter().map(|file| file.path.strip_prefix(root).unwrap_or(&file.path));
     format!("{} ({})", counted(files.len() as u64, "file"), some_of(names))
@@ -91,7 +91,7 @@ pub fn contents(recipe: &Recipe, extent: &Extent) -> String {
     words
 }
 
-/// `1 file`, `1,234 tokens`.
+/// Formats a count with its noun, as in `1 file` or `1,234 tokens`.
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
 }

@@ -15,7 +15,7 @@ use crate::engine::data::{bad_file, unreadable};
 use crate::error::Failure;
 
 const OPEN_FILES: usize = 64;
-/// What llm.c and its descendants put first in a header of 256 integers.
+/// The magic numbers that start the 256-integer header of llm.c's token files, with their types.
 const LLMC_MARKS: [(u32, &str); 2] = [(20240520, "uint16"), (20240801, "uint32")];
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl Dtype {
         Self { width, signed: false, big_endian: false }
     }
 
-    /// `uint16`, `int64`.
+    /// Parses a name such as `uint16` or `int64`.
     fn named(name: &str) -> Option<Self> {
         let bits: usize = name.trim_start_matches('u').strip_prefix("int")?.parse().ok()?;
         Some(Self { signed: !name.starts_with('u'), ..Self::unsigned(bits / 8) })
@@ -73,7 +73,7 @@ impl Dtype {
 pub struct TokenFile {
     pub path: PathBuf,
     pub dtype: Dtype,
-    /// In bytes.
+    /// The length of the header, in bytes.
     pub header: u64,
     pub tokens: u64,
 }
@@ -114,7 +114,7 @@ fn bin_layout(head: &[u8], length: u64, dtype: &str, vocab: u64) -> Result<Layou
     let guess = Dtype::unsigned(if vocab <= 1 << 16 { 2 } else { 4 });
     let chosen = Dtype::named(dtype);
     let width = chosen.unwrap_or(guess).width;
-    // Wide tokens that are read as narrow ones stay in range, so nothing else would catch this.
+    // Detect wide tokens read as narrow ones. They stay in range, so no other check would notice.
     let mut pairs = head.chunks_exact(2 * width);
     let padded = pairs.len() >= 4 && pairs.all(|pair| pair[width..].iter().all(|byte| *byte == 0));
     if chosen.is_none() && padded {
@@ -150,7 +150,7 @@ fn npy_layout(head: &[u8]) -> Result<Layout, String> {
     Ok((dtype, (head.len() - rest.len()) as u64, header.len()))
 }
 
-/// Several files as one stream.
+/// Reads several token files as one stream.
 pub struct TokenReader {
     files: Vec<TokenFile>,
     /// Where each file ends in the stream.

@@ -1,6 +1,6 @@
 //! The corpus's text in a form that can be read from any offset.
 //!
-//! Uncompressed UTF-8 text is that already. Of any other file, the text is copied to the cache,
+//! Uncompressed UTF-8 text is read in place. The text of any other file is copied to the cache,
 //! which is a hundred times quicker than tokenising it.
 
 use std::fs::{self, File};
@@ -22,13 +22,13 @@ use crate::engine::data::OnEvent;
 use crate::error::Failure;
 use crate::protocol::{Event, Progress};
 
-/// Follows each record in a copy. UTF-8 never has this byte.
+/// The byte that follows each record in a copy. It never occurs in UTF-8.
 pub const RECORD_END: u8 = 0xff;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Unpacked {
     pub entry: Entry,
-    /// One for each file of the corpus.
+    /// The text of each file of the corpus, in order.
     pub texts: Vec<FileText>,
 }
 
@@ -41,7 +41,7 @@ pub struct FileText {
 }
 
 impl Unpacked {
-    /// Waits if another run is unpacking the same files.
+    /// Unpacks the files unless they are cached. Waits if another run is unpacking the same files.
     pub fn new(files: &[DataFile], field: &str, on_event: &OnEvent) -> Result<Self, Failure> {
         let entry = Entry::new(files, &format!("text of {field:?}"))?;
         let _claim = entry.claim()?;
@@ -79,7 +79,7 @@ impl Unpacked {
         self.texts.len() == files.len() && self.texts.iter().enumerate().all(is_stored)
     }
 
-    /// Each core takes one file after another.
+    /// Unpacks the files in parallel, with one worker on each core.
     fn write(
         &self,
         files: &[DataFile],

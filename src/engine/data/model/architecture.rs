@@ -11,7 +11,7 @@ use crate::error::Failure;
 const MAX_LAYERS: u64 = 10_000;
 const MAX_WIDTH: u64 = 1 << 20;
 
-/// What sets the members of the Llama family apart.
+/// The defaults that differ between the members of the Llama family.
 struct Relative {
     class_prefix: &'static str,
     vocab: i64,
@@ -168,7 +168,7 @@ fn divides(fields: &Fields, part: (&str, i64), whole: (&str, i64)) -> Result<(),
     Err(fields.error(part.0, problem))
 }
 
-/// A sliding window is full attention as long as no sequence is longer than it.
+/// The sliding window's size, if any. It equals full attention while no sequence is longer.
 fn window(fields: &mut Fields, relative: &Relative, layers: i64) -> Result<Option<i64>, Failure> {
     let slides = match relative.class_prefix {
         "Mistral" => true,
@@ -219,7 +219,7 @@ fn activation(fields: &mut Fields, key: &str, default: Activation) -> Result<Act
     Ok(NAMES.iter().find(|(known, _)| Some(*known) == name).map_or(default, |(_, it)| *it))
 }
 
-/// Only those that the model can produce: a small vocabulary often leaves the default behind.
+/// The end tokens that lie within the vocabulary. A reduced vocabulary often excludes the default.
 fn end_tokens(fields: &mut Fields, default: Option<i64>, vocab: i64) -> Result<Vec<i64>, Failure> {
     let given = match fields.raw("eos_token_id").cloned().unwrap_or(json!(default)) {
         Value::Null => Vec::new(),

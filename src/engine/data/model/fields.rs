@@ -63,7 +63,7 @@ impl<'a> Fields<'a> {
         self.config.model.config.contains_key(key)
     }
 
-    /// `key` may be a dotted path.
+    /// An error about `key`, which may be a dotted path, that names the file in which it was set.
     pub fn error(&self, key: &str, problem: impl Display) -> Failure {
         let top = key.split('.').next().unwrap_or(key);
         let place = match &self.file {
@@ -96,7 +96,7 @@ impl<'a> Fields<'a> {
         self.json.shift_remove(key).filter(|value| !value.is_null())
     }
 
-    /// Parses a value and keeps its plain spelling, since `transformers` would refuse `"12"`.
+    /// Parses a value and stores it back as its proper type, since `transformers` refuses `"12"`.
     pub fn optional<T: Serialize>(
         &mut self,
         key: &str,
@@ -140,7 +140,7 @@ impl<'a> Fields<'a> {
         Err(self.error(key, format!("{feature} is not implemented; use a model without it")))
     }
 
-    /// An override that nothing has read is a slip.
+    /// Refuses a key of `[model.config]` that nothing has read, since it is probably a typo.
     pub fn refuse_unknown_overrides(&self, family: &str) -> Result<(), Failure> {
         let known = || self.known.iter().map(String::as_str).chain(INERT.iter().copied());
         let Some(key) = self.config.model.config.keys().find(|key| known().all(|it| it != *key))

@@ -18,7 +18,7 @@ use crate::engine::data::OnEvent;
 use crate::error::Failure;
 use crate::protocol::{Event, Progress};
 
-/// Tries at a file: one to find a damaged entry, and two downloads.
+/// How often a file is tried: once to find a damaged cache entry, then two downloads.
 const ATTEMPTS: u32 = 3;
 
 pub struct Hub {
@@ -55,7 +55,7 @@ impl Hub {
         })
     }
 
-    /// `None` if the model has no such file, or if it cannot be downloaded and the cache has none.
+    /// Fetches a file. `None` if the model lacks it, or if it is neither downloadable nor cached.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>, Failure> {
         let offline = self.offline.borrow().clone();
         if let Some(why) = offline {
@@ -128,7 +128,7 @@ impl Hub {
         }
     }
 
-    /// Spares the remaining files the same wait.
+    /// Uses only the cache from now on, so that the remaining files do not each wait for the hub.
     fn go_offline(&self, name: &str, why: String) -> Result<Option<PathBuf>, Failure> {
         let line = format!("using only the cached files of {}, because {why}", self.id);
         (self.on_event)(Event::Log(line));
@@ -136,7 +136,7 @@ impl Hub {
         self.cached(name, why)
     }
 
-    /// `why` says why the file is not being downloaded.
+    /// Looks a file up in the cache. `why` is the reason that it is not being downloaded.
     fn cached(&self, name: &str, why: String) -> Result<Option<PathBuf>, Failure> {
         match self.repository.download_file().filename(name).local_files_only(true).send() {
             Ok(path) if !integrity::is_intact(&path, Transfer::default()) => {
@@ -161,7 +161,7 @@ impl Hub {
         ))
     }
 
-    /// `None` if the hub falls silent, which its client would wait out for ever.
+    /// Downloads a file; `None` if the hub stops answering, since its client would wait for ever.
     fn request(&self, name: &str) -> Option<(Result<PathBuf, HFError>, Transfer)> {
         let mut transfer = Transfer::default();
         let (sender, updates) = unbounded();
@@ -172,7 +172,7 @@ impl Hub {
                 request.progress(ProgressForwarder(sender.clone())).send(),
             ));
         });
-        // The variables are those of the Python client.
+        // The timeouts come from the same environment variables as in the Python client.
         let timeout = |name, default| {
             let seconds = variable(name).and_then(|it| it.parse::<u32>().ok()).unwrap_or(default);
             Duration::from_secs(seconds.into())
@@ -197,7 +197,7 @@ impl Hub {
         }
     }
 
-    /// The client has a lock too, but whoever gets that next downloads the same file again.
+    /// Locks this model's downloads. The client's own lock would let each waiter download again.
     fn wait_for_turn(&self) -> std::io::Result<File> {
         let folder = cache_dir().join("hub-locks");
         std::fs::create_dir_all(&folder)?;
@@ -239,7 +239,7 @@ fn cause(error: &HFError) -> String {
 }
 
 enum DownloadUpdate {
-    /// What the hub announces, in bytes.
+    /// The file's size in bytes, as the hub announces it.
     Size(u64),
     Received(u64),
     End(Result<PathBuf, HFError>),

@@ -19,11 +19,12 @@ const ALWAYS_HASHED_BYTES: u64 = 32 << 20;
 #[derive(Clone, Copy, Default)]
 pub struct Transfer {
     pub size: Option<u64>,
-    /// Whether it has just been downloaded.
+    /// Whether the file has just been downloaded.
     pub is_new: bool,
 }
 
-/// A file that cannot be read passes, so that its reader names that fault and nothing is removed.
+/// Checks a cached file. An unreadable file passes, so that its reader reports the real error and
+/// nothing is removed.
 pub fn is_intact(path: &Path, transfer: Transfer) -> bool {
     let Ok(size) = File::open(path).and_then(|file| file.metadata()).map(|it| it.len()) else {
         return true;
@@ -33,7 +34,7 @@ pub fn is_intact(path: &Path, transfer: Transfer) -> bool {
         let is_weights = path.extension().is_some_and(|extension| extension == "safetensors");
         return has_announced_size && (!is_weights || weights::read_header(path).is_ok());
     }
-    // Some mirrors name their blobs otherwise, and a copied cache has no links.
+    // Fall back on the size: some mirrors do not name blobs by hash, and copied caches lack links.
     matches_hash(path, size).ok().flatten().unwrap_or(has_announced_size)
 }
 
@@ -48,7 +49,7 @@ fn blob(path: &Path) -> Option<PathBuf> {
     blob.parent()?.ends_with("blobs").then_some(blob)
 }
 
-/// `None` if the blob's name is no hash.
+/// Whether the content matches the hash in its blob's name; `None` if that name is not a hash.
 fn matches_hash(path: &Path, size: u64) -> io::Result<Option<bool>> {
     let blob = blob(path).unwrap_or_default();
     let name = blob.file_name().unwrap_or_default().to_string_lossy().to_lowercase();

@@ -20,7 +20,7 @@ const PARAMETERS: [&str; 15] = [
 pub struct Rotary {
     pub frequencies: Vec<f32>,
     pub factor: f64,
-    /// How far these frequencies hold.
+    /// The number of positions for which these frequencies are valid.
     pub positions: i64,
 }
 
@@ -35,7 +35,7 @@ impl Parameters {
         given.map(value::non_negative).transpose().map_err(|problem| (key, problem))
     }
 
-    /// Here 0 also stands for "not set".
+    /// Reads a positive parameter, treating 0 as not set.
     fn positive(&self, key: &'static str) -> Result<Option<f64>, Fault> {
         Ok(self.optional(key)?.filter(|number| *number > 0.0))
     }
@@ -141,7 +141,7 @@ fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Resu
         "llama3" => llama3(given, &mut rotary)?,
         "yarn" => yarn(given, theta, &periods, &mut rotary)?,
         "longrope" => longrope(given, &periods, seq_len, &mut rotary)?,
-        // Dynamic scaling sets in only beyond the model's positions.
+        // "dynamic" scales only beyond the model's positions, so here it equals "default".
         _ => {}
     }
     Ok(rotary)
@@ -172,7 +172,7 @@ fn yarn(given: &Parameters, theta: f64, periods: &[f32], rotary: &mut Rotary) ->
     rotary.factor = given.optional("attention_factor")?.unwrap_or(usual);
     rotary.positions = rotary.positions.max((original * factor).min(1e9) as i64);
 
-    // The pair of channels that turns this many times within the original positions.
+    // `pair_turning` finds the channel pair that rotates `turns` times over the original positions.
     let pairs = periods.len() as f64;
     let pair_turning = |turns: f64| pairs * (original / (turns * TAU)).ln() / theta.ln();
     let mut low = pair_turning(given.positive("beta_fast")?.unwrap_or(32.0));
@@ -189,7 +189,7 @@ fn yarn(given: &Parameters, theta: f64, periods: &[f32], rotary: &mut Rotary) ->
     Ok(())
 }
 
-/// It has one set of frequencies for short sequences and one for long; `seq_len` chooses.
+/// LongRoPE has one set of frequencies for short sequences and one for long; `seq_len` chooses.
 fn longrope(
     given: &Parameters,
     periods: &[f32],

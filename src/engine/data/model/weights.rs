@@ -10,10 +10,10 @@ use crate::config::text::{LFS_MARK, LFS_PROBLEM};
 use crate::engine::data::{bad_file, unreadable};
 use crate::error::Failure;
 
-/// The format's own limit.
+/// The largest header that the safetensors format allows.
 const HEADER_BYTES: u64 = 100_000_000;
 
-/// Also returns the offset at which the tensors start.
+/// Returns the header, and the offset at which the tensors start.
 pub fn read_header(path: &Path) -> Result<(Metadata, u64), Failure> {
     let file = File::open(path).map_err(|error| unreadable(path, error))?;
     let length = file.metadata().map_err(|error| unreadable(path, error))?.len();

@@ -31,9 +31,9 @@ impl Codec {
         };
         let json = text::read(path, TOKENIZER_BYTES)?;
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(refusal)?;
-        // Many files are saved with these on, and either would change the corpus in silence.
+        // A tokenizer saved with padding or truncation on would silently alter the corpus.
         tokenizer.with_padding(None).with_truncation(None).map_err(refusal)?;
-        // A text of one token that no vocabulary has shows what the tokenizer puts around a text.
+        // Post-process one dummy token to learn which special tokens go before and after a text.
         let text = Encoding::from_tokens(vec![Token::new(u32::MAX, "a".into(), (0, 1))], 0);
         let framed = tokenizer.post_process(text, None, true).map_err(refusal)?;
         let mut sides = framed.get_ids().split(|token| *token == u32::MAX).map(<[u32]>::to_vec);
@@ -81,7 +81,7 @@ impl Codec {
         added.is_some_and(|added| added.get_added_tokens_decoder().contains_key(&token))
     }
 
-    /// Without special tokens, and not yet checked against the vocabulary.
+    /// Tokenises text, adding no special tokens and not checking against the model's vocabulary.
     pub fn tokens(&self, text: &str) -> Result<Vec<u32>, Failure> {
         let Some(tokenizer) = &self.tokenizer else {
             return Ok(text.bytes().map(u32::from).collect());

@@ -25,7 +25,7 @@ impl Choice {
         if self.is_models {
             return adopt_end_token(model, source, end);
         }
-        // The model's generation_config.json stays behind, since it is full of the old ids.
+        // The model's generation_config.json is not exported, since it holds the old token ids.
         let start = in_vocab(&self.start);
         model.config_json.insert("bos_token_id".into(), json!(start));
         model.config_json.insert("eos_token_id".into(), json!(end));
@@ -35,14 +35,14 @@ impl Choice {
             let padding = in_vocab(&self.padding);
             model.config_json.insert("pad_token_id".into(), json!(padding));
             if let Family::Llama(llama) = &mut model.spec.family {
-                // Otherwise some ordinary token of this tokenizer would never be trained.
+                // Drop a stale padding id, or an ordinary token's embedding would never be trained.
                 llama.padding_token.take_if(|token| Some(*token) != padding);
             }
         }
         Ok(())
     }
 
-    /// The tokenizer under the names that `AutoTokenizer` looks for.
+    /// The tokenizer's files, under the names that `AutoTokenizer` looks for.
     fn files(&self) -> Result<Vec<PathBuf>, Failure> {
         let mut files = self.companions.clone();
         files.push(match &self.tokenizer.file {
@@ -114,7 +114,7 @@ fn byte_tokenizer() -> Value {
     })
 }
 
-/// A file of this name and content in dstop's cache, which runs share.
+/// Stores a generated file in dstop's cache, which runs share, and returns its path.
 fn generated(name: &str, content: &str) -> Result<PathBuf, Failure> {
     let folder = cache_dir().join(format!("tokenizers/{:032x}", xxh3_128(content.as_bytes())));
     let path = folder.join(name);

@@ -28,7 +28,7 @@ const COMPANIONS: [&str; 6] = [
     "vocab.json",
     "merges.txt",
 ];
-/// A tokenizer.json alone does not say which token ends a text, so it is known by its name.
+/// Usual names of the end token, since a tokenizer.json alone does not say which token ends a text.
 const END_TOKENS: [&str; 11] = [
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -46,11 +46,11 @@ const END_TOKENS: [&str; 11] = [
 /// What a process needs in order to tokenise as the run does.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tokenizer {
-    /// `None` makes each byte a token.
+    /// The path of tokenizer.json; `None` makes each byte a token.
     file: Option<PathBuf>,
     /// The token that ends a text, if there is one, and its name.
     pub end: Option<(u32, String)>,
-    /// Follows the content and the end token, and not the path.
+    /// A hash of the tokenizer's content and its end token, which does not depend on the path.
     pub fingerprint: String,
 }
 
@@ -71,7 +71,7 @@ impl Tokenizer {
 /// The tokenizer that `data.tokenizer` names, with all that an export needs of it.
 pub struct Choice {
     pub tokenizer: Tokenizer,
-    /// Whether it has the content of the model's own, so that the model's token ids hold.
+    /// Whether this tokenizer equals the model's own, so that the model's token ids stay valid.
     is_models: bool,
     companions: Vec<PathBuf>,
     start: Option<(u32, String)>,
@@ -114,7 +114,7 @@ impl Choice {
             let mut tokens = stated.iter().filter_map(|settings| settings.get(key));
             tokens.find_map(|token| codec.id(token.as_str().or(token["content"].as_str())?))
         };
-        // The model's id means nothing to another tokenizer, unless the user has set it.
+        // The model's end token id means nothing to another tokenizer, unless the user has set it.
         let applies = is_models || config.model.config.contains_key("eos_token_id");
         let configured = (model.spec.end_tokens.first().map(|token| *token as u32))
             .filter(|_| applies && model.config_json.contains_key("eos_token_id"));
@@ -152,7 +152,7 @@ fn hash(file: &Path) -> Result<u128, Failure> {
     Ok(xxh3_128(text::read(file, TOKENIZER_BYTES)?.as_bytes()))
 }
 
-/// Empty if there is no file of that name.
+/// Parses the JSON file called `name` among `files`; the map is empty if there is no such file.
 fn read_companion(files: &[PathBuf], name: &str) -> Result<Map<String, Value>, Failure> {
     match files.iter().find(|file| file.ends_with(name)) {
         Some(path) => read_object(path, &text::read(path, TOKENIZER_BYTES)?),

@@ -1,4 +1,4 @@
-//! A stage's first replica, which owns the largest pieces.
+//! Estimates a stage's memory and traffic on its first replica, which owns the largest pieces.
 
 mod walk;
 
@@ -11,16 +11,16 @@ use crate::engine::parallel::zero::moment_count;
 use crate::engine::partition::{Partition, Unit};
 use crate::plan::shards::{ShardPlan, padded_piece};
 
-/// A unit's bytes.
+/// The bytes of one unit, a group of parameters that are gathered and reduced together.
 #[derive(Default)]
 struct Sizes {
-    /// Whole and padded, in the run's precision.
+    /// The whole weights, padded, in the run's precision.
     weights: f64,
-    /// Whole, in fp32; and padded for a reduce.
+    /// The whole gradients in fp32. `packed` is their size once padded for a reduce.
     gradients: f64,
     packed: f64,
     largest_gradient: f64,
-    /// Several tensors must be copied side by side for a collective.
+    /// Whether a collective must first copy several tensors into one buffer.
     copies_weights: bool,
     copies_gradients: bool,
 }
@@ -55,7 +55,7 @@ impl<'a> Stage<'a> {
     }
 
     pub fn estimate(&self) -> StageEstimate {
-        // Once the pipeline is full, every further micro-batch adds the same.
+        // Once the pipeline is full, each further micro-batch adds the same amount, so extrapolate.
         let micro_batches = self.config.micro_batches();
         let walked = micro_batches.min(self.config.parallel.pipeline + 3);
         let mut figures = self.walk(walked);
@@ -73,7 +73,7 @@ impl<'a> Stage<'a> {
             peak: (params + optimizer + peak) as u64,
         };
         let uses = |layer: usize| &self.partition.layers[layer].uses;
-        // The head's layer is named after the norm before it.
+        // The last layer's first module is the final norm, so name the head by its last module.
         let is_last = self.layers.end == self.partition.layers.len();
         let last = uses(self.layers.end - 1);
         let ends = [uses(self.layers.start)[0], last[if is_last { last.len() - 1 } else { 0 }]];

@@ -1,4 +1,4 @@
-//! Walks a stage's real layer schedule, and counts the bytes that `executor` and `zero` would allocate.
+//! Walks a stage's layer schedule, and counts the bytes that `executor` and `zero` would allocate.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -47,7 +47,7 @@ struct Held {
     arriving: bool,
 }
 
-/// What a layer's backward needs.
+/// The memory that a layer keeps for its backward pass.
 struct Saved {
     _input: Rc<Block>,
     outputs: Option<(Block, Rc<Block>)>,
@@ -58,9 +58,9 @@ struct Walk<'a> {
     allocator: Rc<Allocator>,
     units: Vec<(Sizes, Held)>,
     reducing: Option<(usize, Block)>,
-    /// With the bytes of each.
+    /// What each micro-batch in flight has saved for backward, and its size in bytes.
     in_flight: VecDeque<(Vec<Saved>, f64)>,
-    /// Forward and backward: the messages that a link has not let go of.
+    /// The sent messages that a link still holds: forward ones, then backward ones.
     sent: [VecDeque<Rc<Block>>; 2],
     activations: f64,
     traffic: f64,
@@ -157,7 +157,7 @@ impl Walk<'_> {
     fn collect(&mut self, layer_op: &LayerOp) {
         for need in &layer_op.needs {
             let (sizes, held) = &mut self.units[need.unit];
-            // A bf16 gradient is widened to be kept and, on the CPU, also to be added.
+            // A bf16 gradient is cast to fp32 to be stored and, on the CPU, also to be added.
             let widening = match held.unreduced {
                 None => sizes.largest_gradient / 2.0,
                 Some(_) if self.stage.gpu => 0.0,
@@ -201,7 +201,7 @@ impl Walk<'_> {
         held.reduced.get_or_insert_with(|| self.allocator.take(sizes.packed / f64::from(rows)));
     }
 
-    /// Under ZeRO stages 1 and 2 the updated pieces go round, two units at a time.
+    /// Under ZeRO stages 1 and 2 the updated pieces are all-gathered, two units at a time.
     fn update(&mut self) {
         self.finish_reduce();
         self.sent = Default::default();

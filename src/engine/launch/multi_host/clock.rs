@@ -1,4 +1,4 @@
-//! How far a member's clock is ahead of rank 0's. The relay is too slow to tell by a hello alone.
+//! Measures how far a member's clock is ahead of rank 0's; a relayed hello is too slow for that.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -22,7 +22,8 @@ pub fn publish(store: &Store, how_long: Duration) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Every reading is late by some delay, so the least is the best. Waits for rank 0 to be there.
+/// Returns this clock's lead over rank 0's in nanoseconds, waiting for rank 0 if need be. Every
+/// reading includes some delay, so the smallest is the most accurate.
 pub fn measure(store: &Store) -> anyhow::Result<i64> {
     let began = Instant::now();
     let (mut last, mut readings) = (store.get(KEY)?, Vec::new());

@@ -17,11 +17,11 @@ pub struct RankEnvironment {
     pub rank: u32,
     pub world: u32,
     pub local_rank: u32,
-    /// Slurm does not say; then the ranks that report the same host name are counted.
+    /// The number of ranks on this host. Slurm does not give it, so ranks are counted by host name.
     pub local_ranks: Option<u32>,
     host: String,
     port: u16,
-    /// torchrun's agent serves the store on that port already.
+    /// Whether torchrun's agent already serves the store on `port`.
     agent_store: bool,
 }
 

@@ -19,7 +19,7 @@ use crate::protocol::{Event, Exit, RankCommand};
 use crate::supervisor::launcher::{Stop, SupervisorLink};
 use crate::supervisor::{Inbound, PeerId};
 
-/// A member that is silent for less than this is a stall, which may pass.
+/// A member silent for this long is unreachable. A shorter silence is a stall, which may pass.
 const UNREACHABLE: Duration = Duration::from_secs(300);
 /// How long members get to hear of the end, before the store goes away with this process.
 const SHUTDOWN_WAIT: Duration = Duration::from_millis(1500);
@@ -29,7 +29,7 @@ pub enum RelayEvent {
     Broken(Failure),
 }
 
-/// When dropped, waits briefly for the members to take the ending.
+/// The handle of the relay's thread. Dropping it waits briefly for members to receive the result.
 pub struct Leader {
     pub events: Receiver<RelayEvent>,
     ending: Sender<RunResult>,
@@ -129,7 +129,7 @@ impl Relay {
         Ok(())
     }
 
-    /// Whether everybody has joined.
+    /// Registers the members that have newly joined, and returns whether all have.
     fn gather(&mut self, store: &Store) -> anyhow::Result<bool> {
         for rank in 1..self.environment.world {
             if !self.members.contains_key(&rank)
@@ -224,7 +224,7 @@ impl Member {
         let peer = self.peer;
         link.send(match message {
             Up::FromSource(Event::Hello(mut hello)) => {
-                // As if it had taken no time to get here.
+                // Update the timestamp, so that the relay's delay is not taken for clock skew.
                 hello.clock_ns = unix_ns().wrapping_add_signed(self.join.ahead_ns);
                 let (orders, receiver) = unbounded();
                 self.orders = receiver;
@@ -239,7 +239,7 @@ impl Member {
     }
 }
 
-/// Ranks with different settings would hang, or train something that nobody asked for.
+/// Refuses a rank whose settings differ from rank 0's, since the job would hang or train wrongly.
 fn differ(ours: &Join, rank: u32, theirs: &Join) -> Option<Failure> {
     let mut keys = ours.settings.keys().chain(theirs.settings.keys());
     let key = keys.find(|key| ours.settings.get(*key) != theirs.settings.get(*key))?;

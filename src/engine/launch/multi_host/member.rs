@@ -68,7 +68,7 @@ pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
     loop {
         select! {
             recv(down) -> message => match message.map_err(|_| Failure::run("the relay failed"))?? {
-                // Once for each host is enough: launchers merge the output of its ranks.
+                // Only a host's first rank prints the error, since launchers merge the output.
                 Down::End(Err(failure)) if member.environment.local_rank > 0 => {
                     return Err(Failure { message: String::new(), ..failure });
                 }
@@ -149,7 +149,7 @@ impl Member {
         self.send(Up::About(Event::Exited(exit)));
     }
 
-    /// The queue may be full, and this thread must go on hearing signals.
+    /// Sends without blocking, since the queue may be full and this thread must handle signals.
     fn send(&self, message: Up) {
         if let Err(error) = self.up.try_send(message) {
             let up = self.up.clone();
@@ -169,7 +169,7 @@ fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up
     });
 }
 
-/// On a thread of its own, because the store blocks for as long as the network is down.
+/// Relays messages through the store. It needs its own thread, since a network outage blocks it.
 fn relay(
     environment: &RankEnvironment,
     mut join: Join,

@@ -1,5 +1,6 @@
 //! `dstop rank`: a job on several hosts. Rank 0's process leads: it is the supervisor. Every other
-//! is a member: it starts its rank as a child, and relays events and orders through c10d's store.
+//! process is a member: it starts its rank as a child, and relays events and commands through
+//! c10d's store.
 
 mod clock;
 mod environment;
@@ -24,11 +25,11 @@ use crate::protocol::{Event, RankCommand};
 /// A member's first message, under a key that its rank alone determines.
 #[derive(Serialize, Deserialize)]
 struct Join {
-    /// Names its pipes: torchrun keeps the store, and what is in it, over a restart.
+    /// A random name for the member's pipes, since torchrun keeps the store's keys over a restart.
     token: String,
     host: String,
     cpu_mask: Vec<u32>,
-    /// How far its clock is ahead of rank 0's.
+    /// How far the member's clock is ahead of rank 0's.
     ahead_ns: i64,
     settings: BTreeMap<String, Value>,
 }
@@ -36,9 +37,9 @@ struct Join {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Up {
-    /// From the rank's socket.
+    /// An event from the rank's socket.
     FromSource(Event),
-    /// From the member itself: the rank's output and exit, or why it could not be started.
+    /// An event from the member itself: the rank's output and exit, or why it could not be started.
     About(Event),
     Closed,
     Stop {
@@ -55,15 +56,15 @@ enum Down {
     End(RunResult),
 }
 
-/// Everybody has joined, and agrees on the settings.
+/// What rank 0 tells each member once all have joined and their settings agree.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct JobInfo {
-    /// How many ranks have the same host name as this one.
+    /// How many ranks have the same host name as this rank.
     pub neighbours: u32,
-    /// How many of those may run on one of its CPUs. Slurm often binds each rank to its own.
+    /// How many of those ranks share a CPU with this rank. Slurm often binds each to its own CPUs.
     pub core_sharers: u32,
     run_dir: PathBuf,
-    /// Different each time that the job starts.
+    /// A token that is different each time the job starts.
     attempt: String,
 }
 
@@ -83,12 +84,12 @@ impl Join {
     }
 }
 
-/// How many of the masks of a host's ranks have a CPU in common with this one.
+/// Counts the ranks of a host whose CPU masks overlap `own`.
 fn core_sharers<'a>(own: &[u32], all: impl Iterator<Item = &'a [u32]>) -> u32 {
     all.filter(|other| own.iter().zip(*other).any(|(own, other)| own & other != 0)).count() as u32
 }
 
-/// What must be the same on every host. Paths need not be, nor the number of threads.
+/// The settings that must be the same on every host. Paths and the number of threads may differ.
 fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
     const OWN: [&str; 6] = [
         "model.source",
@@ -113,7 +114,7 @@ fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
     settings
 }
 
-/// How often each side looks at the store: less often in a large job, to spare it.
+/// How often each side polls the store. A large job polls less often, to limit the store's load.
 fn poll_interval(world: u32) -> Duration {
     Duration::from_millis(u64::from(world).clamp(100, 500))
 }

@@ -7,16 +7,16 @@ use serde::de::DeserializeOwned;
 use crate::engine::ffi::c10d::Store;
 use crate::transport::wire::{self, MESSAGE_LIMIT};
 
-/// The store refuses values above 8 MiB.
+/// The most bytes under one key, since the store refuses values above 8 MiB.
 const CHUNK: usize = 1 << 20;
 /// How many chunks may lie unread, so that a reader that stops does not fill the store.
 const WINDOW: u64 = 32;
 
-/// Chunks go under numbered keys, which the reader deletes.
+/// One end of a stream. Chunks are stored under numbered keys, which the reader deletes.
 pub struct Pipe {
     key: String,
     next: u64,
-    /// Not yet sent, or not yet a whole line.
+    /// The writer's unsent bytes, or the reader's incomplete line.
     bytes: Vec<u8>,
 }
 
@@ -57,7 +57,7 @@ impl Pipe {
             self.next += 1;
             for part in chunk.split_inclusive(|byte| *byte == b'\n') {
                 self.bytes.extend_from_slice(part);
-                // A relayed message is a rank's own, wrapped in a few more bytes.
+                // The limit is a rank's message limit, plus a few bytes for the relay's wrapper.
                 ensure!(self.bytes.len() < MESSAGE_LIMIT + 64, "a message is over the limit");
                 if part.ends_with(b"\n") {
                     messages.push(serde_json::from_slice(&std::mem::take(&mut self.bytes))?);

@@ -8,7 +8,7 @@ use crate::engine::ffi::c10d::{Backend, Operation, Work};
 pub struct Group {
     pub rank: usize,
     pub size: usize,
-    /// `None` in a group of one.
+    /// The Gloo backend; `None` in a group of one rank.
     gloo: Option<Backend>,
     nccl: Option<Backend>,
 }
@@ -19,7 +19,7 @@ pub struct Pending {
     works: Vec<Work>,
     result: Tensor,
     sum_rows: bool,
-    /// The GPU tensor that `result` stands in for.
+    /// The original GPU tensor, when `result` is a CPU copy made for Gloo.
     home: Option<Tensor>,
 }
 
@@ -43,7 +43,7 @@ impl Pending {
     }
 }
 
-/// The supervisor blames the rank that went away, and not the one that has this error.
+/// A communication error. The supervisor blames the rank that went away, not the one reporting it.
 #[derive(Debug, thiserror::Error)]
 #[error("lost contact with another rank: {0}")]
 pub struct PeerLost(anyhow::Error);
@@ -65,14 +65,14 @@ impl Group {
         Ok(Vec::try_from(self.all_reduce(&Tensor::from_slice(values))?.finish()?)?)
     }
 
-    /// Every rank's number, by rank.
+    /// Collects one number from every rank, and returns them in rank order.
     pub fn exchange(&self, value: f64) -> Result<Vec<f64>> {
         let mut values = vec![0.0; self.size];
         values[self.rank] = value;
         self.sum(&values)
     }
 
-    /// Sums in place.
+    /// Sums a tensor over the group, in place.
     pub fn all_reduce(&self, tensor: &Tensor) -> Result<Pending> {
         self.in_place(Operation::AllReduce, tensor, 0)
     }
@@ -85,7 +85,7 @@ impl Group {
         self.in_place(Operation::Receive, tensor, from)
     }
 
-    /// Each rank has filled its own row, and gets the others.
+    /// Fills in the other ranks' rows. Each rank must have filled its own row.
     pub fn all_gather(&self, rows: &Tensor) -> Result<Pending> {
         self.start(rows, |backend, native, pending| {
             let row = |rank: usize| pending.result.get(rank as i64);
@@ -99,7 +99,7 @@ impl Group {
         })
     }
 
-    /// Gives each rank the sum of everyone's row of its number.
+    /// Gives rank `i` the sum of row `i` over all ranks.
     pub fn reduce_scatter(&self, rows: &Tensor) -> Result<Pending> {
         self.start(rows, |backend, native, pending| {
             let input = pending.result.shallow_clone();
@@ -120,7 +120,8 @@ impl Group {
         })
     }
 
-    /// `begin` gets the backend, whether that is NCCL, and the tensor where the backend can reach it.
+    /// Starts an operation. `begin` gets the backend, whether that is NCCL, and a `Pending` whose
+    /// tensor is on a device that the backend can reach.
     fn start(
         &self,
         tensor: &Tensor,

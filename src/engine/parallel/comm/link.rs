@@ -15,7 +15,7 @@ use crate::engine::ffi::tensors::element_bytes;
 
 const HEADER_WORDS: usize = 512;
 const HEADER_BYTES: i64 = 8 * HEADER_WORDS as i64;
-/// Beyond this, computing takes far longer than a second exchange.
+/// The most tensor bytes in a frame. Beyond this, a second message costs little next to compute.
 const MOST_INLINE_BYTES: u64 = 1 << 20;
 const ABSENT: i64 = -1;
 const KINDS: [Kind; 12] = {
@@ -111,8 +111,8 @@ struct Channel {
     group: Group,
     /// The bytes that the next frame has after its header. Both ends work it out alike.
     inline_bytes: Cell<u64>,
-    /// The receive of the next frame. Gloo can then send it at once, without a thread of its
-    /// own having to get a turn on a busy core.
+    /// The next frame's receive, posted early. Gloo can then send the frame at once, without
+    /// waiting for one of its threads to be scheduled on a busy core.
     awaited: Cell<Option<Pending>>,
 }
 
@@ -121,7 +121,7 @@ impl Channel {
         1 - self.group.rank
     }
 
-    /// Whether this message's tensors fit its frame. The next frame is sized like it.
+    /// Whether this message's tensors fit in its frame. Also sizes the next frame to match them.
     fn inlines(&self, bytes: u64, device: Device) -> bool {
         let small = bytes <= MOST_INLINE_BYTES && device == Device::Cpu;
         bytes <= self.inline_bytes.replace(if small { bytes } else { 0 })
@@ -139,7 +139,7 @@ pub struct Link {
     channels: [Channel; 2],
     device: Device,
     sent: RefCell<VecDeque<Vec<Pending>>>,
-    /// No schedule runs further ahead than the number of stages.
+    /// The limit on unfinished sends: the number of stages, since no schedule runs further ahead.
     most_unfinished: usize,
 }
 
@@ -151,7 +151,7 @@ impl Link {
         Self { channels, device, sent: RefCell::default(), most_unfinished: stages as usize }
     }
 
-    /// Returns the bytes without waiting for them to arrive.
+    /// Starts to send a message, and returns its size in bytes without waiting for it to arrive.
     pub fn send(&self, label: Label, slots: &[Option<Tensor>]) -> Result<u64> {
         let channel = &self.channels[label.direction as usize];
         let dense = |tensor: &Tensor| tensor.detach().to_device(self.device).contiguous();
@@ -170,7 +170,7 @@ impl Link {
         Ok(bytes)
     }
 
-    /// The tensors are leaves, and want a gradient if the sender's did.
+    /// Receives a message and its size. The tensors are leaves, with the sender's `requires_grad`.
     pub fn receive(&self, label: Label) -> Result<(Vec<Option<Tensor>>, u64)> {
         let channel = &self.channels[label.direction as usize];
         let frame = channel.awaited.take().map_or_else(|| channel.await_frame(), Ok)?.finish()?;
@@ -211,7 +211,7 @@ fn size(tensors: &[Tensor]) -> u64 {
     tensors.iter().map(element_bytes).sum()
 }
 
-/// A contiguous tensor's storage. A lone element may have any stride, which a view would keep.
+/// Views a contiguous tensor as bytes. The stride is set, since a lone element may have any stride.
 fn as_bytes(tensor: &Tensor) -> Tensor {
     tensor.as_strided([tensor.numel() as i64], [1], None).view_dtype(Kind::Uint8)
 }

@@ -20,7 +20,7 @@ use crate::engine::ffi::c10d::{Backend, Store};
 use crate::engine::job::Rendezvous;
 use crate::plan::shards::ShardPlan;
 
-/// A rank's place in the grid.
+/// A rank's place in the grid of pipeline stages and replicas.
 #[derive(Clone, Copy)]
 pub struct RankCoords {
     pub stage: u32,
@@ -50,14 +50,14 @@ pub struct Groups {
     pub replicas: Group,
     /// The stages of this replica.
     pub stages: Group,
-    /// For each set of stages that share a weight with this one.
+    /// A group for each set of stages that share a weight with this stage.
     pub ties: BTreeMap<Vec<u32>, Group>,
     pub previous: Option<Link>,
     pub next: Option<Link>,
 }
 
 impl Groups {
-    /// All ranks join their groups in one order, so none waits for a rank that waits for it.
+    /// Joins this rank's groups. All ranks join in the same order, which prevents deadlock.
     pub fn join(
         rendezvous: &Rendezvous,
         coords: RankCoords,
@@ -129,7 +129,7 @@ impl Network {
         self.connect(name, rank, size, nccl, None)
     }
 
-    /// A group with a `sender` is a pair, and is used for that one's messages only.
+    /// Connects a group. With a `sender`, it is a pair that carries only that rank's messages.
     fn connect(
         &self,
         name: &str,
@@ -150,8 +150,8 @@ impl Network {
         };
         let nccl = gpu.nccl(&store("nccl")?, rank, size, self.one_host)?;
         let group = Group::new(rank, size, gloo, Some(nccl));
-        // NCCL connects at first use and may then wait for the whole GPU, which in the middle of
-        // a step could hold a send that waits for the peer.
+        // Use NCCL once now. It connects at first use and may then wait for the whole GPU, which in
+        // mid-step could deadlock on a queued send that waits for the peer.
         let token = Tensor::zeros([1], (Kind::Float, device));
         let first_use = match sender {
             None => group.all_reduce(&token),

@@ -12,7 +12,7 @@ use crate::error::Failure;
 
 #[derive(Clone, Copy, Default)]
 pub struct GpuSharing {
-    /// The ranks that use this rank's GPU or MIG slice, itself included.
+    /// How many ranks use this rank's GPU or MIG slice, itself included.
     pub ranks_on_own: u64,
     /// Two ranks on one card. NCCL refuses that, and then every rank uses Gloo.
     pub clash: Option<(usize, usize)>,

@@ -10,7 +10,7 @@ use crate::engine::probes::Wait;
 use crate::protocol::Phase;
 
 impl Zero {
-    /// Starts to gather a unit that is neither here nor on its way.
+    /// Starts to gather a unit, unless it is resident or already being gathered.
     pub(super) fn request(&mut self, need: UnitUse) -> Result<()> {
         let here = self.weights[&self.units[need.unit].parameters[0]].resident;
         if here || self.arriving.contains_key(&need.unit) {
@@ -19,7 +19,7 @@ impl Zero {
         self.publish(need.unit, Some(need.node))
     }
 
-    /// Starts to bring a unit's masters to every replica's whole weights.
+    /// Starts to copy a unit's master pieces into every replica's whole weights.
     pub(super) fn publish(&mut self, unit: usize, node: Option<usize>) -> Result<()> {
         if self.plan.parts == 1 {
             return self.start_gather(unit).map(drop);
@@ -46,7 +46,7 @@ impl Zero {
         Ok(())
     }
 
-    /// Returns the bytes that will move.
+    /// Starts a unit's all-gather, and returns the bytes that this rank will send and receive.
     pub(super) fn start_gather(&mut self, unit: usize) -> Result<u64> {
         let parts = i64::from(self.plan.parts);
         let ids = &self.units[unit].parameters;

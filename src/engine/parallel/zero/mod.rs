@@ -30,16 +30,16 @@ use crate::protocol::Bytes;
 pub struct Zero {
     pub plan: ShardPlan,
     pub units: Vec<Unit>,
-    /// By parameter: those that this stage holds.
+    /// The weights that this stage holds, by parameter id.
     pub weights: BTreeMap<usize, Weight>,
-    /// 0 where there is one replica.
+    /// The ZeRO stage in effect, which is 0 if there is only one replica.
     pub level: u8,
     /// ZeRO-3's hooks are on, and weights are whole only while they are needed.
     pub sharded: bool,
     coords: RankCoords,
     groups: Rc<Groups>,
     probes: Probes,
-    /// By unit.
+    /// The all-gathers under way, by unit.
     arriving: HashMap<usize, Pending>,
     reducing: VecDeque<(usize, Pending)>,
     /// By unit: the step's reduced gradients, flat.
@@ -54,7 +54,7 @@ impl Weights for Zero {
 }
 
 impl Zero {
-    /// The masters are still to be filled, after which `start` must be called.
+    /// Allocates the master weights. The caller must fill them, and then call `start`.
     pub fn new(
         partition: &Partition,
         plan: ShardPlan,
@@ -97,7 +97,7 @@ impl Zero {
         Ok(())
     }
 
-    /// Gathers every weight for good, and takes the gather and release hooks off.
+    /// Gathers every weight until `reshard`, and detaches the gather and release hooks.
     pub fn unshard(&mut self) -> Result<()> {
         self.sharded = false;
         for unit in 0..self.units.len() {
@@ -119,8 +119,8 @@ impl Zero {
         Ok(())
     }
 
-    /// The most that `unshard` would add to this rank's memory: the whole weights, and one unit
-    /// on its way.
+    /// The most that `unshard` would add to this rank's memory: the whole weights, plus the buffer
+    /// of one unit's gather.
     pub fn unsharding_bytes(&self) -> u64 {
         let unit = |unit: &Unit| {
             unit.parameters.iter().map(|id| element_bytes(&self.weights[id].padded)).sum::<u64>()
@@ -218,7 +218,7 @@ impl Zero {
         }
     }
 
-    /// The module that a unit's traffic is booked to.
+    /// The module that a unit's traffic is attributed to.
     fn anchor(&self, unit: usize) -> Option<usize> {
         self.units[unit].users.first().map(|user| user.1)
     }

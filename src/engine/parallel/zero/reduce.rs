@@ -13,9 +13,9 @@ use crate::engine::probes::Wait;
 use crate::plan::shards::padded_piece;
 use crate::protocol::Phase;
 
-/// Each holds a unit's whole gradient until it is finished.
+/// The limit on reduces under way, since each holds a unit's whole gradient until it finishes.
 const MOST_UNFINISHED: usize = 1;
-/// For a tied weight of this size, waiting for the other stage is timed apart from the transfer.
+/// For a tied weight of this many elements or more, the wait for the other stage is timed apart.
 const LARGE_TIE: usize = 1 << 20;
 
 impl Zero {
@@ -31,7 +31,7 @@ impl Zero {
         for need in &layer_op.needs {
             let complete = layer_op.reduce.iter().any(|due| due.unit == need.unit);
             self.for_each_weight(need.unit, |weight| {
-                // In fp32 they add up where they lie, until the unit's last use.
+                // Autograd sums fp32 gradients in place, so leave them until the unit's last use.
                 if !complete && weight.leaf.kind() == Kind::Float {
                     return;
                 }
@@ -46,7 +46,7 @@ impl Zero {
         }
     }
 
-    /// From stage 2 on, each replica gets only its own row of the sum.
+    /// The rows of a packed gradient: one for each replica from ZeRO stage 2 on, or else one.
     fn gradient_rows(&self) -> u32 {
         if self.level >= 2 { self.coords.replicas } else { 1 }
     }

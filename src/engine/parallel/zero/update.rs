@@ -53,7 +53,7 @@ impl OptimizerState {
 }
 
 impl Zero {
-    /// Starts to measure each parameter's gradient, for `global_squares`.
+    /// Starts to compute each parameter's sum of squared gradients, for `global_squares`.
     pub fn gradient_squares(&self) -> SquaresById {
         let share = |(&id, weight): (&usize, &Weight)| {
             Some((id, Squares::of(&weight.share_of(weight.gradient.as_ref()?))))
@@ -73,8 +73,8 @@ impl Zero {
             .sum()
     }
 
-    /// Updates the parameters that got a gradient on some rank; the others and their moments
-    /// stay put. For the `watched` ones it also measures the weight and its change.
+    /// Updates the parameters that got a gradient on some rank; the others and their moments are
+    /// unchanged. For `watched` parameters it also measures the weight and its change.
     pub fn update(
         &mut self,
         optimizer: &Optimizer,
@@ -109,7 +109,7 @@ impl Zero {
             if !self.sharded && !ids.is_empty() {
                 self.publish(unit, self.anchor(unit))?;
             }
-            // A unit travels while the next one is updated.
+            // Finish the previous unit's gather only now, so that it overlaps this unit's update.
             if let Some(earlier) = unit.checked_sub(1) {
                 self.receive(earlier, self.anchor(earlier))?;
             }

@@ -10,7 +10,7 @@ use crate::engine::parallel::device::Hardware;
 use crate::plan::shards::{ShardPlan, padded_piece, piece};
 
 pub struct Weight {
-    /// What modules see, in the run's precision.
+    /// The tensor that modules see, in the run's precision.
     pub leaf: Tensor,
     /// The leaf's storage, flat and padded to whole pieces. Autograd does not see writes to it.
     pub padded: Tensor,
@@ -19,28 +19,28 @@ pub struct Weight {
     pub owned: Range<u64>,
     /// The part of `owned` that this rank counts and saves, so that replicas do not repeat it.
     pub share: Range<u64>,
-    /// `owned` in fp32. It is a view of `padded` where that is fp32 and stays resident.
+    /// The fp32 copy of `owned`. It is a view of `padded` if that is fp32 and stays resident.
     pub master: Tensor,
     pub master_is_view: bool,
     /// The whole fp32 gradient of this rank's micro-batches since the last reduce.
     pub unreduced: Option<Tensor>,
-    /// Of `owned`, once the step's passes are over.
+    /// The reduced gradient of `owned`, set once the step's passes are over.
     pub gradient: Option<Tensor>,
-    /// Backward reached it on this rank in this step.
+    /// Whether backward gave this weight a gradient on this rank in this step.
     pub touched: bool,
-    /// Made at its first update.
+    /// The optimizer's state, which is created at the weight's first update.
     pub state: Option<OptimizerState>,
 }
 
 pub struct OptimizerState {
-    /// Of `owned`: Adam's two, SGD's momentum, or none.
+    /// The moments of the owned elements: two for Adam, one for SGD with momentum, or else none.
     pub moments: Vec<Tensor>,
-    /// A scalar.
+    /// The number of updates so far, as a scalar tensor.
     pub updates: Tensor,
 }
 
 impl Weight {
-    /// With no values yet, and not resident.
+    /// Creates a weight that has no values yet and is not resident.
     pub fn new(
         shape: &[i64],
         id: usize,
@@ -80,14 +80,14 @@ impl Weight {
         Ok(())
     }
 
-    /// Saves the master's memory, while the whole weight is there to stay.
+    /// Makes an fp32 master a view of the whole weight, to save memory while that stays resident.
     pub fn fold_master_in(&mut self) {
         if self.padded.kind() == Kind::Float {
             (self.master, self.master_is_view) = (part(&self.padded, &self.owned, 0), true);
         }
     }
 
-    /// Must come before the whole weight is freed.
+    /// Gives the master its own memory again. Call this before the whole weight is freed.
     pub fn split_master_off(&mut self) {
         if self.master_is_view {
             (self.master, self.master_is_view) = (self.master.copy(), false);

@@ -1,4 +1,4 @@
-//! What a file holds: by its content where that is certain, else by its name.
+//! Detects a file's format: by its content where that is certain, or else by its name.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};

@@ -71,9 +71,9 @@ impl LeftOut {
 }
 
 pub struct Selection {
-    /// The folder that messages name the files from.
+    /// The folder that file names in messages are relative to.
     pub root: PathBuf,
-    /// At least one, all of one kind, in the order of their paths.
+    /// The chosen files, sorted by path. There is at least one, and all are of the same kind.
     pub files: Vec<DataFile>,
 }
 
@@ -83,7 +83,7 @@ impl Selection {
     }
 }
 
-/// Logs what is left out. A file that is named outright is always taken.
+/// Selects the corpus's files and logs those left out. A file named directly is always taken.
 pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Selection, Failure> {
     let name = data.path.display();
     let refusal = |problem: String| config.error("data.path", problem);
@@ -142,7 +142,7 @@ fn is_certainly(file: &Found, split: Split) -> bool {
     names::split(&file.path).is_some_and(|name| name.split == split && name.is_certain)
 }
 
-/// The `state.json` of `save_to_disk`, and the Arrow files beside it that it does not list.
+/// Whether this is `save_to_disk`'s `state.json`, or an Arrow file that `state.json` does not list.
 fn is_bookkeeping(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if name != "state.json" && !name.ends_with(".arrow") {
@@ -172,7 +172,7 @@ fn keep_training_split(root: &Path, found: &mut Vec<Found>, left_out: &mut LeftO
     }
 }
 
-/// Scripts and notes are a corpus only where there is no data set beside them.
+/// Detects each file's format. Scripts and notes count as text only if no data set is beside them.
 fn identify(
     root: &Path,
     found: &mut Vec<Found>,

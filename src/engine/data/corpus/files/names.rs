@@ -6,7 +6,7 @@ use super::Reason;
 
 const COMPRESSIONS: [&str; 6] = [".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"];
 const DATA_EXTENSIONS: &str = "jsonl ndjson json csv tsv parquet arrow feather bin npy";
-/// Those of the scripts and notes that come with a data set. They can also be a corpus.
+/// Extensions of the scripts and notes that come with a data set. Such files can also be a corpus.
 const ACCESSORY_EXTENSIONS: &str = "md rst py sh ipynb yaml yml toml cfg log html pdf bib pkl idx";
 
 const SYSTEM_NAMES: [&str; 10] = [
@@ -52,7 +52,7 @@ impl Name {
         Self { stem: stem.into(), extension: extension.into(), is_compressed: inner.is_some() }
     }
 
-    /// Whether it names a format of records or tokens.
+    /// Whether the extension names a format of records or tokens.
     pub fn is_data(&self) -> bool {
         listed(DATA_EXTENSIONS, &self.extension)
     }
@@ -67,7 +67,7 @@ impl Name {
     }
 }
 
-/// Why a file or folder of this name is never data, if it is not.
+/// The reason to skip a file or folder of this name, or `None` if it may be data.
 pub fn litter(name: &str) -> Option<Reason> {
     let name = name.to_lowercase();
     let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
@@ -103,7 +103,7 @@ pub enum Split {
 #[derive(Clone, Copy)]
 pub struct SplitName {
     pub split: Split,
-    /// False where the word may be chance, as in `the-test-of-time.txt`.
+    /// False if the split's name may be there by chance, as in `the-test-of-time.txt`.
     pub is_certain: bool,
 }
 

@@ -19,9 +19,9 @@ const MAX_DEPTH: usize = 32;
 pub type FileId = (u64, u64);
 
 pub struct Found {
-    /// Relative to the root.
+    /// The path relative to the root.
     pub path: PathBuf,
-    /// `None` for a broken link, which is an error only if the file is taken.
+    /// The file's id; `None` for a broken link, which is an error only if the file is taken.
     pub id: Option<FileId>,
     pub is_empty: bool,
 }
@@ -31,7 +31,8 @@ pub struct Found {
 pub struct Glob(Vec<Pattern>);
 
 impl Glob {
-    /// Brackets in the name of a folder that exists are just brackets, so that folder is the root.
+    /// Splits a pattern into its deepest existing folder and the glob below that. Brackets in the
+    /// name of an existing folder are therefore literal.
     pub fn split(pattern: &Path) -> Result<(&Path, Self), glob::PatternError> {
         let root = pattern.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new("/"));
         let rest = pattern.strip_prefix(root).unwrap_or(pattern);
@@ -39,7 +40,7 @@ impl Glob {
         Ok((root, Self(parts.collect::<Result<_, _>>()?)))
     }
 
-    /// A state is the number of components that have matched. `**` may match no folder at all.
+    /// Adds the states reached when `**` matches no folder. A state counts the matched components.
     fn with_skips(&self, states: impl Iterator<Item = usize>) -> Vec<usize> {
         let skips = |state: usize| self.0[state..].iter().take_while(|it| it.as_str() == "**");
         let mut states: Vec<_> = states.flat_map(|at| at..=at + skips(at).count()).collect();
@@ -64,7 +65,7 @@ impl Glob {
     }
 }
 
-/// Files that are reached without a link come first, so that they win over links to them.
+/// Lists the matching files. Those reached without a link come first, so they win over links.
 pub fn walk(root: &Path, glob: &Glob, left_out: &mut LeftOut) -> Result<Vec<Found>, Failure> {
     let (mut found, mut entered) = (Vec::new(), HashSet::new());
     let mut queue = VecDeque::from([(PathBuf::new(), glob.with_skips([0].into_iter()))]);
@@ -113,7 +114,7 @@ fn id(metadata: &Metadata) -> FileId {
     (metadata.dev(), metadata.ino())
 }
 
-/// Whether this is a link to a folder that holds it, or that holds the root.
+/// Whether this path is a link to one of its own ancestors, or to an ancestor of the root.
 fn leads_back(root: &Path, relative: &Path) -> bool {
     let path = root.join(relative);
     let Some(parent) = relative.parent().filter(|_| path.is_symlink()) else { return false };
@@ -122,8 +123,8 @@ fn leads_back(root: &Path, relative: &Path) -> bool {
     is_inside(root) || is_inside(&root.join(parent))
 }
 
-/// Each name, whether it is a link, and whether it is a file. They are sorted, so that every host
-/// chooses the same of two links.
+/// Lists a folder as (name, is a link, is a file). The list is sorted, so that every host chooses
+/// the same of two links.
 fn entries(folder: &Path) -> Result<Vec<(std::ffi::OsString, bool, bool)>, Failure> {
     let describe = |entry: std::io::Result<std::fs::DirEntry>| {
         let entry = entry?;

@@ -21,9 +21,9 @@ pub struct Arrow {
     field: String,
     batches: Box<dyn RecordBatchReader>,
     column: usize,
-    /// Shares its offset with the handle that `batches` reads.
+    /// A handle for reading the position. It shares its offset with the one that `batches` reads.
     file: File,
-    /// The column of the latest batch, its rows that are still to come, and its place in the file.
+    /// The latest batch's column. `unread` is its remaining rows, and `span` its bytes in the file.
     cells: Option<ArrayRef>,
     unread: Range<usize>,
     span: Range<u64>,
@@ -84,7 +84,7 @@ fn batches(file: &File) -> anyhow::Result<Box<dyn RecordBatchReader>> {
     })
 }
 
-/// Empty for a null, and `None` if the column does not hold text.
+/// The bytes of one cell: empty for a null, and `None` if the column does not hold text.
 fn cell(cells: &dyn Array, row: usize) -> Option<&[u8]> {
     if cells.is_null(row) || cells.data_type().is_null() {
         return Some(&[]);

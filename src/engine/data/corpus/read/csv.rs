@@ -14,8 +14,8 @@ use crate::error::Failure;
 
 /// The separator and the quoting are judged from this much of the file.
 const HEAD_BYTES: u64 = 1 << 20;
-/// Appended to the file as a last row. The parser accepts a quote that is never closed, and then
-/// this row turns up inside the quoted cell.
+/// A sentinel row appended to the file to detect an unclosed quote. The parser accepts such a
+/// quote, and this row then turns up inside the quoted cell.
 const END_ROW: &[u8] = b"\n\0\n";
 
 type Rows = Chain<Chain<Cursor<Vec<u8>>, Stream>, &'static [u8]>;
@@ -57,7 +57,7 @@ impl Csv {
                 builder.escape(Some(b'\\'));
                 escapes = true;
             } else if separator == b'\t' {
-                // Many TSV files know no quoting, and their quotes are text.
+                // Many TSV files use no quoting, so their quotes are ordinary text.
                 builder.quoting(false);
             }
         }
@@ -112,8 +112,8 @@ impl Reader for Csv {
     }
 }
 
-/// Where a backslash escapes quotes, the parser drops it before any character. This doubles those
-/// that escape nothing, as in `C:\dir`, so that they stay in the text.
+/// Where a backslash escapes quotes, the parser drops it before any character. This reader doubles
+/// the backslashes that escape nothing, as in `C:\dir`, so that they stay in the text.
 struct BareBackslashes {
     rows: BufReader<Rows>,
     escapes: bool,
@@ -149,7 +149,7 @@ fn header(head: &[u8], separator: u8) -> Vec<String> {
     names.map(|name| String::from_utf8_lossy(name).into()).collect()
 }
 
-/// People type headers, so case and spaces matter only where they tell two columns apart.
+/// Finds a column by its exact name, or else ignoring case and spaces, since people type headers.
 fn find_column(names: &[String], field: &str) -> Option<usize> {
     let exact = names.iter().position(|name| name == field);
     exact.or_else(|| names.iter().position(|name| name.trim().eq_ignore_ascii_case(field)))

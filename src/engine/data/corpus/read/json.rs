@@ -18,7 +18,7 @@ use crate::error::Failure;
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
     Unknown,
-    /// The fast case, in which a line end is a record's end.
+    /// One record on each line, which is the fast case.
     Lines,
     Objects,
     Array,
@@ -82,7 +82,7 @@ impl Json {
         self.stream.bytes.by_ref().take(RECORD_BYTES).read_until(b'\n', &mut self.record).map(drop)
     }
 
-    /// Only finds where the value ends, since serde_json's own streaming would stop at a `NaN`.
+    /// Reads one value's source without parsing it, since serde_json's streaming stops at a `NaN`.
     fn take_value(&mut self) -> std::io::Result<()> {
         let (mut depth, mut in_string, mut escaped, mut started) = (0, false, false, false);
         while (self.record.len() as u64) < RECORD_BYTES {
@@ -117,7 +117,7 @@ impl Json {
         Ok(())
     }
 
-    /// `None` if the latest record lacks the field.
+    /// Parses the field from the latest record; `None` if the record lacks it.
     fn value(&self, line: u64) -> Result<Option<Value>, Failure> {
         let json = std::str::from_utf8(&self.record).map_err(|error| {
             let within = line_at(&self.record, error.valid_up_to()) as u64;
@@ -175,7 +175,7 @@ impl Reader for Json {
     }
 }
 
-/// With a `field`, only a record that has it counts.
+/// Whether the file starts with a JSON record, which must have `field` if that is given.
 pub fn starts_with_record(path: &Path, field: Option<&str>) -> Result<bool, Failure> {
     let mut json = Json::open(path, field.unwrap_or_default())?;
     let head = json.stream.bytes.fill_buf().map_err(|error| unreadable(path, error))?;

@@ -24,9 +24,9 @@ const NOT_UTF8: &str =
 
 /// A record or a part of one, or a chunk of plain text.
 pub struct Passage {
-    /// Empty for a record whose text is empty, null or missing.
+    /// The text, which is empty for a record whose field is empty, null or missing.
     pub text: String,
-    /// The line or row where it starts, from 1, if that is known.
+    /// The line or row where the passage starts, counted from 1, if that is known.
     pub line: Option<u64>,
     pub starts_record: bool,
     pub ends_record: bool,

@@ -12,9 +12,9 @@ use crate::error::Failure;
 
 pub struct Stream {
     pub bytes: BufReader<Box<dyn Read>>,
-    /// Shares its offset with the handle that `bytes` reads.
+    /// A handle for reading the position, which shares its offset with the one that `bytes` reads.
     file: File,
-    /// Where the text starts, if the file holds it as it is.
+    /// The offset at which the text starts, if the file is uncompressed UTF-8.
     plain_start: Option<u64>,
 }
 
@@ -55,19 +55,19 @@ pub fn plain_start(path: &Path) -> Result<Option<u64>, Failure> {
     Ok(Stream::open(path)?.plain_start)
 }
 
-/// The content, and whether the file was compressed.
+/// Returns a reader of the decompressed content, and whether the file was compressed.
 fn decompress(file: &File) -> io::Result<(Box<dyn Read>, bool)> {
     let mut file = BufReader::new(file.try_clone()?);
     let decoder: Box<dyn Read> = match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        // The second is a skippable frame, with which parallel compressors start.
+        // zstd. The second pattern is a skippable frame, with which parallel compressors start.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             let mut decoder = zstd::Decoder::with_buffer(file)?;
             decoder.window_log_max(31)?;
             Box::new(decoder)
         }
         [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new(file, true)),
-        // The first block follows the level, or else the end of an empty stream does.
+        // bzip2. The level is followed by the first block's mark, or by an empty stream's end mark.
         [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..]
         | [b'B', b'Z', b'h', b'1'..=b'9', 0x17, 0x72, 0x45, ..] => {
             Box::new(bzip2::bufread::MultiBzDecoder::new(file))
