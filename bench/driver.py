@@ -18,7 +18,7 @@ from typing import Any
 from workloads import Workload
 
 DSTOP = str(Path(__file__).parents[1] / "target/release/dstop")
-#: The first step after a command takes a census of operations, and finds the caches cold.
+#: The first step after a command records operation details, and finds the caches cold.
 SETTLING_STEPS = 1
 
 
@@ -72,7 +72,7 @@ class Run:
         return snapshot
 
     def turn(self, seconds: float) -> float:
-        """The mean step time, since a median would pass over the steps that are reported."""
+        """Trains and returns the mean step time; a median would miss the reported steps."""
         settled = self.snapshot()["step"] + SETTLING_STEPS
         times: list[int] = []
         while not times:

@@ -46,9 +46,9 @@ class Twins:
     seconds: float
 
     def race(self) -> float:
-        """The first one's time per step, over the second's."""
+        """Trains both runs, and returns the first's time per step divided by the second's."""
         if self.device == "cuda":
-            # CPU time says nothing of a GPU's, which is steady enough for whole turns.
+            # CPU time does not measure a GPU, whose speed is steady enough to time whole turns.
             first, second = (run.turn(self.seconds) for run in self.runs)
             return first / second
         before = [progress(run) for run in self.runs]
@@ -64,7 +64,7 @@ class Twins:
         return first / second
 
     def detached(self, rounds: int) -> Series:
-        """Races before the first has ever had a hook, and after it has had them all."""
+        """Compares races after the first run's hooks are detached with races before it had any."""
         never = Series([self.race() for _ in range(rounds)])
         set_hooks(self.runs[0], HOOK_SETS["All four kinds"])
         self.runs[0].ctl("step")
@@ -72,7 +72,7 @@ class Twins:
         return Series([self.race() for _ in range(rounds)]).over(never)
 
     def attached(self, kinds: list[str], rounds: int) -> tuple[Series, float]:
-        """The measured ratios and the claimed one. Swapping cancels the twins' own gap."""
+        """Returns the measured ratios and dstop's own estimate. Swapping runs cancels bias."""
         ratios, claims = [], []
         for _ in range(rounds):
             races = []

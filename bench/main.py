@@ -41,7 +41,7 @@ class Options:
 
     @property
     def long_rounds(self) -> int:
-        """For the parts whose rounds take ten times as long."""
+        """The number of rounds for the parts whose rounds take ten times as long."""
         return max(self.rounds // 4, 2)
 
 

@@ -61,7 +61,7 @@ def fsdp2(workload: Workload, device: str) -> Step:
 def deepspeed_zero3(workload: Workload, _device: str) -> Step:
     import deepspeed
 
-    # It would compile for a minute, and serves inference only.
+    # This extension would compile for a minute, and serves inference only.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     model = workloads.gpt2(workload)
     config = {

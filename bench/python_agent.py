@@ -32,7 +32,7 @@ import workloads
 from turns import Series, heading, row
 
 RUN = "python-agent-bench"
-#: The steps after a command are all sampled, which is no part of the steady state.
+#: The steps after a command are all sampled, so they are left out of the steady state.
 SETTLING_STEPS = 4
 #: Multiples of the agent's sampling strides, so that each turn holds its share of samples.
 STEPS = {"tiny": 64, "small": 8}
@@ -43,7 +43,7 @@ PACE = struct.Struct("qd")
 
 @contextmanager
 def agent_taken_out() -> Iterator[None]:
-    """Leaves only a few calls a step that pass straight through."""
+    """Removes the agent's patches, except for a few calls a step that pass straight through."""
     switch = importlib.import_module("dstop_agent.runtime.guard").switch
     module: Any = torch.nn.Module
     watched = module.__call__
@@ -90,7 +90,7 @@ class Job(Trainer):
             sys.exit(ctl.returncode)
 
     def turn(self) -> float:
-        """Its step over the pacer's: the means, since a median would pass over sampled steps."""
+        """Returns the mean step time over the pacer's; a median would miss sampled steps."""
         for _ in range(SETTLING_STEPS):
             self.step()
         began, (steps_before, seconds_before) = time.process_time(), PACE.unpack(self.pace)

@@ -1,4 +1,4 @@
-"""What grows with the size of a model, a run or a corpus, and must not."""
+"""Measures the costs that must not grow with the size of a model, a run or a corpus."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from workloads import WORKLOADS, Workload
 
 MIB = 1 << 20
 SECONDS_WATCHED = 20
-#: So small that 200,000 steps take minutes.
+#: A model so small that 200,000 steps take minutes.
 SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
-#: With 13 modules in a block, over 10,000 in all.
+#: A model of over 10,000 modules, at 13 a block.
 TOWER = Workload(layers=770, heads=1, width=8, tokens=8, global_batch=1)
 ALL_HOOKS = 'profile.hooks=["flops:**", "time:**", "memory:**", "numerics:**"]'
 PEAK_OF_CHILDREN = """
@@ -120,7 +120,7 @@ def long_run() -> None:
 
 
 def large_corpus() -> None:
-    """Shuffled, with GPT-2's tokenizer from the hub, and a cache folder that starts empty."""
+    """Times a start on a large shuffled corpus, with GPT-2's tokenizer and an empty cache."""
     letters = "etaoinshrdlu"
     words = ["".join(random.choices(letters, k=random.randint(2, 8))) for _ in range(5000)]
     texts = [" ".join(random.choices(words, k=200)) for _ in range(1000)]
@@ -146,7 +146,7 @@ def large_corpus() -> None:
             with (folder / file).open("wb") as corpus:
                 corpus.writelines([block] * (10**9 // len(block) + 1))
             began = time.perf_counter()
-            # A child of this process would start with torch's memory on its record.
+            # A direct child would inherit this process's peak memory, which includes torch.
             measured = [sys.executable, "-c", PEAK_OF_CHILDREN, *command, f"--set=data.path={file}"]
             kib = int(subprocess.check_output(measured, cwd=folder, env=environment))
             row(title, f"{time.perf_counter() - began:.1f} s", f"{kib / 1024:.0f} MiB")

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-#: Trains for a while and gives the mean step time in seconds.
+#: A function that trains for a while and returns the mean step time in seconds.
 Turn = Callable[[], float]
 
 
@@ -29,7 +29,7 @@ class Series:
         return statistics.mean(sorted(self.values)[: max(1, len(self.values) // 4)])
 
     def ratios(self, other: Series, digits: int) -> tuple[str, str]:
-        """Round by round, and between the fastest turns."""
+        """Returns the ratio to `other` round by round, and between the fastest turns."""
         return self.over(other).show(digits), f"{self.undisturbed / other.undisturbed:.{digits}f}"
 
     def show(self, digits: int, scale: float = 1.0) -> str:
@@ -39,7 +39,7 @@ class Series:
 
 
 def alternate(turns: Mapping[str, Turn], rounds: int) -> dict[str, Series]:
-    """The first round warms up. The order rotates, so that no contender always follows another."""
+    """Runs the turns after a warm-up round, rotating their order to cancel its effect."""
     names = list(turns)
     results = {name: Series([]) for name in names}
     for number in range(rounds + 1):

@@ -85,7 +85,7 @@ class Embedding(nn.Module):
 
 
 def gpt2(workload: Workload) -> nn.Sequential:
-    """From tokens to logits. A sequence, so that slicing it gives pipeline stages."""
+    """Builds the model from tokens to logits, as a sequence that slices into pipeline stages."""
     model = nn.Sequential(
         Embedding(workload),
         *(Block(workload) for _ in range(workload.layers)),

@@ -2,7 +2,7 @@
 //!
 //! As a library it has one use: describe a model with `nn`, and hand it to `train`.
 
-// Much of config, plan and host is there for the engine; the full build finds what is dead.
+// Much of config, plan and host serves only the engine; the full build still finds dead code.
 #![cfg_attr(not(feature = "engine"), allow(dead_code, unused_imports))]
 
 mod cli;

@@ -4,7 +4,7 @@ use regex::Regex;
 
 use crate::error::Failure;
 
-/// `None` for a pattern that is too long to compile, which matches nothing.
+/// A compiled pattern. It holds `None`, and matches nothing, if the pattern is too long to compile.
 pub struct Pattern(Option<Regex>);
 
 impl Pattern {

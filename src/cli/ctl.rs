@@ -21,7 +21,7 @@ use crate::transport::registry::Registry;
 use crate::transport::wire::ClientRequest;
 use crate::units;
 
-/// No name holds this character.
+/// A prefix that keeps clap from reading a run's name as a verb. No name holds this character.
 const SHIELD: &str = "/";
 
 #[derive(clap::Args)]
@@ -141,14 +141,14 @@ fn trace(client: Client, file: &Path, steps: u32) -> Result<(), Failure> {
     if !is_stream(file) {
         return request(file).map(drop);
     }
-    // The supervisor has other streams than this process, and must not wait for a pipe's reader.
+    // Use a temporary file: the supervisor has other streams, and must not wait on a pipe.
     let folder = Registry::open()?.temporary_folder()?;
     let draft = folder.path().join("trace.json");
     request(&draft)?;
     write_atomically(file, |stream| io::copy(&mut File::open(&draft)?, stream).map(drop))
 }
 
-/// Says nothing on standard output if the file went there, so that a pipe gets the file alone.
+/// Reports the file, unless it went to standard output, where a pipe must get the file alone.
 fn print_written(file: &Path, json: bool) -> Result<(), Failure> {
     if is_stdout(file) {
         return Ok(());
@@ -156,7 +156,7 @@ fn print_written(file: &Path, json: bool) -> Result<(), Failure> {
     print_answer(&Answer::new(format!("wrote {}", file.display())), json)
 }
 
-/// clap takes any verb for the verb, even in the name's place, as with a run of `resume.toml`.
+/// Prefixes a run name that is also a verb (as from `resume.toml`), or clap would parse the verb.
 pub fn shield_name(words: &mut [OsString]) {
     let is_verb = |word: &OsString| word.to_str().is_some_and(Verb::has_subcommand);
     let mut plain = words.iter_mut().filter(|word| *word != "--json");

@@ -19,7 +19,7 @@ use crate::host::process::this_program;
 use crate::supervisor::Screen;
 use crate::supervisor::launcher::RunKind;
 
-/// Holds the screen's process id, so that it means nothing to the supervisor's own children.
+/// Holds the screen's process id, so that the supervisor's own children can tell to ignore it.
 const SCREEN_VARIABLE: &str = "DSTOP_SCREEN";
 
 /// In a process that `start_and_view` made: leaves the terminal and returns the screen.
@@ -32,7 +32,7 @@ pub fn screen() -> Option<Screen> {
     Some(Screen { input: receive_input(&socket), socket })
 }
 
-/// The socket takes the place of the supervisor's standard input, so its first byte carries that.
+/// Passes standard input to the supervisor over the socket, which is the supervisor's own stdin.
 fn send_input(socket: &UnixStream) -> io::Result<()> {
     let input = io::stdin();
     let descriptors = [input.as_fd()];
@@ -50,7 +50,7 @@ fn receive_input(socket: &UnixStream) -> Option<OwnedFd> {
     let mut control = RecvAncillaryBuffer::new(&mut space);
     recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty()).ok()?;
     let RecvAncillaryMessage::ScmRights(mut sent) = control.drain().next()? else { return None };
-    // The copy is closed when a child starts another program, which the one that came is not.
+    // The clone is close-on-exec, unlike the descriptor that was received.
     sent.next()?.try_clone().ok()
 }
 
@@ -58,7 +58,7 @@ pub fn start_and_view(kind: RunKind) -> RunResult {
     let failed = |error: io::Error| Failure::run(format!("cannot start the supervisor: {error}"));
     let (ours, theirs) = UnixStream::pair().map_err(failed)?;
     send_input(&ours).map_err(failed)?;
-    // A file, not a pipe: writing to it must stay safe after this process has gone.
+    // Use a file, not a pipe, so that the supervisor can still write after this process has gone.
     let mut errors = tempfile::tempfile().map_err(failed)?;
     let mut supervisor = this_program()
         .env(SCREEN_VARIABLE, process::id().to_string())
@@ -75,7 +75,7 @@ pub fn start_and_view(kind: RunKind) -> RunResult {
     let _ = errors.rewind().and_then(|()| errors.take(1 << 20).read_to_string(&mut text));
     let text = text.trim();
     Err(match (status.code(), text.strip_prefix("error: ")) {
-        // It ended in good order while this process was suspended.
+        // The supervisor exited cleanly while this process was suspended.
         (Some(0), _) => return Ok(()),
         (Some(code), None) if text.is_empty() => Failure { code: code as u8, message: text.into() },
         (Some(code), Some(message)) => Failure { code: code as u8, message: message.into() },

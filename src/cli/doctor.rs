@@ -42,7 +42,7 @@ impl Report {
     }
 }
 
-/// This check cannot fail, since a job may well bring a Python of its own.
+/// Says whether `python3` has torch. This check cannot fail, since a job may bring its own Python.
 fn python() -> String {
     let script = "import importlib.metadata as m; print(m.version('torch'))";
     match Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output() {
@@ -66,7 +66,7 @@ mod training {
 
     const ONE_RANK: &str = "parallel.data=1 parallel.pipeline=1";
     const ALL_HOOKS: &str = r#"profile.hooks=["flops:**","time:**","memory:**","numerics:**"]"#;
-    /// What each is called, its settings, and how far its losses may be from one CPU rank's.
+    /// Each trial's name, its settings, and how far its losses may be from those of one CPU rank.
     const TRIALS: [(&str, &[&str], f64); 3] = [
         ("one rank, all hooks", &[ONE_RANK, ALL_HOOKS], 1e-4),
         ("2 stages × 2 replicas, ZeRO-3", &[], 1e-4),

@@ -31,7 +31,7 @@ impl RunFlags {
     }
 }
 
-/// The absolute path of a file to be written later, refused now if that is bound to fail.
+/// The absolute path of a file to be written later. Fails now if the write is bound to fail.
 pub fn output_file(file: &Path) -> Result<PathBuf, Failure> {
     let refuse = |why: String| Failure::usage(format!("cannot write {}: {why}", file.display()));
     let path = std::path::absolute(file).map_err(|error| refuse(error.to_string()))?;

@@ -33,7 +33,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     super::print(&format!("Wrote train.toml{corpus}.\nTrain with: dstop train.toml\n"))
 }
 
-/// False if the file exists, which is then left alone.
+/// Creates the file. Returns false if it exists, and then leaves it alone.
 fn create(name: &str, text: &str) -> Result<bool, Failure> {
     match File::create_new(name).and_then(|mut file| file.write_all(text.as_bytes())) {
         Ok(()) => Ok(true),

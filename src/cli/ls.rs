@@ -16,7 +16,7 @@ pub fn run() -> Result<(), Failure> {
     print(&table::render(["NAME", "STATE", ">STEP", ">RANKS", ">PID", "MODEL", "FOLDER"], rows))
 }
 
-/// `None` for a run that has just ended.
+/// A run's row of the table, or `None` if the run has just ended.
 fn row(name: String) -> Option<[String; 7]> {
     if let Some(pid) = Client::suspended_pid(&name) {
         let mut row = ["–"; 7].map(String::from);

@@ -15,7 +15,7 @@ pub fn completions(shell: Shell, mut command: Command) -> Result<(), Failure> {
     print(&String::from_utf8_lossy(&script))
 }
 
-/// One page, with a section for every command and verb.
+/// Prints one manual page, with a section for every command and verb.
 pub fn man(command: Command) -> Result<(), Failure> {
     let mut command = command.disable_help_subcommand(true);
     command.build();

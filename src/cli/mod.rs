@@ -33,7 +33,7 @@ use crate::error::Failure;
 use crate::text::say;
 use crate::transport::registry::Registry;
 
-/// These are about the built-in models, which a program with a model of its own does not train.
+/// Commands for the built-in models, which a program with its own model does not offer.
 const BUILT_IN_ONLY: [&str; 4] = ["demo", "init", "plan", "doctor"];
 
 const SHORT_HELP: &str = "\
@@ -131,7 +131,7 @@ pub fn main() -> ExitCode {
     main_for(Workload::Configured)
 }
 
-/// The same command line for a program that brings its own model and data.
+/// Runs the command line for a program that brings its own model and data.
 #[cfg(feature = "engine")]
 pub fn main_custom() -> ExitCode {
     main_for(Workload::Custom)
@@ -209,7 +209,7 @@ fn bare(flags: &train::Flags) -> Result<(), Failure> {
     }
 }
 
-/// Any first word that is no command is taken for a config, so a slip needs its own message.
+/// Reports a mistyped command, since any unknown first word is otherwise taken for a config file.
 fn refuse_mistaken_command(file: &Path) -> Result<(), Failure> {
     let word = file.to_string_lossy();
     let instead = match file.extension().and_then(|extension| extension.to_str()) {

@@ -8,8 +8,8 @@ use crate::fs::{is_stderr, is_stdout};
 use crate::supervisor::launcher::{Launcher, RunKind};
 use crate::supervisor::{self, RunOptions};
 
-/// Sees a run through, in the foreground or behind a screen. `make` is called only in the
-/// process that supervises, so a config is read once.
+/// Runs to the end, in the foreground or behind a screen. `make` is called only in the process that
+/// supervises, so a config is read once.
 pub fn start<L: Launcher>(
     options: &RunOptions,
     kind: RunKind,

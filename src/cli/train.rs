@@ -128,7 +128,7 @@ impl Flags {
 
 #[cfg(feature = "engine")]
 impl Settings<'_> {
-    /// Settings that have no file go by their name, as if it were a file in the current folder.
+    /// The config's path. Settings with no file use their name, as a file in the current folder.
     fn config_file(self) -> Result<PathBuf, Failure> {
         let here = crate::config::current_dir()?;
         let Self::File(Some(file), _) = self else { return Ok(here.join(self.default_name())) };

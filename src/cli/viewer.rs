@@ -21,7 +21,7 @@ use crate::text::{printable, say};
 use crate::transport::wire::ClientRequest;
 use crate::ui::{self, Exit};
 
-/// No screen's ticket: the answer to this `stop` is the run's end.
+/// A `stop` whose ticket no screen uses, since its answer is the run's end.
 const STOP: ClientRequest = ClientRequest::Command { ticket: u64::MAX, command: Command::Stop };
 
 pub fn attach(name: &str) -> RunResult {
@@ -32,10 +32,11 @@ pub fn attach(name: &str) -> RunResult {
     })
 }
 
-/// `None` if the supervisor vanished. `started` is the kind of run, if this command started it.
+/// Shows the run, and returns its result, or `None` if the supervisor vanished. `started` is the
+/// kind of run, if this command started it.
 pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunResult> {
     let (feed, watch) = live::open(stream);
-    // Until its screen opens, a visitor dies of a signal as any command would.
+    // When only attaching, signals end this process as usual until its screen opens.
     let signals = if started.is_some() { receive_signals(&[SIGINT, SIGTERM]) } else { never() };
     // Ranks may yet refuse the run while they load, and that should read like any other error.
     let after_loading = started == Some(RunKind::Ranks);
@@ -66,7 +67,7 @@ pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunRe
         Err(failure) => say(&failure.message),
     }
     let mut ending = await_end(&watch)?;
-    // The log, which says where the run saved, has gone with the screen.
+    // Repeat where the run saved, since the log that said so has gone with the screen.
     let words = watch.closing_words();
     let saved = plain::checkpoint_line(&words.checkpoint_folders);
     match (&mut ending, saved) {
@@ -79,7 +80,7 @@ pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunRe
     Some(ending)
 }
 
-/// `None` if the run is over or was told to stop before there was anything to show.
+/// Waits for a snapshot. `None` if the run ends or is stopped before there is anything to show.
 fn first_snapshot(
     feed: &Feed,
     watch: &Watch,
@@ -112,7 +113,7 @@ fn first_snapshot(
     first
 }
 
-/// With wrapping off, a line that is too long is cut instead of scrolling.
+/// Replaces the terminal's line. Wrapping is off, so that a long line is cut and does not scroll.
 fn rewrite_line(text: &str) {
     let line = format!("\r\x1b[2K\x1b[?7l{}\x1b[?7h", printable(text));
     let _ = io::stdout().write_all(line.as_bytes()).and_then(|()| io::stdout().flush());
@@ -134,7 +135,7 @@ fn show(feed: Feed, first: Box<Snapshot>, own: bool) -> Result<Exit, Failure> {
 }
 
 fn await_end(watch: &Watch) -> Option<RunResult> {
-    // Afresh: the screen has acted on those that came while it was open.
+    // Use a new channel, since the screen has handled the signals that came while it was open.
     let signals = receive_signals(&[SIGINT, SIGTERM]);
     if let Ok(ending) = watch.ended.recv_timeout(std::time::Duration::from_millis(300)) {
         return ending;

@@ -25,7 +25,7 @@ pub struct Client {
 impl Client {
     pub fn connect(name: &str) -> Result<Self, Failure> {
         let client = Self { name: name.into(), stream: Registry::open()?.connect(name)? };
-        // Before anything is sent, since the supervisor would obey it whenever it went on.
+        // Check before sending, or a suspended supervisor would obey the request once resumed.
         if let Some(pid) = suspension::suspended_pid(&client.stream) {
             return Err(suspension::refusal(name, pid));
         }
@@ -58,7 +58,7 @@ impl Client {
         })
     }
 
-    /// For a command or a trace; returns once every rank has answered.
+    /// Sends a command or a trace request, and returns once every rank has answered.
     pub fn request(self, request: &ClientRequest) -> Outcome {
         self.send_and_wait(request, |response| {
             if let ClientResponse::Reply { outcome, .. } = response { Some(outcome) } else { None }

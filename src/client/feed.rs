@@ -21,9 +21,9 @@ pub enum Origin {
 }
 
 pub enum Update<S = Box<Snapshot>> {
-    /// A live run sends a few a second at most, and only when something has changed.
+    /// A live run sends a few snapshots a second at most, and only when something has changed.
     Snapshot(S),
-    /// Newer than the last snapshot.
+    /// A step number and losses that are newer than the last snapshot.
     Pulse(Pulse),
     /// Where a replay stands, among the recording's frames (from 0).
     Position { frame: usize, frames: usize },

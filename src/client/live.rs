@@ -16,23 +16,23 @@ use crate::transport::wire::{self, ANSWER_LIMIT, ClientRequest, ClientResponse, 
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-/// Keeps the header moving through a longer pause.
+/// The interval of pulses, which keep the header moving during a long pause between snapshots.
 const PULSE_EVERY: Duration = Duration::from_secs(1);
 
 /// What is known of a run after its screen has closed.
 pub struct Watch {
-    /// Gets one value: `None` if the supervisor ended without giving a result.
+    /// Receives the run's result, or `None` if the supervisor ended without giving one.
     pub ended: Receiver<Option<RunResult>>,
     pub outgoing: Sender<ClientRequest>,
     words: Arc<Mutex<ClosingWords>>,
     stream: Arc<UnixStream>,
 }
 
-/// From the last snapshot.
+/// What to print after the screen closes, taken from the last snapshot.
 #[derive(Clone, Default)]
 pub struct ClosingWords {
     pub name: String,
-    /// To print if the run ends well.
+    /// The line to print if the run ends well.
     pub line: String,
     pub checkpoint_folders: Vec<PathBuf>,
 }
@@ -51,7 +51,7 @@ impl Drop for Watch {
 
 pub fn open(stream: UnixStream) -> (Feed, Watch) {
     let stream = Arc::new(stream);
-    // A screen that stops taking updates stops the asking too.
+    // The channel is bounded, so that requests for snapshots stop when the screen stops reading.
     let (update_sender, updates) = bounded(2);
     let (requests, request_queue) = unbounded();
     let (outgoing, ask_queue) = unbounded();
@@ -96,7 +96,7 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     (Feed { origin: Origin::Live, updates, requests }, watch)
 }
 
-/// Three snapshots a second, but no more than a megabyte, which takes about 1% of a core to read.
+/// The pause that allows three snapshots, but only a megabyte (about 1% of a core), a second.
 fn pause_after(bytes: usize) -> Duration {
     Duration::from_micros(bytes as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
 }

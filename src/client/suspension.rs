@@ -26,7 +26,7 @@ pub fn refusal(name: &str, pid: u32) -> Failure {
     ))
 }
 
-/// Reads an answer. It says once that it is waiting, and gives up if the supervisor is stopped.
+/// Reads an answer. Prints one notice if that is slow, and gives up if the supervisor is stopped.
 pub struct AnswerStream<'a> {
     name: &'a str,
     stream: &'a UnixStream,

@@ -1,4 +1,4 @@
-//! What can be said of a resolved config.
+//! Descriptions of a resolved config: its listing, its JSON, and advice on saving memory.
 
 use serde_json::{Value, json};
 
@@ -29,7 +29,7 @@ impl Config {
         rows
     }
 
-    /// Shaped like train.toml.
+    /// The config as JSON, with the tables and keys of train.toml.
     pub fn resolved(&self) -> serde_json::Value {
         let mut resolved = serde_json::to_value(self).unwrap_or_default();
         if let Some(tables) = resolved.as_object_mut() {
@@ -38,7 +38,7 @@ impl Config {
         resolved
     }
 
-    /// The settings that would make a rank smaller, leaving out those that are used up.
+    /// Advice on the settings that would save a rank memory, except those at their limit already.
     pub fn memory_remedy(&self) -> String {
         let parallel = &self.parallel;
         let options = [

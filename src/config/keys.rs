@@ -12,7 +12,7 @@ pub enum Kind {
     /// At least 0 and below 1.
     Fraction,
     Betas,
-    /// One of these, in any case.
+    /// One of these words, in upper or lower case.
     Choice(&'static [&'static str]),
     Text,
     Path,
@@ -27,7 +27,7 @@ pub enum Kind {
 pub enum Fallback {
     /// A TOML value.
     Is(&'static str),
-    /// It depends on other keys, as these words say.
+    /// The default depends on other keys, as this text explains.
     Depends(&'static str),
 }
 
@@ -101,7 +101,7 @@ pub const KEYS: &[Key] = &[
     key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept, besides those that were asked for by hand."),
 ];
 
-/// What other trainers call the same things.
+/// The names that other trainers use for dstop's keys.
 const FOREIGN_NAMES: &[(&str, &str)] = &[
     ("learning_rate", "optimizer.lr"),
     ("lr_scheduler_type", "optimizer.schedule"),
@@ -140,7 +140,7 @@ pub fn tables() -> Vec<&'static str> {
     tables
 }
 
-/// The candidate that `word` is a likely slip for.
+/// The candidate of which `word` is a likely misspelling.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.chars().take(100).collect::<String>().to_lowercase();
     candidates

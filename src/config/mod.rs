@@ -29,9 +29,9 @@ pub const DEMO_TEXT: &str = include_str!("../../assets/demo.txt");
 /// Who supplies the model and the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Workload {
-    /// `[model]` and `[data]` name them.
+    /// The `[model]` and `[data]` tables name the model and the data.
     Configured,
-    /// A Rust program does, so the keys that would name them are refused.
+    /// A Rust program supplies both, so the keys that would name them are refused.
     Custom,
 }
 
@@ -90,7 +90,7 @@ pub fn current_dir() -> Result<PathBuf, Failure> {
     })
 }
 
-/// Where dstop keeps what it can make again.
+/// The folder for files that dstop can regenerate.
 pub fn cache_dir() -> PathBuf {
     if cfg!(test) {
         return Path::new(env!("OUT_DIR")).join("test-cache");

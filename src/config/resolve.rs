@@ -1,4 +1,4 @@
-//! From the values that were given to a whole config: defaults, and the rules between keys.
+//! Turns the given values into a whole config, by applying defaults and the rules between keys.
 
 use std::path::Path;
 
@@ -69,7 +69,7 @@ fn settle_workload(settings: &mut Settings) -> Result<(), Failure> {
     settings.fall_back("data.seq_len", positions.min(128))
 }
 
-/// The model's positions, if they can be known without the network.
+/// The model's number of positions, if it can be known without the network.
 fn local_positions(settings: &Settings) -> Option<u64> {
     let of = |config: Map<String, Value>| {
         let given = config.get("max_position_embeddings").or(config.get("n_positions"))?;
@@ -113,7 +113,7 @@ fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
     settings.fall_back("train.global_batch", global)
 }
 
-/// `252 or 266`.
+/// The multiples of `unit` nearest to `size`, as in `252 or 266`.
 pub fn nearest_multiples(size: u64, unit: u64) -> String {
     let (below, above) = (size / unit * unit, size.next_multiple_of(unit));
     if below == 0 { above.to_string() } else { format!("{below} or {above}") }

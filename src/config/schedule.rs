@@ -9,7 +9,7 @@ impl Optimizer {
     pub fn lr_at(&self, updates: u64, steps: u64) -> f64 {
         if let Some(curve) = &self.deepspeed_curve {
             return match self.warmup_steps {
-                // DeepSpeed stretches this to 2.
+                // DeepSpeed lengthens a warm-up of 1 step to 2.
                 1 => Self { warmup_steps: 2, ..self.clone() }.deepspeed_lr(curve, updates),
                 _ => self.deepspeed_lr(curve, updates),
             };
@@ -25,7 +25,7 @@ impl Optimizer {
         }
     }
 
-    /// From 0 at the end of the warm-up to 1 at `steps`.
+    /// The decay's progress, from 0 at the end of the warm-up to 1 at `steps`.
     fn progress(&self, updates: u64, steps: u64) -> f64 {
         let span = steps.saturating_sub(self.warmup_steps).max(1);
         (updates.saturating_sub(self.warmup_steps) as f64 / span as f64).min(1.0)

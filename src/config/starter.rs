@@ -24,7 +24,7 @@ n_layer = 4
 n_head = 4
 ";
 
-/// For a hub id or a folder; with neither, for a small model that needs no download.
+/// The config for a hub id or a folder; with neither, for a small model that needs no download.
 pub fn starter(model: Option<&str>, here: &Path) -> Result<String, Failure> {
     let line = |key: &str, value: &str, comment: &str| {
         format!("{:33} # {comment}", format!("{key} = {}", json!(value)))

@@ -14,7 +14,7 @@ pub const LFS_MARK: &[u8] = b"version https://git-lfs";
 pub const LFS_PROBLEM: &str =
     "is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository";
 
-/// No text has zero bytes once it is decoded.
+/// The error for a file with zero bytes, which decoded text never has.
 pub const ZERO_BYTES: &str = "has zero bytes, so it is not text, or it is UTF-32 or UTF-16 without a byte-order mark; save it as UTF-8";
 
 /// Drops a byte-order mark, and turns UTF-16 that has one into UTF-8. Other bytes pass unchanged.
@@ -22,7 +22,7 @@ pub fn decoded<R: Read>(bytes: R) -> impl Read + use<R> {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes)
 }
 
-/// From 1.
+/// The number of the line at `offset`, counted from 1.
 pub fn line_at(text: &[u8], offset: usize) -> usize {
     1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
 }
@@ -52,7 +52,7 @@ pub fn read(path: &Path, limit: u64) -> Result<String, Failure> {
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-/// JSON, or what Python writes for it: a bare `NaN` or `Infinity` is read as null.
+/// Parses JSON as Python writes it: a bare `NaN` or `Infinity` is read as null.
 pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     serde_json::from_str(&non_finite_to_null(text))
 }

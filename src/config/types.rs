@@ -44,7 +44,7 @@ impl Config {
         self.parallel.data * self.parallel.pipeline
     }
 
-    /// Per replica and step.
+    /// The number of micro-batches for each replica in a step.
     pub fn micro_batches(&self) -> u32 {
         self.train.global_batch / (self.train.micro_batch * self.parallel.data)
     }
@@ -74,7 +74,7 @@ pub struct Data {
     pub tokenizer: String,
     pub seq_len: u32,
     pub shuffle: bool,
-    /// Where a record keeps its text.
+    /// The field of a record that holds its text.
     pub field: String,
     /// The token type of .bin files, or `auto`.
     pub dtype: String,
@@ -89,7 +89,7 @@ pub struct Train {
     pub seed: u64,
     pub device: DeviceChoice,
     pub precision: Precision,
-    /// Per rank; `None` divides the host's cores among its ranks.
+    /// The threads of each rank; `None` divides the host's cores among its ranks.
     pub threads: Option<u32>,
     /// Whether checkpoints are saved without being asked for.
     pub save: bool,
@@ -133,7 +133,7 @@ pub struct DeepSpeedCurve {
     pub log_warmup: bool,
     pub start_lr: f64,
     pub end_lr: f64,
-    /// Where the decay ends.
+    /// The step at which the decay ends.
     pub steps: u64,
 }
 
@@ -182,7 +182,7 @@ pub enum Reshard {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
-    /// Each is `KIND:PATTERN`, with a known kind.
+    /// The hooks to attach, each as `KIND:PATTERN` with a known kind.
     pub hooks: Vec<String>,
     /// What DeepSpeed's `flops_profiler` section asks for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -192,18 +192,18 @@ pub struct Profile {
 /// The module table, printed once during a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModuleTable {
-    /// The step that it describes, from 1.
+    /// The step that the table describes, counted from 1.
     pub step: u64,
-    /// Levels below the root; `None` is all of them.
+    /// The levels to show below the root; `None` shows all.
     pub depth: Option<u32>,
-    /// `None` prints it with the run's other output.
+    /// The file to write; `None` prints the table with the run's other output.
     pub file: Option<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub dir: PathBuf,
-    /// 0 saves by no count of steps.
+    /// The steps between checkpoints; 0 turns saving by steps off.
     pub every: u64,
     pub keep: u32,
 }

@@ -1,4 +1,4 @@
-//! Values as people type them, brought to one spelling. An error ends with its remedy.
+//! Normalises values as people type them. Each error message ends with its remedy.
 
 use std::path::{Path, PathBuf};
 
@@ -117,7 +117,7 @@ pub fn normalise(kind: Kind, value: &Value, base: &Path) -> Result<Value, String
     })
 }
 
-/// A list; or, as a shell leaves one after taking the quotes, `[a, b]` or `a,b`.
+/// The items of a list, also as a shell leaves it after removing quotes: `[a, b]` or `a,b`.
 fn items(value: &Value) -> Vec<Value> {
     match value {
         Value::Array(items) => items.clone(),

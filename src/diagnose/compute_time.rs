@@ -4,7 +4,7 @@ use super::evidence::Replica;
 use crate::profile::stats::{self, Estimate};
 use crate::protocol::{Phase, Source};
 
-/// How many standard errors a gap must be over its limit. It takes about seven slow steps.
+/// How many standard errors a gap must be over its limit. Reaching this takes about 7 slow steps.
 const CONFIDENCE: f64 = 2.5;
 
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ impl ComputeTime {
         Some(Self { mean, error, newer_half: median(|it| it.newer_half)? })
     }
 
-    /// It is longer by this factor, has not stopped being so, and costs a tenth of the replica's step.
+    /// Whether this time exceeds the others' by `factor`, recently too, and by a tenth of a step.
     pub fn holds_up(self, others: Self, factor: f64, replica: &Replica) -> bool {
         let error = self.error.hypot(factor * others.error);
         others.mean > 0.0

@@ -7,11 +7,11 @@ use crate::error::{Failure, RunResult};
 use crate::profile::{Liveness, Process, Profile};
 use crate::protocol::{Activity, Cause, Exit, State};
 
-/// How long after the first sign of trouble the other ranks may still give their account.
+/// How long after the first sign of trouble the other ranks may still report their own errors.
 const GRACE_NS: u64 = 1_500_000_000;
 const SILENCE_NS: u64 = 1_000_000_000;
 
-/// The likeliest cause comes first.
+/// How a rank went wrong, ordered so that the likeliest cause of a failed run comes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Trouble {
     Killed,
@@ -20,7 +20,7 @@ enum Trouble {
     PeerLost,
 }
 
-/// `None` while a run of this many ranks goes on, or while it is too early to blame one.
+/// The run's result, or `None` while its ranks still run or it is too early to blame one.
 pub fn ending(profile: &Profile, ranks: u32, memory_remedy: &str) -> Option<RunResult> {
     let liveness @ Liveness { processes, tick_ns, .. } = profile.liveness();
     let is_gone = |process: &Process| process.exit.is_some() && !process.connected;
@@ -29,7 +29,7 @@ pub fn ending(profile: &Profile, ranks: u32, memory_remedy: &str) -> Option<RunR
         processes.iter().filter_map(|(&rank, it)| Some((trouble(it)?, rank, it.ended_ns)));
     let Some((trouble, rank, _)) = troubled.clone().min() else { return over.then_some(Ok(())) };
     let since_ns = troubled.filter_map(|(.., ended_ns)| ended_ns).min()?;
-    // A rank that never connected may have its last words on their way still.
+    // The last output of a rank that never connected may still be on its way.
     let all_heard = over && profile.ranks().len() >= ranks as usize;
     let rank = silent_rank(liveness).filter(|_| trouble == Trouble::PeerLost).unwrap_or(rank);
     (all_heard || tick_ns.abs_diff(since_ns) >= GRACE_NS)
@@ -47,7 +47,7 @@ fn trouble(process: &Process) -> Option<Trouble> {
     }
 }
 
-/// On another host a rank can die together with the process that would have reported it.
+/// Finds a rank that went silent. On another host, the process that would report it can die too.
 fn silent_rank(liveness: &Liveness) -> Option<u32> {
     let silent = liveness.processes.iter().filter(|(_, it)| {
         it.exit.is_none() && !it.has_reported_its_end() && liveness.quiet_ns(it) > SILENCE_NS

@@ -1,26 +1,26 @@
-//! What rules judge by. Those about time go by totals, and ask that a symptom stand out from the
-//! noise, so that a busy machine or one slow step raises nothing.
+//! The evidence that rules judge by. Rules about time use totals, and require a symptom to stand
+//! out from the noise, so that a busy machine or one slow step raises nothing.
 
 use std::collections::BTreeMap;
 
 use crate::profile::{Period, Profile, Rank};
 use crate::protocol::{Fact, Phase, Source};
 
-/// Less than this says too little about a run.
+/// Fewer steps than this say too little about a run.
 pub const FEWEST_STEPS: u64 = 8;
 const SHORTEST_NS: f64 = 5e8;
-/// A rule tries the latest steps that reach each count, and the time, in turn. A short period
-/// shows a new symptom soon, and a long one shows a symptom that comes rarely.
+/// The periods that a rule tries in turn: the latest steps that reach each count and `PERIOD_NS`. A
+/// short period shows a new symptom soon, and a long one shows a symptom that comes rarely.
 const PERIOD_STEPS: [u64; 5] = [32, 128, 512, 2048, u64::MAX];
 const PERIOD_NS: u64 = 3_000_000_000;
-/// How many standard errors a share must be over its limit. It takes about four slow steps.
+/// How many standard errors a share must be over its limit. Reaching this takes about 4 slow steps.
 pub const CONFIDENCE: f64 = 2.0;
 
 pub struct Evidence<'a> {
     pub profile: &'a Profile,
-    /// With the rank that sent each, earliest first.
+    /// The facts, each with the rank that sent it, earliest first.
     pub facts: Vec<(u32, &'a Fact)>,
-    /// Shortest first.
+    /// The periods to judge, shortest first.
     pub periods: Vec<Stages<'a>>,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Evidence<'a> {
         Self { profile, facts: profile.facts(), periods }
     }
 
-    /// A Python job has no train.toml to change.
+    /// Picks the remedy for this kind of run, since a Python job has no train.toml to change.
     pub fn remedy(&self, engine: impl Into<String>, python: &str) -> String {
         match self.profile.ranks().values().next().map(|rank| rank.hello.source) {
             Some(Source::Python) => python.into(),

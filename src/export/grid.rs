@@ -10,7 +10,7 @@ pub const UNKNOWN: &str = "–";
 /// One long name should not push every other row's figures off the screen.
 const WIDEST_COLUMN: usize = 80;
 
-/// `align` has a letter for each column: `l` or `r`.
+/// Lays the rows out in columns. `align` has a letter for each column: `l` or `r`.
 pub fn grid(align: &str, rows: &[Vec<String>]) -> String {
     let width = |column: usize| {
         let cells = rows.iter().filter_map(|row| row.get(column));

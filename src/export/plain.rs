@@ -52,7 +52,7 @@ pub fn opening_line(run: &RunInfo) -> String {
     format!("run {}: files in {}", run.name.as_deref().unwrap_or_default(), folder(run))
 }
 
-/// For a run that has ended well.
+/// The last line of a run that has ended well.
 pub fn closing_line(snapshot: &Snapshot) -> String {
     let early = snapshot.run.total_steps.is_some_and(|total| snapshot.step < total);
     let how = if early { "stopped" } else { "finished" };
@@ -81,7 +81,7 @@ fn folder(run: &RunInfo) -> String {
     relative(Path::new(run.dir.as_deref().unwrap_or_default()))
 }
 
-/// Relative to the current folder, if it lies in it.
+/// The path relative to the current folder, if it lies in that folder.
 fn relative(path: &Path) -> String {
     let relative = std::env::current_dir().ok().and_then(|here| path.strip_prefix(here).ok());
     relative.unwrap_or(path).display().to_string()

@@ -1,5 +1,5 @@
 //! Scalars as TensorBoard's event files hold them: `Event` protocol buffers in TFRecord frames.
-//! Three small messages do not earn a protobuf compiler.
+//! They are encoded by hand, since three small messages do not justify a protobuf compiler.
 
 use crate::profile::stats;
 use crate::protocol::Step;
@@ -9,7 +9,7 @@ pub fn file_name(at_ns: u64) -> String {
     format!("events.out.tfevents.{}.dstop", at_ns / 1_000_000_000)
 }
 
-/// What a file starts with.
+/// The record that an event file starts with.
 pub fn opening(at_ns: u64) -> Vec<u8> {
     const FILE_VERSION: u8 = 3;
     framed(&[event(at_ns, 0), field(FILE_VERSION, b"brain.Event:2")].concat())
@@ -43,7 +43,7 @@ fn event(at_ns: u64, step: u64) -> Vec<u8> {
     [&[WALL_TIME][..], &(at_ns as f64 / 1e9).to_le_bytes(), &[STEP], &varint(step)].concat()
 }
 
-/// A string or a nested message.
+/// Encodes a length-delimited field: a string or a nested message.
 fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
     [&[number << 3 | 2][..], &varint(bytes.len() as u64), bytes].concat()
 }

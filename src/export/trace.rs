@@ -58,8 +58,8 @@ fn labels(rank: u32, profile: &Profile) -> [Value; 3] {
     .map(|(name, args)| json!({"ph": "M", "pid": rank, "tid": rank, "name": name, "args": args}))
 }
 
-/// Start, end and span, outer ones first. Viewers drop spans that overlap without nesting, as two
-/// readings of a clock can make them by a hair, so the overlap is cut off.
+/// Each span with its start and end, outer ones first. Viewers drop spans that overlap without
+/// nesting, which two readings of a clock can cause, so the overlap is cut off.
 fn nested(spans: &[TraceSpan], offset_ns: i64) -> Vec<(u64, u64, &TraceSpan)> {
     let placed = spans.iter().map(|span| {
         let start = span.start_ns.saturating_add_signed(offset_ns);

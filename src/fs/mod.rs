@@ -39,13 +39,13 @@ pub fn read_within_limit(path: &Path) -> Result<Vec<u8>, Failure> {
     Ok(bytes)
 }
 
-/// `problem` goes on from the file's name, and may quote the file.
+/// The error for an unusable file. `problem` follows the file's name, and may quote the file.
 pub fn bad_file(path: &Path, problem: &str) -> Failure {
     Failure::usage(printable(&format!("{} {problem}", path.display())))
 }
 
-/// After a crash or a full disk, the file is either the old one or the whole new one. A stream,
-/// such as `/dev/stdout`, is added to instead.
+/// Writes a file so that after a crash or a full disk it is either the old one or the whole new
+/// one. A stream, such as `/dev/stdout`, is appended to instead.
 pub fn write_atomically(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// As many as Linux follows.
+/// The most symbolic links to follow, which is Linux's own limit.
 const MOST_LINKS: usize = 40;
 
 pub fn is_stream(path: &Path) -> bool {
@@ -24,9 +24,9 @@ pub fn is_stderr(path: &Path) -> bool {
     is_same_file(path, io::stderr())
 }
 
-/// Writes after whatever the stream holds.
+/// Opens the stream for appending.
 pub(super) fn open(path: &Path) -> io::Result<Box<dyn Write>> {
-    // Opening these anew would give a position of its own, which later lines would write over.
+    // Reopening stdout or stderr would give a separate offset, and later lines would overwrite.
     Ok(if is_stdout(path) {
         Box::new(io::stdout().lock())
     } else if is_stderr(path) {
@@ -42,7 +42,7 @@ pub(super) fn links(path: &Path) -> impl Iterator<Item = PathBuf> {
     std::iter::successors(std::path::absolute(path).ok(), follow).take(MOST_LINKS)
 }
 
-/// As `/dev/fd/3` is.
+/// Whether the path names an open descriptor, as `/dev/fd/3` does.
 fn is_descriptor(path: &Path) -> bool {
     let folder = path.parent().and_then(|folder| folder.canonicalize().ok());
     folder.is_some_and(|folder| {

@@ -18,11 +18,12 @@ const UNKNOWN_ORDER: &str = "no GPU readings: this host has several models of GP
 /// A rank, and its own `CUDA_VISIBLE_DEVICES`.
 pub type RankVariable = (u32, Option<String>);
 
-/// This process's variable counts until ranks send theirs. It ends when `send` returns false.
+/// Reads the GPUs on a thread until `send` returns false. This process's `CUDA_VISIBLE_DEVICES`
+/// applies until ranks send theirs.
 pub fn watch(send: impl Fn(Event) -> bool + Send + 'static) -> Sender<RankVariable> {
     let (sender, variables) = unbounded();
     thread::spawn(move || {
-        // Containers often have only the name with the version.
+        // Containers often have the library only under its versioned name.
         let versioned = Nvml::builder().lib_path("libnvidia-ml.so.1".as_ref()).init();
         if let Ok(nvml) = versioned.or_else(|_| Nvml::init()) {
             report(&nvml, &variables, send);

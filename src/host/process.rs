@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, never, unbounded};
 use procfs::process::Process;
 use signal_hook::iterator::Signals;
 
-/// This program again, with the same arguments: a user's own binary must reach the same call.
+/// A command that reruns this program with the same arguments, as a user's own binary needs.
 pub fn this_program() -> Command {
     // A file that has been replaced since the start can still be run through /proc.
     let program = env::current_exe().ok().filter(|program| program.exists());
@@ -45,7 +45,7 @@ pub fn with_variable(name: &str, value: &OsStr) -> Vec<i32> {
     all.filter(has_it).map(|process| process.pid).collect()
 }
 
-// The build without the engine also runs on systems that have no /proc.
+// Always false: the build without the engine also runs on systems that have no /proc.
 #[cfg(not(target_os = "linux"))]
 pub fn ignores_signal(_pid: u32, _signal: i32) -> bool {
     false

@@ -38,7 +38,7 @@ pub fn available_memory() -> Option<u64> {
     limits.into_iter().flatten().min()
 }
 
-/// Cached files count against a group's limit but are given up on demand, so they are left out.
+/// The memory that a group has left. Cached files count as free, since they are given up on demand.
 fn unused_in_cgroup_v2(dir: &Path) -> Option<u64> {
     let limit: u64 = fs::read_to_string(dir.join("memory.max")).ok()?.trim().parse().ok()?;
     Some(limit.saturating_sub(memory_stat(dir, "anon")?))
@@ -54,7 +54,7 @@ fn memory_stat(cgroup: &Path, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
 }
 
-/// What `ulimit -v` leaves.
+/// The address space that is left under `ulimit -v`.
 pub fn available_address_space() -> Option<u64> {
     let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;
     Some(limit.saturating_sub(Process::myself().ok()?.stat().ok()?.vsize))

@@ -15,8 +15,8 @@ pub struct Visible {
     pub instance: Option<u32>,
 }
 
-/// In CUDA's order. `None` if the variable has numbers whose meaning only CUDA knows: unless told
-/// to go by the bus, it puts the fastest model first.
+/// The selected GPUs in CUDA's order. `None` if the variable has numbers that only CUDA can
+/// resolve: unless told to go by the bus, CUDA puts the fastest model first.
 pub fn select(
     installed: &[Installed],
     variable: Option<&str>,
@@ -43,12 +43,12 @@ pub fn select(
     Some(visible)
 }
 
-/// Of a GPU that is split up, CUDA uses the first instance.
+/// A GPU that is selected as a whole. If it is split by MIG, CUDA uses its first instance.
 fn whole(index: u32, gpu: &Installed) -> Visible {
     Visible { gpu: index, instance: gpu.instances.first().map(|instance| instance.0) }
 }
 
-/// The start of a UUID is enough if only one has it.
+/// Finds a device by the start of its UUID, which must be unambiguous.
 fn by_uuid(installed: &[Installed], start: &str) -> Option<Visible> {
     let mut matches = Vec::new();
     for (index, gpu) in (0..).zip(installed).filter(|_| start.len() > "GPU-".len()) {

@@ -16,7 +16,7 @@ pub const KINDS: [&str; 4] = ["flops", "time", "memory", "numerics"];
 pub struct Inventory {
     pub hooks: Vec<HookInfo>,
     pub ids: Vec<u64>,
-    /// For each user hook, its place in `KINDS`.
+    /// For each hook, its index in `KINDS` if it is a user hook.
     pub kinds: Vec<Option<usize>>,
 }
 
@@ -55,7 +55,7 @@ fn ids(hooks: &[HookInfo]) -> Vec<u64> {
     hooks.iter().map(id).collect()
 }
 
-/// The rows of a module stand together, in firing order.
+/// The hook rows of all ranks, grouped by module and in firing order.
 pub fn rows(ranks: &BTreeMap<u32, Rank>) -> Vec<HookRow> {
     let mut union = Union::default();
     let mut places = HashMap::new();
@@ -84,7 +84,7 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>) -> Vec<HookRow> {
 
 #[derive(Default)]
 struct Union<'a> {
-    /// Each with its cost in the sampled step.
+    /// The rows, each with its hook's cost in the sampled step.
     rows: Vec<(HookRow, Option<u64>)>,
     by_id: HashMap<u64, usize>,
     /// For each module, its rows in firing order.

@@ -32,7 +32,7 @@ pub struct Keyframe {
     steps: Vec<Step>,
     history: Vec<Bucket>,
     evicted: Totals,
-    /// The distinct trees and inventories, which ranks refer to by place.
+    /// The distinct trees and inventories, which ranks refer to by index.
     trees: Vec<Vec<ModuleInfo>>,
     inventories: Vec<Vec<HookInfo>>,
     ranks: Vec<StoredRank>,

@@ -9,7 +9,7 @@ use super::series::push_bounded;
 use crate::error::Failure;
 use crate::protocol::{Activity, Cause, Event, Exit, Heartbeats, Record, State};
 
-/// After a longer gap between ticks, as with Ctrl-Z, the supervisor cannot tell who else had one.
+/// A longer gap between ticks means that the supervisor was suspended, and the ranks may have been.
 const LONGEST_TICK_GAP_NS: u64 = 2_000_000_000;
 const RECENT_STEPS: usize = 15;
 const OUTPUT_LINES: usize = 4;
@@ -19,13 +19,13 @@ const OUTPUT_LINES: usize = 4;
 pub struct Liveness {
     pub processes: BTreeMap<u32, Process>,
     pub tick_ns: u64,
-    /// Changes only at a tick, so that a recording can leave out the heartbeats in between.
+    /// The latest heartbeats. They change only at a tick, so a recording can skip those in between.
     pub heartbeats: Heartbeats,
     step: u64,
     step_began_ns: u64,
     last_reported_step: u64,
     recent_step_ns: VecDeque<u64>,
-    /// Ticks then change nothing: its peers wait for each other, but that is no stall.
+    /// Whether a rank has vanished. Ticks are then ignored, since its peers' waiting is no stall.
     rank_vanished: bool,
 }
 
@@ -38,14 +38,14 @@ pub struct Process {
     pub done: bool,
     /// The step under way, by heartbeats or reports, whichever is further.
     pub step: u64,
-    /// `None` for a source that sends no heartbeats.
+    /// The last heartbeat, or `None` for a source that sends no heartbeats.
     pub activity: Option<Activity>,
-    /// The last lines since it completed a step.
+    /// The last lines of output since the rank completed a step.
     pub output: VecDeque<String>,
     pub cause: Option<Cause>,
     pub failure: Option<Failure>,
     pub exit: Option<Exit>,
-    /// When it failed or exited, whichever came first.
+    /// When the rank failed or exited, whichever came first.
     pub ended_ns: Option<u64>,
 }
 
@@ -61,7 +61,7 @@ impl Liveness {
 
     fn hear(&mut self, rank: u32, event: &Event, at_ns: u64) {
         let process = self.processes.entry(rank).or_default();
-        // These come from the launcher and the supervisor, and are no sign of life.
+        // These events come from the launcher or the supervisor, and do not show the rank is alive.
         if !matches!(event, Event::Log(_) | Event::Exited(_) | Event::Disconnected) {
             process.heard_ns = Some(at_ns);
         }

@@ -52,7 +52,8 @@ const GPU_READINGS: usize = 120;
 pub struct Profile {
     at_ns: u64,
     run: RunInfo,
-    /// The state that the supervisor gave. It counts until a rank reports one, and again once the run is over.
+    /// The state that the supervisor set. It applies until a rank reports a state, and again once
+    /// the run is over.
     state: State,
     failure: Option<Failure>,
     progress: Option<Progress>,
@@ -69,7 +70,7 @@ pub struct Profile {
     gpus: VecDeque<Vec<Gpu>>,
     /// The tree last sent, which the next rank to send an equal one shares.
     newest_tree: Arc<Tree>,
-    /// Likewise, for each stage.
+    /// The inventory last sent for each stage, shared in the same way.
     newest_inventories: BTreeMap<u32, Arc<Inventory>>,
 }
 
@@ -133,7 +134,7 @@ impl Profile {
         hooks::rows(&self.ranks)
     }
 
-    /// The whole run, thinned.
+    /// The whole run, merged into buckets of steps.
     pub fn history(&self) -> &[Bucket] {
         &self.series.history
     }
@@ -146,7 +147,7 @@ impl Profile {
         &self.liveness
     }
 
-    /// With the rank that sent each, earliest first.
+    /// The facts, each with the rank that sent it, earliest first.
     pub fn facts(&self) -> Vec<(u32, &Fact)> {
         let ranks = self.ranks.iter();
         let mut all: Vec<_> = ranks.flat_map(|(id, it)| repeat(*id).zip(&it.facts)).collect();
@@ -210,7 +211,7 @@ impl Profile {
         }
         if restarted {
             self.changed_at = self.changed_at.max(before);
-            // Shapes may change in every step, which a large model's screen could not follow.
+            // A report starts no new setup: shapes may change every step, too often for the screen.
             if !matches!(event, Event::Report(_)) {
                 let number = self.setup.number + 1;
                 self.setup = Setup { number, since_step: self.changed_at };

@@ -12,7 +12,7 @@ use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes};
 
 const RANKS_SHOWN: usize = 16;
 
-/// Without `complete`, some ranks are still unknown and no sum would be whole.
+/// Builds the table. If not `complete`, some ranks are still unknown and no sum would be whole.
 pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
     let mut union = Union::default();
     let mut places = HashMap::new();
@@ -71,7 +71,7 @@ fn common_step(ranks: &BTreeMap<u32, Rank>) -> Option<u64> {
 #[derive(Default)]
 struct Sum {
     row: ModuleRow,
-    /// The ranks that run the module, and how many of them have reported each group.
+    /// How many ranks run the module. The next fields count those that reported each figure.
     runners: usize,
     calls: usize,
     flops: usize,
@@ -113,7 +113,7 @@ impl Sum {
         }
     }
 
-    /// Ranks come in order of stage.
+    /// Adds a rank's figures about tensors. Ranks must be added in order of stage.
     fn add_tensors(&mut self, stage: u32, sample: &ModuleSample) {
         let new_stage = self.stage.replace(stage) != Some(stage);
         if new_stage {
@@ -139,7 +139,7 @@ impl Sum {
         }
     }
 
-    /// Inputs are the first stage's and outputs the last one's.
+    /// Adds a rank's details, taking inputs from the first stage and outputs from the last.
     fn add_detail(&mut self, rank: &Rank, detail: &ModuleDetail) {
         let row = &mut self.row;
         if row.inputs.is_empty() {
@@ -174,7 +174,7 @@ impl Sum {
         }
     }
 
-    /// Drops every group that some rank has yet to report.
+    /// Drops every group of figures that some rank has yet to report.
     fn finish(mut self, info: ModuleInfo, several_ranks: bool) -> ModuleRow {
         self.close_stage();
         let mut row = ModuleRow { info, ..self.row };

@@ -1,4 +1,4 @@
-//! The little that a screen hears between two snapshots of a large model, and when it must hear more.
+//! The small update that a screen gets between snapshots, and the changes that need a full one.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +8,7 @@ use crate::protocol::{Finding, Real, State, Step};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pulse {
     pub step: u64,
-    /// Of the steps that a snapshot holds.
+    /// The losses of the steps that a snapshot would hold.
     pub losses: Vec<Real>,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct Setup {
     pub since_step: u64,
 }
 
-/// What a screen must not be wrong about, however large the model.
+/// The parts of a run's state that a screen must show at once, however large the model.
 #[derive(Default)]
 pub struct Situation {
     state: State,

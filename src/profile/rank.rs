@@ -43,15 +43,15 @@ pub struct Rank {
     /// For each module, which of `KINDS` are on it.
     hooked: Vec<[bool; KINDS.len()]>,
     pub step: u64,
-    /// Its steps that some other rank has yet to report.
+    /// This rank's steps that some other rank has yet to report.
     pub ahead: VecDeque<Step>,
     pub latest: Option<Sample>,
-    /// Of the sample before, for as long as other ranks have sent no later one.
+    /// The previous sample's counts, kept for as long as other ranks have sent no later sample.
     pub earlier: Option<Counts>,
     pub window: Window,
     pub timings: Timings,
     pub details: Vec<ModuleDetail>,
-    /// With the time at which each, or the first that it replaced, arrived.
+    /// The facts, each with the arrival time of the first fact in its chain of replacements.
     pub facts: Vec<(u64, Fact)>,
     pub dropped: u64,
     pub ended: bool,
@@ -80,7 +80,7 @@ impl Rank {
         }
     }
 
-    /// A Python job goes on after one rank's agent has turned itself off.
+    /// Whether steps wait for this rank. A Python job goes on after one rank's agent turns off.
     pub fn is_awaited(&self) -> bool {
         !(self.ended && self.hello.source == Source::Python)
     }
@@ -102,7 +102,7 @@ impl Rank {
             || self.earlier.as_ref().is_some_and(|counts| counts.step == step)
     }
 
-    /// The calls and FLOPs of a row of the latest sample, in that step if it is the one before.
+    /// A module's calls and FLOPs: from the previous sample if that is `step`, else from `row`.
     pub fn counts(&self, row: &ModuleSample, step: Option<u64>) -> (Option<u64>, Option<Passes>) {
         let Some(earlier) = self.earlier.as_ref().filter(|counts| Some(counts.step) == step) else {
             return (row.calls, row.flops);
@@ -123,7 +123,7 @@ impl Rank {
         }
     }
 
-    /// This and the next three return whether the rates start again.
+    /// Replaces the tree. This method and the next three return whether the rates start again.
     pub fn set_tree(&mut self, tree: Arc<Tree>) -> bool {
         let old = std::mem::replace(&mut self.tree, tree);
         if Arc::ptr_eq(&old, &self.tree) || old.modules == self.tree.modules {
@@ -231,7 +231,7 @@ impl Rank {
         }
     }
 
-    /// Past the limit the earliest stay, since later faults tend to follow from them.
+    /// Stores a fact. Past the limit the earliest stay, since later faults tend to follow them.
     pub fn note(&mut self, fact: &Fact, at_ns: u64) {
         let alike = self.facts.iter().filter(|(_, old)| discriminant(old) == discriminant(fact));
         let has_room = alike.count() < FACTS_OF_A_KIND;
@@ -246,7 +246,7 @@ impl Rank {
         self.details = details;
     }
 
-    /// Leaves the latest sample as a stand-in, so that a paused run keeps its figures.
+    /// Resets the means, but keeps the latest sample so that a paused run keeps its figures.
     pub fn restart(&mut self) -> bool {
         self.index_hooks();
         (self.window, self.timings, self.earlier) = Default::default();
@@ -267,7 +267,7 @@ impl Rank {
         std::mem::replace(&mut self.hooked, hooked)
     }
 
-    /// Drops whatever no hook or module accounts for.
+    /// Drops the sample's figures that no present hook or module accounts for.
     fn keep_hooked_figures(&self, sample: &mut Sample) {
         sample.hooks.resize(self.inventory.hooks.len(), None);
         sample.modules.sort_by_key(|row| row.module);

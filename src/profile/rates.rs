@@ -67,7 +67,7 @@ impl Profile {
         Some(waits / (f64::from(self.run.micro_batches?) + waits))
     }
 
-    /// Newest first. The very last step stands in while there is no later one.
+    /// The steps after `after`, newest first. The newest step is always included.
     fn steps_after(&self, after: u64) -> impl Iterator<Item = &Step> {
         let mut steps = self.steps().iter().rev();
         steps.next().into_iter().chain(steps.take_while(move |step| step.step > after))
@@ -76,7 +76,7 @@ impl Profile {
     fn recent_steps(&self) -> Vec<&Step> {
         let mut after = self.changed_at.max(self.end_of_warm_up(0));
         if self.steps().iter().all(|step| step.phases.is_empty()) {
-            // The phases then come from samples, so the steps go no further back than those do.
+            // Phases then come from samples, so go no further back than the oldest sample.
             let oldest = self.first_rank().and_then(|rank| rank.window.oldest_of_full());
             after = after.max(oldest.map_or(0, |tick| tick.step.saturating_sub(1)));
         }
@@ -107,7 +107,7 @@ impl Profile {
         stats::ratio(costs.clone().sum(), costs.count() as f64).map(f64::abs)
     }
 
-    /// For a source that times the phases of its samples only.
+    /// The mean of each phase in the samples, for a source that times no other steps' phases.
     fn sampled_phases(&self) -> BTreeMap<Phase, Mean> {
         let windows = self.ranks.values().map(|rank| rank.window.current()).filter(|t| t.len() > 0);
         let ranks = windows.clone().count() as f64;

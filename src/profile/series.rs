@@ -1,4 +1,4 @@
-//! The completed steps: the latest in full, the whole run thinned.
+//! The completed steps: the latest in full, and the whole run in buckets.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ const BUCKETS: usize = 512;
 #[derive(Clone, Default)]
 pub struct Series {
     pub steps: VecDeque<Step>,
-    /// All but the last hold as many steps as the first.
+    /// The whole run in buckets. All but the last bucket hold the same number of steps.
     pub history: Vec<Bucket>,
     /// The steps of the present setup that have left `steps`.
     pub evicted: Totals,
@@ -87,7 +87,7 @@ fn average_times(step: &mut Step, reports: &[Step]) {
             rest = rest.saturating_sub(time_ns);
         }
     }
-    // Each mean was rounded down.
+    // Each mean was rounded down, so the remainder goes to `Other`.
     if rest > 0 {
         *step.phases.entry(Phase::Other).or_default() += rest;
     }

@@ -25,7 +25,7 @@ impl Estimate {
         Self { mean, error: ratio(squares.sqrt(), weight).unwrap_or(0.0) }
     }
 
-    /// Whether it is above the limit by more than this many standard errors.
+    /// Whether the mean is above the limit by more than this many standard errors.
     pub fn exceeds(self, limit: f64, errors: f64) -> bool {
         self.mean - errors * self.error > limit
     }
@@ -46,7 +46,7 @@ pub fn robust(values: &[f64]) -> Option<(f64, f64)> {
     Some((centre, 1.4826 * deviation))
 }
 
-/// In one pass: distances from the first value are small enough to square without loss.
+/// Computes in one pass, from distances to the first value, which square without loss.
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<Mean> {
     let mut values = values.into_iter();
     let first = values.next()?;

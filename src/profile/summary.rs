@@ -1,4 +1,4 @@
-//! Draws a snapshot from the reducer's state.
+//! Builds a snapshot from the reducer's state.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 

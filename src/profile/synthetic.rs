@@ -20,7 +20,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// With `flops` and `time` on every module. Rank = replica × stages + stage.
+    /// A job with `flops` and `time` on every module. Rank = replica × stages + stage.
     pub fn new(stages: u32, replicas: u32) -> Self {
         Self::of(Source::Engine, stages, replicas)
     }
@@ -74,7 +74,7 @@ impl Job {
         self.apply(Record { at_ns: self.at_ns, rank: Some(rank), event });
     }
 
-    /// As the supervisor.
+    /// Sends an event as the supervisor.
     pub fn tell(&mut self, event: Event) {
         self.apply(Record { at_ns: self.at_ns, rank: None, event });
     }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::stats::{self, Estimate};
 use crate::protocol::Phase;
 
-/// Older steps are merged into larger blocks, so that thousands of steps take little room.
+/// The sizes of blocks. Older steps merge into larger ones, so that thousands take little room.
 const BLOCK_SIZES: [u64; 5] = [1, 4, 16, 64, 256];
 const BLOCKS_OF_A_SIZE: usize = 16;
 const MERGED_AT_ONCE: usize = 4;
@@ -24,7 +24,7 @@ struct Block {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Timings {
-    /// Newest first, without the warm-up.
+    /// The blocks, newest first and without the warm-up.
     blocks: VecDeque<Block>,
     seen: u64,
 }
@@ -37,7 +37,7 @@ pub struct Period<'a> {
 }
 
 impl Timings {
-    /// For steps whose warm-up has been left out already.
+    /// Empty timings for steps whose warm-up has been left out already.
     pub fn after_warm_up() -> Self {
         Self { blocks: VecDeque::new(), seen: u64::MAX }
     }

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::{Mean, Overall};
 use crate::protocol::{Phase, Step};
 
-/// The slowest step is put down to a busy machine if it took this many times as long as any other
-/// of at least so many. A longer delay than the last limit is the job's own, and counts.
+/// The slowest step is an outlier, due to a busy machine, if it took this many times as long as any
+/// of enough other steps. A delay over `LONGEST_OUTLIER_NS` is the job's own, and counts.
 const OUTLIER_FACTOR: u64 = 3;
 const FEWEST_BESIDE_AN_OUTLIER: u64 = 7;
 const LONGEST_OUTLIER_NS: u64 = 500_000_000;
@@ -16,7 +16,7 @@ const LONGEST_OUTLIER_NS: u64 = 500_000_000;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
-    /// Kept out of the sums below, so that it can be left out.
+    /// The slowest step, kept out of the sums below so that it can be dropped as an outlier.
     slowest: Option<Step>,
     second_slowest_ns: u64,
     steps: u64,
@@ -59,7 +59,7 @@ impl Totals {
         })
     }
 
-    /// Slow steps that recur all count, however rare they are.
+    /// The means without a single outlier. Slow steps that recur all count, however rare.
     pub fn means_without_outlier(mut self) -> Option<Overall> {
         let limit = self.second_slowest_ns.saturating_mul(OUTLIER_FACTOR);
         let enough = self.steps >= FEWEST_BESIDE_AN_OUTLIER;

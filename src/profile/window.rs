@@ -11,11 +11,11 @@ use super::timings::Timings;
 use crate::protocol::{Passes, Phase, Span};
 
 const TICKS: usize = 32;
-/// Enough to find one step that every rank has reported.
+/// How many samples keep their spans: enough to find one step that every rank has reported.
 const TIMELINES: usize = 4;
-/// After this many samples of the same size, another size is a change, and not the data's habit.
+/// After this many samples of equal work, different work is a change and not normal variation.
 const STEADY: usize = 8;
-/// The module times that all ranks together keep. A larger job takes its means over fewer samples.
+/// The most module times that all ranks together keep. A larger job averages fewer samples.
 const MODULE_TIMES: usize = 1 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,14 +41,15 @@ impl Tick {
     }
 }
 
-/// Modules whose hooks have not changed share their ticks, so a parent's mean covers its children's.
+/// A rank's recent samples. Modules with unchanged hooks average the same samples, so that a
+/// parent's mean covers its children's.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Window {
-    /// Indices into the rank's tree, ascending.
+    /// The timed modules, as ascending indices into the rank's tree.
     pub timed: Vec<u32>,
     pub ticks: VecDeque<Tick>,
-    /// If not, the only tick is a warm-up or predates a change, and gives way to the next.
+    /// If false, the only tick is a warm-up or predates a change, and the next replaces it.
     settled: bool,
     /// For each of `timed`, how many of the oldest ticks predate a change of that module's hooks.
     outdated: Vec<usize>,
@@ -118,7 +119,7 @@ impl Window {
         work != last && (same.count() >= STEADY || tilt > 0.05)
     }
 
-    /// `None` until older ticks have begun to give way.
+    /// The oldest tick, or `None` until the window is full.
     pub fn oldest_of_full(&self) -> Option<&Tick> {
         self.ticks.iter().nth_back(TICKS - 1)
     }
@@ -128,7 +129,7 @@ impl Window {
         self.ticks_from(self.outdated_for_any)
     }
 
-    /// The last tick stands in while there is no later one, so that a paused run keeps its figures.
+    /// The ticks from `first` on, or else the last tick, so that a paused run keeps its figures.
     fn ticks_from(&self, first: usize) -> impl ExactSizeIterator<Item = &Tick> + Clone {
         self.ticks.range(first.min(self.ticks.len().saturating_sub(1))..)
     }

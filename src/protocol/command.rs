@@ -9,14 +9,14 @@ use crate::error::Failure;
 /// How many steps a trace covers unless told otherwise.
 pub const TRACE_STEPS: u32 = 3;
 
-/// Every rank gets every order, in the same sequence, and answers each with one `Event::Reply`.
+/// A command and its id. Each rank gets every command in order, and sends one `Event::Reply`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RankCommand {
     pub id: u64,
     pub command: Command,
 }
 
-/// Applied between steps. Before it replies, a rank sends whatever the command changed.
+/// A command, applied between steps. Before it replies, a rank sends whatever the command changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "verb", rename_all = "snake_case")]
 pub enum Command {
@@ -81,7 +81,7 @@ impl Command {
 pub struct Generate {
     pub prompt: String,
     pub tokens: u32,
-    /// 0 is greedy.
+    /// The sampling temperature; 0 is greedy.
     pub temperature: f64,
     /// Leaves ZeRO-3's hooks on: slow, but works where the whole model would not fit.
     pub sharded: bool,

@@ -29,7 +29,7 @@ pub enum Event {
     /// From the supervisor at the start; a source that learns more fills in the fields it knows.
     Run(RunInfo),
     Device(Device),
-    /// From a Python job, before its `Device`. Not recorded.
+    /// A Python job sends this before its `Device`. It is not recorded.
     Placement(Placement),
     /// Replaces the rank's module tree: parents before children, siblings in the model's order.
     Modules(Vec<ModuleInfo>),
@@ -80,9 +80,9 @@ pub struct Hello {
     pub host: String,
     /// The source's Unix time as it wrote this line, to align the clocks of several hosts.
     pub clock_ns: u64,
-    /// The hook kinds that it can attach.
+    /// The hook kinds that the source can attach.
     pub kinds: Vec<String>,
-    /// The commands that it takes.
+    /// The commands that the source takes.
     pub verbs: Vec<String>,
     /// For example `libtorch`, or `python`, `torch` and `deepspeed`.
     pub versions: BTreeMap<String, String>,
@@ -134,7 +134,7 @@ pub struct Device {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Placement {
-    /// That of the default process group, such as `nccl`.
+    /// The backend of the default process group, such as `nccl`.
     pub backend: Option<String>,
     /// The rank's `CUDA_VISIBLE_DEVICES`, which the job may have set itself.
     pub visible_devices: Option<String>,
@@ -227,13 +227,13 @@ pub struct Progress {
     pub total: Option<u64>,
 }
 
-/// At most ten a second, and at once after a command and at the end.
+/// Finished steps. A rank sends at most ten reports a second, and one after a command and at exit.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
     /// Every step since the last report. From Python, with the rank's own loss, samples and tokens.
     pub steps: Vec<Step>,
-    /// The full figures of the last of them. The engine's ranks all sample the same steps.
+    /// The full figures of the last of `steps`. The engine's ranks all sample the same steps.
     pub sample: Option<Sample>,
     /// Samples dropped so far because the queue was full.
     pub dropped: u64,
@@ -245,6 +245,6 @@ pub struct Activity {
     /// The step under way, from 1.
     pub step: u64,
     pub module: Option<String>,
-    /// The operation in which it waits for other ranks, such as `gather`.
+    /// The operation in which the rank waits for other ranks, such as `gather`.
     pub waiting: Option<String>,
 }

@@ -18,7 +18,7 @@ pub enum Fact {
     Checkpoint { step: u64, error: Option<String> },
     /// For each place that holds the same foreign hook more than once, that hook.
     DuplicateHooks(Vec<CountedHook>),
-    /// For each place whose foreign hooks keep growing in number, the newest.
+    /// The newest hook of each place whose foreign hooks keep growing in number.
     GrowingHooks(Vec<CountedHook>),
     /// How many of DeepSpeed's hooks have vanished, and from how many modules.
     LostZeroHooks { hooks: u64, modules: u64, first_module: Option<String> },
@@ -27,7 +27,7 @@ pub enum Fact {
 }
 
 impl Fact {
-    /// Most facts describe a present state. Non-finite values are kept for each place.
+    /// Whether this fact supersedes `earlier`. Non-finite values are kept for each module.
     pub fn replaces(&self, earlier: &Self) -> bool {
         match (self, earlier) {
             (Self::SkippedStep { origin: a, .. }, Self::SkippedStep { origin: b, .. }) => {
@@ -43,7 +43,7 @@ impl Fact {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NonFiniteOrigin {
-    /// `None` for the data.
+    /// The module that made the value, or `None` if it came from the data.
     pub module: Option<String>,
     pub backward: bool,
     pub micro_batch: u32,
@@ -60,7 +60,7 @@ pub struct IdleModule {
 pub struct CountedHook {
     pub hook: HookInfo,
     pub count: u64,
-    /// The count before it began to grow.
+    /// The number of hooks before it began to grow.
     #[serde(default)]
     pub first_count: u64,
 }
@@ -84,13 +84,13 @@ pub enum Exit {
     Unreachable,
 }
 
-/// How the step under way stands at one tick of the supervisor.
+/// The state of the step under way at one tick of the supervisor.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Heartbeats {
     /// The furthest step that any rank has begun.
     pub step: u64,
-    /// Counted from when the step began, or from when the last rank went back to training.
+    /// The time since the step began, or since the last rank went back to training.
     pub taken_ns: u64,
     pub usual_ns: Option<u64>,
     /// For each connected rank: its number, how long it has been quiet, and its last heartbeat.

@@ -32,7 +32,7 @@ pub struct Step {
 }
 
 impl Step {
-    /// As the step would have been without the agent.
+    /// The step as it would have been without the agent's overhead.
     pub fn without_overhead(&self) -> Self {
         let (mut step, overhead_ns) = (self.clone(), self.overhead_ns.unwrap_or(0));
         (step.time_ns, step.overhead_ns) = (step.time_ns.saturating_sub(overhead_ns), None);
@@ -49,13 +49,13 @@ pub struct Sample {
     /// Unix time, by the source's clock.
     pub start_ns: u64,
     pub time_ns: u64,
-    /// Sums to `time_ns`. The Python agent leaves it empty for a step that it only counted.
+    /// The phases, which sum to `time_ns`. Empty for a step that the Python agent only counted.
     pub phases: BTreeMap<Phase, u64>,
-    /// In order, and not overlapping.
+    /// The spans, in order and not overlapping.
     pub spans: Vec<Span>,
     /// Every module that has a user hook or traffic on this rank, called or not.
     pub modules: Vec<ModuleSample>,
-    /// One for each hook of the inventory; `None` where calls cannot be seen.
+    /// A cost for each hook of the inventory; `None` where calls cannot be seen.
     pub hooks: Vec<Option<HookCost>>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,
@@ -166,11 +166,11 @@ pub struct Distribution {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HookCost {
-    /// Since it was attached.
+    /// The calls since the hook was attached.
     pub calls: u64,
-    /// Since it was attached.
+    /// The total cost since the hook was attached.
     pub cost_ns: u64,
-    /// Per step, since the sample before.
+    /// The mean cost per step since the previous sample.
     pub step_cost_ns: u64,
 }
 
@@ -272,7 +272,7 @@ pub struct ModuleDetail {
     /// For example `f32[2, 128, 768]`.
     pub inputs: Vec<String>,
     pub outputs: Vec<String>,
-    /// Those of one step that ran in the module itself, or in children that have no hook.
+    /// The operations of one step that ran in the module itself, or in children with no hook.
     pub ops: Vec<Op>,
 }
 
@@ -299,7 +299,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    /// What makes it the same finding while its figures change.
+    /// The key that identifies a finding while its figures change.
     pub fn subject(&self) -> (&str, Option<&str>, Option<u32>) {
         (&self.kind, self.module.as_deref(), self.rank)
     }

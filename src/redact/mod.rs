@@ -17,7 +17,7 @@ use crate::error::Failure;
 use crate::protocol::Event;
 
 const MARK: &str = "[redacted]";
-/// A shorter value would also match ordinary text.
+/// The shortest known secret to redact. A shorter value would also match ordinary text.
 const SHORTEST_KNOWN: usize = 6;
 
 static OWN: LazyLock<Redactor> = LazyLock::new(|| {
@@ -39,7 +39,7 @@ pub fn known_secrets() -> &'static [String] {
     &OWN.known
 }
 
-/// Does the work of the first call beforehand.
+/// Initialises redaction ahead of time, so that the first call is not slow.
 pub fn prepare() {
     text("");
 }
@@ -77,13 +77,13 @@ pub fn failure(failure: &mut Failure) {
     OWN.in_place(&mut failure.message);
 }
 
-/// Covers every recorded field that holds free text.
+/// Redacts every recorded field that holds free text.
 pub fn event(event: &mut Event) {
     match event {
         Event::Log(line) => OWN.in_place(line),
         Event::Failed(cause) => failure(cause),
         Event::Progress(progress) => OWN.in_place(&mut progress.label),
-        // By way of JSON, so that a new kind of fact is covered without a word here.
+        // Facts are redacted as JSON, so that a new kind of fact needs no code here.
         Event::Fact(fact) => {
             let mut value = serde_json::json!(fact);
             OWN.json("", &mut value);
@@ -129,7 +129,7 @@ impl Redactor {
         Self { known }
     }
 
-    /// Colours can part a name from its value, so a line that holds a secret may lose them.
+    /// Redacts text. Colour codes can split a name from its value, so they may be removed too.
     fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
         let redacted = self.without_secrets(text);
         if redacted.contains('\x1b') {

@@ -41,7 +41,7 @@ pub enum Secrecy {
     Possible,
 }
 
-/// For a name in text, which goes by its last word.
+/// How secret the value of a name in text is, judged by the name's last word.
 pub fn secrecy(name: &str) -> Option<Secrecy> {
     let words = words(name);
     let (last, before) = words.split_last()?;
@@ -59,7 +59,7 @@ pub fn secrecy(name: &str) -> Option<Secrecy> {
     }
 }
 
-/// For an environment variable, which may go on after the telling word, as in `HF_TOKEN_WRITE`.
+/// Like `secrecy`, for a variable whose telling word need not be last, as in `HF_TOKEN_WRITE`.
 pub fn secrecy_of_variable(name: &str) -> Option<Secrecy> {
     let words = words(name);
     match words.last()?.as_str() {
@@ -99,7 +99,7 @@ impl Secrecy {
     }
 }
 
-/// Has a long run that mixes letters with digits, or with many changes of case.
+/// Whether the value has a long run that mixes letters with digits, or often changes case.
 pub fn looks_random(value: &str) -> bool {
     let runs = value.split(|character: char| !character.is_ascii_alphanumeric());
     runs.filter(|run| run.len() >= 12).any(|run| {
@@ -109,7 +109,7 @@ pub fn looks_random(value: &str) -> bool {
     })
 }
 
-/// In lower case: `--hubToken` and `HUB_TOKEN` both give `hub` and `token`.
+/// A name's words in lower case: `--hubToken` and `HUB_TOKEN` both give `hub` and `token`.
 fn words(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     let mut after_lower_case = false;

@@ -42,7 +42,7 @@ static PATTERNS: LazyLock<[Regex; 3]> = LazyLock::new(|| {
     [FORMS, NAME_END, AFTER_VALUE].map(|source| Regex::new(source).expect("it is valid"))
 });
 
-/// Byte ranges, which may overlap.
+/// The byte ranges of the secrets in the text, which may overlap.
 pub fn secrets(text: &str) -> Vec<Range<usize>> {
     let [forms, name_end, _] = &*PATTERNS;
     let mut found = Vec::new();
@@ -100,7 +100,7 @@ fn is_in_name(character: char) -> bool {
     character.is_ascii_alphanumeric() || "_-.".contains(character)
 }
 
-/// As in a traceback's `token=args.hub_token` or `password = getpass()`.
+/// Whether the value is source code, as in `token=args.hub_token` or `password = getpass()`.
 fn is_code(name: &str, value: &str) -> bool {
     let head = value.split(['(', '[']).next().unwrap_or_default();
     let is_identifier = head.chars().all(|c| c.is_ascii_alphabetic() || "_.".contains(c));
@@ -112,7 +112,7 @@ fn is_code(name: &str, value: &str) -> bool {
         || value.starts_with('=')
 }
 
-/// As in `pass --token to log in`, `--token TOKEN` or `password: required`.
+/// Whether the value is prose, as in `pass --token to log in` or `password: required`.
 fn is_prose(value: &str) -> bool {
     let word = value.trim_matches(|character: char| ".:!?([]".contains(character));
     word.len() < 16

@@ -15,7 +15,7 @@ pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> Result<(), Failure> {
     })
 }
 
-/// The error goes on from the file's name.
+/// Parses a snapshot. An error's text is meant to follow the file's name.
 pub fn parse_snapshot(bytes: &[u8]) -> Result<Snapshot, String> {
     let damage = match serde_json::from_slice::<Snapshot>(bytes) {
         Ok(snapshot) if snapshot.schema == SCHEMA => return Ok(snapshot),

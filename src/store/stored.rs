@@ -15,7 +15,7 @@ pub enum Stored {
 }
 
 impl Stored {
-    /// Goes by the content, not the name. A run's folder stands for its recording.
+    /// Opens a file by its content, not its name. A run's folder stands for its recording.
     pub fn open(path: &Path) -> Result<Self, Failure> {
         let path = if path.is_dir() { path.join(FILE_NAME) } else { path.into() };
         Self::parse(read_within_limit(&path)?).map_err(|problem| bad_file(&path, &problem))

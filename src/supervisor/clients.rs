@@ -1,4 +1,4 @@
-//! Screens and scripts. Each gets a snapshot only when it asks, so one that stops reading is free.
+//! Screens and scripts. A client gets a snapshot only on request, so an idle one costs nothing.
 
 use std::collections::HashMap;
 use std::thread::{self, JoinHandle};
@@ -16,7 +16,7 @@ use crate::transport::wire::ClientResponse;
 /// How long the end of a run waits for clients to take their last lines.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-/// Who is owed a reply.
+/// A client that is owed a reply.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Requester {
     pub peer: PeerId,
@@ -31,7 +31,7 @@ struct Client {
     writer: JoinHandle<()>,
     /// For a screen, the journal's version in its last snapshot.
     seen: Option<u64>,
-    /// At the time of its last snapshot.
+    /// The run's situation at the time of the client's last snapshot.
     shown: Situation,
     wants_snapshot: bool,
     wants_hooks: bool,
@@ -80,7 +80,7 @@ impl Clients {
         self.0.entry(peer).and_modify(|client| client.wants_hooks = true);
     }
 
-    /// Answers those who wait for a change, or for the first inventory.
+    /// Answers the clients that wait for a change, or for the first inventory.
     pub fn serve(&mut self, journal: &mut Journal, inventory_known: bool) {
         for client in self.0.values_mut() {
             if client.wants_snapshot {
@@ -94,7 +94,7 @@ impl Clients {
         }
     }
 
-    /// A screen sees what a command changed before it hears that it is done.
+    /// Replies after a fresh snapshot, so that a screen sees a command's effect before its reply.
     pub fn reply(&mut self, requester: Requester, outcome: Outcome, journal: &mut Journal) {
         self.0.entry(requester.peer).and_modify(|client| client.refresh(journal));
         self.respond(requester.peer, ClientResponse::Reply { ticket: requester.ticket, outcome });
@@ -102,7 +102,7 @@ impl Clients {
 
     pub fn close(self, ending: &RunResult, journal: &mut Journal) {
         let farewell = |mut client: Client| {
-            // A client whose request crossed the run's end finds its answer in this.
+            // Send a last snapshot, which also answers a request that crossed the run's end.
             client.seen.get_or_insert(0);
             client.refresh(journal);
             let _ = client.responses.try_send(ClientResponse::Ended(ending.clone()));

@@ -18,7 +18,7 @@ pub struct Console {
     lines: Sender<String>,
     printer: JoinHandle<()>,
     kind: RunKind,
-    /// Held back until the engine's first line, which names the device, has been printed.
+    /// The first line, held back until the engine's line that names the device has been printed.
     opening_line: Option<String>,
     lost: u64,
     began: Instant,
@@ -114,7 +114,7 @@ impl Console {
                 self.print(plain::finding_line(finding));
             }
         }
-        // Other findings are printed once, but every stall is news, and so is its end.
+        // Other findings are printed once, but every stall is printed, and so is its end.
         let is_stall = |kind: &String| kind == "stall";
         if !snapshot.findings.iter().any(|finding| is_stall(&finding.kind))
             && self.findings.extract_if(|(kind, ..)| is_stall(kind)).count() > 0

@@ -18,12 +18,12 @@ use crate::{diagnose, export};
 pub struct Journal {
     profile: Profile,
     recorder: Option<Recorder>,
-    /// Asked for by the config, and not yet due.
+    /// The module table that the config asks for, until it is due.
     table: Option<ModuleTable>,
     /// Counts the changes so far, so that a client can wait for one.
     version: u64,
     snapshot: Option<Arc<Snapshot>>,
-    /// At the last tick.
+    /// The ranks that were late at the last tick.
     pub late_ranks: Vec<Option<u32>>,
 }
 
@@ -85,7 +85,7 @@ impl Journal {
         &self.profile
     }
 
-    /// After the last event. Says so if the recording could not be completed.
+    /// Closes the files after the last event. Returns a warning if the recording is incomplete.
     pub fn finish(&mut self) -> Option<String> {
         self.recorder.take()?.finish(&self.profile)
     }

@@ -1,4 +1,4 @@
-//! How a supervisor starts, stops and outlives whatever sends it events.
+//! The `Launcher` trait, by which a supervisor starts, stops and watches the sources of its events.
 
 use std::io::Read;
 use std::os::fd::OwnedFd;
@@ -20,7 +20,7 @@ use crate::protocol::{Event, RunInfo};
 pub enum RunKind {
     /// dstop's own ranks: all of them connect, and the screen opens once they have loaded.
     Ranks,
-    /// Somebody else's command: it keeps standard output, and may never connect.
+    /// The user's own command, which keeps standard output and may never connect.
     Job,
 }
 
@@ -35,7 +35,7 @@ pub enum Stop {
     Abort,
 }
 
-/// Every method runs on the supervisor's one thread, so none may block for long.
+/// Starts and stops a job. Methods run on the supervisor's one thread, so none may block for long.
 pub trait Launcher {
     /// What is known of the run beforehand. Its `name` is the default for `--name`.
     fn info(&self) -> RunInfo;
@@ -47,13 +47,13 @@ pub trait Launcher {
         &[SIGINT, SIGTERM]
     }
 
-    /// Returns false to have the sources told to stop instead.
+    /// Stops the job, or returns false to have the supervisor send the sources a `stop` command.
     fn stop(&mut self, why: Stop) -> bool;
 
     /// Sees each event of a source before the profile does.
     fn observe(&mut self, _rank: u32, _event: &Event) {}
 
-    /// Everything that this source sent has been observed.
+    /// Called once everything that this source sent has been observed.
     fn disconnected(&mut self, _rank: u32) {}
 
     /// Called five times a second, when a child process ends, and after `SupervisorLink::wake`.
@@ -69,7 +69,7 @@ pub struct RunContext {
     pub private: PathBuf,
     /// `dstop-runs/NAME`, as an absolute path.
     pub dir: PathBuf,
-    /// Otherwise the supervisor has no terminal, and children must not inherit its streams.
+    /// If false, the supervisor has no terminal, and children must not inherit its streams.
     pub headless: bool,
     /// Behind a screen, the command's standard input, unless that is the terminal.
     pub input: Option<Arc<OwnedFd>>,
@@ -84,7 +84,7 @@ pub struct SupervisorLink {
     readers: Arc<AtomicUsize>,
 }
 
-/// Held by a thread for as long as it may have events to deliver.
+/// A guard that a thread holds for as long as it may have events to deliver.
 pub(super) struct Reading(SupervisorLink);
 
 impl Drop for Reading {
@@ -109,8 +109,8 @@ impl SupervisorLink {
         let _ = self.inbox.try_send(Inbound::Wake);
     }
 
-    /// Turns a stream into log lines, each after what `detect` sees in it.
-    /// The run's end waits briefly for the stream's.
+    /// Turns a stream into log lines, each preceded by the event that `detect` finds in it. The end
+    /// of the run waits briefly for the stream to end.
     pub fn capture(
         &self,
         rank: Option<u32>,
@@ -127,11 +127,11 @@ impl SupervisorLink {
         });
     }
 
-    /// False once the supervisor has stopped listening.
+    /// Sends a message. Returns false once the supervisor has stopped listening.
     pub fn send(&self, message: Inbound) -> bool {
         match self.inbox.try_send(message) {
             Err(TrySendError::Full(message)) if thread::current().id() == self.supervisor => {
-                // The supervisor cannot wait for itself.
+                // The supervisor would deadlock on its own full inbox, so send from a thread.
                 let inbox = self.inbox.clone();
                 thread::spawn(move || inbox.send(message).is_ok());
                 true

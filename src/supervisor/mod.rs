@@ -1,4 +1,4 @@
-//! The one thread that knows a live run: events come in, and snapshots and orders go out.
+//! The thread that owns a live run: events come in, and snapshots and commands go out.
 
 mod clients;
 mod console;
@@ -35,14 +35,14 @@ use crate::transport::wire::{ClientRequest, ClientResponse, Summary};
 use crate::{export, redact};
 
 const TICK: Duration = Duration::from_millis(200);
-/// When this fills, sockets do, and then ranks drop samples; nothing grows without bound.
+/// The inbox's capacity. When it fills, so do sockets, and ranks drop samples; memory is bounded.
 const INBOX: usize = 128;
 
 #[derive(Clone, Debug, Default)]
 pub struct RunOptions {
     pub name: Option<String>,
     pub headless: bool,
-    /// An absolute path.
+    /// The absolute path of the snapshot to write when the run ends.
     pub snapshot: Option<PathBuf>,
 }
 
@@ -71,10 +71,10 @@ struct Supervisor<'a> {
     sources: Sources,
     clients: Clients,
     console: Option<Console>,
-    /// To the thread that reads the GPUs.
+    /// Sends each rank's `CUDA_VISIBLE_DEVICES` to the thread that reads the GPUs.
     gpu_variables: Option<Sender<gpus::RankVariable>>,
     stop_ordered: bool,
-    /// `stop` is answered when the run has ended, so that a script finds its files written.
+    /// The clients that sent `stop`. They are answered at the end, once the files are written.
     stoppers: Vec<Requester>,
     next_tick: Instant,
 }
@@ -299,7 +299,7 @@ impl Supervisor<'_> {
         self.next_tick = Instant::now();
     }
 
-    /// Sends the orders that can go, and every answer that is ready.
+    /// Sends the commands that can be sent, and every answer that is ready.
     fn answer(&mut self) {
         for request in self.sources.advance() {
             self.complete(request);

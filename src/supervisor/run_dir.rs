@@ -18,8 +18,8 @@ pub struct RunDir {
 }
 
 impl RunDir {
-    /// The folder takes the first free number. A default name takes one only while a live run
-    /// holds it, so that `dstop ctl train` reaches each run of `train.toml` in turn.
+    /// Claims a name and makes the folder, with the first free number. A default name is numbered
+    /// only while a live run holds it, so `dstop ctl train` reaches each run of `train.toml`.
     pub fn make(chosen: Option<&str>, default: &str) -> Result<(Self, UnixListener), Failure> {
         let registry = Registry::open()?;
         let runs = std::path::absolute(RUNS).map_err(cannot_make)?;
@@ -42,7 +42,7 @@ impl RunDir {
         fs::read_dir(self.dir.join("checkpoints")).is_ok_and(|mut files| files.next().is_some())
     }
 
-    /// For a run that was refused before it began, and so has nothing worth keeping.
+    /// Removes the folder of a run that was refused before it began.
     pub fn discard(&self) {
         let _ = fs::remove_dir_all(&self.dir);
         let Some(runs) = self.dir.parent() else { return };
@@ -53,13 +53,13 @@ impl RunDir {
             let _ = fs::remove_file(ignore);
         }
         if fs::remove_dir(runs).is_err() {
-            // Another run may have come in between.
+            // Another run may have made its folder meanwhile, so restore the .gitignore.
             ignore_in_git(runs);
         }
     }
 }
 
-/// A file that is there already is the user's to edit.
+/// Writes the .gitignore, unless one exists, which the user may have edited.
 fn ignore_in_git(runs: &Path) {
     let path = runs.join(".gitignore");
     if File::create_new(&path).is_ok_and(|mut file| file.write_all(GITIGNORE.as_bytes()).is_err()) {
@@ -72,7 +72,7 @@ fn numbered(name: &str) -> impl Iterator<Item = String> {
     (1..).map(move |number| if number == 1 { name.into() } else { format!("{name}-{number}") })
 }
 
-/// `None` if it exists already.
+/// Makes a run's folder. Returns `None` if it exists already.
 fn new_folder(runs: &Path, name: &str) -> Result<Option<PathBuf>, Failure> {
     let dir = runs.join(name);
     fs::create_dir_all(runs).map_err(cannot_make)?;

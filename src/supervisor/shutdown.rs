@@ -64,7 +64,7 @@ impl Supervisor<'_> {
             let own = write_snapshot(&run_dir.dir.join("snapshot.json"), &snapshot);
             let asked = snapshot_file.map(|file| write_snapshot(&file, &snapshot));
             let own = own.map_err(|failure| match self.kind {
-                // A file that nobody asked for is reported, but does not change a job's exit code.
+                // A failure to write an unrequested file does not change a job's exit code.
                 RunKind::Job => {
                     Failure { code: 0, message: format!("{failure}; the job is unharmed") }
                 }
@@ -96,7 +96,7 @@ impl Supervisor<'_> {
         ending
     }
 
-    /// What a job said last, for a terminal that the screen has kept it from.
+    /// The job's last lines of output, to print on the terminal once the screen has closed.
     fn last_output(&self) -> String {
         let log = self.journal.profile().log();
         let last = log.range(log.len().saturating_sub(LINES_QUOTED)..);

@@ -36,7 +36,7 @@ pub fn listen(listener: UnixListener, link: SupervisorLink) {
             match stream {
                 Ok(stream) if registry::is_own(&stream) => serve(stream, link.clone()),
                 Ok(_) => {}
-                // Out of descriptors, most likely: wait for some to close.
+                // The process is most likely out of descriptors, so wait for some to close.
                 Err(_) => thread::sleep(Duration::from_millis(100)),
             }
         }
@@ -119,7 +119,7 @@ fn write_all<T: Serialize + Send + 'static>(
 ) -> thread::JoinHandle<()> {
     thread::spawn(move || {
         let _ = outbox.iter().try_for_each(|message| wire::write(&*stream, &message));
-        // Only this direction: a peer that has died may have left its last words unread.
+        // Shut down only writing, since a dead peer's last lines may still be unread.
         let _ = stream.shutdown(Shutdown::Write);
     })
 }

@@ -1,4 +1,4 @@
-//! The connected ranks, and the orders that they have yet to answer.
+//! The connected ranks, and the commands that they have yet to answer.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ use crate::protocol::{Command, Hello, Outcome, RankCommand, TraceSpan, VERSION};
 
 const MOST_RANKS: u32 = 65_536;
 const MOST_OPEN_ORDERS: usize = 256;
-/// Some of a job's ranks may run on other hosts, so orders wait only this long for the rest.
+/// Some of a job's ranks may run on other hosts, so commands wait only this long for the rest.
 const JOB_GATHERING: Duration = Duration::from_secs(10);
 
 pub struct Sources {
@@ -23,10 +23,10 @@ pub struct Sources {
     connected: BTreeMap<u32, ConnectedRank>,
     world: u32,
     last_hello: Option<Instant>,
-    /// Stays set once every rank has been there.
+    /// Whether every rank has connected. It stays set when ranks disconnect.
     gathered: bool,
     with_inventory: BTreeSet<u32>,
-    /// Oldest first. Those that have been sent come before those that have not.
+    /// The open requests, oldest first. Sent requests come before unsent ones.
     open: VecDeque<Request>,
     next_id: u64,
 }
@@ -41,13 +41,13 @@ pub struct Request {
     /// Where a trace goes, and its spans so far.
     pub trace: Option<(PathBuf, BTreeMap<u32, Vec<TraceSpan>>)>,
     order: RankCommand,
-    /// `None` until it has been sent.
+    /// The ranks that have yet to answer, or `None` until the request has been sent.
     awaited: Option<BTreeSet<u32>>,
     outcomes: BTreeMap<u32, Outcome>,
 }
 
 impl Request {
-    /// The lowest rank's failure if there is one, else its answer.
+    /// The lowest rank's failure if there is one, else the lowest rank's answer.
     pub fn outcome(&self) -> Outcome {
         let mut outcomes = self.outcomes.values();
         let chosen = outcomes.clone().find(|outcome| outcome.is_err()).or(outcomes.next());
@@ -91,7 +91,7 @@ impl Sources {
         Ok(())
     }
 
-    /// 0 before the first hello.
+    /// The number of ranks, or 0 before the first hello.
     pub fn world(&self) -> u32 {
         self.world
     }
@@ -200,7 +200,7 @@ impl Sources {
         done.into()
     }
 
-    /// Those who are still owed a reply when the run ends.
+    /// Takes out the clients that are still owed a reply when the run ends.
     pub fn abandon(&mut self) -> Vec<Requester> {
         self.open.drain(..).filter_map(|request| request.requester).collect()
     }

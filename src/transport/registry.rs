@@ -15,7 +15,7 @@ const LONGEST_NAME: usize = 64;
 /// `sun_path` holds 108 bytes, the closing zero among them.
 const LONGEST_SOCKET_PATH: usize = 107;
 
-/// A name that is this process's until dropped.
+/// A run's name, which this process holds until the claim is dropped.
 pub struct Claim {
     pub name: String,
     pub private: PathBuf,
@@ -35,8 +35,8 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Not under XDG_RUNTIME_DIR, which is removed at logout, nor TMPDIR, which schedulers set
-    /// for each job: a run must be found from any later login.
+    /// Opens the registry. It is not under XDG_RUNTIME_DIR, which is removed at logout, nor TMPDIR,
+    /// which schedulers set for each job: a run must be found from any later login.
     pub fn open() -> Result<Self, Failure> {
         let root = match std::env::var_os(ROOT_VARIABLE).filter(|root| !root.is_empty()) {
             Some(root) => std::path::absolute(&root).unwrap_or_else(|_| root.into()),
@@ -59,7 +59,7 @@ impl Registry {
         Ok(registry)
     }
 
-    /// `None` if a live run has the name.
+    /// Claims a name. Returns `None` if a live run has it.
     pub fn claim(&self, name: &str) -> Result<Option<(Claim, UnixListener)>, Failure> {
         let (private, socket) = (self.folder(name), self.folder(name).join("socket"));
         if socket.as_os_str().len() > LONGEST_SOCKET_PATH {
@@ -83,14 +83,14 @@ impl Registry {
         claim().map_err(|error: io::Error| self.unusable(error))
     }
 
-    /// A private folder and a socket that are no run of their own.
+    /// Claims a private folder and a socket that are not listed as a run.
     #[cfg(feature = "engine")]
     pub fn claim_unlisted(&self) -> Result<(Claim, UnixListener), Failure> {
         let mut claims = (0..).map(|number| self.claim(&format!(".{number}")));
         claims.find_map(Result::transpose).expect("the numbers do not end")
     }
 
-    /// In alphabetical order. What killed runs left behind is removed on the way.
+    /// The live runs' names in alphabetical order. Also removes what killed runs left behind.
     pub fn names(&self) -> Result<Vec<String>, Failure> {
         let _turn = self.take_turn().map_err(|error| self.unusable(error))?;
         let entries = fs::read_dir(&self.root).map_err(|error| self.unusable(error))?;
@@ -128,7 +128,7 @@ impl Registry {
         tempfile::tempdir_in(&self.root).map_err(|error| self.unusable(error))
     }
 
-    /// The suffix keeps the clearing of dead runs away from anything else in the root.
+    /// A run's folder. Its suffix keeps the removal of dead runs away from other files in the root.
     fn folder(&self, name: &str) -> PathBuf {
         self.root.join(format!("{name}.run"))
     }
@@ -147,7 +147,7 @@ impl Registry {
     }
 }
 
-/// Removes the folder if its run is dead.
+/// Whether the folder's run is alive. Removes the folder if it is not.
 fn is_live(private: &Path) -> bool {
     let Ok(folder) = File::open(private) else { return false };
     let live = folder.try_lock().is_err();
@@ -163,7 +163,7 @@ pub fn is_own(stream: &UnixStream) -> bool {
     rustix::net::sockopt::socket_peercred(stream).is_ok_and(|peer| peer.uid == geteuid())
 }
 
-/// Elsewhere the folder's mode is the only guard.
+/// On other systems the folder's mode is the only guard.
 #[cfg(not(target_os = "linux"))]
 pub fn is_own(_stream: &UnixStream) -> bool {
     true

@@ -25,7 +25,7 @@ pub enum Opening {
     Client { version: u32 },
 }
 
-/// From a client: the screen, `ctl` or `ls`.
+/// A request from a client: the screen, `ctl` or `ls`.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClientRequest {
@@ -33,7 +33,7 @@ pub enum ClientRequest {
     Snapshot,
     /// One snapshot, as soon as there is one that this client has not seen.
     Watch,
-    /// Answered with a snapshot if the last one would now mislead.
+    /// Asks for a pulse, but is answered with a snapshot if the last one would now mislead.
     Pulse,
     /// Answered once the sources have sent their first inventory.
     Hooks,
@@ -50,7 +50,7 @@ pub enum ClientRequest {
     Abort,
 }
 
-/// From a supervisor to a client.
+/// A message from a supervisor to a client.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClientResponse {
@@ -82,7 +82,7 @@ pub struct Summary {
 pub enum WireError {
     #[error("a message is longer than the limit of {}", units::bytes(*.0 as u64))]
     TooLong(usize),
-    /// The next line can still be read.
+    /// A line was not a valid message. The next line can still be read.
     #[error("a message cannot be understood: {0}")]
     Malformed(serde_json::Error),
     #[error(transparent)]
@@ -100,7 +100,7 @@ impl<R: Read> Reader<R> {
         Self { stream: BufReader::with_capacity(64 << 10, stream), line: Vec::new(), limit }
     }
 
-    /// `None` at the end. A line that its sender's death cut short counts as not sent.
+    /// Reads a message; `None` at the end. A line cut short by its sender's death is ignored.
     pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
         self.line.clear();
         self.line.shrink_to(1 << 20);

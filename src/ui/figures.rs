@@ -81,7 +81,7 @@ impl Unit {
         Self::choose(largest, &["FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP", "EFLOP"])
     }
 
-    /// Seconds would round most modules to nothing, so milliseconds may take five digits.
+    /// The unit for times. Milliseconds may take five digits, as seconds would round most to 0.
     pub fn of_time(largest_ns: f64) -> Self {
         let names = ["ns", "µs", "ms", "s"];
         Self::choose(largest_ns, &names[..if largest_ns < 99.9995e9 { 3 } else { 4 }])

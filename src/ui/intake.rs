@@ -14,12 +14,12 @@ pub type Digested = Update<Arc<Digest>>;
 #[derive(Default)]
 pub struct Intake {
     newest: Arc<Digest>,
-    /// Held until the screen lets go of them, so that it is not the one to free them.
+    /// Older digests, held until the screen drops them so that this thread frees them.
     older: Vec<Arc<Digest>>,
 }
 
 impl Intake {
-    /// On a thread, which ends with the feed or with the screen.
+    /// Starts digesting on a thread, which ends with the feed or with the screen.
     pub fn start(updates: Receiver<Update>) -> Receiver<Digested> {
         let (sender, digested) = bounded(1);
         let mut intake = Self::default();

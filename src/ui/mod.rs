@@ -50,7 +50,7 @@ pub fn run(feed: Feed) -> anyhow::Result<Exit> {
     show(feed, Role::Owner)
 }
 
-/// The same for a run that another command started: Ctrl-C closes the screen and stops nothing.
+/// Like `run`, for a run that another command started: Ctrl-C only closes the screen.
 pub fn visit(feed: Feed) -> anyhow::Result<Exit> {
     show(feed, Role::Visitor)
 }
@@ -58,7 +58,7 @@ pub fn visit(feed: Feed) -> anyhow::Result<Exit> {
 fn show(feed: Feed, role: Role) -> anyhow::Result<Exit> {
     let tty = Tty::take()?;
     let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, stdout()));
-    // Its destructor prints to the terminal, and so panics if that is gone. `Tty` cleans up.
+    // `Terminal`'s destructor prints, and panics if the terminal is gone. `Tty` cleans up instead.
     let mut terminal = ManuallyDrop::new(Terminal::new(backend)?);
     let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let mut app = App::new(feed.origin, role);

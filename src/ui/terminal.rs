@@ -1,4 +1,4 @@
-//! Takes the terminal, hears its keys, signals and hang-up, and gives it back.
+//! Takes over the terminal, reads its keys, signals and hang-up, and restores it.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, stdin, stdout};
@@ -33,7 +33,7 @@ pub enum Input {
 pub struct Tty {
     pub inputs: Receiver<Input>,
     signals: Handle,
-    /// Closing it wakes the reader, which then ends.
+    /// Closing this socket wakes the keyboard thread, which then ends.
     _alive: UnixStream,
 }
 
@@ -84,7 +84,7 @@ fn restore() {
     }
 }
 
-/// The message is printed before unwinding, and would vanish with the alternate screen.
+/// Restores the terminal before a panic's message, which the alternate screen would hide.
 fn restore_on_panic() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| {

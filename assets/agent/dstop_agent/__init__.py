@@ -14,7 +14,7 @@ OLDEST_TORCH = (2, 4)
 
 
 def arm(socket: str) -> None:
-    """Does nothing more until the job imports torch, which many of its processes never do."""
+    """Defers the agent's start until torch is imported, which many processes never do."""
     after_import("torch", lambda torch: _start(socket, str(torch.__version__)))
 
 

@@ -1,4 +1,4 @@
-"""The agent's life: it wakes at the first model call, and does its work between steps."""
+"""The agent's lifecycle: it starts at the first model call, and does its work between steps."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from .tracking.step import Step
 from .tracking.tracker import Tracker
 from .tracking.updates import Updates
 
-#: For so many steps a change of the job's hooks is looked into at once; later, at the next sample.
+#: For this many steps, changed job hooks are rescanned at once; later, only at the next sample.
 _CLOSE_WATCH = 16
 _DEVICE_TIMEOUT_S = 5
 
@@ -45,14 +45,14 @@ class Agent:
         self.tracker = Tracker(self.models, self._before_call)
         self.backward = Backward(self.tracker)
         self.updates = Updates(self.tracker, self._end_step)
-        #: What libraries have told of the run, as fields of the protocol's `RunInfo`.
+        #: What libraries have reported about the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
         self._sampler = Sampler()
         self.replicas = Replicas(self.tracker)
         self.cuda_graphs = CudaGraphs(self.tracker, self.updates, self._sampler.restart)
         self._devices = self.tracker.devices
         self._kernels: dispatch.Kernels | None = None
-        #: The devices and the precision that the supervisor last heard of.
+        #: The devices and the precision that were last sent to the supervisor.
         self._described: list[torch.device] = []
         self._precision: str | None = None
         self._peers: tuple[Reporter, Commands] | None = None
@@ -79,11 +79,11 @@ class Agent:
         self._begin_step(self._first_step)
         leave = guarded(self._at_exit)
         atexit.register(leave)
-        if "multiprocessing.util" in sys.modules:  # whose forked children skip `atexit`
+        if "multiprocessing.util" in sys.modules:  # Its forked children skip `atexit`.
             sys.modules["multiprocessing.util"].Finalize(None, leave, exitpriority=0)
 
     def connect(self) -> tuple[Reporter, Commands] | None:
-        """Waits for the first backward pass: only then is this a rank, and its number certain."""
+        """Connects after the first backward pass; only then is the process's rank certain."""
         if self._peers is None:
             kinds = list(KINDS)
             if self._devices.all[0].type not in ("cpu", "cuda"):
@@ -192,7 +192,7 @@ class Agent:
         self._unread.append(step)
 
     def _after_first_step(self, reporter: Reporter) -> None:
-        """What is best found out once the job is under way."""
+        """Runs the one-off checks that have to wait until the job is under way."""
         self.tracker.dispatch_overhead_ns = host.dispatch_overhead_ns()
         if self._kernels is not None:
             self._kernels.add_heavy_ops()
@@ -200,7 +200,7 @@ class Agent:
         reporter.run(**self.run_info)
 
     def _describe_devices(self, step: Step, reporter: Reporter) -> bool:
-        """Tells the supervisor if the devices or the precision have changed, and says whether."""
+        """Reports a change of the devices or the precision. Returns whether there was one."""
         devices, dtype = self._devices, step.main_type()
         moved = devices.all != self._described
         if dtype is None and not moved:
@@ -217,7 +217,7 @@ class Agent:
         return True
 
     def _report(self, wait: bool) -> None:
-        """Waiting for the device is for a job that is paused or over, and lasts while it works."""
+        """Reports finished steps. With `wait` (a paused or ended job), waits for the device."""
         if self._peers is None or not may_query_events():
             return
         deadline = monotonic() + _DEVICE_TIMEOUT_S
@@ -251,7 +251,7 @@ class Agent:
         if self._peers is not None:
             self._report(wait=True)
             error = getattr(sys, "last_value", None)
-            if error is not None:  # The job crashed, perhaps for want of a hook.
+            if error is not None:  # The job crashed, perhaps because a hook was lost.
                 self._peers[0].structure(self.updates.optimizers)
             # A launcher that is being stopped exits with 1 whether or not a worker fails.
             if isinstance(error, Exception) and not is_lost_peer(error):
@@ -274,7 +274,7 @@ class Agent:
         connection.close(wait=reason is None)
 
     def _forked(self) -> None:
-        """A child of a process that trains is a worker. One made earlier may be a rank."""
+        """A child forked during training is a worker; a child forked earlier may be a rank."""
         if self._kernels is not None:
             switch.on = False
             dispatch.intercept(False)

@@ -24,7 +24,7 @@ class Commands:
         self.paused = False
         #: The last step to trace.
         self.trace_until = 0
-        #: The id and the answer of each order that is due once some step has been reported.
+        #: The id and the answer of each command that is answered once some step has been reported.
         self._due: list[tuple[int, int, str]] = []
         self._one_more = False
 
@@ -34,7 +34,7 @@ class Commands:
         self._due = [due for due in self._due if due[0] > step]
 
     def apply(self, step: int, settle: Callable[[], None]) -> bool:
-        """Stays here while paused. Says whether there was an order, after this many steps."""
+        """Applies queued commands, and blocks while paused. Returns whether there were any."""
         any_order, self._one_more = False, False
         while not self._connection.commands.empty() or (self.paused and not self._one_more):
             if self.paused and not self._one_more:

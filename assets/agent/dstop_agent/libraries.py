@@ -1,4 +1,4 @@
-"""What only DeepSpeed and the Hugging Face Trainer can tell."""
+"""Patches DeepSpeed and the Hugging Face Trainer, for the details that only they know."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def install(agent: Agent) -> None:
 
 
 def _deepspeed(agent: Agent, module: Any) -> None:
-    """Its engine scales the loss, and may step the optimizer it wraps many times, or never."""
+    """Patches DeepSpeed's engine, which scales the loss and may skip or repeat optimizer steps."""
     updates = agent.updates
 
     def backward(engine: Any, loss: Any, *args: Any, **kwargs: Any) -> None:

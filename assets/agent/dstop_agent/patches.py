@@ -38,7 +38,7 @@ def install(agent: Agent) -> None:
 
 
 def _module_calls(agent: Agent) -> None:
-    """Written out, not made by `around`: it runs for every module in every step."""
+    """Patches `Module.__call__` by hand, not with `around`, because this is the hot path."""
     tracker, replicas, call = agent.tracker, agent.replicas, torch.nn.Module.__call__
 
     @functools.wraps(call)
@@ -134,7 +134,7 @@ def _data(agent: Agent) -> None:
 
 
 def _compiled(agent: Agent, eval_frame: Any) -> None:
-    """Has every compiled function tell us as it is entered and left."""
+    """Makes every compiled function notify the tracker on entry and exit."""
     shield_from(eval_frame)
     enter, restore = guarded(agent.tracker.enter_compiled), guarded(agent.tracker.restore)
 

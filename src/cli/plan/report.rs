@@ -190,7 +190,7 @@ impl<'a> Report<'a> {
     }
 
     pub fn json(&self) -> Result<String, Failure> {
-        /// FLOPs may pass 64 bits, which a `Value` cannot hold.
+        /// The JSON output. It is no `Value`, which cannot hold FLOPs that pass 64 bits.
         #[derive(Serialize)]
         struct Document {
             schema: &'static str,

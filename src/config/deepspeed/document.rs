@@ -13,7 +13,7 @@ use crate::error::Failure;
 pub struct Entry {
     pub key: String,
     pub value: Value,
-    /// `ds_config.json:12`.
+    /// The file and line, such as `ds_config.json:12`.
     pub origin: String,
 }
 
@@ -52,13 +52,13 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Entry>, Failure> {
     Ok(flat.entries)
 }
 
-/// The parser panics if it meets a fault at a character of several bytes, so it is shown none:
-/// each becomes its number between two of these marks.
+/// The parser panics on a syntax error at a multi-byte character, so each such character is
+/// replaced by its code point between two of these marks.
 const MARK: char = '\x7f';
 
 fn to_ascii(text: &str) -> String {
     let spell = |character: char| match character {
-        // Text that was copied from a web page is often indented with these.
+        // Text that was copied from a web page is often indented with no-break spaces.
         '\u{a0}' => " ".into(),
         ..MARK => character.to_string(),
         _ => format!("{MARK}{}{MARK}", u32::from(character)),

@@ -8,7 +8,7 @@ use super::document::Entry;
 use crate::config::{keys, value};
 use crate::error::Failure;
 
-/// Each stands for itself and for everything below it. They tune speed, logging or saving.
+/// Keys that only tune speed, logging or saving. Each also covers the keys below it.
 const HARMLESS: &str = "
     steps_per_print wall_clock_breakdown memory_breakdown dump_state log_level timers comms_logger
     tensorboard wandb comet csv_monitor checkpoint nebula datastates aio compile hybrid_engine
@@ -20,7 +20,7 @@ const HARMLESS: &str = "
     optimizer.legacy_fusion optimizer.params.torch_adam optimizer.params.foreach
     optimizer.params.fused optimizer.params.set_grad_none optimizer.params.fp32_optimizer_states";
 
-/// Below `zero_optimization`, with or without `stage3_` before them.
+/// Harmless keys below `zero_optimization`, with or without the prefix `stage3_`.
 const HARMLESS_IN_ZERO: &str = "
     contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce
     allgather_partitions allgather_bucket_size allgather_sequential overlap_comm compute_grad_norm
@@ -36,7 +36,7 @@ const OFFLOAD: &str =
     "offloading is not implemented; remove it, and see what fits with `dstop plan`";
 const ABSENT: &str = "this changes the training and is not implemented; remove it";
 
-/// Refused unless switched off.
+/// Keys that are refused unless switched off, each group with its error message.
 const REFUSED: [(&str, &str); 4] = [
     ("fp16 amp", "fp16 is not implemented; switch it off, and use bf16 or fp32"),
     (
@@ -59,7 +59,7 @@ const REFUSED: [(&str, &str); 4] = [
     ("optimizer.params.max_grad_norm", "DeepSpeed refuses it too; set gradient_clipping instead"),
 ];
 
-/// Each is accepted at the value that leaves the feature out.
+/// Keys that are accepted only at the value that turns their feature off.
 const NEUTRAL: [(&str, &str); 8] = [
     ("gradient_allreduce_op", "mean"),
     ("sequence_parallel_size", "1"),
@@ -71,10 +71,10 @@ const NEUTRAL: [(&str, &str); 8] = [
     ("scheduler.params.last_batch_iteration", "-1"),
 ];
 
-/// They narrow types on the way, which dstop does not.
+/// Keys that make DeepSpeed communicate or accumulate in narrower types, which dstop does not.
 const ROUNDING: &str = "communication_data_type seq_parallel_communication_data_type data_types";
 
-/// `read` holds the keys that dstop looked for. Returns the notes.
+/// Checks the unread keys, and returns notes. `read` holds the keys that dstop looked for.
 pub fn judge(entries: &[Entry], read: &[String], file: &str) -> Result<Vec<String>, Failure> {
     let idle: BTreeSet<_> = entries.iter().filter_map(switched_off_section).collect();
     let (mut passed, mut rounding, mut unknown) = (Vec::new(), Vec::new(), Vec::new());
@@ -89,7 +89,7 @@ pub fn judge(entries: &[Entry], read: &[String], file: &str) -> Result<Vec<Strin
                 let names = ["enabled", "device"].map(|name| format!("{section}.{name}"));
                 entries.iter().find(|entry| names.contains(&entry.key))
             });
-            // Without its switch such a section is off.
+            // These sections are off unless their switch is set.
             let needs_switch = lists("fp16 amp", key) || in_zero.starts_with("offload_");
             if !is_off(entry) && (switch.is_some() || !needs_switch || !key.contains('.')) {
                 return Err(switch.filter(|_| needs_switch).unwrap_or(entry).error(problem));
@@ -147,7 +147,7 @@ fn switched_off_section(entry: &Entry) -> Option<&str> {
     (["enabled", "device"].contains(&name) && is_off(entry)).then_some(section)
 }
 
-/// DeepSpeed itself ignores a misspelt key at the top level, and fails on one in these sections.
+/// Refuses a likely misspelling of a known key, and any unknown optimizer or scheduler key.
 fn refuse_slip(entry: &Entry, read: &[String]) -> Result<(), Failure> {
     let key = &entry.key;
     let listed = REFUSED.iter().flat_map(|(keys, _)| keys.split_whitespace());

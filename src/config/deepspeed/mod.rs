@@ -62,7 +62,7 @@ pub fn merge(settings: &mut Settings) -> Result<Extras, Failure> {
 
 struct Merger<'a> {
     settings: &'a mut Settings,
-    /// Those that nothing has read yet.
+    /// The entries that have not been read yet.
     entries: Vec<Entry>,
     read: Vec<String>,
 }
@@ -87,7 +87,7 @@ impl Merger<'_> {
         self.take(theirs).map_or(Ok(()), |entry| self.offer(&entry, ours, entry.value.clone()))
     }
 
-    /// Sets our key `name` to what `entry` means, unless train.toml or `--set` has a say.
+    /// Sets dstop's key `name` from `entry`, unless train.toml or `--set` has set it.
     fn offer(&mut self, entry: &Entry, name: &str, meant: impl Into<Value>) -> Result<(), Failure> {
         let (key, base) = (keys::find(name).expect("a listed key"), self.settings.base.clone());
         let meant =

@@ -1,4 +1,4 @@
-//! The `optimizer` and `scheduler` sections, with DeepSpeed's defaults where they are not ours.
+//! The `optimizer` and `scheduler` sections, with DeepSpeed's defaults where dstop's differ.
 
 use super::Merger;
 use super::document::Entry;
@@ -10,7 +10,7 @@ const DEFAULT_LR: f64 = 1e-3;
 
 pub struct Curve {
     log_warmup: bool,
-    /// Rates; under a cosine, shares of the peak.
+    /// The first and last learning rates; for a cosine schedule, as shares of the peak.
     start: f64,
     end: f64,
     steps: Option<u64>,
@@ -57,7 +57,7 @@ impl Merger<'_> {
         Ok(curve)
     }
 
-    /// Takes `lr` away if the scheduler's peak replaces it.
+    /// Reads the scheduler section. Clears `lr` if the scheduler's peak replaces it.
     fn scheduler(&mut self, lr: &mut Option<Entry>) -> Result<Option<Curve>, Failure> {
         let Some(kind) = self.take("scheduler.type") else { return Ok(None) };
         let kinds = ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"];
@@ -126,7 +126,7 @@ impl Merger<'_> {
         entry.map_or(Ok(default), |entry| entry.parse(value::non_negative))
     }
 
-    /// A default that `entry` brings along, and that train.toml may overrule.
+    /// Sets a default that `entry` implies, and that train.toml may overrule.
     fn assume(&mut self, entry: &Entry, name: &str, default: f64) -> Result<(), Failure> {
         if self.settings.values.contains_key(name) {
             Ok(())

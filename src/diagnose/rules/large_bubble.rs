@@ -1,4 +1,4 @@
-//! A pipeline whose schedule leaves its stages idle. Other idling has another cause, and rule.
+//! A pipeline whose schedule leaves its stages idle. Other rules cover other causes of idling.
 
 use super::{Evidence, Finding, finding, percent};
 use crate::profile::stats;

@@ -4,7 +4,7 @@ use super::{Evidence, Finding, finding};
 use crate::profile::stats;
 use crate::protocol::Step;
 
-/// How many steps before one say what is usual for it: at least, and at most.
+/// The least and the most earlier steps from which a step's usual loss is taken.
 const FEWEST_BEFORE: usize = 20;
 const MOST_BEFORE: usize = 50;
 
@@ -14,7 +14,7 @@ type Spike<'a> = (&'a Step, f64, f64, bool);
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Spike<'a>> {
     let known = evidence.profile.steps().iter().filter_map(|step| Some((step, step.loss?.0)));
     let (steps, losses): (Vec<_>, Vec<_>) = known.filter(|(_, loss)| loss.is_finite()).unzip();
-    // Near zero a loss jumps by large factors that mean nothing beside where it started.
+    // Near zero a loss jumps by large factors, which mean nothing beside the run's first loss.
     let start = evidence.profile.history().iter().find_map(|bucket| bucket.loss)?.max.0;
     (FEWEST_BEFORE..losses.len()).rev().find_map(|place| {
         let (before, loss) = (&losses[place.saturating_sub(MOST_BEFORE)..place], losses[place]);

@@ -6,7 +6,7 @@ use super::evidence::Evidence;
 use crate::profile::Profile;
 use crate::protocol::{Finding, HookInfo};
 
-/// Past this the earliest stay, since later faults tend to follow from them.
+/// The most findings of one kind. The earliest are kept, since later faults tend to follow them.
 const FINDINGS_OF_A_KIND: usize = 32;
 
 macro_rules! rules {
@@ -42,7 +42,7 @@ rules! {
     costly_hook,
 }
 
-/// Of findings about the same module and rank, the last stands.
+/// Keeps only the last of the findings that are about the same module and rank.
 fn distinct(kind: &str, found: impl Iterator<Item = Finding>) -> Vec<Finding> {
     let mut kept = Vec::<Finding>::new();
     for finding in found.map(|finding| Finding { kind: kind.into(), ..finding }) {
@@ -54,7 +54,7 @@ fn distinct(kind: &str, found: impl Iterator<Item = Finding>) -> Vec<Finding> {
     kept
 }
 
-/// About no module or rank in particular. The kind is filled in from the rule's name.
+/// A finding about no particular module or rank. The kind is filled in from the rule's name.
 fn finding(message: String, remedy: impl Into<String>) -> Finding {
     Finding { kind: String::new(), module: None, rank: None, message, remedy: Some(remedy.into()) }
 }

@@ -13,7 +13,7 @@ pub enum Symptom<'a> {
     Loss(f64, Option<&'a str>),
 }
 
-/// With the rank and the step.
+/// Returns each symptom with its rank and step.
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = (u32, u64, Symptom<'a>)> {
     evidence.facts.iter().filter_map(|&(rank, fact)| match fact {
         Fact::SkippedStep { step, has_labels, origin } => {

@@ -8,7 +8,7 @@ use crate::units::duration;
 
 /// How far past its usual time a step may go, on top of a quarter of that time.
 const GRACE_NS: u64 = 3_000_000_000;
-/// Ten heartbeats.
+/// A rank is silent after this long, which is ten heartbeats.
 const SILENCE_NS: u64 = 2_000_000_000;
 const MOST_NAMED: usize = 8;
 
@@ -18,7 +18,7 @@ pub fn check(evidence: &Evidence) -> Vec<Option<u32>> {
     late_ranks(evidence.profile)
 }
 
-/// `None` stands for all of them, waiting for each other. Cheap enough to call at every tick.
+/// The late ranks; `None` means that all wait for each other. Cheap enough for every tick.
 pub fn late_ranks(profile: &Profile) -> Vec<Option<u32>> {
     let Heartbeats { taken_ns, usual_ns, ranks, .. } = &profile.liveness().heartbeats;
     if *taken_ns < usual_ns.map_or(0, |usual| usual.saturating_mul(5) / 4) + GRACE_NS {
@@ -35,7 +35,7 @@ pub fn late_ranks(profile: &Profile) -> Vec<Option<u32>> {
     if busy.is_empty() { vec![None] } else { busy }
 }
 
-/// The silence of a source that sends no heartbeats means nothing.
+/// Whether a rank has gone quiet. A source that sends no heartbeats never counts as silent.
 fn is_silent((_, quiet_ns, activity): &Heartbeat) -> bool {
     activity.is_some() && *quiet_ns > SILENCE_NS
 }
@@ -65,7 +65,7 @@ pub fn describe(rank: Option<u32>, evidence: &Evidence) -> Finding {
     Finding { module, rank, ..finding(message, remedy) }
 }
 
-/// `; rank 0 waits in gather; ranks 2, 3 wait in receive`.
+/// Says who waits where: `; rank 0 waits in gather; ranks 2, 3 wait in receive`.
 fn waiters(ranks: &[Heartbeat]) -> String {
     let mut by_operation = BTreeMap::<_, Vec<_>>::new();
     for heartbeat in ranks.iter().filter(|it| !is_silent(it)) {

@@ -5,7 +5,7 @@ use crate::diagnose::compute_time::ComputeTime;
 use crate::diagnose::evidence::Replica;
 use crate::units::duration;
 
-/// With its time and the others'.
+/// Returns the straggler, its compute time, and the median of the other replicas' times.
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
     let slowest_of_stage = |replicas: &Vec<Replica<'a>>| {
         let mut times: Vec<_> = replicas.iter().map(ComputeTime::of).collect();

@@ -10,7 +10,7 @@ type Imbalance<'a> = [(&'a Rank, f64); 2];
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Imbalance<'a>> {
     evidence.periods.iter().find_map(|stages| {
-        // The quickest replica speaks for its stage, so that a straggler is not reported twice.
+        // The quickest replica represents its stage, so that a straggler is not reported twice.
         let quickest = stages.values().filter_map(|replicas| {
             let times = replicas.iter().map(|replica| (replica, ComputeTime::of(replica)));
             times.min_by(|a, b| a.1.mean.total_cmp(&b.1.mean))

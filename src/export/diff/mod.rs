@@ -15,25 +15,25 @@ pub use report::report;
 
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {
-    /// Of the mean step time, so that slow steps count however few they are.
+    /// The change in the mean step time. A mean counts slow steps, however few they are.
     pub step: Option<Change>,
     /// For each side, a single slow step that is not in its mean.
     pub outliers: [Option<Step>; 2],
-    /// Largest first.
+    /// The change in each phase, largest first.
     pub phases: Vec<(Phase, Change)>,
-    /// The modules that both have; the largest changes beyond noise first.
+    /// The modules that both snapshots have, with the largest changes beyond noise first.
     pub modules: Vec<ModuleChange>,
     pub removed: Vec<String>,
     pub added: Vec<String>,
 }
 
-/// Each is `None` unless both sides have measured it.
+/// The changes in one module. Each is `None` unless both sides have measured it.
 #[derive(Clone, Debug)]
 pub struct ModuleChange {
     pub path: String,
     pub time: Option<Change>,
     pub flops: Option<Change>,
-    /// Of the activations held for backward.
+    /// The change in the activations held for backward.
     pub memory: Option<Change>,
 }
 
@@ -45,7 +45,7 @@ pub struct Change {
 }
 
 impl Change {
-    /// 0.05 is 5% more; `None` for a rise from zero.
+    /// The relative change: 0.05 is 5% more. `None` for a rise from zero.
     pub fn ratio(&self) -> Option<f64> {
         let difference = self.after as f64 - self.before as f64;
         if difference == 0.0 { Some(0.0) } else { stats::ratio(difference, self.before as f64) }
@@ -55,9 +55,9 @@ impl Change {
         Some(Self { before: before?, after: after?, within_noise: false })
     }
 
-    /// Steps are not independent, so more of them never shrink the noise below their spread. It is
-    /// the steadier side's, since the other's slow steps may be the very change. With few steps,
-    /// three standard errors are the wider bound.
+    /// Compares two means. Steps are not independent, so the noise never shrinks below their
+    /// spread. The steadier side's spread is used, since the other's slow steps may be the very
+    /// change. With few steps, three standard errors are the wider bound.
     pub fn measured(before: Mean, after: Mean) -> Self {
         let spread = before.spread.min(after.spread) as f64;
         let error = [before, after].map(|side| spread.powi(2) / f64::from(side.count.max(1)));
@@ -66,7 +66,7 @@ impl Change {
         Self { before: before.mean, after: after.mean, within_noise }
     }
 
-    /// The part of it that counts.
+    /// The absolute size of the change, or 0 if it is within the noise.
     fn size(&self) -> u64 {
         if self.within_noise { 0 } else { self.before.abs_diff(self.after) }
     }
@@ -108,7 +108,7 @@ impl Comparison {
     }
 }
 
-/// A snapshot that lacks these means has them taken over the steps that its rates cover.
+/// The run's overall means. If the snapshot lacks them, they are taken over its recent steps.
 fn overall(snapshot: &Snapshot) -> Option<Overall> {
     let mut overall = snapshot.overall.clone().or_else(|| {
         let recent = snapshot.rates.step_ns.map_or(usize::MAX, |step| step.count as usize);
@@ -120,7 +120,7 @@ fn overall(snapshot: &Snapshot) -> Option<Overall> {
     Some(overall)
 }
 
-/// Of the module's recent times.
+/// The mean and spread of the module's recent times.
 pub fn noise(module: &ModuleRow) -> Mean {
     stats::mean(module.recent_time_ns.iter().map(|&time| time as f64)).unwrap_or_default()
 }

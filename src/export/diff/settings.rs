@@ -10,7 +10,7 @@ use crate::protocol::Owner;
 
 /// Rows of key, value before and value after.
 pub fn differences(before: &Snapshot, after: &Snapshot) -> Vec<Vec<String>> {
-    // Two configs say everything that the descriptions of their runs do.
+    // Compare the runs' descriptions only if a config is missing, since configs say more.
     let described = before.config.is_none() || after.config.is_none();
     let [before, after] = [before, after].map(|side| settings(side, described));
     let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();

@@ -9,7 +9,7 @@ use signal_hook::low_level::signal_name;
 
 use crate::error::Failure;
 
-/// These exit with 1 whenever they are signalled, however their workers end.
+/// Launchers that exit with 1 whenever they are signalled, however their workers end.
 const LAUNCHERS: [&str; 5] =
     ["torchrun", "torch.distributed.run", "torch.distributed.launch", "deepspeed", "accelerate"];
 
@@ -27,7 +27,7 @@ pub fn is_answer_to<'a>(
         || (status.code() == Some(1) && command.any(is_launcher))
 }
 
-/// With the code that a shell would give.
+/// The failure for an exit status, with the code that a shell would give.
 pub fn failure_of(status: ExitStatus) -> Failure {
     let (code, how) = match (status.signal(), status.code().unwrap_or(1)) {
         (Some(signal), _) => {

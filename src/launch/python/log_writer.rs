@@ -1,5 +1,5 @@
-//! The process that takes a job's output, writes it to the log file, and passes its last lines on to
-//! the supervisor. It reads for as long as the job writes, whatever becomes of either.
+//! The process that takes a job's output, writes it to the log file, and passes its last lines on
+//! to the supervisor. It keeps reading even if the file or the supervisor fails.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -14,11 +14,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::supervisor::lines::{for_each_raw_line, pieces};
 
-/// Names the log file, and so makes a process the writer.
+/// The variable that names the log file. A process that has it set runs as the log writer.
 pub const FILE_VARIABLE: &str = "DSTOP_LOG_FILE";
-/// A full file becomes `output.log.1`, in the place of the one before.
+/// At this size the log is rotated to `output.log.1`, which replaces the previous one.
 const FILE_BYTES: u64 = 16 << 20;
-/// As many as a snapshot holds.
+/// The most lines in a batch, which is as many as a snapshot holds.
 const LINES_PER_BATCH: usize = 500;
 const BATCH_EVERY: Duration = Duration::from_millis(100);
 /// A line that has no end yet is shown after this long.
@@ -95,7 +95,7 @@ struct LogFile {
     limit: u64,
     file: Option<File>,
     length: u64,
-    /// The lines that could not be written since the last that could.
+    /// How many lines could not be written since the last successful write.
     lost: u64,
     complained: bool,
 }
@@ -103,12 +103,12 @@ struct LogFile {
 impl LogFile {
     fn new(path: PathBuf, limit: u64) -> Self {
         let mut log = Self { path, limit, file: None, length: 0, lost: 0, complained: false };
-        // A failure is reported with the first line.
+        // Create the file now. A failure is reported when the first line is written.
         let _ = log.write("");
         log
     }
 
-    /// Says so, once, if writing fails. Later lines are tried all the same.
+    /// Appends a line. Returns a warning at the first failure; later lines are still tried.
     fn append(&mut self, line: &str) -> Option<String> {
         let written = match self.lost {
             0 => self.write(line),

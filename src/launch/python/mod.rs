@@ -1,4 +1,4 @@
-//! Starts somebody's command with the Python agent in it, and stands between it and its signals.
+//! Starts the user's command with the Python agent in it, and passes signals on to it.
 
 mod agent;
 mod exit;
@@ -51,7 +51,7 @@ struct Running {
     child: Child,
     context: RunContext,
     group_signals: GroupSignalDetector,
-    /// `None` where the job writes to dstop's own streams.
+    /// The log file, or `None` where the job writes to dstop's own streams.
     output: Option<PathBuf>,
     /// The job's own link to the supervisor's socket.
     socket: PathBuf,
@@ -122,7 +122,7 @@ impl Launcher for PythonJob {
         let unwritable = |folder: &Path, error: io::Error| {
             Failure::run(format!("cannot write in {}: {error}", folder.display()))
         };
-        // A job that outlives its supervisor must not take a later run of the same name for its own.
+        // Use a unique link, so that an orphaned job cannot connect to a later run of this name.
         let unique = format!("{:x}", process::id());
         let socket = context.socket.with_file_name(&unique);
         std::os::unix::fs::symlink(&context.socket, &socket)
@@ -158,7 +158,7 @@ impl Launcher for PythonJob {
         // A job that a script has started in the background ignores SIGINT.
         let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw());
         if why == Stop::Verb && !running.context.headless && interruptible {
-            // As the terminal would have done, so that the job's own handler can save its work.
+            // Send SIGINT as the terminal would, so that the job's handler can save its work.
             self.stopped_with = Some(Signal::INT);
             let _ = kill_process_group(job, Signal::INT);
             return true;
@@ -204,7 +204,7 @@ impl Launcher for PythonJob {
         }
     }
 
-    /// A process that takes this one's place, in a sweep or after a restart, counts on from here.
+    /// Saves the step count, from which the next process of a sweep or a restart continues.
     fn disconnected(&mut self, _rank: u32) {
         if let Some(running) = &self.running {
             let file = running.context.socket.with_file_name("steps-done");
@@ -236,7 +236,7 @@ impl Launcher for PythonJob {
     }
 }
 
-/// The agent measures no GPU, since that would make the job wait and take its memory.
+/// Adds a GPU's datasheet peak. Measuring it would delay the job and take its memory.
 fn with_datasheet_peak(device: &Device, precision: &str) -> Option<Device> {
     let peak = peak_flops(&device.name, precision)?;
     let (peak_flops, peak_origin) = (Some(peak as u64), Some(PeakOrigin::Datasheet));

@@ -11,8 +11,8 @@ use super::log_writer::FILE_VARIABLE;
 use crate::redact;
 use crate::supervisor::launcher::RunContext;
 
-/// The writer sits out the signals that a scheduler sends to every process, since the job may print
-/// while it handles them. If it is killed, `cat` keeps the pipe open and empty.
+/// The writer ignores the signals that a scheduler sends to every process, since the job may print
+/// while it handles them. If the writer is killed, `cat` keeps the pipe open and empty.
 const WRITER_SCRIPT: &str = r#"trap '' HUP INT QUIT TERM USR1 USR2 XFSZ
 "$DSTOP_LOG_WRITER" run -- log-writer
 exec cat >/dev/null"#;

@@ -12,8 +12,8 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use super::agent::SOCKET_VARIABLE;
 use crate::host::process::{ignores_signal, with_variable};
 
-/// Less those that this process was started to ignore, as by `nohup`: a handler here would give
-/// them back their usual effect on the job.
+/// The signals to pass on. Those that this process was started to ignore, as by `nohup`, are left
+/// out, since a handler here would restore their usual effect on the job.
 pub fn passed_on() -> Vec<i32> {
     let all = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2];
     all.into_iter().filter(|&signal| !ignores_signal(std::process::id(), signal)).collect()
@@ -32,7 +32,7 @@ impl GroupSignalDetector {
 
     pub fn saw(&mut self, signal: i32) -> bool {
         let Some(child) = &mut self.0 else { return false };
-        // A signal that is pending kills it before it can read the end of its input.
+        // A pending signal kills the detector before it can read the end of its input.
         sleep(Duration::from_millis(20));
         let status = child.wait();
         *self = Self::new();

@@ -14,7 +14,7 @@ mod tests;
 pub use recorder::Recorder;
 
 const SCHEMA: &str = "dstop.recording/1";
-/// In the run's folder.
+/// The recording's name in the run's folder.
 pub const FILE_NAME: &str = "recording.jsonl";
 /// How a keyframe's line starts.
 const KEYFRAME: &str = r#"{"keyframe":"#;

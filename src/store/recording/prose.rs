@@ -7,11 +7,11 @@ use crate::protocol::Finding;
 const FINDINGS_OF_A_KIND: usize = 32;
 const FINDINGS: usize = 256;
 
-/// Deserialises from a keyframe.
+/// The worded findings in a keyframe.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct ProseFindings {
-    /// With the rank that sent each.
+    /// The findings, each with the rank that sent it.
     pub raised: Vec<(Option<u32>, Finding)>,
 }
 

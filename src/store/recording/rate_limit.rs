@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-/// Once the first allowance is spent, events pass in rounds: one from every rank, of the same step
-/// where ranks sample alike, and then none until the round has been paid for.
+/// A limit on bytes. Once the first allowance is spent, events pass in rounds of one from every
+/// rank (of the same step where ranks sample alike), with pauses that keep to the rate.
 pub struct RateLimit {
     allowance: f64,
     bytes_per_s: f64,

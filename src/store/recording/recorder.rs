@@ -19,7 +19,7 @@ use crate::protocol::{Event, Record, Report, State};
 
 const QUEUE: usize = 4096;
 
-/// In bytes.
+/// The limits on a recording's size, in bytes.
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// A file past this is cut down at its next keyframe.
@@ -39,17 +39,17 @@ enum Chunk {
 
 pub struct Recorder {
     queue: Sender<Chunk>,
-    /// `None` once it has failed.
+    /// The writing thread, or `None` once it has failed.
     writer: Option<JoinHandle<io::Result<()>>>,
     limits: Limits,
     samples: RateLimit,
-    /// Samples with counts alone come often, and must not crowd out those with times.
+    /// A separate limit for samples with counts alone, so they cannot crowd out timed samples.
     counts: RateLimit,
     details: RateLimit,
     /// A flood of output must not push the steps out of the file.
     log: RateLimit,
     until_keyframe: u64,
-    /// Since the last keyframe, events were left out by design, or records by a full queue.
+    /// Whether rate limits left events out since the last keyframe. A full queue sets `lost`.
     thinned: bool,
     lost: bool,
     charted_step: u64,
@@ -64,7 +64,7 @@ impl Recorder {
 
     pub(super) fn with_limits(folder: &Path, limits: Limits) -> Self {
         let (queue, chunks) = crossbeam_channel::bounded(QUEUE);
-        // Not on the thread, since a run that is refused at once removes its folder again.
+        // Create the file before the thread, since a run that is refused removes its folder.
         let file_segments = SegmentedFile::create(folder.join(FILE_NAME), limits.file);
         let scalars = folder.join("tensorboard");
         Self {
@@ -83,7 +83,7 @@ impl Recorder {
         }
     }
 
-    /// Call it after the profile has taken the record. Says so, once, if writing has failed.
+    /// Records an event after the profile has taken it. Returns one warning if writing fails.
     pub fn record(&mut self, record: &Record, profile: &Profile) -> Option<String> {
         if self.writer.as_ref()?.is_finished() {
             return complaint(self.writer.take()?);
@@ -111,15 +111,15 @@ impl Recorder {
         // A failure and a stall are placed by the last heartbeats, which only a keyframe holds.
         if self.thinned || self.lost || profile.state() == State::Failed || !self.stall.0.is_empty()
         {
-            // A writer that has gone says why below.
+            // If the writer has gone, its error is reported below.
             _ = self.queue.send(Chunk::Keyframe(keyframe_line(profile)));
         }
         drop(self.queue);
         complaint(self.writer?)
     }
 
-    /// They are written when the late ranks change, when a stall has doubled in length, and before
-    /// a report that may end it.
+    /// The heartbeats to write before this record, if any: when the late ranks change, when a stall
+    /// has doubled in length, and before a report that may end the stall.
     fn heartbeats_before(&mut self, record: &Record, profile: &Profile) -> Option<Record> {
         let (heartbeats, (written_late, written_ns)) =
             (&profile.liveness().heartbeats, &self.stall);

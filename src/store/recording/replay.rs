@@ -11,7 +11,7 @@ use crate::profile::{Keyframe, Profile, Snapshot};
 use crate::protocol::{Event, Record};
 use crate::store::snapshot::check_schema;
 
-/// Going back replays from a bookmark. There are at most this many, at least this far apart.
+/// Seeking back replays from a bookmark. These bound the bookmarks' number and spacing.
 const BOOKMARKS: usize = 32;
 const BOOKMARK_BYTES: usize = 1 << 20;
 
@@ -32,7 +32,7 @@ struct Cursor {
 }
 
 impl Replay {
-    /// Stands at the last frame. The error goes on from the file's name.
+    /// Opens at the last frame. An error's text is meant to follow the file's name.
     pub fn new(bytes: Vec<u8>) -> Result<Self, String> {
         let header = line_at(&bytes, 0);
         check_schema(header, SCHEMA)?;
@@ -63,12 +63,12 @@ impl Replay {
         Ok(Self { bytes, frames, bookmarks, cursor })
     }
 
-    /// At least one.
+    /// The number of frames, which is at least one.
     pub fn frames(&self) -> usize {
         self.frames.len()
     }
 
-    /// A frame past the last is the last.
+    /// The snapshot at a frame, or at the last frame if `frame` is past the end.
     pub fn snapshot(&mut self, frame: usize) -> Snapshot {
         let goal = self.frames[frame.min(self.frames.len() - 1)];
         let nearest = &self.bookmarks[self.bookmarks.partition_point(|b| b.offset <= goal) - 1];
@@ -110,7 +110,7 @@ impl Cursor {
     }
 }
 
-/// With its line end.
+/// The line that starts at `offset`, with its line end.
 fn line_at(bytes: &[u8], offset: usize) -> &[u8] {
     bytes[offset..].split_inclusive(|&byte| byte == b'\n').next().unwrap_or_default()
 }

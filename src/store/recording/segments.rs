@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use super::SCHEMA;
 use crate::fs::write_atomically;
 
-/// The limit grows to hold this many, or shedding would leave a large model nothing but its last.
+/// The size limit grows to hold this many keyframes, or a large model would keep only its last.
 const FEWEST_KEYFRAMES: u64 = 8;
 
 pub struct SegmentedFile {
@@ -20,7 +20,7 @@ pub struct SegmentedFile {
 
 #[derive(Clone, Copy)]
 struct Mark {
-    /// Counts all keyframes ever written.
+    /// The keyframe's number among all that were ever written.
     number: u64,
     start: u64,
     length: u64,

@@ -86,7 +86,7 @@ impl Figures {
         self.flops.as_ref().map(Passes::total)
     }
 
-    /// Takes from the other each group that this one lacks.
+    /// Fills each group of figures that `self` lacks from `other`.
     fn or(self, other: Self) -> Self {
         Self {
             flops: self.flops.or(other.flops),
@@ -105,7 +105,7 @@ impl Figures {
         self.combine(other, u64::saturating_sub)
     }
 
-    /// A group that this one lacks stays unknown.
+    /// Combines the figures group by group. A group that `self` lacks stays unknown.
     fn combine(self, other: Self, with: impl Fn(u64, u64) -> u64) -> Self {
         let passes = |ours: Option<Passes>, theirs: Option<Passes>| {
             let (ours, theirs) = (ours?, theirs.unwrap_or_default());

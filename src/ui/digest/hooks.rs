@@ -18,9 +18,9 @@ pub const MARKS: [(&str, &str, Owner); 7] = [
 
 #[derive(Default)]
 pub struct Placement {
-    /// By module.
+    /// For each module, a bit for each class of hook that it has.
     pub marks: Vec<u8>,
-    /// By hook.
+    /// For each hook, the index of its module.
     modules: Vec<Option<usize>>,
 }
 
@@ -54,12 +54,12 @@ impl Placement {
 pub struct Costs {
     pub totals: Vec<Total>,
     pub largest_share: f64,
-    /// The hooks' indices, highest first.
+    /// The hooks' indices, costliest first.
     pub by_cost: Vec<usize>,
     pub by_calls: Vec<usize>,
 }
 
-/// The hooks of one owner, or for the user's, of one kind.
+/// The total for the hooks of one owner, or for one kind of user hook.
 pub struct Total {
     pub owner: Owner,
     pub name: String,

@@ -1,7 +1,7 @@
-//! A snapshot with all that takes a walk over its modules or hooks to find out.
+//! A snapshot, with everything that is derived by walking its modules or hooks.
 //!
-//! It is made ahead of the frame, which then reads only the rows that it draws. So neither a frame
-//! nor a key slows down much with the size of the model.
+//! A digest is made ahead of the frame, which then reads only the rows that it draws. So neither a
+//! frame nor a key slows down much with the size of the model.
 
 mod figures;
 mod hooks;
@@ -22,22 +22,22 @@ use hooks::{Costs, Placement};
 #[derive(Default)]
 pub struct Digest {
     pub snapshot: Arc<Snapshot>,
-    /// These two pass from digest to digest while they hold, so a pointer tells of a change.
+    /// Digests share an unchanged `tree` and `placement`, so comparing pointers detects a change.
     pub tree: Arc<Tree>,
     pub placement: Arc<Placement>,
     pub costs: Costs,
     pub inclusive: Sheet,
     pub own: Sheet,
-    /// Of each module's recent times.
+    /// The mean and spread of each module's recent times.
     pub noise: Vec<Mean>,
-    /// In FLOP/s.
+    /// The highest rate of any module, in FLOP/s.
     pub highest_rate: f64,
     pub has_numerics: bool,
     branches: operations::Sums,
 }
 
 impl Digest {
-    /// That of the snapshot that follows this one's.
+    /// The digest of the next snapshot, which reuses the parts that have not changed.
     pub fn next(&self, snapshot: Snapshot) -> Self {
         let Snapshot { modules, hooks, .. } = &snapshot;
         let [old_paths, paths] =

@@ -6,14 +6,14 @@ use std::collections::HashMap;
 use super::Digest;
 use crate::protocol::Op;
 
-/// Fewer modules than this are added up when they are asked for.
+/// A branch with fewer modules than this is added up on demand, not ahead of time.
 const LARGE_BRANCH: usize = 256;
 
 /// The sums of large branches, by the module at their top.
 pub type Sums = HashMap<usize, Vec<Op>>;
 
 impl Digest {
-    /// The uncounted first, since they are missing from every total, and then the slowest.
+    /// A module's operations: uncounted ones first, as no total has them, and then the slowest.
     pub fn operations(&self, module: usize, own: bool) -> Vec<Op> {
         let mut sums = Vec::new();
         if own {

@@ -6,7 +6,7 @@ use crate::profile::ModuleRow;
 
 #[derive(Default)]
 pub struct Node {
-    /// Always earlier in the list.
+    /// The parent's index, which is always earlier in the list.
     pub parent: Option<usize>,
     pub children: Vec<usize>,
     pub depth: usize,

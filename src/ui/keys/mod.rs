@@ -12,7 +12,7 @@ use crate::protocol::State;
 /// Stands for Ctrl-C in the table.
 const CTRL_C: KeyCode = KeyCode::Char('\u{3}');
 
-/// Where there is a flag, it means forward, right or deeper.
+/// What a key does. A variant's `true` means forward, right or deeper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     Move(Motion),
@@ -64,7 +64,7 @@ pub enum RunAction {
 #[derive(Clone, Copy)]
 enum KeyContext {
     Always,
-    /// With no dialog open, like all down to `In`.
+    /// Any view with no dialog open. The variants down to `In` also need no dialog to be open.
     Views,
     Tree,
     /// The tree, or a module's detail.
@@ -111,7 +111,7 @@ pub struct Binding {
     pub help: &'static str,
     context: KeyContext,
     need: Requirement,
-    /// Its word in the footer, and its claim to room there.
+    /// The key's label in the footer, and its priority when room is short.
     hint: Option<(&'static str, u8)>,
 }
 
@@ -156,7 +156,7 @@ impl Binding {
         here && self.is_offered(app)
     }
 
-    /// `s S`, `1-8`.
+    /// The names of the keys, as in `s S` or `1-8`.
     pub fn names(&self) -> Vec<String> {
         match self.keys {
             [(first, Action::Show(_)), .., (last, _)] => vec![format!("{first}-{last}")],
@@ -164,7 +164,7 @@ impl Binding {
         }
     }
 
-    /// A key that toggles is named for what it would do now.
+    /// The key's label and priority. A key that toggles is named for what it would do now.
     fn word(&self, app: &App) -> Option<(&'static str, u8)> {
         let (word, priority) = self.hint?;
         Some(match self.keys[0].1 {

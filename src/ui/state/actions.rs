@@ -1,4 +1,4 @@
-//! What each key does to the screen. Those that reach the run are in `commands`.
+//! What each key does to the screen. The keys that reach the run are in `commands`.
 
 use crossterm::event::KeyEvent;
 
@@ -137,7 +137,7 @@ impl App {
         }
     }
 
-    /// A new order is asked for to see what comes first, so a ranking is shown from its top.
+    /// Changes the sort order, and shows a ranking from its top, which is what the user wants.
     fn sort(&mut self) {
         if self.view == View::Hooks {
             let orders = [HookSort::Firing, HookSort::Cost, HookSort::Calls, HookSort::Kind];

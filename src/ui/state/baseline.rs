@@ -12,7 +12,7 @@ pub struct Baseline {
     places: Vec<Option<usize>>,
 }
 
-/// Each is `None` unless it was measured both then and now.
+/// A module's changes. Each is `None` unless it was measured both then and now.
 pub struct Changes {
     pub time: Option<Change>,
     pub flops: Option<Change>,
@@ -34,7 +34,7 @@ impl Baseline {
         self.places = paths.map(|path| self.marked.tree.find(path)).collect();
     }
 
-    /// Self time has no history of its own, so it is held against the noise of inclusive time.
+    /// A module's changes. Self time has no history, so it uses the noise of inclusive time.
     pub fn changes(&self, digest: &Digest, module: usize, own: bool) -> Option<Changes> {
         let place = self.places[module]?;
         let (then, now) =

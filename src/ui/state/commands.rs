@@ -13,7 +13,7 @@ use crate::ui::keys::RunAction;
 const DEFAULT_KINDS: [&str; 2] = ["flops", "time"];
 
 impl App {
-    /// Ctrl-C, SIGINT or SIGTERM.
+    /// Handles Ctrl-C, SIGINT or SIGTERM.
     pub fn interrupt(&mut self) {
         if self.role == Role::Visitor || !self.is_running() {
             self.effects.push(Effect::Exit(self.leaving()));

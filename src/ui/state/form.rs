@@ -35,7 +35,7 @@ impl Form {
         Self { fields, focus: 0 }
     }
 
-    /// Empty for a field that the form does not have.
+    /// The value of a field, or empty if the form has no such field.
     pub fn value(&self, label: &str) -> &str {
         match self.fields.iter().find(|(name, _)| *name == label) {
             Some((_, Field::Text(input))) => input.value(),
@@ -80,7 +80,7 @@ pub struct Sample {
 #[derive(Default)]
 pub struct Sampler {
     pub form: Form,
-    /// Newest first.
+    /// The generated samples, newest first.
     pub samples: Vec<Sample>,
     pub scroll: Scroll,
 }
@@ -114,7 +114,7 @@ impl Sampler {
         self.scroll = Scroll::default();
     }
 
-    /// Returns whether the answer was to one of its requests.
+    /// Takes an answer. Returns whether it was to one of this panel's requests.
     pub fn answer(&mut self, ticket: u64, outcome: &Outcome) -> bool {
         let sample = self.samples.iter_mut().find(|sample| sample.ticket == ticket);
         sample.map(|sample| sample.outcome = Some(outcome.clone())).is_some()

@@ -78,30 +78,30 @@ pub enum Effect {
 pub struct App {
     pub origin: Origin,
     role: Role,
-    /// The one on screen, which falls behind `latest` while the view is frozen.
+    /// The snapshot on screen, which falls behind `latest` while the view is frozen.
     pub snapshot: Arc<Snapshot>,
     pub latest: Arc<Snapshot>,
-    /// Of those two.
+    /// The digests of `snapshot` and `latest`.
     pub digest: Arc<Digest>,
     latest_digest: Arc<Digest>,
-    /// Theirs, or newer ones.
+    /// The pulses of `snapshot` and `latest`, or newer ones.
     pub pulse: Pulse,
     latest_pulse: Pulse,
     pub frozen: bool,
     pub closed: bool,
     pub view: View,
-    /// The selected module's detail covers the view.
+    /// Whether the selected module's detail covers the view.
     pub detail: bool,
     pub dialog: Option<Dialog>,
     pub outline: Outline,
     pub inventory: Inventory,
     pub finding: Cursor,
-    /// Of the view on screen, if it has no selection.
+    /// The scroll position of the view on screen, if that view has no selection.
     pub scroll: Scroll,
     pub zoom: Zoom,
     pub whole_run: bool,
     pub log_filter: String,
-    /// The log stands still while the user has scrolled back in it.
+    /// The snapshot whose log is shown while the user has scrolled back, so that it stands still.
     pub held_log: Option<Arc<Snapshot>>,
     pub sampler: Sampler,
     pub replay: Replay,
@@ -174,7 +174,7 @@ impl App {
         }
     }
 
-    /// Says how many rows the tree has room for.
+    /// Sets how many rows the tree has room for.
     pub fn resize(&mut self, rows: usize) {
         self.outline.fit(rows);
     }
@@ -282,7 +282,7 @@ impl App {
     }
 }
 
-/// Text is looked for anywhere, in any case; with a star it is a pattern for the first of `texts`.
+/// A filter that finds its text anywhere, in any case. With a star, it matches the first text.
 pub fn filter_by(filter: &str) -> impl Fn(&[&str]) -> bool {
     let pattern = filter.contains('*').then(|| crate::pattern::Pattern::new(filter));
     let holds = |text: &&str| {

@@ -15,7 +15,7 @@ pub enum Notice<'a> {
 struct PendingAction {
     label: String,
     tickets: Vec<u64>,
-    /// The screen does it by itself, so the end of the run cannot cut it short.
+    /// Whether the screen does the action itself, so that the run's end cannot cut it short.
     local: bool,
     answers: Vec<String>,
     refusal: Option<String>,

@@ -33,7 +33,7 @@ pub struct Outline {
     pub matched: Vec<bool>,
     pub sort: Sort,
     pub reversed: bool,
-    /// Figures are self figures, not inclusive ones.
+    /// Whether the table shows self figures instead of inclusive ones.
     pub own: bool,
     pub baseline: Option<Baseline>,
     filter: String,
@@ -181,7 +181,7 @@ impl Outline {
             return;
         }
         let nodes = &self.tree.nodes;
-        // For each level, the children that it has in all and in its largest family.
+        // For each level, its total number of children, and the most that one module has.
         let mut below = vec![(0, 0); nodes.iter().map(|node| node.depth + 1).max().unwrap_or(0)];
         for node in nodes {
             let (all, largest) = &mut below[node.depth];
@@ -250,7 +250,7 @@ impl Outline {
         }
     }
 
-    /// Largest first unless reversed; what was not measured comes last either way.
+    /// The sort keys: largest first unless reversed, and unmeasured modules last either way.
     fn sort_keys(&self) -> Vec<f64> {
         let sign = if self.reversed { 1.0 } else { -1.0 };
         let key = |module| self.key(module).map_or(f64::INFINITY, |key| sign * key);

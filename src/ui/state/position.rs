@@ -1,5 +1,5 @@
-//! Places in lists, texts, a step and a recording. Only drawing knows how much fits, so it leaves
-//! that in cells for the next key to use.
+//! Positions in lists, texts, a step and a recording. Only drawing knows how much fits, so it
+//! stores that in `Cell`s for the next key to use.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -134,7 +134,7 @@ impl Replay {
         (to != from).then(|| *self.wanted.insert(to))
     }
 
-    /// Playing from the end starts again.
+    /// Plays or pauses. Playing from the end starts again.
     pub fn toggle(&mut self) -> Option<usize> {
         self.playing = !self.playing;
         let again = self.playing && self.frame + 1 >= self.frames;

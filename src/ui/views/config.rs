@@ -1,4 +1,4 @@
-//! The resolved config with the origin of each value, and what the run stands on.
+//! The resolved config with the origin of each value, and details of the run and its ranks.
 
 use ratatui::buffer::Buffer;
 use serde_json::Value;

@@ -149,7 +149,7 @@ pub fn scope(whose: Line) -> Line {
     join([whose, row![dim("in one earlier step")]], dim(" · "))
 }
 
-/// In at most `height` lines: the uncounted first, since they are missing from every total.
+/// The operations in at most `height` lines, uncounted ones first, as no total has them.
 pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<Line> {
     let ops = app.digest.operations(index, app.outline.own);
     if ops.is_empty() {

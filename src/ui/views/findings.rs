@@ -30,7 +30,7 @@ pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
         let selected = app.finding.at() + usize::from(app.snapshot.failure.is_some());
         let start: usize = entries[..selected].iter().map(|entry| entry.len() + 1).sum();
         let end = start + entries[selected].len();
-        // The first finding brings the failure above it into view.
+        // Selecting the first finding also shows the failure above it.
         app.scroll.reveal(if app.finding.at() == 0 { 0 } else { start }..end, area.height());
     }
     area.page(screen, spaced(entries), &app.scroll);

@@ -7,7 +7,7 @@ use crate::ui::theme::{ACCENT, BAD, GOOD, RULE, WARNING, dim, plain, strong, tin
 use crate::ui::widgets::lines::{blank, clip, fitting, hanging, join};
 use crate::ui::widgets::{Line, row};
 
-/// Unless a notice needs more than one line.
+/// The footer's height, unless a notice needs more than one line.
 pub const HEIGHT: usize = 2;
 const LONGEST_NOTICE: usize = 6;
 
@@ -35,7 +35,7 @@ pub fn lines(app: &App, width: usize) -> Vec<Line> {
     lines
 }
 
-/// Carries the selected module's whole path, for which the tree has no room.
+/// The footer's rule, which shows the selected module's whole path, as the tree cannot.
 fn rule(app: &App, width: usize) -> Line {
     let mut line = match app.module().filter(|_| app.shows_tree()) {
         Some(module) => {

@@ -20,7 +20,7 @@ const TALL: usize = 32;
 /// The share of the step from which the hooks' cost stands out.
 const COSTLY_HOOKS: f64 = 0.1;
 
-/// Without a failure's message.
+/// The header's height, without a failure's message.
 pub fn height(width: usize, screen_height: usize) -> usize {
     3 + usize::from(width < ONE_LINE) + 2 * usize::from(screen_height >= TALL)
 }
@@ -154,7 +154,7 @@ fn steps(snapshot: &Snapshot, pulse: &Pulse, width: usize) -> Vec<(u8, Line)> {
     parts
 }
 
-/// An estimate deserves no more than whole seconds, and no more than days once it is that long.
+/// Formats an estimate in whole seconds, or in days and hours from two days on.
 fn roughly(nanoseconds: u64) -> String {
     match nanoseconds.div_ceil(1_000_000_000) {
         seconds @ ..60 => format!("{seconds}s"),

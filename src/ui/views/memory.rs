@@ -88,7 +88,7 @@ fn held(rank: &RankRow) -> u64 {
     PARTS.iter().filter_map(|part| part.3(&rank.bytes)).fold(0, u64::saturating_add)
 }
 
-/// The parts end to end, and a thin line on to the peak.
+/// A rank's memory bar: its parts end to end, then a thin line up to the peak.
 fn picture(rank: &RankRow, scale: u64, width: usize) -> Line {
     let share = |bytes: Option<u64>| bytes.and_then(|bytes| ratio(bytes, scale)).unwrap_or(0.0);
     let parts = PARTS.map(|(_, glyph, colour, part)| (share(part(&rank.bytes)), glyph, colour));

@@ -60,7 +60,7 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
     let module = move |row: usize| &app.snapshot.modules[outline.rows[row]];
     let figures = move |row: usize| outline.figures(outline.rows[row]);
     let by = |sort| outline.sort == sort;
-    // The column that the rows are sorted by is the last to go.
+    // The column that the rows are sorted by is the last to be dropped.
     let claim = |sort, priority| if by(sort) { 9 } else { priority };
     let mut columns = vec![
         names::name_column(app, if outline.is_flat() { 48 } else { 32 }),

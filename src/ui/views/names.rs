@@ -12,7 +12,7 @@ use crate::ui::widgets::lines::{blank, clip, join, tail};
 use crate::ui::widgets::table::Column;
 use crate::ui::widgets::{Line, Span, row};
 
-/// Each with the sign that stands for it where room is short.
+/// A module's traits, each with the sign that stands for it where room is short.
 pub const TRAITS: [(&str, &str, Color); 5] = [
     ("tied", "=", Color::Magenta),
     ("shared", "&", Color::Magenta),
@@ -32,7 +32,7 @@ fn traits(info: &ModuleInfo, in_words: bool) -> Line {
     held.filter(|(_, holds)| *holds).map(|(entry, _)| shown(entry)).collect()
 }
 
-/// `transformer.wte Embedding tied`.
+/// A module's path, type and traits, as in `transformer.wte Embedding tied`.
 pub fn in_full(info: &ModuleInfo) -> Line {
     let name = row![bold(module_name(&info.path)), blank(1), dim(&info.type_name)];
     join([name, traits(info, true)], blank(0))

@@ -9,7 +9,7 @@ use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, row};
 use crate::units;
 
-/// Under the bins that start at 2^-24, 2^-16, 2^-8 and 1, at two cells a bin.
+/// The histogram's axis, under the bins from 2^-24, 2^-16, 2^-8 and 1, at two cells a bin.
 const SCALE: &str = "└6e-8   └2e-5   └4e-3   └1  └16";
 
 pub fn lines(numerics: &Numerics, width: usize) -> Vec<Line> {

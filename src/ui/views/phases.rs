@@ -40,7 +40,7 @@ pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: boo
     inverse(format!("{:width$}", if labelled { label } else { "" }), colour)
 }
 
-/// Also the timeline's legend.
+/// The table of phases, which is also the timeline's legend.
 pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let Some(step) = total(snapshot) else {
         let title = heading("Step", Line::default(), width);

@@ -17,7 +17,7 @@ use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, Span, row};
 use crate::units;
 
-/// The heading, titles and rows of the phases.
+/// The height of the phases' heading, titles and rows.
 const LOWER_HEIGHT: usize = 11;
 const BUSY_WIDTH: usize = 5;
 

@@ -8,7 +8,7 @@ use crate::ui::theme::{BAD, RULE, strong, tint};
 const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 const LEVELS: [&str; 8] = ["▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"];
 
-/// Solid, to an eighth of a cell.
+/// A solid bar, exact to an eighth of a cell.
 pub fn bar(share: f64, width: usize, colour: Color) -> Span {
     let eighths = cells(share, width * 8);
     tint("█".repeat(eighths / 8) + EIGHTHS[eighths % 8], colour)
@@ -61,7 +61,7 @@ pub fn sparkline(values: &[f64], floor: Option<f64>, width: usize, colour: Color
         .collect()
 }
 
-/// Two cells for each count. Only an empty bin has no bar.
+/// A histogram with two cells for each bin. Only an empty bin has no bar.
 pub fn histogram(counts: &[u64], colour: Color) -> Line {
     let most = counts.iter().copied().max().unwrap_or_default() as f64;
     let bin = |&count: &u64| match count {
@@ -71,7 +71,7 @@ pub fn histogram(counts: &[u64], colour: Color) -> Line {
     counts.iter().map(bin).collect()
 }
 
-/// NaN gives 0.
+/// The number of cells for a share of the width. NaN gives 0.
 fn cells(share: f64, width: usize) -> usize {
     (share.clamp(0.0, 1.0) * width as f64).round() as usize
 }

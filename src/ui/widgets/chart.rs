@@ -30,7 +30,7 @@ pub struct Chart {
     pub colour: Color,
     pub label: fn(f64) -> String,
     pub from_zero: bool,
-    /// What stands under the left and right ends.
+    /// The labels under the left and right ends.
     pub axis: [String; 2],
 }
 

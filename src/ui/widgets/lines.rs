@@ -57,7 +57,7 @@ pub fn right(line: Line, width: usize) -> Line {
     line
 }
 
-/// One line at each edge; the second has first claim on the room.
+/// Puts one line at each edge. If room is short, `start` is cut first.
 pub fn ends(start: Line, end: Line, width: usize) -> Line {
     let gap = usize::from(end.width() > 0);
     let start = left(start, width.saturating_sub(end.width() + gap));
@@ -136,7 +136,7 @@ pub fn remark(text: &str, width: usize) -> Vec<Line> {
     wrap(text, dim("").style, width)
 }
 
-/// `Title  note ─────`.
+/// A heading with a rule, as in `Title  note ─────`.
 pub fn heading(title: &str, note: Line, width: usize) -> Line {
     let mut line = row![strong(title, ACCENT), blank(1)];
     if note.width() > 0 {

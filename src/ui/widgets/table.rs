@@ -1,4 +1,4 @@
-//! The one table. It drops columns by priority, and asks only for the cells that are on screen.
+//! The table widget. It drops columns by priority, and asks only for the cells on screen.
 
 use std::ops::Range;
 
@@ -17,7 +17,7 @@ type Cell<'a> = Box<dyn Fn(usize, usize) -> Line + 'a>;
 
 pub struct Column<'a> {
     title: String,
-    /// A title that it shares with its neighbours, in the line above.
+    /// A title that the column shares with its neighbours, in the line above.
     group: String,
     width: usize,
     widest: usize,
@@ -28,7 +28,7 @@ pub struct Column<'a> {
 }
 
 impl<'a> Column<'a> {
-    /// Left-aligned, and as wide within `width` as the room allows.
+    /// A left-aligned column, as wide within `width` as the room allows.
     pub fn text(
         title: &str,
         width: Range<usize>,
@@ -51,8 +51,8 @@ impl<'a> Column<'a> {
         Self { right: true, ..Self::text(title, width..width, move |row, _| row![cell(row)]) }
     }
 
-    /// The lowest goes first when room is short, and equal ones go together. Priority 1 goes
-    /// even before the gaps narrow.
+    /// Sets the priority. When room is short, the lowest columns are dropped first, and equal ones
+    /// together. Priority 1 is dropped even before the gaps narrow.
     pub fn priority(self, priority: u8) -> Self {
         Self { priority, ..self }
     }

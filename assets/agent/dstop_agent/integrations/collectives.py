@@ -11,7 +11,7 @@ from ..runtime import tensors
 from ..runtime.wrapping import around
 from ..tracking.tracker import Tracker
 
-#: By a word in the name of a process group's method: the operation and the phase.
+#: Maps a word in a process group method's name to the operation and the phase.
 _OPERATIONS = {
     "gather": ("gather", "gather"),
     "reduce": ("reduce", "reduce"),

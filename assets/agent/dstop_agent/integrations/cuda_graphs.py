@@ -31,7 +31,7 @@ class _PhasesSeen(Timeline):
 
 
 class Capture(Step):
-    """Stands in for the step while a graph is captured."""
+    """A `Step` that collects the counts while a CUDA graph is captured."""
 
     def __init__(self, number: int) -> None:
         self._phases = _PhasesSeen()
@@ -52,12 +52,12 @@ class Capture(Step):
         self.nodes = {above for node in ran if node for above in node.chain}
 
     def phase(self) -> str:
-        """A replay is timed as a whole, so a graph of several phases belongs to none."""
+        """Returns the graph's phase, or `other` for several, since a replay is timed whole."""
         phases = {"backward" if p == "recompute" else p for p in self._phases.seen} - {"other"}
         return phases.pop() if len(phases) == 1 else "other"
 
     def add_to(self, step: Step, caller: Node | None, phase: str) -> None:
-        """`caller` is the module that replays the graph, and it has been seen to run already."""
+        """Adds a replay to the step. `caller` replays the graph, and was counted already."""
         running = caller.chain if caller else ()
         step.untimed.update(self.nodes.difference(running))
         for node, calls in self.calls.items():
@@ -84,7 +84,7 @@ class Capture(Step):
 
 
 class _Suspended(NamedTuple):
-    """What a capture has taken the place of."""
+    """The tracker's state from before a capture, to be restored afterwards."""
 
     graph: int
     step: Step
@@ -115,7 +115,7 @@ class CudaGraphs:
         around(graph, "reset", self._forget)
 
     def _is_followed(self) -> bool:
-        """The graphs that `torch.compile` makes are a part of its regions."""
+        """Whether to follow this graph. Graphs made by `torch.compile` belong to its regions."""
         tracker = self._tracker
         is_ours = not tracker.thread or tracker.is_ours()
         return is_ours and tracker.watching and not tracker.in_compiled_backward()

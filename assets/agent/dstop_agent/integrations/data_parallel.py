@@ -25,7 +25,7 @@ from ..tracking.tracker import Tracker
 
 
 class _Thread(threading.local):
-    """Of the outermost call of a copy that is under way in this thread."""
+    """Per-thread state for the outermost replica call that is under way."""
 
     def __init__(self) -> None:
         self.owners = graph.Owners()
@@ -45,12 +45,12 @@ class _Call(NamedTuple):
 class Replicas:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        #: By a copy's id: the copy and its original.
+        #: Maps a replica's id to the replica and its original module.
         self._originals: dict[int, tuple[weakref.ref[Module], weakref.ref[Module]]] = {}
         self._thread = _Thread()
 
     def install(self) -> None:
-        # The package's attribute of this name is a function.
+        # `torch.nn.parallel.data_parallel` as an attribute is a function, not the module.
         module = sys.modules["torch.nn.parallel.data_parallel"]
         around(module, "replicate", lambda network, *args, **kwargs: network, self._replicated)
         around(module, "parallel_apply", self._begin_apply, self._end_apply)
@@ -79,17 +79,17 @@ class Replicas:
             torch.device("cuda", d) if isinstance(d, int) else torch.device(d) for d in devices
         )
         step.is_replicated = True
-        step.memory = None  # Its single level cannot describe several GPUs.
+        step.memory = None  # The memory probe cannot describe several GPUs.
         if step.batch_is_from_last_call and entered[1] is None:
             for part in zip(inputs[1:], kwargs[1:]):
                 step.add_batch(*part)
         return entered
 
     def _end_apply(self, entered: Any, outputs: Any) -> None:
-        self._tracker.leave(entered, None)  # Each copy has told of its own output.
+        self._tracker.leave(entered, None)  # Each replica has reported its own output.
 
     def enter(self, copy: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        """Takes the place of the tracker's `enter` for a copy."""
+        """Replaces `Tracker.enter` for a call of a replica."""
         began = perf_counter_ns()
         tracker, step, thread = self._tracker, self._tracker.step, self._thread
         original, caller = self._original(copy), tracker.replica.node

@@ -20,17 +20,17 @@ from .tree import Node
 next_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 
-#: That of the nodes that only store a parameter's gradient.
+#: The sequence number of `AccumulateGrad` nodes, which only store a parameter's gradient.
 _UNNUMBERED = 2**64 - 1
 _KEPT = 500_000
 _OWNER = "dstop.owner"
 
 
 class Tags:
-    """Notes in the metadata of autograd's nodes, which is freed with them."""
+    """Tags stored in the metadata of autograd nodes, so that they are freed with the nodes."""
 
     def __init__(self) -> None:
-        #: Most jobs need no tag, and then none is looked for.
+        #: The number of tags set. Most jobs need no tags, and at zero the lookup is skipped.
         self.count = 0
 
     def set(self, node: Any, name: str, value: object) -> None:
@@ -72,19 +72,19 @@ def untagged(outputs: Iterable[Any]) -> Iterator[Any]:
 
 
 def untagged_in_replica(outputs: Iterable[Any]) -> Iterator[Any]:
-    """Also stops at the nodes by which `nn.DataParallel` gave a copy its inputs and weights."""
+    """Like `untagged`, but also stops where `nn.DataParallel` fed a replica inputs or weights."""
     sources = ("ScatterBackward", "BroadcastBackward")
     return nodes_behind(outputs, lambda n: type(n).__name__ in sources or tags.has_owner(n))
 
 
 class Owners:
-    """Each thread counts for itself, so recomputation, which may run on another, has its own."""
+    """Maps one thread's autograd sequence numbers to modules; each thread numbers its own."""
 
     def __init__(self) -> None:
         self._starts = [-1]
         self._owners: list[Node | None] = [None]
         self._step_start = 0
-        #: Owns the nodes that were made outside every module.
+        #: The owner of the autograd nodes that were made outside every module.
         self.outside: Node | None = None
 
     def from_now(self, owner: Node | None) -> None:
@@ -104,12 +104,12 @@ class Owners:
         return self.of(node._sequence_nr())
 
     def since(self, number: int) -> tuple[list[int], list[Node | None]]:
-        """The owners from that number on, with their starts counted from it."""
+        """Returns the owners from `number` on, with their starts relative to `number`."""
         first = max(bisect_right(self._starts, number) - 1, 0)
         return [max(start - number, 0) for start in self._starts[first:]], self._owners[first:]
 
     def insert(self, number: int, starts: list[int], owners: list[Node | None]) -> None:
-        """Puts what `since` gave in the place of a call that was not followed."""
+        """Inserts a result of `since` at `number`, for a call that was not tracked."""
         first = bisect_left(self._starts, number)
         last = bisect_left(self._starts, number + starts[-1])
         self._starts[first:last] = [number + start for start in starts[:-1]]

@@ -13,21 +13,21 @@ from ..runtime import pattern, tensors
 from . import tree
 from .tree import Hook, Node
 
-#: By class, the field that holds the user's model.
+#: Maps a wrapper's class to the field that holds the user's model.
 _WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
 }
-#: A search looks at every object of the process, so a job that keeps making models gets no more.
+#: The limit on searches for a model, since each scans every object of the process.
 _SEARCHES = 16
 _FORGOTTEN_AFTER_STEPS = 20
 
 
 class Models:
     def __init__(self) -> None:
-        #: Each model's top, with the last step that called it.
+        #: Each model's top-level node, with the last step that called it.
         self.tops: dict[Node, int] = {}
         self.nodes: list[Node] = []
         #: Counts the changes of `nodes`.
@@ -50,7 +50,7 @@ class Models:
         return module
 
     def candidates(self, module: Module, caller: Node | None) -> list[Node]:
-        """The module's nodes that lie closest to the caller: several only among siblings."""
+        """Returns the module's nodes nearest the caller; several only if they are siblings."""
         nodes = self._by_id.get(id(module))
         if not nodes or nodes[0].module() is not module:
             added = caller and any(module is m for _, m in _submodules_of(caller))
@@ -63,9 +63,9 @@ class Models:
         return [node for node, near in zip(nodes, closeness) if near == max(closeness)]
 
     def admit(self, module: Module, inputs: Any, step: int) -> bool:
-        """Takes in a model that gradients pass through, or that every step uses, as a teacher.
+        """Adds a model that gradients pass through, or that every step uses, such as a teacher.
 
-        An averaged copy that is evaluated now and then stays out, and so renames no path.
+        An averaged copy that is evaluated only now and then is left out, so that no path changes.
         """
         sources = chain(module.parameters(), tensors.within(inputs))
         if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
@@ -78,7 +78,7 @@ class Models:
         return True
 
     def admit_holder_of(self, parameter: Any, step: int) -> None:
-        """For a model that is trained but never seen to be called."""
+        """Adds the model that holds a parameter, for a model that is never seen to be called."""
         holder = self._outermost(lambda m: any(p is parameter for p in m._parameters.values()))
         if holder is not None:
             self._add(holder, step)
@@ -87,7 +87,7 @@ class Models:
         self.tops[node.chain[node.chain[0] is self._joint]] = step
 
     def refresh(self) -> bool:
-        """Catches up with the job's changes to its models, and says whether there were any."""
+        """Updates the tree to match the job's models. Returns whether anything changed."""
         newest = max(self.tops.values(), default=0)
         changed = sum(top.grow() for top in self.tops)
         inner = {id(node.module()) for top in self.tops for node in top.walk() if node is not top}
@@ -150,11 +150,11 @@ class Models:
         return self._joint
 
     def _outermost(self, is_wanted: Callable[[Module], bool]) -> Module | None:
-        """Modules do not know their parents, and a job may call only the parts of its model."""
+        """Searches the heap for the outermost module, since modules do not know their parents."""
         self._searches += 1
         if self._searches > _SEARCHES:
             return None
-        # `isinstance` would ask lazy proxies for their class, and so wake them.
+        # `isinstance` would ask lazy proxies for their class, which makes them load.
         modules = [o for o in gc.get_objects() if issubclass(type(o), Module)]
         modules = [m for m in modules if "_modules" in vars(m) and "_parameters" in vars(m)]
         parents = {id(child): m for m in modules for _, child in tree.submodules(m)}

@@ -21,7 +21,7 @@ class Hook:
 
 
 class Node:
-    """One path. A module that sits under several parents has a node under each."""
+    """One path in the tree. A module that sits under several parents has a node under each."""
 
     def __init__(self, module: Module | None, parent: Node | None = None) -> None:
         self.module = weakref.ref(module) if module is not None else lambda: None
@@ -29,19 +29,19 @@ class Node:
         self.children: dict[str, Node] = {}
         self.path = ""
         self.index = 0
-        #: From the root to this node.
+        #: The nodes from the root down to this node.
         self.chain: tuple[Node, ...] = (self,)
-        #: By a module's id, the nodes that a call of it from this node may stand for.
+        #: Maps a module's id to the nodes that a call of it from this node may stand for.
         self.callees: dict[int, list[Node]] = {}
         self._below: list[Callable[[], Module | None]] | None = None
         self.hooks: dict[str, Hook] = {}
         self.is_new = True
-        #: Whether its calls go into `torch.compile`, where they cannot be followed.
+        #: Whether the module's calls go into `torch.compile`, where they cannot be followed.
         self.compiled = False
         self.ever_called = False
-        #: Where its first weight was when the job last called it.
+        #: The device of the module's first weight when the job last called it.
         self.device: object = None
-        #: Since the last sample: calls, and the agent's own time by kind of hook.
+        #: The calls since the last sample, and the agent's own time in them by kind of hook.
         self.fired = 0
         self.spent = dict.fromkeys(KINDS, 0)
 
@@ -51,7 +51,7 @@ class Node:
             yield from child.walk()
 
     def grow(self, above: tuple[Module, ...] = ()) -> bool:
-        """Brings the children in line with the module's, and says whether any differed."""
+        """Updates the children to match the module's. Returns whether any differed."""
         module = self.module()
         if module is None:
             return False
@@ -86,12 +86,12 @@ class Node:
         return found
 
     def is_scripted(self) -> bool:
-        """TorchScript calls the modules below it without Python, though its operations show."""
+        """Whether this is TorchScript, whose operations are visible but whose calls are not."""
         return type(self.module()).__name__ in ("RecursiveScriptModule", "TopLevelTracedModule")
 
 
 def submodules(module: Module) -> list[tuple[str, Module]]:
-    """Unlike `named_children`, this lists a shared module under each of its names."""
+    """Lists the children, with a shared module under each name (unlike `named_children`)."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -118,7 +118,7 @@ def number(root: Node) -> list[Node]:
 
 
 def parameters_below(nodes: list[Node]) -> list[dict[int, Any]]:
-    """For each node, the parameters in it and under it by their ids, so a tied one comes once."""
+    """Returns each node's parameters and those below it, by id so that tied ones count once."""
     found = [{id(p): p for p in node.own_parameters()} for node in nodes]
     for node in reversed(nodes):
         if node.parent:

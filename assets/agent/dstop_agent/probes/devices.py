@@ -14,17 +14,17 @@ from ..model.tree import Node
 from . import host
 
 _PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
-#: With less of the work in TF32, the fp32 peak is still within a tenth of the true one.
+#: Below this share of work in TF32, the fp32 peak is still within a tenth of the true peak.
 _TF32_SHARE = 0.1
 _CPU = torch.device("cpu")
 
 
 class Devices:
-    """Follows the model from device to device."""
+    """Tracks which devices the model is on."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        #: The first one's clock times the steps.
+        #: The job's devices. The first device's clock times the steps.
         self.all = [_CPU]
         #: The first device, if it is a CUDA device.
         self.gpu: torch.device | None = None
@@ -36,7 +36,7 @@ class Devices:
         self._of_replicas: set[torch.device] = set()
 
     def note_call(self, node: Node) -> None:
-        """Looks at one weight only, since this runs in every step."""
+        """Checks a called module's device by one weight only, since this runs in every step."""
         module = node.module()
         weight = None if module is None else next(module.parameters(), None)
         if weight is not None and weight.device != node.device:
@@ -50,7 +50,7 @@ class Devices:
         return bool(torch.cuda.current_stream(self.gpu) != self.stream)
 
     def note_loss(self, loss: Any) -> None:
-        """Offloaded weights rest on the host, so only the loss shows where the work is done."""
+        """Notes the loss's device, which shows where the work is done if weights are offloaded."""
         if (device := getattr(loss, "device", self._of_loss)) != self._of_loss:
             self._of_loss = device
             self.update()

@@ -1,8 +1,8 @@
 """Sees the operations that torch runs, through a dispatch key that torch itself leaves unused.
 
-A `TorchDispatchMode` would do, but it sends every operation through Python, steers some of them
-to other code with other rounding, and keeps `torch.compile` from compiling. With a key of our own
-only the chosen operations come here, and only on the thread that has switched the key on.
+A `TorchDispatchMode` would work, but it sends every operation through Python, steers some of them
+to other code with other rounding, and keeps `torch.compile` from compiling. With its own key the
+agent sees only the chosen operations, and only on the thread that has switched the key on.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _C: Any = torch._C
 _KEY_NAME = "DeferredInit"
 _KEY = _C._dispatch_key_parse(_KEY_NAME)
 _BELOW = _C._dispatch_keyset_full_after(_KEY)
-#: These run the operation afresh, with the types and shapes that really count.
+#: Dispatch keys that run the operation again, with the types and shapes that should be counted.
 _RERUNNING = [
     _C._dispatch_key_parse(name)
     for name in ("AutocastCPU", "AutocastCUDA", "FuncTorchDynamicLayerBackMode")
@@ -50,7 +50,7 @@ class Observer(Protocol):
 
 
 class Kernels:
-    """The registrations, which last as long as this object."""
+    """The agent's kernel registrations, which last as long as this object."""
 
     def __init__(self, observer: Observer) -> None:
         if _C._dispatch_has_backend_fallback(_KEY):
@@ -65,7 +65,7 @@ class Kernels:
         self.add_heavy_ops()
 
     def add_heavy_ops(self) -> None:
-        """Again takes in the operations that libraries have defined since."""
+        """Registers the heavy operations. Call it again to cover newly defined operations."""
         for name in _C._dispatch_get_all_op_names():
             space, _, rest = name.partition("::")
             short = rest.partition(".")[0]
@@ -163,7 +163,7 @@ def _operator(name: str) -> Any:
 
 
 def _is_composite(name: str) -> bool:
-    """Made of other operations, which are seen one by one."""
+    """Whether the operation is made of other operations, which are then seen one by one."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd"))
 
 

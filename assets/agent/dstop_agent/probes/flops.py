@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Callable
 from ..model.graph import running_node, tags
 
 if TYPE_CHECKING:
-    #: From an operation's arguments and its result; `None` where the shapes do not tell.
+    #: Computes FLOPs from an operation's arguments and result; `None` where the shapes do not tell.
     Formula = Callable[[tuple[Any, ...], Any], int | None]
 
 _HEAD_PADDING = "dstop.head_padding"
 
 
 class _AttentionCall(threading.local):
-    #: That of the `scaled_dot_product_attention` under way in this thread.
+    #: The query of the `scaled_dot_product_attention` call under way in this thread.
     query: Any = None
 
 
@@ -24,7 +24,7 @@ attention_call = _AttentionCall()
 
 
 def _product(first: int) -> Formula:
-    """Of a matrix or a batch of them, at that place in the arguments, with the next one."""
+    """Returns the formula for a (batched) product of the arguments `first` and `first + 1`."""
 
     def formula(args: tuple[Any, ...], result: Any) -> int | None:
         left, right = args[first], args[first + 1]
@@ -44,7 +44,7 @@ def _outer(args: tuple[Any, ...], result: Any) -> int:
 
 
 def _grouped(args: tuple[Any, ...], result: Any) -> int:
-    """Experts' products: an operand with two dimensions is the groups' shares, side by side."""
+    """FLOPs of a grouped product (experts). A 2-D operand holds all groups side by side."""
     left, right = args[:2]
     rows = left.shape[-2] if right.dim() == 2 else left.numel() // max(left.shape[-1], 1)
     return int(2 * rows * left.shape[-1] * right.shape[-1])
@@ -65,7 +65,7 @@ def _convolution_backward(args: tuple[Any, ...], result: Any) -> int:
 
 
 def _attention(args: tuple[Any, ...], result: Any) -> int | None:
-    """Flash attention pads heads to a multiple of 8, which is no work that the model asked for."""
+    """FLOPs of attention, without flash attention's padding of heads to a multiple of 8."""
     query, asked = args[0], attention_call.query
     if query.is_nested:
         return None
@@ -88,7 +88,7 @@ def _attention_products(query: Any, key: Any, value: Any, padding: int) -> int:
 
 
 def _lstm(times: int) -> Formula:
-    """One layer and direction, of which the CPU's fused backward computes every gradient."""
+    """Returns the formula for one LSTM layer and direction. Fused backward gives all gradients."""
 
     def formula(args: tuple[Any, ...], result: Any) -> int:
         rows = math.prod(args[0].shape[:-1])
@@ -120,7 +120,7 @@ _WITHOUT_FORMULA = """
     linalg_solve_triangular linalg_matrix_exp
 """
 
-#: By the operation's name in `aten`, for all its overloads. Of nested ones the outermost counts.
+#: Formulas by `aten` name, for all overloads. Among nested operations only the outermost counts.
 FORMULAS: dict[str, Formula] = {
     **dict.fromkeys(["mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"], _product(0)),
     **dict.fromkeys(["addmm", "addmm_", "_addmm_activation"], _product(1)),

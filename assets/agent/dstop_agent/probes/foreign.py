@@ -1,4 +1,4 @@
-"""Lists the hooks that are not ours, and counts their faults. It never touches one."""
+"""Lists the job's own hooks and counts their faults, without ever changing a hook."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from ..model.tree import Node
 from ..runtime.guard import code_of
 
-#: In the order in which they fire.
+#: The places of a module's hooks and the attributes that hold them, in firing order.
 _PLACES = {
     "forward_pre": "_forward_pre_hooks",
     "forward": "_forward_hooks",
@@ -74,7 +74,7 @@ def _row(kind: str, hook: Any) -> dict[str, Any]:
 
 
 def _identity(hook: Any) -> tuple[object, ...]:
-    """Equal for hooks that do the same: the same code, with the same objects bound to it."""
+    """Returns a key that is equal for hooks with the same code and the same bound objects."""
     bound = [*getattr(hook, "args", ()), *(getattr(hook, "keywords", None) or {}).values()]
     hook = _inner(hook)
     bound += [_content(cell) for cell in getattr(hook, "__closure__", None) or ()]
@@ -93,24 +93,24 @@ class Inventory:
         self._chains: list[Chain] = []
         self._rises: dict[tuple[int, str], tuple[int, int, int]] = {}
         self._most_zero_hooks: dict[int, int] = {}
-        #: By module, the protocol's `HookInfo`s.
+        #: The protocol's `HookInfo`s for each module.
         self.rows: dict[Node, list[dict[str, Any]]] = {}
-        #: By kind, the protocol's `Fact`s.
+        #: The protocol's `Fact`s, by kind.
         self.facts = self._gather_facts([], [])
 
     def may_have_changed(self) -> bool:
-        """Far cheaper than a scan."""
+        """Whether the hooks may have changed. This check is far cheaper than a scan."""
         return self._count() != self._size
 
     def _count(self) -> int:
         return sum(len(table() or ()) for table in self._tables)
 
     def scan(self, nodes: list[Node], optimizers: Iterable[Any]) -> bool:
-        """Says whether anything differs from the last scan."""
+        """Lists the hooks again. Returns whether anything differs from the last scan."""
         self._tables = []
         chains = list(self._find(nodes, optimizers))
         self._size = self._count()
-        # Held on, a hook would keep alive whatever it refers to, the job's model included.
+        # Keep ids only: a hook would keep alive whatever it refers to, the job's model included.
         marks = [chain._replace(hooks=list(map(id, chain.hooks))) for chain in chains]
         if marks == self._chains:
             return False
@@ -171,7 +171,7 @@ class Inventory:
                 yield {**_counted(node, kind, hooks[-1], len(hooks)), "first_count": first}
 
     def _lost_zero_hooks(self, nodes: list[Node]) -> dict[str, Any]:
-        """Catches what the loss cannot show: weights that stay gathered, or are never gathered."""
+        """Detects lost ZeRO-3 hooks, which leave weights gathered, or never gather them."""
         earlier, self._most_zero_hooks = self._most_zero_hooks, {}
         lost = {}
         for node in nodes:

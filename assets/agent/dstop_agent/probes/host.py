@@ -1,4 +1,4 @@
-"""What this process is and what it runs on."""
+"""Describes this process and the host that it runs on."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def rank_and_world() -> tuple[int, int]:
 
 
 def steps_done_before(socket: str) -> int:
-    """By earlier processes of the same job, as in a sweep or after a restart."""
+    """Returns the steps done by the job's earlier processes, as in a sweep or after a restart."""
     with suppress(OSError, ValueError):
         return int(Path(socket).with_name("steps-done").read_text())
     return 0
@@ -40,7 +40,7 @@ def hello(kinds: list[str]) -> dict[str, Any]:
     rank, world = rank_and_world()
     versions = {name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES}
     versions["python"] = platform.python_version()
-    # Ranks get an order at different steps, and one that paused would hang the others.
+    # Ranks get a command at different steps, and a rank that paused would hang the others.
     pausing = ["pause", "step", "resume"] if world == 1 else []
     return {
         "version": PROTOCOL_VERSION,
@@ -73,7 +73,7 @@ def placement(device: torch.device) -> dict[str, Any]:
 
 
 def describe_cpu(dtype: torch.dtype) -> dict[str, Any]:
-    """The protocol's `Device`. Its peak is that of a product in the job's own type."""
+    """Returns the protocol's `Device`, with the peak of a matrix product in the job's dtype."""
     size = 384
     with _by_ourselves():
         square = torch.ones(size, size, dtype=dtype, device="cpu")
@@ -90,7 +90,7 @@ def describe_cpu(dtype: torch.dtype) -> dict[str, Any]:
 
 
 def dispatch_overhead_ns() -> int:
-    """How much longer an operation takes for being seen, when real work has emptied the caches."""
+    """Measures the time that interception adds to an operation when the CPU's caches are cold."""
     times: dict[bool, list[int]] = {False: [], True: []}
     with _by_ourselves():
         one, large = (torch.ones(n, dtype=torch.float32, device="cpu") for n in (1, 1 << 20))
@@ -112,7 +112,7 @@ def _by_ourselves() -> Iterator[None]:
 
 
 def _fastest(work: Callable[[], object], tries: int) -> int:
-    """Of as many tries as fit into 30 ms."""
+    """Returns the shortest time among as many tries as fit into 30 ms."""
     times: list[int] = []
     while len(times) < tries and sum(times[1:]) < 30_000_000:
         began = time.perf_counter_ns()

@@ -15,15 +15,15 @@ class Memory:
     def __init__(self) -> None:
         self._live: dict[int, tuple[weakref.ref[Any], int, Node | None]] = {}
         self._level = 0
-        #: The highest level since the innermost call began, and that call's callers' figures.
+        #: The highest level since the innermost call began. `_entries` has its callers' figures.
         self._high = 0
         self._entries: list[tuple[int, int]] = []
-        #: Held before the step's first call, in parameters, gradients and optimizer state.
+        #: The bytes held before the step's first call: parameters, gradients, optimizer state.
         self.base: int | None = None
         self.peak = 0
         self.peak_at: dict[str, Any] | None = None
         self.rise: dict[Node, int] = {}
-        #: Inclusive, and those of the micro-batch that held most.
+        #: Inclusive activation bytes by module, for the micro-batch that held most.
         self.activations: Counter[Node] = Counter()
         self.most_held = 0
 
@@ -62,7 +62,7 @@ class Memory:
             self._high = max(self._high, outer_high)
 
     def begin_backward(self, nodes: list[Node]) -> None:
-        """Takes stock of what the forward pass has left, less weights that it gathered."""
+        """Records the activations that the forward pass has left, without gathered weights."""
         weights = tensors.storages(p.data for p in tree.parameters_below(nodes)[0].values())
         held: Counter[Node] = Counter()
         for key, (reference, size, maker) in list(self._live.items()):
@@ -70,7 +70,7 @@ class Memory:
             if maker is not None and storage is not None and key not in weights:
                 for node in maker.chain:
                     held[node] += storage.nbytes()
-                # What the job keeps of this micro-batch is not the next one's.
+                # Clear the owner, so that a tensor that the job keeps is not counted again.
                 self._live[key] = (reference, size, None)
         if held[nodes[0]] >= self.most_held:
             self.activations, self.most_held = held, held[nodes[0]]
@@ -85,7 +85,7 @@ def held_bytes(nodes: list[Node], optimizers: list[Any]) -> dict[str, int]:
     grads = [p.grad for p in parameters]
     state: list[Any] = []
     for optimizer in optimizers:
-        # DeepSpeed's optimizers keep master weights in the one they wrap, and their own gradients.
+        # DeepSpeed's optimizers hold the gradients; their inner optimizer holds master weights.
         fields = vars(optimizer)
         grads += tensors.within(fields.get("grad_partitions_flat_buffer"))
         grads += tensors.within(fields.get("averaged_gradients"))

@@ -19,9 +19,9 @@ from . import dispatch
 
 _BINS = 16
 _HISTOGRAM_SAMPLE = 4096
-#: Large tensors go in pieces, so that the temporaries stay small beside the job's own.
+#: Large tensors are measured in pieces, so that temporaries stay small beside the job's tensors.
 _PIECE = 1 << 22
-#: The size of an update takes a copy of the weights, which must not cost the job its memory.
+#: Measuring an update needs a copy of the weights; this limit keeps the job from running out.
 _LARGEST_COPY = 512 << 20
 
 
@@ -38,13 +38,13 @@ def _unseen() -> Iterator[None]:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Only the GPU's allocator has an exception of its own."""
+    """Whether an allocation failed. Only the GPU's allocator has an exception type for that."""
     said = "can't allocate memory" in str(error) or "out of memory" in str(error)
     return said or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
 
 def _has_room(weights: list[Tensor]) -> bool:
-    """The copy must fit twice beside all that the job's allocator holds for its own next peak."""
+    """Whether a copy fits twice beside what the job's allocator has reserved for its next peak."""
     needed: Counter[torch.device] = Counter()
     for weight in weights:
         needed[weight.device] += weight.nbytes
@@ -59,7 +59,7 @@ def _free_bytes(gpu: torch.device) -> int:
 
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Flat, without ever copying the whole of a tensor that is not contiguous."""
+    """Yields flat pieces, without ever copying the whole of a non-contiguous tensor."""
     if tensor.numel() <= _PIECE or tensor.is_contiguous():
         yield from tensor.reshape(-1).split(_PIECE)
     else:
@@ -68,7 +68,7 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _unscaled(values: Tensor, scale: Any) -> Tensor:
-    """`scale` is the factor of loss scaling: a number, a tensor or `None`."""
+    """Undoes loss scaling. `scale` is a number, a tensor or `None`."""
     if scale is None:
         return values
     if isinstance(scale, Tensor) and not scale.is_cpu:
@@ -135,7 +135,7 @@ class Numerics:
     def __init__(self) -> None:
         self.outputs: dict[Node, _Values] = {}
         self.gradients: dict[Node, _Values] = {}
-        #: By name and parameter: the norm of this rank's share.
+        #: The norm of this rank's shard, by the norm's name and the parameter's id.
         self._norms: dict[str, dict[int, Tensor | None]] = {}
         self._shared_by: dict[int, int] = {}
         self._before: list[tuple[int, Tensor, Tensor]] = []
@@ -143,14 +143,14 @@ class Numerics:
         self._members: dict[Node, list[int]] = {}
         #: The factor by which the job has multiplied its loss, and so every gradient.
         self.loss_scale: Any = None
-        #: The same, if the weights' gradients still have it when the update begins.
+        #: The loss scale, if the weights' gradients are still scaled when the update begins.
         self.scale_at_update: Any = None
         self.lacked_memory = False
-        #: A failed allocation waits for the GPU, so none as large is tried again in this step.
+        #: The smallest size that failed. A failure syncs the GPU, so it is not retried this step.
         self._too_large = math.inf
 
     def _attempt(self, size: int, work: Callable[..., object], *args: Any) -> bool:
-        """Says whether there was memory for the work, which needs room for `size` values."""
+        """Runs `work`, which needs room for `size` values. Returns whether there was memory."""
         if size >= self._too_large:
             return False
         try:
@@ -171,7 +171,7 @@ class Numerics:
             values.is_partial = True
 
     def add_output(self, node: Node, output: Any) -> Tensor | None:
-        """Returns the tensor measured: the first floating one, and the loss only if alone."""
+        """Measures and returns the first floating tensor; a scalar only if there is no other."""
         found = [t for t in tensors.within(output) if t.is_floating_point()]
         tensor = next((t for t in found if t.dim()), found[0] if found else None)
         self._add(self.outputs.setdefault(node, _Values()), tensor)
@@ -185,7 +185,7 @@ class Numerics:
         return next((node for node, seen in summaries if seen and seen["non_finite"]), None)
 
     def before_update(self, nodes: list[Node], world: int, has_gradients: bool) -> None:
-        """Call it ahead of clipping; it acts once a step. A closure's gradients come later."""
+        """Measures once a step, before clipping. A closure's gradients only come later."""
         if self._members or not nodes:
             return
         below = tree.parameters_below(nodes)
@@ -210,7 +210,7 @@ class Numerics:
     def _take_norms(
         self, name: str, shares: Iterable[tuple[int, Tensor]], scale: Any = None
     ) -> None:
-        """Takes all or none, since the norm of some of a module's parameters is not its own."""
+        """Takes the norms of all parameters or none, since a partial norm would mislead."""
         norms: dict[int, Tensor | None] = {}
         if self._attempt(0, norms.update, ((key, _norm(share, scale)) for key, share in shares)):
             self._norms[name] = norms
@@ -253,7 +253,7 @@ def _norm(tensor: Tensor, scale: Any) -> Tensor | None:
 
 
 def _copies(parameter: Any, world: int) -> int:
-    """How many ranks hold these same values. Their squares are summed, so each gives a share."""
+    """Returns how many ranks hold these values, so that summed squares count them once."""
     if hasattr(parameter, "placements"):
         sizes = zip(parameter.placements, parameter.device_mesh.shape)
         return world // math.prod(size for placement, size in sizes if placement.is_shard())

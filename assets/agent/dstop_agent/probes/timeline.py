@@ -12,7 +12,7 @@ from ..runtime import guard
 from .devices import Devices
 
 PASSES = ("forward", "backward", "recompute")
-#: Of a step with more marks, as when it holds a long evaluation, only the phases' totals are kept.
+#: A step with more marks than this, as in a long evaluation, keeps only its phases' totals.
 _SAMPLED_MARKS = 200_000
 _PLAIN_MARKS = 1_000
 _SPANS = 2_000
@@ -36,7 +36,7 @@ class Mark(NamedTuple):
 class Segment(NamedTuple):
     start_ns: int
     time_ns: int
-    #: Less the agent's own time.
+    #: The segment's time, less the agent's own time.
     net_ns: int
     phase: str
     node: Node | None
@@ -44,10 +44,10 @@ class Segment(NamedTuple):
 
 
 class Timeline:
-    """On a GPU the marks are events, which are read once the device has passed them all."""
+    """A step's marks. On a GPU they are events, read once the device has passed them all."""
 
     def __init__(self, devices: Devices, is_sampled: bool, after: Mark | None = None) -> None:
-        """`after` is the end of the step before. The time since then is the agent's own."""
+        """`after` is the previous step's end. The time since then is the agent's overhead."""
         self._devices = devices
         self._limit = _SAMPLED_MARKS if is_sampled else _PLAIN_MARKS
         self._marks: list[Mark] = []
@@ -98,11 +98,11 @@ class Timeline:
         return all(map(_has_passed, reversed(self._marks)))
 
     def read(self) -> list[Segment]:
-        """From each mark to the next; the last mark is the step's end."""
+        """Returns the segments from each mark to the next; the last mark is the step's end."""
         return self._read(len(self._marks))
 
     def phases(self) -> dict[str, int]:
-        """Of what has been read. They add up to its time, with the agent's own under `other`."""
+        """Returns the time by phase in the segments read, with the agent's own under `other`."""
         phases = {**self._phases, "other": self._phases.get("other", 0) + self.overhead_ns}
         return {phase: time for phase, time in phases.items() if time}
 
@@ -114,7 +114,7 @@ class Timeline:
         origin: Any = marks[0].event if marks else None
         for mark, end in zip(marks, marks[1:]):
             if mark.gpu is not None and mark.gpu == end.gpu:
-                # Events on different streams need not pass in the order of their making.
+                # Events on different streams may complete out of their recorded order.
                 time = max(origin_ns + round(origin.elapsed_time(end.event) * 1e6) - start, 0)
                 net = 0 if mark.is_overhead else time
             else:

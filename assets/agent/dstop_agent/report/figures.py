@@ -48,7 +48,7 @@ def _has_weights(node: Node) -> bool:
 
 
 def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict[str, Any]]:
-    """`ModuleSample`s. What a compiled region hides is left out, as is any sum that lacks it."""
+    """Returns `ModuleSample`s, without figures that a compiled region hides in whole or part."""
     regions = [node for node in nodes if node.compiled]
     tops = regions + [node for node in nodes if node.is_scripted()]
     hidden = {below for node in tops for below in node.walk() if below is not node}
@@ -88,7 +88,7 @@ def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict
 
 
 def details(nodes: list[Node], step: Step) -> list[dict[str, Any]]:
-    """`ModuleDetail`s. A module with no hook gives its operations to the nearest one above."""
+    """Returns `ModuleDetail`s. An unhooked module's operations go to the nearest hooked parent."""
     ops: dict[Node | None, dict[tuple[str, str], dict[str, Any]]] = {}
     on_host = step.timeline.last.gpu is None
     for key, calls in step.op_calls.items():

@@ -29,7 +29,7 @@ class Reporter:
         self._version = 0
         self._run: dict[str, Any] = {}
         self._facts = self.inventory.facts
-        #: The FLOPs and calls that were last sent, and a later step that differs in them.
+        #: The FLOPs and calls that were last sent. `_unsent` is a later step that differs.
         self._counted: tuple[object, object] = ({}, {})
         self._unsent: Step | None = None
         self._counted_at = 0.0
@@ -50,7 +50,7 @@ class Reporter:
         self._models.refresh()
         nodes = self._models.nodes
         if any(node.module() is None for node in nodes[1:] or nodes):
-            return  # the job is done with its model
+            return  # The job is done with its model.
         if (modules := tree.describe(nodes)) != self._modules:
             self._modules = modules
             self.connection.send({"modules": modules})
@@ -100,7 +100,7 @@ class Reporter:
                 self.counts()
 
     def _non_finite(self, step: Step, loss: str) -> None:
-        """Speaks of the first such step, and again once `numerics` can name a module."""
+        """Reports the first non-finite loss, and again once `numerics` can name a module."""
         origin = step.numerics and step.numerics.first_non_finite()
         module = origin.path if origin else None
         if self._non_finite_in - {None} or module in self._non_finite_in:
@@ -110,7 +110,7 @@ class Reporter:
         self.connection.send({"fact": {"non_finite_loss": fact}})
 
     def counts(self) -> None:
-        """Few steps are timed, so a change of the counts goes out as a sample of its own."""
+        """Sends changed counts as a sample of their own, since few steps are timed."""
         if (step := self._unsent) is not None:
             rows = figures.modules(self._models.nodes, step, [])
             if step.is_uncountable:
@@ -124,7 +124,7 @@ class Reporter:
     def _sample(self, step: Step, segments: list[timeline.Segment]) -> None:
         nodes = self._models.nodes
         nodes[0].spent["numerics"] += step.gpu_overhead_ns()
-        # Samples come one in a stride on average, but the gaps vary, and close after a command.
+        # Samples average one per stride, but the gaps vary, and are shorter after a command.
         gap = step.number - self._last_sample
         costs = figures.hook_costs(nodes, step, step.stride if gap < 2 * step.stride else gap)
         self._last_sample = step.number

@@ -19,7 +19,7 @@ EVENTS_KEPT = 1_000
 
 
 def real(value: float | None) -> float | str | None:
-    """Strict JSON has no word for a non-finite number."""
+    """Spells a non-finite number as a string, since strict JSON cannot represent it."""
     if value is None or math.isfinite(value):
         return value
     return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
@@ -44,7 +44,7 @@ class Connection:
         self._dropped = 0
         self._closing = False
         self.lost = False
-        #: `None` follows the last command, when the supervisor is gone.
+        #: The supervisor's commands. `None` follows the last, when the supervisor is gone.
         self.commands: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._writer = threading.Thread(target=self._write, name="dstop-writer", daemon=True)
         self._writer.start()
@@ -52,11 +52,11 @@ class Connection:
 
     @property
     def is_behind(self) -> bool:
-        """What can be said again later should then wait."""
+        """Whether the queue is backed up, so that events that can be resent later should wait."""
         return len(self._events) > EVENTS_KEPT // 10
 
     def send(self, event: object) -> None:
-        """In order with everything reported so far, whose indices the event may change."""
+        """Queues an event after the pending report, whose indices the event may change."""
         with self._lock:
             self._queue_report()
             self._events.append(event)
@@ -85,7 +85,7 @@ class Connection:
             self._writer.join(TIMEOUT_S)
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the socket would hide the parent's end."""
+        """Closes a forked child's copy of the socket, which would hide the parent's exit."""
         with suppress(OSError):
             socket.close(self._socket.detach())
 

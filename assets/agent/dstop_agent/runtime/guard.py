@@ -28,7 +28,7 @@ _FAILED_KERNEL = (
 
 
 class Switch:
-    """Once it is off, every patch only passes its call on."""
+    """The agent's on/off switch. Once it is off, every patch only passes its call on."""
 
     def __init__(self) -> None:
         self.on = True
@@ -65,7 +65,7 @@ def fail(error: Exception) -> None:
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:
-    """Python runs the job's handlers wherever it happens to be, the agent's code included."""
+    """Whether the error came from the job's signal handler, which can run in the agent's code."""
     handlers = {code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
@@ -83,13 +83,13 @@ _skip_code: Callable[[CodeType], None] = _shielded.append
 
 
 def shielded(function: F) -> F:
-    """After a graph break `torch.compile` compiles each function called; not so this one."""
+    """Keeps `torch.compile` from compiling this function after a graph break."""
     _skip_code(function.__code__)
     return function
 
 
 def shield_from(eval_frame: Any) -> None:
-    """Takes `torch._dynamo.eval_frame`, which is slow to import and so is left to the job."""
+    """Applies the shields once the job has imported `torch._dynamo.eval_frame`, a slow import."""
     global _skip_code
     _skip_code = eval_frame.skip_code
     for code in _shielded:
@@ -97,7 +97,7 @@ def shield_from(eval_frame: Any) -> None:
 
 
 def guarded(function: Callable[..., T]) -> Callable[..., T | None]:
-    """The way into the agent from the job. It gives `None` after an error, or when off."""
+    """Wraps an entry point of the agent so that it returns `None` after an error, or when off."""
 
     def entry(*args: Any, **kwargs: Any) -> T | None:
         if not switch.on:
@@ -129,10 +129,10 @@ graphs_in_capture: set[int] = set()
 
 
 def may_query_events() -> bool:
-    """Asking after an event breaks a capture, even that of another thread."""
+    """Whether CUDA events may be queried. A query breaks a capture, even on another thread."""
     return not (graphs_in_capture or is_capturing())
 
 
 def is_capturing() -> bool:
-    """A CUDA graph that is being captured must see no event and no copy of ours."""
+    """Whether a CUDA graph is being captured, which must record no event or copy of the agent."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())

@@ -31,7 +31,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        # Other tools' finders ask the whole list again, as this one does.
+        # Other tools' finders also search the whole list, which would recurse into this one.
         if name not in _waiting or name in self.searching:
             return None
         self.searching.add(name)

@@ -1,4 +1,4 @@
-"""Patterns over dotted paths, with the meaning and the refusals of src/pattern.rs."""
+"""Patterns over dotted paths, with the same meaning and errors as in src/pattern.rs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def refusal(pattern: str, paths: Sequence[str]) -> str | None:
     if any(matches(pattern, path) for path in paths):
         return None
     named = [path for path in paths if path]
-    # People leave the prefix out, so a path that ends in the pattern is the likeliest.
+    # People leave the prefix out, so a path that ends in the pattern is the likeliest match.
     nearest = [path for path in named if matches(f"**.{pattern}", path)]
     nearest = nearest or difflib.get_close_matches(pattern[:200], named, n=1, cutoff=0)
     remedy = f"the nearest is `{nearest[0]}`" if nearest else "there is none yet"
@@ -33,7 +33,7 @@ def _segments(text: str) -> list[str]:
 def _wildcard(
     pattern: Sequence[str], text: Sequence[str], star: str, same: Callable[[str, str], bool]
 ) -> bool:
-    """Follows every place in the pattern that the text so far can reach, so it never backtracks."""
+    """Matches without backtracking, by tracking every pattern position that the text can reach."""
 
     def past_stars(places: set[int]) -> set[int]:
         for place, part in enumerate(pattern):

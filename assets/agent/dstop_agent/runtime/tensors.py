@@ -26,7 +26,7 @@ def within(value: Any, depth: int = 3) -> Iterator[Tensor]:
 
 
 def label(tensor: Tensor) -> str:
-    """For example `f32[2, 128, 768]`."""
+    """Returns a tensor's type and shape, for example `f32[2, 128, 768]`."""
     name = str(tensor.dtype).rpartition(".")[2]
     family = name.rstrip("0123456789")
     shape = "nested" if tensor.is_nested else ", ".join(map(str, tensor.shape))
@@ -52,7 +52,7 @@ def local(tensor: Any) -> Tensor | None:
 
 
 def is_dense(tensor: Any) -> bool:
-    """Whether it has storage and values of its own, with no code of a subclass in the way."""
+    """Whether a tensor has its own storage and values, with no subclass code in the way."""
     return (
         type(tensor) in _PLAIN
         and tensor.layout is torch.strided
@@ -69,7 +69,7 @@ def storages(tensors: Iterable[Any]) -> dict[int, int]:
 
 
 def to_host(tensor: Tensor) -> Tensor | None:
-    """A copy that can be read once the device has finished the step; this never waits for it."""
+    """Starts a copy to the host without waiting. It is readable once the step has finished."""
     if tensor.is_cuda and not is_capturing():
         _copying.add(torch.cuda.current_stream(tensor.device))
         return tensor.detach().to("cpu", non_blocking=True)

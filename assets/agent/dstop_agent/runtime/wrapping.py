@@ -17,7 +17,7 @@ def around(
     before: Callable[..., Any],
     after: Callable[[Any, Any], None] | None = None,
 ) -> None:
-    """`before` gets the arguments. Unless it gives `None`, `after` gets that and the result."""
+    """Wraps a function. Unless `before` returns `None`, `after` gets its value and the result."""
     original = getattr(owner, name)
     begin, end = guarded(before), after and guarded(after)
 
@@ -34,5 +34,5 @@ def around(
                 end(token, result)
 
     if isinstance(owner, ModuleType):
-        wrapper.__module__ = owner.__name__  # where pickle must find it
+        wrapper.__module__ = owner.__name__  # Pickle looks the wrapper up there.
     setattr(owner, name, shielded(wrapper))

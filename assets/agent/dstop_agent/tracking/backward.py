@@ -84,7 +84,7 @@ class Backward:
             tracker.charge(tracker.models.nodes[0], "time", began)
 
     def _begin_inside_replica(self, outputs: Any) -> None:
-        """Reentrant checkpoints begin such passes on several threads, so they share no state."""
+        """Begins a checkpoint's pass in a replica. Several threads do so, so no state is shared."""
         tracker = self._tracker
         owner = tracker.backward_owner()
         for node in graph.untagged_in_replica(outputs):
@@ -99,7 +99,7 @@ class Backward:
         ]
 
     def _hook_began(self) -> int:
-        """Autograd's way into Python is about half of an operation's."""
+        """Estimates when a hook began: its call into Python costs about half an operation's."""
         tracker, now = self._tracker, perf_counter_ns()
         return now - tracker.dispatch_overhead_before(now, tracker.dispatch_overhead_ns // 2)
 
@@ -111,7 +111,7 @@ class Backward:
         tracker.charge(owner, "time", began)
 
     def _hook_derivatives(self, owners: Owners, tensors: list[Any]) -> list[Any]:
-        """The nodes of a second derivative belong to the module of the first."""
+        """Tags the nodes of a second derivative with the module that owns the first."""
         handles = []
         for node in graph.nodes_behind(tensors):
             # With every old node tagged, an untagged one is known to be new.
@@ -130,7 +130,7 @@ class Backward:
         return "DistributedDataParallel" in self._tracker.models.wrappers
 
     def _mark_last_node(self, outputs: Any, handles: list[Any]) -> None:
-        """DDP waits for its all-reduces in C++, in a callback that it queues later than this."""
+        """Marks backward's last node, since DDP then waits for its all-reduces unseen, in C++."""
         engine: Any = torch.autograd.Variable._execution_engine
         queue = guarded(lambda gradients: engine.queue_callback(self._on_last_node))
         if (first := getattr(outputs[0], "grad_fn", None)) is not None:

@@ -1,8 +1,8 @@
-"""Skips counting while a job repeats itself, and brings it back in the step where it does not.
+"""Skips FLOP counting while a job repeats itself, and resumes it in the step that differs.
 
-A step is a row of acts: calls of a model, and backward passes. Each is compared with the last
-counted step's before it runs. At the first that differs, the counts so far are taken from that
-step, and the rest is counted.
+A step is a sequence of acts: calls of a model, and backward passes. Before an act runs, it is
+compared with the same act of the last counted step. At the first difference, the counts so far are
+taken from that step, and the rest is counted.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from ..model.graph import Owners, next_number, tags
 from ..model.tree import Node
 from .step import Step
 
-#: Some models choose their work by their data, which only counting can show. These many steps
-#: are counted at the start, and after every sign of that.
+#: Some models choose their work by their data, which only counting can show. So this many steps are
+#: counted at the start, and more after every sign of such a model.
 _FIRST_STEPS = 8
 _AFTER_A_SURPRISE = 256
 _LONGEST = 1024
@@ -33,7 +33,7 @@ class _Act:
     counts: tuple[Any, ...]
     #: Whether the live autograd graph then carried tags, which a skipped act does not leave.
     needs_tags: bool = False
-    #: Of a call: how many autograd nodes it made, and whose they were.
+    #: For a call: how many autograd nodes it made, and which modules own them.
     made: int = 0
     owners: tuple[list[int], list[Node | None]] | None = None
 
@@ -81,7 +81,7 @@ class FlopCache:
                 self._tags_before = None
 
     def stop_skipping(self, step: Step, owners: Owners, is_outermost: bool) -> None:
-        """For work that no signature describes. The next step is then counted from its start."""
+        """Resumes counting, for work with no signature. The next step is counted whole."""
         self._owed = max(self._owed, 1)
         if self._skipped is not None and is_outermost:
             self._act(step, owners, object())
@@ -93,7 +93,7 @@ class FlopCache:
         if self._recorded:
             self._recorded[-1].made, self._recorded[-1].owners = made, owners.since(self._number)
         elif self._skipped and made != self._known[len(self._skipped) - 1].made:
-            # The same inputs took another way through the model, and it is too late to count it.
+            # The same inputs took another path through the model, too late for it to be counted.
             self._owed = _AFTER_A_SURPRISE
             self._give_up(step)
 
@@ -138,9 +138,9 @@ class FlopCache:
 
 
 def _outline(value: Any, depth: int = 3) -> object:
-    """All about an argument that may decide the work, which a tensor's values should not."""
+    """Summarises what may decide an argument's work: shapes and flags, not a tensor's values."""
     if isinstance(value, Tensor):
-        # What is known of a nested tensor equals nothing.
+        # A nested tensor has no fixed shape, so its outline equals no other.
         return object() if value.is_nested else (value.shape, value.requires_grad)
     if depth and isinstance(value, (tuple, list)):
         return [_outline(item, depth - 1) for item in value[:_WIDEST]] + [len(value)]

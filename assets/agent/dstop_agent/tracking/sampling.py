@@ -6,7 +6,7 @@ from collections import deque
 
 _SHORTEST_GAP_NS = 100_000_000
 _LIGHT_SHARE = 0.005
-#: Whoever attaches `memory` or `numerics` wants figures more than speed.
+#: A larger share of the time for `memory` and `numerics`, whose users want figures more than speed.
 _HEAVY_SHARE = 0.1
 _DETAILS_EVERY_NS = 10_000_000_000
 _AFTER_A_CHANGE = 3
@@ -18,7 +18,7 @@ _64_BITS = 2**64 - 1
 
 class Sampler:
     def __init__(self) -> None:
-        #: One step in so many is sampled. It is a power of two.
+        #: One step in `stride` is sampled. The stride is a power of two.
         self.stride = 1
         self._owed = _AFTER_A_CHANGE
         self._costs: deque[int] = deque(maxlen=3)
@@ -31,7 +31,7 @@ class Sampler:
         self._owed = _AFTER_A_CHANGE
 
     def note_work(self, flops: int) -> bool:
-        """Says whether a steady job has just changed, and then samples it afresh."""
+        """Returns whether a steady job's FLOPs have just changed, and if so asks for a sample."""
         changed = flops != self._flops and self._steady_for >= _STEADY
         self._steady_for = self._steady_for + 1 if flops == self._flops else 0
         self._flops = flops
@@ -80,7 +80,7 @@ def is_chosen(step: int, stride: int) -> bool:
 
 
 def _hash_bit(number: int) -> bool:
-    """SplitMix64's mixing, which draws on no random state."""
+    """Returns a bit of SplitMix64's hash, which leaves the job's random state alone."""
     number = number * 0x9E3779B97F4A7C15 & _64_BITS
     number = (number ^ number >> 30) * 0xBF58476D1CE4E5B9 & _64_BITS
     number = (number ^ number >> 27) * 0x94D049BB133111EB & _64_BITS

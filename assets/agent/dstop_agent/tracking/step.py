@@ -17,7 +17,7 @@ from ..probes.timeline import Timeline
 from ..runtime import tensors
 from ..runtime.connection import real
 
-#: Of a step that holds more backward passes, the loss is that of the first so many.
+#: The most backward passes whose losses a step keeps; later losses are ignored.
 _LOSSES = 4096
 
 
@@ -26,7 +26,7 @@ class Step:
         self.number = number
         self.timeline = timeline
         self.unix_ns = time.time_ns()
-        #: The CUDA events after which the copies of its figures can be read.
+        #: The CUDA events after which the host copies of the step's figures can be read.
         self.copies_done: list[Any] = []
         #: Every step's phases are timed, but only a sampled step's modules.
         self.is_sampled = False
@@ -41,17 +41,17 @@ class Step:
         self.numerics: Numerics | None = None
         self.shapes: dict[Node, tuple[list[str], list[str]]] | None = None
         self.is_traced = False
-        #: One step in so many is sampled once the job has settled.
+        #: One step in `stride` is sampled once the job has settled.
         self.stride = 1
         self.calls: dict[Node, int] = defaultdict(int)
         self.recalls: dict[Node, int] = defaultdict(int)
-        #: By module, operation and pass.
+        #: FLOPs by module, operation and pass.
         self.flops: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.uncounted: set[tuple[Node, str, str]] = set()
-        #: The modules whose times are unknown, as in a CUDA graph, and those whose FLOPs are.
+        #: The modules with unknown times, as in a CUDA graph, and those with unknown FLOPs.
         self.untimed: set[Node] = set()
         self.uncountable: set[Node] = set()
-        #: Takes the work that is done outside every module, which only a capture keeps.
+        #: The node charged with work outside every module. Only a capture keeps such work.
         self.outside: Node | None = None
         self.op_calls: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.op_ns: dict[tuple[Node, str, str], int] = defaultdict(int)
@@ -64,7 +64,7 @@ class Step:
         self.samples: int | None = None
         self.tokens: int | None = None
         self.skipped = False
-        #: The optimizers whose updates were captured, and `None` for an end of a step without one.
+        #: The optimizers whose updates were captured; `None` ends a step that has no optimizer.
         self.captured_updates: list[weakref.ref[Any] | None] = []
         self.batch_is_from_last_call = False
         self._batches_seen = 0
@@ -81,11 +81,11 @@ class Step:
         self.counts = self.follows = True
 
     def main_type(self) -> Any:
-        """The type of number in which most of the work was done, if that was looked at."""
+        """Returns the dtype in which most of the work was done, if that was measured."""
         return max(self.flops_by_type, key=self.flops_by_type.__getitem__, default=None)
 
     def convolution_share(self) -> float:
-        """Of the step's FLOPs."""
+        """Returns the share of the step's FLOPs that is in convolutions."""
         ours = sum(count for (_, name, _), count in self.flops.items() if "convolution" in name)
         return ours / max(sum(self.flops.values()), 1)
 
@@ -106,7 +106,7 @@ class Step:
                 self.tokens = (self.tokens or 0) + batch.numel()
 
     def note_loss(self, loss: Any, weight: float | None = None) -> None:
-        """Without a weight, a loss that was just divided counts whole, and any other as a mean."""
+        """Notes a loss. Without a weight, pre-scaled losses are summed and others averaged."""
         if not isinstance(loss, Tensor) or len(self._losses) >= _LOSSES:
             return
         if weight is None and _was_scaled(loss.grad_fn):
@@ -122,7 +122,7 @@ class Step:
             self._norms.append(value)
 
     def note_overflow(self, found_inf: Any) -> None:
-        """An update is dropped if this flag is set, which a fused optimizer reads on the device."""
+        """Notes the `found_inf` flag, which makes a fused optimizer skip its update."""
         # The first update of a second optimizer comes after its step has been ended.
         if found_inf is None or not (self.micro_batches or self.is_capture):
             return
@@ -130,7 +130,7 @@ class Step:
             self._overflows.append(value)
 
     def add_results_of(self, capture: Step) -> None:
-        """Reads a graph's losses and the like, which its replay has just been queued to write."""
+        """Adds a captured graph's losses and other results, once its replay has been queued."""
         self.micro_batches += capture.micro_batches
         for loss, weight in capture._losses:
             self.note_loss(loss, weight)
@@ -172,20 +172,20 @@ class Step:
             "samples": self.samples,
             "tokens": self.tokens,
             "lr": None if self._rate is None else real(float(self._rate)),
-            # Norms that differ are those of parts, and none of them is the model's.
+            # Norms that differ cover parts of the model, so none is the model's norm.
             "grad_norm": norms.pop() if len(norms) == 1 else None,
         }
 
 
 def _was_scaled(node: Any) -> bool:
-    """Looks into a sum's first term, as in `loss / n + extra`."""
+    """Whether the loss was multiplied or divided last, also as in `loss / n + extra`."""
     while type(node).__name__.startswith("AddBackward"):
         node = node.next_functions[0][0]
     return type(node).__name__.startswith(("Div", "Mul"))
 
 
 def _scalar(value: Any) -> Any:
-    """Something that `float` can read once the step is over."""
+    """Returns a value that `float` can read once the step is over."""
     if not isinstance(value, Tensor):
         return value
     is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))

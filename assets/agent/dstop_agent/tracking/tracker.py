@@ -60,23 +60,23 @@ class Tracker:
         self.replica = _Replica()
         #: Guards the step's counts while several GPUs' threads add to them.
         self.lock = threading.RLock()
-        #: False inside whatever is not looked into, so that calls there cost next to nothing.
+        #: False inside code that is not tracked, so that calls there cost next to nothing.
         self.watching = True
         self.thread = 0
         #: The innermost module being called.
         self.here: Node | None = None
-        #: What the present moment is charged to.
+        #: The phase that the present moment is charged to.
         self.phase = "other"
         self.owner: Node | None = None
         self.waiting: str | None = None
-        #: The kind of hook that pays for following calls in this step.
+        #: The kind of hook that is charged with the overhead of tracking calls in this step.
         self.overhead_kind = "flops"
         self.owners = Owners()
         self.flop_cache = FlopCache()
         self.compiled_outside = False
         #: For each backward pass under way: whose nodes it runs, and whether it builds a graph.
         self.passes: list[tuple[Owners, bool]] = []
-        #: What an operation's way into Python and back costs, which it cannot see itself.
+        #: The cost of an operation's dispatch into Python and back, which the agent cannot time.
         self.dispatch_overhead_ns = 0
         self._charged_until = 0
         self._before_call = before_call
@@ -91,14 +91,14 @@ class Tracker:
         return is_traced() or (is_capturing() and not self.step.is_capture)
 
     def is_on_timed_device(self) -> bool:
-        """Of the threads that run a model's copies, only one may say where the step is."""
+        """Whether this thread may mark the timeline. Among replicas' threads, only one may."""
         gpu = self.devices.gpu
         return (
             not self.step.is_replicated or gpu is None or gpu.index == torch.cuda.current_device()
         )
 
     def move(self, phase: str, owner: Node | None, busy_since: int = 0) -> None:
-        """`busy_since` is the start of the agent's own work that has yet to be charged."""
+        """Starts a segment. `busy_since` is the start of agent work that is not yet charged."""
         step = self.step
         if phase != self.phase or (step.is_sampled and step.timeline.is_whole):
             overhead_ns = step.overhead_ns + (busy_since and perf_counter_ns() - busy_since)
@@ -106,7 +106,7 @@ class Tracker:
         self.phase, self.owner = phase, owner
 
     def charge(self, node: Node | None, kind: str, since: int) -> int:
-        """Books the agent's own time."""
+        """Records the agent's own time since `since` as overhead."""
         now = self._charged_until = perf_counter_ns()
         self.step.overhead_ns += now - since
         if node is not None:
@@ -114,11 +114,11 @@ class Tracker:
         return now
 
     def dispatch_overhead_before(self, moment: int, estimate_ns: int) -> int:
-        """An estimate of the agent's unseen time, cut to the time that has really passed."""
+        """Caps an estimate of dispatch overhead at the time that has really passed."""
         return max(min(estimate_ns, moment - self._charged_until), 0)
 
     def run_numerics(self, node: Node | None, work: Callable[..., object], *args: Any) -> None:
-        """Keeps the hook's kernels out of the job's times. Without a node, all hooks share them."""
+        """Runs numerics outside the job's times. Without a node, all hooks share the cost."""
         if is_capturing():
             return
         began, step = perf_counter_ns(), self.step
@@ -179,7 +179,7 @@ class Tracker:
         self.charge(node, self.overhead_kind, began)
 
     def _next_of(self, nodes: list[Node]) -> Node:
-        """One module under several names of one parent takes them in turn."""
+        """Picks the least-called node, so that a module's names in one parent take turns."""
         calls = self.step.recalls if self.passes else self.step.calls
         return min(nodes, key=lambda node: calls.get(node, 0))
 
@@ -248,7 +248,7 @@ class Tracker:
         return place
 
     def inspect(self, node: Node, output: Any, began: int) -> int:
-        """What only sampled steps do at the end of a forward call."""
+        """Does the extra measuring that sampled steps do at the end of a forward call."""
         step = self.step
         if step.shapes is not None and node in step.shapes and not step.shapes[node][1]:
             step.shapes[node][1].extend(_labels(output))
@@ -272,7 +272,7 @@ class Tracker:
                 self.run_numerics(node, numerics.add_gradient, node, gradient)
 
     def enter_compiled(self) -> Place | None:
-        """Steps aside for a function made by `torch.compile`, which must see no sign of us."""
+        """Suspends tracking for a compiled function, which must see no sign of the agent."""
         if self.thread and not self.is_ours():
             return None
         place = self.place()
@@ -353,5 +353,5 @@ def _labels(value: Any) -> list[str]:
 
 
 def _compiles(module: Module) -> bool:
-    """`torch.compiler.disable` wraps a module in the same class."""
+    """Whether the wrapper really compiles: `torch.compiler.disable` uses the same class."""
     return type(module.dynamo_ctx).__name__ != "DisableContext"

@@ -17,10 +17,10 @@ class Updates:
         self._tracker = tracker
         self._end_step = end_step
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        #: If not, the job updates its weights by hand, and each backward pass makes a step.
+        #: Without an optimizer the job updates weights by hand, and each backward is a step.
         self.has_optimizer = False
         self._in_backward = False
-        #: Optimizers wrap one another; this is how deep in them the job is.
+        #: How many optimizer calls are under way, since optimizers can wrap one another.
         self._depth = 0
         self._begun = 0
         self._outermost = (0, 0)
@@ -37,7 +37,7 @@ class Updates:
         # `GradScaler` sets this on an optimizer that checks for overflow itself.
         step.note_overflow(vars(optimizer).get("found_inf"))
         if self._outermost[0] == id(optimizer) and self._outermost[1] != step.micro_batches:
-            self._depth = 0  # its last update ended in an exception
+            self._depth = 0  # The last update raised an exception.
         self._depth += 1
         if self._depth > 1:
             return
@@ -52,7 +52,7 @@ class Updates:
         self._place = self.enter_phase()
 
     def enter_phase(self) -> Place:
-        """For all that belongs to the update, clipping included."""
+        """Enters the update's phase, which includes clipping."""
         tracker, step = self._tracker, self._tracker.step
         place = tracker.place()
         tracker.move("optimizer", None)
@@ -97,7 +97,7 @@ class Updates:
         return (optimizer, self._begun) if self.has_optimizer else None
 
     def after_scaler(self, before: tuple[Any, int], result: Any) -> None:
-        """After an overflow, a gradient scaler does not call an optimizer that is not fused."""
+        """Detects an overflow, after which a gradient scaler skips a non-fused optimizer."""
         optimizer, begun = before
         if begun == self._begun:
             self._tracker.step.note_overflow(1.0)
@@ -120,16 +120,16 @@ class Updates:
             self._end_step()
 
     def _is_last(self, optimizer: Any, did_work: bool) -> bool:
-        """The one that joined last ends the step, until another comes twice before it."""
+        """Whether this optimizer ends the step. The newest does, until another steps twice."""
         last = self._last()
         is_new = optimizer not in self.optimizers
         if not did_work and last is None:
-            return False  # a step that only makes the optimizer's state
+            return False  # This call only creates the optimizer's state.
         self.optimizers.add(optimizer)
         if is_new or last is None or id(optimizer) in self._stepped:
             self._last = weakref.ref(optimizer)
             if is_new and last is not None and not _overlap(optimizer, last):
-                return False  # the rest of a step that has been counted
+                return False  # This call belongs to a step that has been counted.
         elif optimizer is not last:
             self._stepped.add(id(optimizer))
             return False
