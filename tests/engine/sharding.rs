@@ -171,8 +171,9 @@ fn zero3_hooks_come_off_and_go_back_on_even_when_generating_fails() {
     // A model in which the byte `~`, which the corpus lacks, gives NaN.
     train(&sandbox, "train.steps=1");
     let mut file = std::fs::read(sandbox.path("out/model.safetensors")).unwrap();
-    let row =
-        8 + u64::from_le_bytes(*file.first_chunk().unwrap()) as usize + usize::from(b'~') * 16 * 4;
+    let (header, tensors) = safetensors::SafeTensors::read_metadata(&file).unwrap();
+    let table = 8 + header + tensors.info("model.embed_tokens.weight").unwrap().data_offsets.0;
+    let row = table + usize::from(b'~') * 16 * 4;
     file[row..row + 4].copy_from_slice(&f32::NAN.to_le_bytes());
     sandbox.write("poisoned/model.safetensors", file);
     sandbox.write("poisoned/config.json", sandbox.read("out/config.json"));

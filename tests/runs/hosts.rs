@@ -160,15 +160,15 @@ fn a_death_on_either_host_ends_both() {
         (|parents, _| parents[1].pid(), 0, "error: rank 1 on host1 stopped answering"),
         (|parents, _| parents[0].pid(), 1, "error: lost contact with rank 0's host"),
     ];
-    for (victim, witness, account) in deaths {
+    for (victim, survivor, account) in deaths {
         let sandbox = Sandbox::tiny();
         let Some(hosts) = Hosts::new(&sandbox) else { return };
         let mut parents = hosts.endless_pair();
         let pids = rank_pids(&parents[0].after_steps(2));
         signal(victim(&parents, &pids), Signal::KILL);
-        assert_eq!(parents[witness].wait(), Some(1));
-        assert!(parents[witness].log().contains(account));
-        assert_ne!(parents[1 - witness].wait(), Some(0));
+        assert_eq!(parents[survivor].wait(), Some(1));
+        assert!(parents[survivor].log().contains(account));
+        assert_ne!(parents[1 - survivor].wait(), Some(0));
         wait_until_dead(&pids);
     }
 }

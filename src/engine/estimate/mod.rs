@@ -166,6 +166,7 @@ impl Flops {
 
 pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Partition, Failure> {
     let seq_len = config.data.as_ref().map_or(1, |data| data.seq_len);
-    let model = language_model(spec, seq_len, Box::new(|_| Err("a forecast reads no data".into())));
+    let model =
+        language_model(spec, seq_len, Box::new(|_| Err("an estimate reads no data".into())));
     Ok(Partition::new(model, config)?.0)
 }

@@ -39,28 +39,28 @@ impl CommandQueue {
 impl Trainer<'_> {
     /// Applies the commands that are due, and returns when the next step may begin.
     pub(super) fn apply_commands(&mut self) -> Result<()> {
-        self.orders.traces.iter_mut().for_each(|trace| trace.1 -= 1);
-        let finished: Vec<_> = self.orders.traces.extract_if(.., |trace| trace.1 == 0).collect();
-        if !finished.is_empty() || self.orders.any_due() || self.orders.paused {
+        self.commands.traces.iter_mut().for_each(|trace| trace.1 -= 1);
+        let finished: Vec<_> = self.commands.traces.extract_if(.., |trace| trace.1 == 0).collect();
+        if !finished.is_empty() || self.commands.any_due() || self.commands.paused {
             self.catch_up()?;
         }
         for (id, _) in finished {
             self.reply(id, Ok(Answer::new("traced")));
         }
-        if !self.orders.any_due() && !self.orders.paused {
+        if !self.commands.any_due() && !self.commands.paused {
             return Ok(());
         }
-        let stepped = self.orders.stepping.take();
+        let stepped = self.commands.stepping.take();
         self.send_status(self.state());
         if let Some(id) = stepped {
             self.reply(id, Ok(Answer::new(format!("took step {}", self.counters.step))));
         }
-        while (self.orders.any_due() || self.orders.paused)
-            && self.orders.stepping.is_none()
-            && !self.orders.stopping
+        while (self.commands.any_due() || self.commands.paused)
+            && self.commands.stepping.is_none()
+            && !self.commands.stopping
         {
-            let RankCommand { id, command } = self.reporter.orders.recv()?;
-            self.orders.handled += 1;
+            let RankCommand { id, command } = self.reporter.commands.recv()?;
+            self.commands.handled += 1;
             let outcome = self.apply(id, command)?;
             self.send_status(self.state());
             outcome.into_iter().for_each(|outcome| self.reply(id, outcome));
@@ -71,8 +71,8 @@ impl Trainer<'_> {
 
     /// Answers the `step` and `trace` commands that are still waiting when the run ends.
     pub(super) fn answer_pending_commands(&mut self) {
-        let traces = std::mem::take(&mut self.orders.traces).into_iter().map(|trace| trace.0);
-        for id in self.orders.stepping.take().into_iter().chain(traces) {
+        let traces = std::mem::take(&mut self.commands.traces).into_iter().map(|trace| trace.0);
+        for id in self.commands.stepping.take().into_iter().chain(traces) {
             self.reply(
                 id,
                 Ok(Answer::new(format!("the run ended at step {}", self.counters.step))),
@@ -81,15 +81,15 @@ impl Trainer<'_> {
     }
 
     pub(super) fn pause(&mut self) {
-        self.orders.paused = true;
-        for (id, _) in std::mem::take(&mut self.orders.traces) {
+        self.commands.paused = true;
+        for (id, _) in std::mem::take(&mut self.commands.traces) {
             let problem = "the run was paused during the trace; `resume`, then trace again";
             self.reply(id, Err(Failure::run(problem)));
         }
     }
 
     fn state(&self) -> State {
-        if self.orders.paused && self.orders.stepping.is_none() {
+        if self.commands.paused && self.commands.stepping.is_none() {
             State::Paused
         } else {
             State::Training
@@ -113,12 +113,12 @@ impl Trainer<'_> {
             }
             Command::Step => {
                 self.pause();
-                self.orders.stepping = Some(id);
+                self.commands.stepping = Some(id);
                 self.sampling.plan_next(true, false);
                 return Ok(None);
             }
             Command::Resume => {
-                self.orders.paused = false;
+                self.commands.paused = false;
                 said(format!("training from step {}", step + 1))
             }
             Command::Unshard => self.unshard(self.sampling.working_bytes)?,
@@ -130,15 +130,15 @@ impl Trainer<'_> {
             Command::Export { dir, overwrite } => {
                 self.export(&Target { dir: &dir, overwrite, own_run: None })?.map(Answer::new)
             }
-            Command::Trace { .. } if self.orders.paused => {
+            Command::Trace { .. } if self.commands.paused => {
                 Err(Failure::run("a paused run has no steps to trace; `resume` it first"))
             }
             Command::Trace { steps } => {
-                self.orders.traces.push((id, steps.max(1)));
+                self.commands.traces.push((id, steps.max(1)));
                 return Ok(None);
             }
             Command::Stop => {
-                (self.orders.stopping, self.orders.paused) = (true, false);
+                (self.commands.stopping, self.commands.paused) = (true, false);
                 said(format!("stopping after step {step}"))
             }
         }))

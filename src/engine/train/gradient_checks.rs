@@ -72,8 +72,8 @@ impl Trainer<'_> {
             let pass = u64::from(origin.backward) << 32 | u64::from(origin.micro_batch);
             (pass * u64::from(self.coords.stages) + u64::from(depth)) as f64
         };
-        let orders = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
-        let first = (0..orders.len()).min_by(|&a, &b| orders[a].total_cmp(&orders[b]));
+        let commands = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
+        let first = (0..commands.len()).min_by(|&a, &b| commands[a].total_cmp(&commands[b]));
         if first == Some(self.coords.rank() as usize) {
             let origin = origin.map(|Origin { backward, micro_batch, module }| {
                 let module = module.map(|node| self.partition.path(node).into());

@@ -63,7 +63,7 @@ pub struct Trainer<'a> {
     /// This rank's own failure, if it had one.
     failure: Option<PassFailure>,
     sampling: report::Sampling,
-    orders: commands::CommandQueue,
+    commands: commands::CommandQueue,
     gradient_checks: gradient_checks::GradientChecks,
 }
 
@@ -87,7 +87,7 @@ impl Trainer<'_> {
     fn train(&mut self) -> Result<()> {
         self.send_status(State::Training);
         self.probes.recorder().restart_clock();
-        while self.counters.step < self.config.train.steps && !self.orders.stopping {
+        while self.counters.step < self.config.train.steps && !self.commands.stopping {
             self.step()?;
             if self.aborted || self.counters.step == self.config.train.steps {
                 break;

@@ -175,7 +175,7 @@ impl Trainer<'_> {
         if !details.is_empty() && !self.reporter.is_behind() {
             self.reporter.send(Event::Details(details));
         }
-        if self.reporter.is_behind() && step < self.config.train.steps && !self.orders.any_due() {
+        if self.reporter.is_behind() && step < self.config.train.steps && !self.commands.any_due() {
             self.sampling.dropped += 1;
             let excess = self.sampling.steps.len().saturating_sub(MOST_UNSENT_STEPS);
             self.sampling.steps.drain(..excess);

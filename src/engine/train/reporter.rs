@@ -20,7 +20,7 @@ const BACKLOG: usize = 64;
 pub struct Reporter {
     events: Sender<Event>,
     written: Receiver<()>,
-    pub orders: Receiver<RankCommand>,
+    pub commands: Receiver<RankCommand>,
     pub activity: Arc<Activity>,
 }
 
@@ -29,7 +29,7 @@ impl Reporter {
     pub fn connect(socket: &Path) -> Result<Self> {
         let stream = UnixStream::connect(socket).context("the supervisor cannot be reached")?;
         let (events, unsent) = unbounded();
-        let (received, orders) = unbounded();
+        let (received, commands) = unbounded();
         let (finished, written) = bounded::<()>(0);
         let activity = Arc::<Activity>::default();
         let (reading, watched) = (stream.try_clone()?, activity.clone());
@@ -46,7 +46,7 @@ impl Reporter {
             }
             exit_now(1)
         })?;
-        Ok(Self { events, written, orders, activity })
+        Ok(Self { events, written, commands, activity })
     }
 
     pub fn send(&self, event: Event) {

@@ -73,7 +73,7 @@ impl<'a> Trainer<'a> {
             aborted: false,
             failure: None,
             sampling: Default::default(),
-            orders: Default::default(),
+            commands: Default::default(),
             gradient_checks: Default::default(),
             zero,
             partition,

@@ -17,7 +17,7 @@ struct StepSums {
     labels: f64,
     squares: f64,
     /// How many commands rank 0 has received.
-    orders: u64,
+    commands: u64,
     sample_next: bool,
     op_details_next: bool,
     flops_changed: bool,
@@ -35,7 +35,7 @@ impl Trainer<'_> {
     pub(super) fn step(&mut self) -> Result<()> {
         let (config, step) = (self.config, self.counters.step + 1);
         self.reporter.activity.set_step(step);
-        let depth = self.sampling.depth(step == config.train.steps, self.orders.is_tracing());
+        let depth = self.sampling.depth(step == config.train.steps, self.commands.is_tracing());
         self.probes.recorder().begin_step(depth)?;
         let totals = self.run_passes(self.has_unsaved_updates())?;
 
@@ -64,10 +64,10 @@ impl Trainer<'_> {
 
         // A command may pause the run, so report this step first. If `memory` or `numerics` hooks
         // did not run in this step, the report and the command both wait for the next step.
-        let wanted = sums.flops_changed || sums.orders > self.orders.handled;
+        let wanted = sums.flops_changed || sums.commands > self.commands.handled;
         let reported = depth.sampled || (wanted && !sums.looks_deep);
         let sample = reported.then(|| {
-            self.orders.due = sums.orders;
+            self.commands.due = sums.commands;
             let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
             self.begin_sample(depth, totals.activations, gradient_scale)
         });
@@ -156,11 +156,11 @@ impl Trainer<'_> {
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
         let mut values = vec![column(0), column(1)];
         let leads = self.coords.rank() == 0;
-        let orders =
-            if leads { self.orders.handled + self.reporter.orders.len() as u64 } else { 0 };
+        let commands =
+            if leads { self.commands.handled + self.reporter.commands.len() as u64 } else { 0 };
         let (sample_next, op_details_next) = self.sampling.next_sampling(sampled);
         let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
-        values.extend([squares, orders as f64]);
+        values.extend([squares, commands as f64]);
         let looks_deep = self.probes.recorder().has_deep_hooks();
         values.extend(
             [leads && sample_next, leads && op_details_next, flops_changed, looks_deep]
@@ -180,7 +180,7 @@ impl Trainer<'_> {
             loss: sums[0],
             labels: sums[1],
             squares: sums[2],
-            orders: sums[3] as u64,
+            commands: sums[3] as u64,
             sample_next: sums[4] > 0.0,
             op_details_next: sums[5] > 0.0,
             flops_changed: sums[6] > 0.0,

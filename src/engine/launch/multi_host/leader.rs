@@ -71,7 +71,7 @@ impl Leader {
         };
         thread::spawn(move || {
             if let Err(error) = relay.run() {
-                relay.send_once(RelayEvent::Broken(error.into()));
+                relay.notify(RelayEvent::Broken(error.into()));
             }
             let _ = finish.send(());
         });
@@ -100,7 +100,7 @@ impl Relay {
                 self.job_info()?;
             } else if !all_joined && began.elapsed() > JOIN_TIMEOUT {
                 let message = format!("{} did not join within 10 minutes", self.missing());
-                self.send_once(RelayEvent::Broken(Failure::run(message)));
+                self.notify(RelayEvent::Broken(Failure::run(message)));
             } else if !all_joined && !told && began.elapsed() > Duration::from_secs(10) {
                 told = true;
                 self.link
@@ -147,7 +147,7 @@ impl Relay {
     fn job_info(&mut self) -> anyhow::Result<()> {
         let difference = |(rank, member): (&u32, &Member)| differ(&self.own, *rank, &member.join);
         if let Some(refusal) = self.members.iter().find_map(difference) {
-            self.send_once(RelayEvent::Broken(refusal));
+            self.notify(RelayEvent::Broken(refusal));
             return Ok(());
         }
         let mut hosts = BTreeMap::<&str, Vec<&Join>>::new();
@@ -171,7 +171,7 @@ impl Relay {
         for (member, job_info) in self.members.values_mut().zip(others) {
             member.down.push(&Down::JobInfo(job_info))?;
         }
-        self.send_once(RelayEvent::Joined(own));
+        self.notify(RelayEvent::Joined(own));
         Ok(())
     }
 
@@ -202,7 +202,7 @@ impl Relay {
         }
     }
 
-    fn send_once(&self, events: RelayEvent) {
+    fn notify(&self, events: RelayEvent) {
         let _ = self.events.send(events);
         self.link.wake();
     }
