@@ -27,7 +27,7 @@ fn the_engine() {
 
 #[test]
 fn python_jobs() {
-    run_on_the_null_gpu("test_python_jobs.py");
+    run_on_the_null_gpu("test_python_*.py");
 }
 
 /// The README's first run. It downloads the model, which is why it is not in the Python suite.
