@@ -1,9 +1,13 @@
-//! Imports go one way: each part of the source uses only the parts that are listed for it here.
+//! Imports go one way: each part of the source uses only the parts that are listed for it here,
+//! and no files import each other in a cycle.
 
-use std::fs;
+#[path = "support/imports.rs"]
+mod imports;
+
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use regex::Regex;
+use imports::{Graph, cycles, python_graph, read_sources, rust_graph};
 
 /// Every part may use these, and they use only each other.
 const LEAVES: &str = "error fs pattern text units";
@@ -47,33 +51,30 @@ const ENGINE_PARTS: &[(&str, &str)] = &[
     ("launch", "data ffi job parallel train"),
 ];
 
-/// Each source file's module path, and the absolute paths that it names. Tests are left out.
-fn imports() -> Vec<(Vec<String>, Vec<Vec<String>>)> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let path = Regex::new(r"\b(crate|super)::((?:\w+::)*)(?:\{([^}]*)\}|(\w+))").unwrap();
-    let read = |file: std::path::PathBuf| {
-        let relative = file.strip_prefix(&root).unwrap().with_extension("");
-        let mut module: Vec<String> =
-            relative.iter().map(|it| it.to_str().unwrap().into()).collect();
-        module.pop_if(|last| last == "mod");
-        let text = fs::read_to_string(&file).unwrap();
-        let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap();
-        let code: String =
-            code.split_inclusive('\n').filter(|line| !line.trim().starts_with("//")).collect();
-        let mut used = Vec::new();
-        for found in path.captures_iter(&code) {
-            let base = if &found[1] == "super" { &module[..module.len() - 1] } else { &[] };
-            for last in found.get(3).or(found.get(4)).unwrap().as_str().split(',') {
-                let rest = found[2].split_terminator("::").chain(last.split_whitespace().next());
-                used.push(base.iter().cloned().chain(rest.map(String::from)).collect());
-            }
-        }
-        (module, used)
-    };
-    let pattern = format!("{}/**/*.rs", glob::Pattern::escape(root.to_str().unwrap()));
-    let mut files: Vec<_> = glob::glob(&pattern).unwrap().flatten().map(read).collect();
-    files.retain(|(module, _)| !module.iter().any(|it| ["tests", "lib", "main"].contains(&&**it)));
-    files
+/// The Python agent's packages, lowest first. Each may import only those before it.
+const AGENT_PACKAGES: [&str; 7] =
+    ["runtime", "health", "model", "probes", "tracking", "integrations", "report"];
+
+/// Folders whose files still import each other in a cycle. Each is to be taken off this list.
+const WITH_CYCLES: &[&str] = &[
+    // The engine and what starts it.
+    "cli",
+    "config",
+    "engine",
+    "redact",
+    // What watches a run.
+    "profile",
+    "protocol",
+    "supervisor",
+    "ui",
+];
+
+fn rust_imports() -> Graph {
+    rust_graph(&read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "rs"))
+}
+
+fn agent_imports() -> Graph {
+    python_graph(&read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/agent"), "py"))
 }
 
 fn lists(words: &str, word: &str) -> bool {
@@ -96,23 +97,21 @@ fn the_tables_have_no_cycle() {
 
 #[test]
 fn every_import_follows_the_tables() {
-    let (files, mut wrong) = (imports(), Vec::new());
-    assert!(files.iter().map(|(_, used)| used.len()).sum::<usize>() > 1000);
-    for (module, used) in &files {
-        for path in used.iter().filter(|path| !path.is_empty()) {
-            let fits = match (&module[..], &path[..]) {
-                ([a, part, ..], [b, used, ..]) if a == "engine" && b == "engine" => {
-                    allows(ENGINE_PARTS, part, used)
-                }
-                ([a, part, ..], [used, ..])
-                    if a == "engine" && lists("diagnose profile supervisor transport", used) =>
+    let (graph, mut wrong) = (rust_imports(), Vec::new());
+    assert!(graph.values().map(BTreeSet::len).sum::<usize>() > 1000);
+    for (file, used_files) in graph.iter().filter(|(file, _)| !file.is_empty()) {
+        for used_file in used_files {
+            let [from, to] = [file, used_file].map(|path| path.split('/').collect::<Vec<_>>());
+            let fits = match (&from[..], &to[..]) {
+                (["engine", part, ..], ["engine", used, ..]) => allows(ENGINE_PARTS, part, used),
+                (["engine", part, ..], [used, ..])
+                    if lists("diagnose profile supervisor transport", used) =>
                 {
-                    part == "launch"
+                    *part == "launch"
                 }
-                _ => lists(LEAVES, &path[0]) || allows(PARTS, &module[0], &path[0]),
+                _ => lists(LEAVES, to[0]) || allows(PARTS, from[0], to[0]),
             };
-            wrong
-                .extend((!fits).then(|| format!("{} uses {}", module.join("::"), path.join("::"))));
+            wrong.extend((!fits).then(|| format!("{file} uses {used_file}")));
         }
     }
     assert!(wrong.is_empty(), "{}", wrong.join("\n"));
@@ -120,15 +119,64 @@ fn every_import_follows_the_tables() {
 
 #[test]
 fn the_agents_packages_import_only_lower_ones() {
-    let order = ["runtime", "model", "probes", "tracking", "integrations", "report"];
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("assets/agent/dstop_agent");
-    let import = Regex::new(r"from \.\.(\w*)").unwrap();
-    for (index, package) in order.iter().enumerate() {
-        let files = fs::read_dir(root.join(package)).unwrap().map(|entry| entry.unwrap().path());
-        for file in files.filter(|file| file.is_file()) {
-            for found in import.captures_iter(&fs::read_to_string(&file).unwrap()) {
-                assert!(order[..index].contains(&&found[1]), "{}: {}", file.display(), &found[0]);
-            }
+    let graph = agent_imports();
+    let level =
+        |file: &str| AGENT_PACKAGES.iter().position(|it| file.split('/').nth(1) == Some(it));
+    for (file, used_files) in &graph {
+        assert!(
+            level(file).is_some() || file.split('/').count() < 3,
+            "{file} is in no listed package"
+        );
+        for used in used_files {
+            let is_lower = |own| level(used).is_some_and(|used| used <= own);
+            assert!(level(file).is_none_or(is_lower), "{file} uses {used}");
         }
     }
+    for package in AGENT_PACKAGES.iter().filter(|package| **package != "health") {
+        assert!(graph.contains_key(&format!("dstop_agent/{package}")), "{package} is missing");
+    }
+}
+
+#[test]
+fn no_rust_files_import_each_other_in_a_cycle() {
+    let mut found = cycles(&rust_imports());
+    found.retain(|cycle| !WITH_CYCLES.contains(&cycle.split(['/', ' ']).next().unwrap()));
+    assert!(found.is_empty(), "\n{}", found.join("\n"));
+}
+
+#[test]
+fn no_files_of_the_agent_import_each_other_in_a_cycle() {
+    let graph = agent_imports();
+    assert!(graph.values().map(BTreeSet::len).sum::<usize>() > 50);
+    let found = cycles(&graph);
+    assert!(found.is_empty(), "\n{}", found.join("\n"));
+}
+
+#[test]
+fn cycles_are_found_through_parents_and_re_exports() {
+    let sources = |files: &[(&str, &str)]| {
+        files.iter().map(|(path, code)| (path.to_string(), code.to_string())).collect()
+    };
+    let in_rust = |parent, first, second| {
+        cycles(&rust_graph(&sources(&[("p", parent), ("p/a", first), ("p/b", second)])))
+    };
+    let (facade, plain) = ("pub use a::A; pub use self::b::*;", "pub struct B;");
+    assert!(in_rust(facade, "use super::B;", plain).is_empty());
+    assert!(in_rust(facade, "use super::B;", "// super::A\npub struct B;").is_empty());
+    assert_eq!(
+        in_rust(facade, "use crate::{p::{B as C}};", "pub struct B(super::A);"),
+        ["p/a -> p/b -> p/a"]
+    );
+    for parent in ["pub use a::A; struct P(A);", "struct P(a::A);", "use self::a::A;"] {
+        assert_eq!(in_rust(parent, "use super::P;", plain), ["p -> p/a -> p"]);
+    }
+
+    let in_python = |package, first, second| {
+        cycles(&python_graph(&sources(&[("p", package), ("p/a", first), ("p/b", second)])))
+    };
+    assert!(in_python("from .a import A", "from . import b", "import os").is_empty());
+    assert_eq!(
+        in_python("from .a import A", "import p.b", "  from . import (\nA,\n)"),
+        ["p/a -> p/b -> p/a"]
+    );
 }
