@@ -42,7 +42,11 @@ impl<'a> Evidence<'a> {
             for (&id, rank) in profile.ranks() {
                 let period = rank.timings.latest(steps, PERIOD_NS);
                 if period.steps() >= FEWEST_STEPS && period.time_ns() >= SHORTEST_NS {
-                    stages.entry(rank.hello.stage).or_default().push(Replica { id, rank, period });
+                    stages.entry(rank.hello.coords.pipeline).or_default().push(Replica {
+                        id,
+                        rank,
+                        period,
+                    });
                 }
             }
             stages

@@ -48,7 +48,12 @@ pub fn write_trace(
 
 fn labels(rank: u32, profile: &Profile) -> [Value; 3] {
     let place = profile.hello(rank).map(|hello| {
-        format!(" (stage {}, replica {}, {})", hello.stage, hello.replica, printable(&hello.host))
+        format!(
+            " (stage {}, replica {}, {})",
+            hello.coords.pipeline,
+            hello.coords.data,
+            printable(&hello.host)
+        )
     });
     [
         ("process_name", json!({"name": format!("rank {rank}{}", place.unwrap_or_default())})),

@@ -1,31 +1,57 @@
-//! A rank's hooks, and the one inventory that those of all ranks make together.
+//! A rank's hooks. Their kinds are whatever the source calls them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::rank::Rank;
-use super::{HookRow, stats};
-use crate::protocol::{HookInfo, Owner};
-
-/// The kinds of user hook.
-pub const KINDS: [&str; 4] = ["flops", "time", "memory", "numerics"];
+use super::stats;
+use super::tree::Tree;
+use crate::protocol::{HookCost, HookInfo, Owner};
 
 #[derive(Default)]
 pub struct Inventory {
     pub hooks: Vec<HookInfo>,
     pub ids: Vec<u64>,
-    /// For each hook, its index in `KINDS` if it is a user hook.
-    pub kinds: Vec<Option<usize>>,
+    /// The distinct kinds of user hook, sorted, and as many as a module's mask has bits.
+    pub kinds: Vec<String>,
+    /// For each user hook, its index in `kinds`.
+    kind_of: Vec<Option<usize>>,
 }
 
 impl Inventory {
     pub fn new(hooks: Vec<HookInfo>) -> Self {
-        let kind = |hook: &HookInfo| {
-            KINDS.iter().position(|kind| hook.owner == Owner::User && hook.kind == *kind)
-        };
-        Self { ids: ids(&hooks), kinds: hooks.iter().map(kind).collect(), hooks }
+        let user_kinds = hooks.iter().map(|it| (it.owner == Owner::User).then_some(&it.kind));
+        let distinct: BTreeSet<_> = user_kinds.clone().flatten().collect();
+        let kinds: Vec<_> = distinct.into_iter().take(u64::BITS as usize).cloned().collect();
+        let kind_of = user_kinds.map(|kind| kinds.binary_search(kind?).ok()).collect();
+        Self { ids: ids(&hooks), kinds, kind_of, hooks }
+    }
+
+    /// For each module of the tree, a mask with a bit for each of `kinds` that is on it.
+    pub fn masks(&self, tree: &Tree) -> Vec<u64> {
+        let mut masks = vec![0; tree.modules.len()];
+        for (hook, &kind) in self.hooks.iter().zip(&self.kind_of) {
+            if let Some((module, kind)) = tree.find(&hook.module).zip(kind) {
+                masks[module as usize] |= 1 << kind;
+            }
+        }
+        masks
+    }
+
+    pub fn kinds_in(&self, mask: u64) -> impl Iterator<Item = &String> {
+        self.kinds.iter().enumerate().filter(move |(bit, _)| mask >> bit & 1 == 1).map(|it| it.1)
+    }
+
+    /// Adds up the hooks' costs per step, by kind.
+    pub fn costs(&self, of_hooks: &[Option<HookCost>]) -> BTreeMap<String, u64> {
+        let mut sums = vec![None; self.kinds.len()];
+        for (&kind, cost) in self.kind_of.iter().zip(of_hooks) {
+            if let Some(kind) = kind {
+                sums[kind] = stats::add(sums[kind], cost.map(|cost| cost.step_cost_ns));
+            }
+        }
+        self.kinds.iter().zip(sums).filter_map(|(kind, sum)| Some((kind.clone(), sum?))).collect()
     }
 
     /// The replicas of a stage send the same hooks, so they hold one copy between them.
@@ -53,67 +79,4 @@ fn ids(hooks: &[HookInfo]) -> Vec<u64> {
         xxh3_64_with_seed(&occurrence.to_le_bytes(), identity) >> 11
     };
     hooks.iter().map(id).collect()
-}
-
-/// The hook rows of all ranks, grouped by module and in firing order.
-pub fn rows(ranks: &BTreeMap<u32, Rank>) -> Vec<HookRow> {
-    let mut union = Union::default();
-    let mut places = HashMap::new();
-    let mut step_ns = 0.0;
-    for rank in ranks.values() {
-        let places = places
-            .entry(Arc::as_ptr(&rank.inventory))
-            .or_insert_with(|| union.add(&rank.inventory));
-        let Some(sample) = &rank.latest else { continue };
-        step_ns += rank.recent().step_ns().unwrap_or(sample.time_ns as f64);
-        for (&place, cost) in places.iter().zip(&sample.hooks) {
-            let Some(cost) = cost else { continue };
-            let (row, step_cost_ns) = &mut union.rows[place];
-            row.calls = stats::add(row.calls, Some(cost.calls));
-            row.cost_ns = stats::add(row.cost_ns, Some(cost.cost_ns));
-            *step_cost_ns = stats::add(*step_cost_ns, Some(cost.step_cost_ns));
-        }
-    }
-    let with_share = |(row, step_cost_ns): (HookRow, Option<u64>)| {
-        let share = step_cost_ns.and_then(|cost| stats::ratio(cost as f64, step_ns));
-        Some(HookRow { share, ..row })
-    };
-    let mut rows: Vec<_> = union.rows.into_iter().map(with_share).collect();
-    union.chains.iter().flatten().filter_map(|&row| rows[row].take()).collect()
-}
-
-#[derive(Default)]
-struct Union<'a> {
-    /// The rows, each with its hook's cost in the sampled step.
-    rows: Vec<(HookRow, Option<u64>)>,
-    by_id: HashMap<u64, usize>,
-    /// For each module, its rows in firing order.
-    chains: Vec<Vec<usize>>,
-    chain_of_module: HashMap<&'a str, usize>,
-}
-
-impl<'a> Union<'a> {
-    /// Returns the row of each hook. A new one goes right after the one that fires before it.
-    fn add(&mut self, inventory: &'a Inventory) -> Vec<usize> {
-        let mut last_of_chain = HashMap::new();
-        let place = |(hook, &id): (&'a HookInfo, &u64)| {
-            let chain = *self.chain_of_module.entry(&hook.module).or_insert_with(|| {
-                self.chains.push(Vec::new());
-                self.chains.len() - 1
-            });
-            let row = *self.by_id.entry(id).or_insert_with(|| {
-                let order = &mut self.chains[chain];
-                let before = last_of_chain.get(&chain);
-                let before = before.and_then(|before| order.iter().rposition(|row| row == before));
-                order.insert(before.map_or(0, |before| before + 1), self.rows.len());
-                let info = hook.clone();
-                self.rows
-                    .push((HookRow { id, info, calls: None, cost_ns: None, share: None }, None));
-                self.rows.len() - 1
-            });
-            last_of_chain.insert(chain, row);
-            row
-        };
-        inventory.hooks.iter().zip(&inventory.ids).map(place).collect()
-    }
 }

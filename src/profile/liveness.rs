@@ -2,35 +2,31 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use serde::{Deserialize, Serialize};
-
-use super::MAX_RANKS;
 use super::series::push_bounded;
 use crate::error::Failure;
 use crate::protocol::{Activity, Cause, Event, Exit, Heartbeats, Record, State};
 
+pub const MAX_RANKS: usize = 65_536;
 /// A longer gap between ticks means that the supervisor was suspended, and the ranks may have been.
 const LONGEST_TICK_GAP_NS: u64 = 2_000_000_000;
 const RECENT_STEPS: usize = 15;
 const OUTPUT_LINES: usize = 4;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Liveness {
     pub processes: BTreeMap<u32, Process>,
     pub tick_ns: u64,
     /// The latest heartbeats. They change only at a tick, so a recording can skip those in between.
     pub heartbeats: Heartbeats,
-    step: u64,
-    step_began_ns: u64,
-    last_reported_step: u64,
-    recent_step_ns: VecDeque<u64>,
+    pub step: u64,
+    pub step_began_ns: u64,
+    pub last_reported_step: u64,
+    pub recent_step_ns: VecDeque<u64>,
     /// Whether a rank has vanished. Ticks are then ignored, since its peers' waiting is no stall.
-    rank_vanished: bool,
+    pub rank_vanished: bool,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Process {
     pub connected: bool,
     pub heard_ns: Option<u64>,

@@ -1,13 +1,14 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
+mod hook_rows;
 mod hooks;
-mod keyframe;
 mod liveness;
 mod modules;
 mod numerics;
 mod pulse;
 mod rank;
 mod rates;
+mod reducer;
 mod series;
 mod snapshot;
 pub mod stats;
@@ -21,249 +22,14 @@ mod totals;
 mod tree;
 mod window;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::iter::repeat;
-use std::sync::Arc;
-
-pub use hooks::KINDS as HOOK_KINDS;
-pub use keyframe::Keyframe;
+pub use hooks::Inventory;
 pub use liveness::{Liveness, Process};
 pub use pulse::{Pulse, Situation};
-pub use rank::Rank;
+pub use rank::{Counts, Rank};
+pub use reducer::Profile;
+pub use series::Series;
 pub use snapshot::*;
-pub use timings::Period;
-pub use totals::Totals;
-
-use crate::error::Failure;
-use crate::protocol::{
-    Event, Fact, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
-};
-use hooks::Inventory;
-use pulse::Setup;
-use series::{Series, push_bounded};
-use tree::Tree;
-
-const MAX_RANKS: usize = 65_536;
-const LOG_LINES: usize = 500;
-const LOG_LINE_BYTES: usize = 2000;
-const GPU_READINGS: usize = 120;
-
-#[derive(Clone, Default)]
-pub struct Profile {
-    at_ns: u64,
-    run: RunInfo,
-    /// The state that the supervisor set. It applies until a rank reports a state, and again once
-    /// the run is over.
-    state: State,
-    failure: Option<Failure>,
-    progress: Option<Progress>,
-    ranks: BTreeMap<u32, Rank>,
-    /// The ranks that have yet to get past `step`.
-    behind: BTreeSet<u32>,
-    step: u64,
-    /// Steps up to this one ran with other hooks, trainable parameters, sharding or shapes.
-    changed_at: u64,
-    setup: Setup,
-    series: Series,
-    liveness: Liveness,
-    log: VecDeque<LogLine>,
-    gpus: VecDeque<Vec<Gpu>>,
-    /// The tree last sent, which the next rank to send an equal one shares.
-    newest_tree: Arc<Tree>,
-    /// The inventory last sent for each stage, shared in the same way.
-    newest_inventories: BTreeMap<u32, Arc<Inventory>>,
-}
-
-impl Profile {
-    pub fn apply(&mut self, record: &Record) {
-        self.liveness.apply(record);
-        if matches!(record.event, Event::Activity(_) | Event::Tick | Event::Heartbeats(_)) {
-            return;
-        }
-        self.at_ns = record.at_ns;
-        match (&record.event, record.rank) {
-            (Event::Hello(hello), sender) => self.greet(sender.unwrap_or(hello.rank), hello),
-            (Event::Run(info), _) => fill_in(&mut self.run, info.clone()),
-            (Event::Progress(progress), _) => {
-                let over = progress.total.is_some_and(|total| progress.done >= total);
-                self.progress = (!over).then(|| progress.clone());
-            }
-            (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), GPU_READINGS),
-            (Event::Log(text), rank) => {
-                let text = text[..text.floor_char_boundary(LOG_LINE_BYTES)].to_owned();
-                push_bounded(&mut self.log, LogLine { at_ns: record.at_ns, rank, text }, LOG_LINES);
-            }
-            (event, Some(rank)) => self.apply_to_rank(rank, event),
-            (Event::Status(status), None) => self.state = status.state,
-            (Event::Done, None) => (self.state, self.progress) = (State::Finished, None),
-            (Event::Failed(failure), None) => {
-                (self.state, self.progress) = (State::Failed, None);
-                self.failure = Some(failure.clone());
-            }
-            _ => {}
-        }
-    }
-
-    /// The last step that every rank has reported.
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
-    pub fn state(&self) -> State {
-        match (self.state, self.status()) {
-            (State::Finished | State::Failed, _) | (_, None) => self.state,
-            (_, Some(status)) => status.state,
-        }
-    }
-
-    pub fn run(&self) -> &RunInfo {
-        &self.run
-    }
-
-    /// The last 1,000 completed steps, oldest first.
-    pub fn steps(&self) -> &VecDeque<Step> {
-        &self.series.steps
-    }
-
-    /// The last lines of output, oldest first.
-    pub fn log(&self) -> &VecDeque<LogLine> {
-        &self.log
-    }
-
-    pub fn hook_rows(&self) -> Vec<HookRow> {
-        hooks::rows(&self.ranks)
-    }
-
-    /// The whole run, merged into buckets of steps.
-    pub fn history(&self) -> &[Bucket] {
-        &self.series.history
-    }
-
-    pub fn ranks(&self) -> &BTreeMap<u32, Rank> {
-        &self.ranks
-    }
-
-    pub fn liveness(&self) -> &Liveness {
-        &self.liveness
-    }
-
-    /// The facts, each with the rank that sent it, earliest first.
-    pub fn facts(&self) -> Vec<(u32, &Fact)> {
-        let ranks = self.ranks.iter();
-        let mut all: Vec<_> = ranks.flat_map(|(id, it)| repeat(*id).zip(&it.facts)).collect();
-        all.sort_by_key(|(_, (at_ns, _))| at_ns);
-        all.into_iter().map(|(id, (_, fact))| (id, fact)).collect()
-    }
-
-    pub fn hello(&self, rank: u32) -> Option<&Hello> {
-        self.ranks.get(&rank).map(|rank| &rank.hello)
-    }
-
-    fn first_rank(&self) -> Option<&Rank> {
-        self.ranks.values().next()
-    }
-
-    fn status(&self) -> Option<&Status> {
-        self.first_rank().map(|rank| &rank.status)
-    }
-
-    /// A Python job may have ranks on hosts that nobody watches, so only the engine's are awaited.
-    fn all_ranks_present(&self) -> bool {
-        self.first_rank().is_some_and(|Rank { hello, .. }| {
-            hello.source == Source::Python || self.ranks.len() >= hello.world as usize
-        })
-    }
-
-    fn greet(&mut self, id: u32, hello: &Hello) {
-        let lag_ns = (self.at_ns as i64).wrapping_sub(hello.clock_ns as i64);
-        if let Some(rank) = self.ranks.get_mut(&id) {
-            (rank.hello, rank.lag_ns, rank.ended) = (hello.clone(), lag_ns, false);
-        } else if self.ranks.len() < MAX_RANKS {
-            self.ranks.insert(id, Rank::new(hello.clone(), lag_ns));
-            self.behind.insert(id);
-        }
-    }
-
-    fn apply_to_rank(&mut self, id: u32, event: &Event) {
-        let Some(rank) = self.ranks.get_mut(&id) else { return };
-        let before = rank.step;
-        let mut restarted = false;
-        match event {
-            Event::Device(device) => rank.device = Some(device.clone()),
-            Event::Modules(modules) => {
-                restarted = rank.set_tree(Tree::shared(&mut self.newest_tree, modules));
-            }
-            Event::Hooks(hooks) => {
-                let newest = self.newest_inventories.entry(rank.hello.stage).or_default();
-                restarted = rank.set_hooks(Inventory::shared(newest, hooks));
-            }
-            Event::Status(status) => restarted = rank.set_status(status),
-            Event::Details(details) => rank.set_details(details.clone()),
-            Event::Report(report) => {
-                restarted = rank.report(report, self.step);
-                if !report.steps.is_empty() {
-                    self.progress = None;
-                }
-            }
-            Event::Fact(fact) => rank.note(fact, self.at_ns),
-            Event::Done | Event::Failed(_) => rank.ended = true,
-            _ => {}
-        }
-        if restarted {
-            self.changed_at = self.changed_at.max(before);
-            // A report starts no new setup: shapes may change every step, too often for the screen.
-            if !matches!(event, Event::Report(_)) {
-                let number = self.setup.number + 1;
-                self.setup = Setup { number, since_step: self.changed_at };
-                self.series.evicted = Totals::default();
-            }
-        }
-        if !rank.holds_back(self.step) {
-            self.behind.remove(&id);
-        }
-        if self.behind.is_empty() && self.all_ranks_present() {
-            self.complete_steps();
-        }
-    }
-
-    /// Visits every rank, but only once all of them have reported something new.
-    fn complete_steps(&mut self) {
-        let awaited = self.ranks.values().filter(|rank| rank.is_awaited());
-        let Some(reached) = awaited.map(|rank| rank.step).min() else { return };
-        self.step = self.step.max(reached);
-        let mut completed = BTreeMap::<_, Vec<_>>::new();
-        for rank in self.ranks.values_mut() {
-            while let Some(step) = rank.ahead.pop_front_if(|step| step.step <= reached) {
-                completed.entry(step.step).or_default().push(step);
-            }
-        }
-        let partial = self.first_rank().is_some_and(|rank| rank.hello.source == Source::Python);
-        let end_of_warm_up = self.end_of_warm_up(self.setup.since_step);
-        for reports in completed.values() {
-            self.series.push(series::merge(reports, partial), end_of_warm_up);
-        }
-        self.find_ranks_behind();
-    }
-
-    fn find_ranks_behind(&mut self) {
-        let behind = self.ranks.iter().filter(|(_, rank)| rank.holds_back(self.step));
-        self.behind = behind.map(|(&id, _)| id).collect();
-    }
-}
-
-fn fill_in(run: &mut RunInfo, new: RunInfo) {
-    let old = std::mem::take(run);
-    *run = RunInfo {
-        name: new.name.or(old.name),
-        dir: new.dir.or(old.dir),
-        model: new.model.or(old.model),
-        precision: new.precision.or(old.precision),
-        total_steps: new.total_steps.or(old.total_steps),
-        stages: new.stages.or(old.stages),
-        replicas: new.replicas.or(old.replicas),
-        micro_batches: new.micro_batches.or(old.micro_batches),
-        sharding: new.sharding.or(old.sharding),
-        config: new.config.or(old.config),
-        origins: new.origins.or(old.origins),
-    };
-}
+pub use timings::{Block, Period, Timings};
+pub use totals::{Moments, Totals};
+pub use tree::Tree;
+pub use window::{Tick, Window};

@@ -8,7 +8,7 @@ use super::rank::Rank;
 use super::tree::Union;
 use super::window::{Window, add_aligned};
 use super::{ModuleOnRank, ModuleRow, numerics, stats};
-use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes};
+use crate::protocol::{Memory, ModuleDetail, ModuleInfo, ModuleSample, Passes, RankCoords};
 
 const RANKS_SHOWN: usize = 16;
 
@@ -20,7 +20,7 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
     for rank in ranks.values() {
         let tree = Arc::as_ptr(&rank.tree);
         places.entry(tree).or_insert_with(|| union.add(&rank.tree));
-        peers.entry((tree, rank.hello.stage)).or_insert((rank, 0)).1 += 1;
+        peers.entry((tree, rank.hello.coords.pipeline)).or_insert((rank, 0)).1 += 1;
     }
     let mut sums: Vec<Sum> = union.modules.iter().map(|_| Sum::default()).collect();
     for ((tree, _), (rank, count)) in peers {
@@ -29,7 +29,7 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
         }
     }
     let mut by_stage: Vec<_> = ranks.iter().filter(|_| complete).collect();
-    by_stage.sort_by_key(|(_, rank)| rank.hello.stage);
+    by_stage.sort_by_key(|(_, rank)| rank.hello.coords.activations());
     let step = common_step(ranks);
     for (&id, rank) in by_stage {
         let places = &places[&Arc::as_ptr(&rank.tree)];
@@ -43,7 +43,7 @@ pub fn rows(ranks: &BTreeMap<u32, Rank>, complete: bool) -> Vec<ModuleRow> {
             sum.add_traffic(sample);
             if rank.runs(&rank.tree.modules[sample.module as usize]) {
                 sum.add_work(id, rank.counts(sample, step), timed, &rank.window);
-                sum.add_tensors(rank.hello.stage, sample);
+                sum.add_tensors(rank.hello.coords.activations(), sample);
             }
         }
         for detail in &rank.details {
@@ -78,9 +78,10 @@ struct Sum {
     times: usize,
     memories: usize,
     numerics: usize,
-    /// The stage of the last rank added, and the most that one of its replicas holds.
-    stage: Option<u32>,
-    stage_memory: Option<Memory>,
+    /// Which part of the activations the last rank added holds, and the most that a rank with that
+    /// part holds.
+    part: Option<RankCoords>,
+    part_memory: Option<Memory>,
 }
 
 impl Sum {
@@ -113,15 +114,16 @@ impl Sum {
         }
     }
 
-    /// Adds a rank's figures about tensors. Ranks must be added in order of stage.
-    fn add_tensors(&mut self, stage: u32, sample: &ModuleSample) {
-        let new_stage = self.stage.replace(stage) != Some(stage);
-        if new_stage {
-            self.close_stage();
+    /// Adds a rank's figures about tensors. Ranks must be added in order of their `part`.
+    fn add_tensors(&mut self, part: RankCoords, sample: &ModuleSample) {
+        let last = self.part.replace(part);
+        let new_stage = last.is_none_or(|last| last.pipeline != part.pipeline);
+        if last != Some(part) {
+            self.close_part();
         }
         if let Some(memory) = sample.memory {
             self.memories += 1;
-            let most = self.stage_memory.get_or_insert_default();
+            let most = self.part_memory.get_or_insert_default();
             most.activations = most.activations.max(memory.activations);
             most.peak = most.peak.max(memory.peak);
         }
@@ -166,8 +168,8 @@ impl Sum {
         }
     }
 
-    fn close_stage(&mut self) {
-        if let Some(memory) = self.stage_memory.take() {
+    fn close_part(&mut self) {
+        if let Some(memory) = self.part_memory.take() {
             let sum = self.row.memory.get_or_insert_default();
             sum.activations = sum.activations.saturating_add(memory.activations);
             sum.peak = stats::add(sum.peak, memory.peak);
@@ -176,7 +178,7 @@ impl Sum {
 
     /// Drops every group of figures that some rank has yet to report.
     fn finish(mut self, info: ModuleInfo, several_ranks: bool) -> ModuleRow {
-        self.close_stage();
+        self.close_part();
         let mut row = ModuleRow { info, ..self.row };
         row.calls.take_if(|_| self.calls < self.runners);
         row.flops.take_if(|_| self.flops < self.runners);

@@ -18,18 +18,11 @@ impl Pulse {
     }
 }
 
-/// One choice of hooks, trainable parameters and sharding.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Setup {
-    pub number: u64,
-    pub since_step: u64,
-}
-
 /// The parts of a run's state that a screen must show at once, however large the model.
 #[derive(Default)]
 pub struct Situation {
     state: State,
-    setup: Setup,
+    setup: u64,
     steps_in_setup: u64,
     findings: Vec<Finding>,
 }
@@ -56,8 +49,8 @@ impl Profile {
     pub fn situation(&self, findings: Vec<Finding>) -> Situation {
         Situation {
             state: self.state(),
-            setup: self.setup,
-            steps_in_setup: self.step.saturating_sub(self.setup.since_step),
+            setup: self.setup_since,
+            steps_in_setup: self.step.saturating_sub(self.setup_since),
             findings,
         }
     }

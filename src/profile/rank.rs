@@ -5,13 +5,9 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
-use super::hooks::{Inventory, KINDS};
-use super::rates::{RECENT_NS, RECENT_STEPS};
+use super::hooks::Inventory;
 use super::series::push_bounded;
-use super::stats;
-use super::timings::{Period, Timings};
+use super::timings::{Period, RECENT_NS, RECENT_STEPS, Timings};
 use super::tree::Tree;
 use super::window::{Tick, Window};
 use crate::protocol::{
@@ -24,11 +20,11 @@ const STEPS_AHEAD: usize = 4096;
 const FACTS_OF_A_KIND: usize = 32;
 
 /// The exact figures of one step.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Counts {
-    step: u64,
+    pub step: u64,
     /// The index, calls and FLOPs of each module of the sample.
-    modules: Vec<(u32, Option<u64>, Option<Passes>)>,
+    pub modules: Vec<(u32, Option<u64>, Option<Passes>)>,
 }
 
 #[derive(Clone)]
@@ -40,8 +36,8 @@ pub struct Rank {
     pub status: Status,
     pub tree: Arc<Tree>,
     pub inventory: Arc<Inventory>,
-    /// For each module, which of `KINDS` are on it.
-    hooked: Vec<[bool; KINDS.len()]>,
+    /// For each module, a mask of the inventory's kinds that are on it.
+    hooked: Vec<u64>,
     pub step: u64,
     /// This rank's steps that some other rank has yet to report.
     pub ahead: VecDeque<Step>,
@@ -90,11 +86,11 @@ impl Rank {
     }
 
     pub fn runs(&self, module: &ModuleInfo) -> bool {
-        module.stages.is_empty() || module.stages.contains(&self.hello.stage)
+        module.stages.is_empty() || module.stages.contains(&self.hello.coords.pipeline)
     }
 
     pub fn has_user_hook(&self, module: u32) -> bool {
-        self.hooked[module as usize].contains(&true)
+        self.hooked[module as usize] != 0
     }
 
     pub fn has_counted(&self, step: u64) -> bool {
@@ -153,21 +149,23 @@ impl Rank {
         if differ(&[Owner::Zero, Owner::Pipeline]) {
             return self.restart();
         }
-        differ(&[Owner::User]) && self.change_user_hooks()
+        differ(&[Owner::User]) && self.change_user_hooks(&old)
     }
 
     /// Hooks change the step's time, but not the time of the modules that they are not on.
-    fn change_user_hooks(&mut self) -> bool {
-        let before = self.index_hooks();
+    fn change_user_hooks(&mut self, old: &Inventory) -> bool {
+        let before = std::mem::replace(&mut self.hooked, self.inventory.masks(&self.tree));
         (self.timings, self.earlier) = (Timings::default(), None);
         let Some(mut sample) = self.latest.take() else { return true };
         self.keep_hooked_figures(&mut sample);
         let timed = sample.modules.iter().filter(|row| row.time_ns.is_some());
-        let changed = |module| before.get(module as usize) != self.hooked.get(module as usize);
+        let changed = |module| {
+            let [then, now] = [&before, &self.hooked].map(|masks| masks[module as usize]);
+            old.kinds_in(then).ne(self.inventory.kinds_in(now))
+        };
         self.window.change_hooks(timed.map(|row| row.module).collect(), changed);
-        let hook_ns = self.hook_costs(&sample);
         if let Some(tick) = self.window.ticks.back_mut() {
-            tick.hook_ns = hook_ns;
+            tick.hook_ns = self.inventory.costs(&sample.hooks);
         }
         self.latest = Some(sample);
         true
@@ -205,20 +203,18 @@ impl Rank {
                 modules: old.modules.iter().map(|row| (row.module, row.calls, row.flops)).collect(),
             });
         if self.hello.source == Source::Python && sample.phases.is_empty() {
-            self.recount(sample);
+            self.recount(sample.clone());
             return false;
         }
         self.take_in(sample.clone())
     }
 
     /// A step that was counted but not timed changes only the calls and FLOPs.
-    fn recount(&mut self, counted: &Sample) {
+    fn recount(&mut self, mut counted: Sample) {
+        self.keep_hooked_figures(&mut counted);
         let Some(latest) = &mut self.latest else { return };
         latest.step = counted.step;
-        for new in &counted.modules {
-            let Some(&hooked @ [flops, ..]) = self.hooked.get(new.module as usize) else {
-                continue;
-            };
+        for new in counted.modules {
             let place = latest.modules.partition_point(|row| row.module < new.module);
             if latest.modules.get(place).is_none_or(|row| row.module != new.module) {
                 latest
@@ -226,8 +222,7 @@ impl Rank {
                     .insert(place, ModuleSample { module: new.module, ..Default::default() });
             }
             let row = &mut latest.modules[place];
-            row.calls = new.calls.filter(|_| hooked.contains(&true));
-            row.flops = new.flops.filter(|_| flops);
+            (row.calls, row.flops) = (new.calls, new.flops);
         }
     }
 
@@ -248,7 +243,7 @@ impl Rank {
 
     /// Resets the means, but keeps the latest sample so that a paused run keeps its figures.
     pub fn restart(&mut self) -> bool {
-        self.index_hooks();
+        self.hooked = self.inventory.masks(&self.tree);
         (self.window, self.timings, self.earlier) = Default::default();
         if let Some(sample) = self.latest.take() {
             self.take_in(sample);
@@ -256,42 +251,17 @@ impl Rank {
         true
     }
 
-    /// Renews `hooked`, and returns what it was.
-    fn index_hooks(&mut self) -> Vec<[bool; KINDS.len()]> {
-        let mut hooked = vec![[false; KINDS.len()]; self.tree.modules.len()];
-        for (hook, &kind) in self.inventory.hooks.iter().zip(&self.inventory.kinds) {
-            if let Some((module, kind)) = self.tree.find(&hook.module).zip(kind) {
-                hooked[module as usize][kind] = true;
-            }
-        }
-        std::mem::replace(&mut self.hooked, hooked)
-    }
-
     /// Drops the sample's figures that no present hook or module accounts for.
     fn keep_hooked_figures(&self, sample: &mut Sample) {
         sample.hooks.resize(self.inventory.hooks.len(), None);
         sample.modules.sort_by_key(|row| row.module);
         sample.modules.dedup_by_key(|row| row.module);
-        sample.modules.retain_mut(|row| {
-            let Some(&hooked) = self.hooked.get(row.module as usize) else { return false };
-            let [flops, time, memory, numerics] = hooked;
-            row.calls.take_if(|_| !hooked.contains(&true));
-            row.flops.take_if(|_| !flops);
-            row.time_ns.take_if(|_| !time);
-            row.memory.take_if(|_| !memory);
-            row.numerics.take_if(|_| !numerics);
-            true
-        });
-    }
-
-    fn hook_costs(&self, sample: &Sample) -> [Option<u64>; KINDS.len()] {
-        let mut hook_ns = [None; KINDS.len()];
-        for (&kind, cost) in self.inventory.kinds.iter().zip(&sample.hooks) {
-            if let Some(kind) = kind {
-                hook_ns[kind] = stats::add(hook_ns[kind], cost.map(|cost| cost.step_cost_ns));
-            }
+        sample.modules.retain(|row| (row.module as usize) < self.hooked.len());
+        for row in &mut sample.modules {
+            let mask = self.hooked[row.module as usize];
+            row.calls.take_if(|_| mask == 0);
+            row.keep_measured(|kind| self.inventory.kinds_in(mask).any(|it| it == kind));
         }
-        hook_ns
     }
 
     /// Makes this the latest sample.
@@ -311,7 +281,7 @@ impl Rank {
             phases: sample.phases.clone(),
             spans: sample.spans.clone(),
             work,
-            hook_ns: self.hook_costs(&sample),
+            hook_ns: self.inventory.costs(&sample.hooks),
             times,
         };
         self.latest = Some(sample);

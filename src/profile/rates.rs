@@ -3,14 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::rank::Rank;
-use super::stats::{self, warm_up_steps};
+use super::stats;
+use super::timings::{RECENT_NS, RECENT_STEPS};
 use super::window::{Tick, add_aligned};
 use super::{Mean, ModuleRow, Overall, Profile, Rates, Totals};
 use crate::protocol::{Phase, Step};
-
-/// The recent steps are the fewest that reach both this count and this time.
-pub const RECENT_STEPS: usize = 100;
-pub const RECENT_NS: u64 = 10_000_000_000;
 
 impl Profile {
     /// The rates of the recent steps, and their phases.
@@ -50,16 +47,10 @@ impl Profile {
     }
 
     pub(super) fn overall(&self) -> Option<Overall> {
-        let steps = self.steps_after(self.end_of_warm_up(self.setup.since_step));
+        let steps = self.steps_after(self.end_of_warm_up(self.setup_since));
         let mut totals = self.series.evicted.clone();
         steps.for_each(|step| totals.add(&step.without_overhead()));
         totals.means_without_outlier()
-    }
-
-    /// The last step that warms up a run, or a setup that began after the given step.
-    pub(super) fn end_of_warm_up(&self, since_step: u64) -> u64 {
-        let start = since_step.max(self.resumed_from().unwrap_or(0));
-        start.saturating_add(warm_up_steps(self.step.saturating_sub(start)))
     }
 
     pub fn ideal_bubble(&self) -> Option<f64> {
@@ -101,7 +92,7 @@ impl Profile {
 
     /// The cost of user hooks per step, as a mean over ranks.
     fn mean_hook_ns(&self) -> Option<f64> {
-        let cost = |tick: &Tick| tick.hook_ns.iter().flatten().map(|&ns| ns as f64).sum();
+        let cost = |tick: &Tick| tick.hook_ns.values().map(|&ns| ns as f64).sum();
         let costs = self.ranks.values().filter_map(|rank| rank.window.mean(cost));
         // An empty sum of floats is -0, which would print with its sign.
         stats::ratio(costs.clone().sum(), costs.count() as f64).map(f64::abs)

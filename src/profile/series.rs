@@ -1,9 +1,9 @@
 //! The completed steps: the latest in full, and the whole run in buckets.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use super::{Bucket, Range, Totals, stats};
-use crate::protocol::{Phase, Real, Step};
+use crate::protocol::{Phase, RankCoords, Real, Step};
 
 const STEPS: usize = 1000;
 const BUCKETS: usize = 512;
@@ -45,35 +45,45 @@ pub fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, limit: usize) {
 }
 
 /// One step from the reports of its ranks, lowest first. With `partial`, as in a Python job, each
-/// rank knows only its own samples, tokens and loss.
-pub fn merge(reports: &[Step], partial: bool) -> Step {
-    let first = |figure: fn(&Step) -> Option<Real>| reports.iter().find_map(figure);
-    let count = |figure: fn(&Step) -> Option<u64>| {
-        let mut known = reports.iter().filter_map(figure);
-        if partial { known.reduce(u64::saturating_add) } else { known.next() }
-    };
-    let losses = reports.iter().filter_map(|report| Some(report.loss?.0));
-    let mean_loss = || Real(losses.clone().sum::<f64>() / losses.clone().count() as f64);
+/// rank knows only its own samples, tokens and loss, and ranks that share them count once.
+pub fn merge(ranks: &[(RankCoords, Step)], partial: bool) -> Step {
+    let reports: Vec<_> = ranks.iter().map(|(_, report)| report).collect();
+    let [samples, tokens] = [RankCoords::samples, RankCoords::tokens]
+        .map(|share| move |coords| if partial { share(coords) } else { RankCoords::default() });
+    let losses = once_each(ranks, tokens, |report| Some(report.loss?.0));
     let mut step = Step {
         step: reports[0].step,
-        loss: first(|report| report.loss).map(|loss| if partial { mean_loss() } else { loss }),
-        grad_norm: first(|report| report.grad_norm),
-        lr: first(|report| report.lr),
+        loss: (!losses.is_empty()).then(|| Real(losses.iter().sum::<f64>() / losses.len() as f64)),
+        grad_norm: reports.iter().find_map(|report| report.grad_norm),
+        lr: reports.iter().find_map(|report| report.lr),
         skipped: reports.iter().any(|report| report.skipped),
         time_ns: reports[0].time_ns,
-        samples: count(|report| report.samples),
-        tokens: count(|report| report.tokens),
+        samples: once_each(ranks, samples, |it| it.samples).into_iter().reduce(u64::saturating_add),
+        tokens: once_each(ranks, tokens, |it| it.tokens).into_iter().reduce(u64::saturating_add),
         ..Step::default()
     };
     if reports.iter().all(|report| !report.phases.is_empty()) {
-        average_times(&mut step, reports);
+        average_times(&mut step, &reports);
     }
     step
 }
 
-fn average_times(step: &mut Step, reports: &[Step]) {
+/// A figure for each share of the batch, from the lowest rank that has the share and the figure.
+fn once_each<T>(
+    ranks: &[(RankCoords, Step)],
+    share: impl Fn(RankCoords) -> RankCoords,
+    figure: fn(&Step) -> Option<T>,
+) -> Vec<T> {
+    let mut seen = HashSet::new();
+    ranks
+        .iter()
+        .filter_map(|(at, report)| figure(report).filter(|_| seen.insert(share(*at))))
+        .collect()
+}
+
+fn average_times(step: &mut Step, reports: &[&Step]) {
     let mean = |figure: &dyn Fn(&Step) -> u64| {
-        reports.iter().map(figure).fold(0, u64::saturating_add) / reports.len() as u64
+        reports.iter().copied().map(figure).fold(0, u64::saturating_add) / reports.len() as u64
     };
     step.time_ns = mean(&|report| report.time_ns);
     if reports.iter().any(|report| report.overhead_ns.is_some()) {

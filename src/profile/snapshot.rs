@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Failure;
 use crate::protocol::{
     Bytes, Device, Finding, Gpu, HookInfo, Memory, ModuleInfo, Moment, Numerics, Op, Passes, Phase,
-    Progress, Real, RunInfo, Source, Span, State, Step, Traffic,
+    Progress, RankCoords, Real, RunInfo, Source, Span, State, Step, Traffic,
 };
 
 pub const SCHEMA: &str = "dstop.snapshot/1";
@@ -185,8 +185,8 @@ pub struct RankRow {
     pub rank: u32,
     pub pid: u32,
     pub host: String,
-    pub stage: u32,
-    pub replica: u32,
+    #[serde(flatten)]
+    pub coords: RankCoords,
     pub device: Option<Device>,
     pub plan_hash: Option<String>,
     pub bytes: Bytes,

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::rank::Rank;
 use super::window::Tick;
-use super::{Hardware, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, modules};
+use super::{
+    Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, hook_rows, modules,
+};
 use crate::protocol::Finding;
 
 impl Profile {
@@ -58,12 +60,12 @@ impl Profile {
         self.ranks.iter().map(|(&id, rank)| (id, by_host[rank.hello.host.as_str()])).collect()
     }
 
-    fn module_rows(&self) -> Vec<ModuleRow> {
-        modules::rows(&self.ranks, self.all_ranks_present())
+    pub fn hook_rows(&self) -> Vec<HookRow> {
+        hook_rows::rows(&self.ranks)
     }
 
-    pub(super) fn resumed_from(&self) -> Option<u64> {
-        self.status().and_then(|status| status.resumed_from)
+    fn module_rows(&self) -> Vec<ModuleRow> {
+        modules::rows(&self.ranks, self.all_ranks_present())
     }
 
     fn hardware(&self) -> Hardware {
@@ -99,8 +101,7 @@ impl Profile {
                 rank: id,
                 pid: rank.hello.pid,
                 host: rank.hello.host.clone(),
-                stage: rank.hello.stage,
-                replica: rank.hello.replica,
+                coords: rank.hello.coords,
                 device: rank.device.clone(),
                 plan_hash: rank.status.plan_hash.clone(),
                 bytes: rank.latest.as_ref().map(|sample| sample.bytes).unwrap_or_default(),

@@ -49,8 +49,11 @@ impl Job {
                 source,
                 rank,
                 world: stages * replicas,
-                stage: rank % stages,
-                replica: rank / stages,
+                coords: RankCoords {
+                    pipeline: rank % stages,
+                    data: rank / stages,
+                    ..RankCoords::default()
+                },
                 pid: 100 + rank,
                 host: "node".into(),
                 clock_ns: job.at_ns,

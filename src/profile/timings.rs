@@ -2,31 +2,30 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use serde::{Deserialize, Serialize};
-
 use super::stats::{self, Estimate};
 use crate::protocol::Phase;
 
+/// The recent steps are the fewest that reach both this count and this time.
+pub const RECENT_STEPS: usize = 100;
+pub const RECENT_NS: u64 = 10_000_000_000;
 /// The sizes of blocks. Older steps merge into larger ones, so that thousands take little room.
 const BLOCK_SIZES: [u64; 5] = [1, 4, 16, 64, 256];
 const BLOCKS_OF_A_SIZE: usize = 16;
 const MERGED_AT_ONCE: usize = 4;
 
 /// Consecutive steps, added up.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Block {
-    steps: u64,
-    time_ns: u64,
-    phases: BTreeMap<Phase, u64>,
+#[derive(Clone, Debug, Default)]
+pub struct Block {
+    pub steps: u64,
+    pub time_ns: u64,
+    pub phases: BTreeMap<Phase, u64>,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Timings {
     /// The blocks, newest first and without the warm-up.
-    blocks: VecDeque<Block>,
-    seen: u64,
+    pub blocks: VecDeque<Block>,
+    pub seen: u64,
 }
 
 /// A rank's latest steps.
@@ -37,11 +36,6 @@ pub struct Period<'a> {
 }
 
 impl Timings {
-    /// Empty timings for steps whose warm-up has been left out already.
-    pub fn after_warm_up() -> Self {
-        Self { blocks: VecDeque::new(), seen: u64::MAX }
-    }
-
     pub fn push(&mut self, time_ns: u64, phases: &BTreeMap<Phase, u64>) {
         self.blocks.push_front(Block { steps: 1, time_ns, phases: phases.clone() });
         let warm_up = stats::warm_up_steps(self.seen);

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Mean, Overall};
 use crate::protocol::{Phase, Step};
 
@@ -13,22 +11,21 @@ const OUTLIER_FACTOR: u64 = 3;
 const FEWEST_BESIDE_AN_OUTLIER: u64 = 7;
 const LONGEST_OUTLIER_NS: u64 = 500_000_000;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Totals {
     /// The slowest step, kept out of the sums below so that it can be dropped as an outlier.
-    slowest: Option<Step>,
-    second_slowest_ns: u64,
-    steps: u64,
-    steps_with_phases: u64,
-    time: Moments,
-    phases: BTreeMap<Phase, Moments>,
+    pub slowest: Option<Step>,
+    pub second_slowest_ns: u64,
+    pub steps: u64,
+    pub steps_with_phases: u64,
+    pub time: Moments,
+    pub phases: BTreeMap<Phase, Moments>,
 }
 
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Moments {
-    sum: f64,
-    squares: f64,
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Moments {
+    pub sum: f64,
+    pub squares: f64,
 }
 
 impl Totals {

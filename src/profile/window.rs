@@ -2,12 +2,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use serde::{Deserialize, Serialize};
-
-use super::hooks::KINDS;
 use super::series::push_bounded;
 use super::stats;
-use super::timings::Timings;
 use crate::protocol::{Passes, Phase, Span};
 
 const TICKS: usize = 32;
@@ -18,8 +14,7 @@ const STEADY: usize = 8;
 /// The most module times that all ranks together keep. A larger job averages fewer samples.
 const MODULE_TIMES: usize = 1 << 20;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Tick {
     pub step: u64,
     pub start_ns: u64,
@@ -28,8 +23,8 @@ pub struct Tick {
     pub spans: Vec<Span>,
     /// The root's FLOPs.
     pub work: Option<Passes>,
-    /// The cost of each kind of user hook.
-    pub hook_ns: [Option<u64>; KINDS.len()],
+    /// The cost of the user hooks, by the name of their kind.
+    pub hook_ns: BTreeMap<String, u64>,
     /// Forward, backward and recompute time for each of the window's `timed`.
     pub times: Vec<[u64; 3]>,
 }
@@ -43,18 +38,17 @@ impl Tick {
 
 /// A rank's recent samples. Modules with unchanged hooks average the same samples, so that a
 /// parent's mean covers its children's.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Window {
     /// The timed modules, as ascending indices into the rank's tree.
     pub timed: Vec<u32>,
     pub ticks: VecDeque<Tick>,
     /// If false, the only tick is a warm-up or predates a change, and the next replaces it.
-    settled: bool,
+    pub settled: bool,
     /// For each of `timed`, how many of the oldest ticks predate a change of that module's hooks.
-    outdated: Vec<usize>,
+    pub outdated: Vec<usize>,
     /// How many of the oldest ticks predate a change of any module's hooks.
-    outdated_for_any: usize,
+    pub outdated_for_any: usize,
 }
 
 impl Window {
@@ -164,13 +158,6 @@ impl Window {
             }
         };
         (0..self.timed.len()).map(mean).collect()
-    }
-
-    /// The phases of the sampled steps alone.
-    pub fn timings(&self) -> Timings {
-        let mut timings = Timings::after_warm_up();
-        self.current().for_each(|tick| timings.push(tick.time_ns, &tick.phases));
-        timings
     }
 
     /// The ticks that still have their spans, newest first.

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Bytes, Cause, Exit, Fact, Gpu, Heartbeats, ModuleDetail, Outcome, Sample, Step, TraceSpan,
+    Activity, Bytes, Cause, Exit, Fact, Gpu, Heartbeats, HookInfo, ModuleDetail, ModuleInfo,
+    Outcome, RankCoords, Sample, Step, TraceSpan,
 };
 use crate::error::Failure;
 
@@ -74,8 +75,8 @@ pub struct Hello {
     pub rank: u32,
     /// The number of ranks in the job.
     pub world: u32,
-    pub stage: u32,
-    pub replica: u32,
+    #[serde(flatten)]
+    pub coords: RankCoords,
     pub pid: u32,
     pub host: String,
     /// The source's Unix time as it wrote this line, to align the clocks of several hosts.
@@ -147,52 +148,6 @@ pub enum PeakOrigin {
     Measured,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct ModuleInfo {
-    /// The root is `""`.
-    pub path: String,
-    #[serde(rename = "type")]
-    pub type_name: String,
-    /// Whole, however sharded, with a tied weight once.
-    pub params: u64,
-    pub trainable: u64,
-    /// The same instance also sits under another path.
-    pub shared: bool,
-    /// One of its own parameters also belongs to another module.
-    pub tied: bool,
-    /// A `torch.compile` region, which is not looked into.
-    pub compiled: bool,
-    /// The pipeline stages that run it.
-    pub stages: Vec<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct HookInfo {
-    /// `flops`, `time`, `memory`, `numerics`; `gather`, `release`, `reduce`; `send`, `receive`;
-    /// for foreign hooks the place where they fire, such as `forward_pre`.
-    pub kind: String,
-    pub module: String,
-    pub owner: Owner,
-    /// Foreign hooks only: the function's qualified name.
-    #[serde(default)]
-    pub function: Option<String>,
-    /// Foreign hooks only: `file:line`.
-    #[serde(default)]
-    pub source: Option<String>,
-}
-
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum Owner {
-    User,
-    Zero,
-    Pipeline,
-    Foreign,
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Status {
@@ -237,14 +192,4 @@ pub struct Report {
     pub sample: Option<Sample>,
     /// Samples dropped so far because the queue was full.
     pub dropped: u64,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Activity {
-    /// The step under way, from 1.
-    pub step: u64,
-    pub module: Option<String>,
-    /// The operation in which the rank waits for other ranks, such as `gather`.
-    pub waiting: Option<String>,
 }

@@ -81,6 +81,16 @@ pub struct ModuleSample {
     pub traffic: Option<Traffic>,
 }
 
+impl ModuleSample {
+    /// Drops each group of figures unless the kind of hook that measures it is on the module.
+    pub fn keep_measured(&mut self, has_hook: impl Fn(&str) -> bool) {
+        self.flops.take_if(|_| !has_hook("flops"));
+        self.time_ns.take_if(|_| !has_hook("time"));
+        self.memory.take_if(|_| !has_hook("memory"));
+        self.numerics.take_if(|_| !has_hook("numerics"));
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Passes {
     pub forward: u64,
@@ -284,25 +294,6 @@ pub struct Op {
     /// `null` marks a heavy operation that has no formula, and so is missing from every total.
     pub flops: Option<u64>,
     pub time_ns: Option<u64>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
-    /// For example `non_finite`, `stall`, `no_gradient` or `duplicate_hook`.
-    pub kind: String,
-    pub module: Option<String>,
-    pub rank: Option<u32>,
-    /// What was seen, with its figures.
-    pub message: String,
-    /// What to change.
-    pub remedy: Option<String>,
-}
-
-impl Finding {
-    /// The key that identifies a finding while its figures change.
-    pub fn subject(&self) -> (&str, Option<&str>, Option<u32>) {
-        (&self.kind, self.module.as_deref(), self.rank)
-    }
 }
 
 /// One reading from NVML.

@@ -6,13 +6,19 @@ mod command;
 mod event;
 mod fact;
 mod figures;
+mod finding;
+mod model;
+mod rank;
 mod real;
 
 pub use command::*;
 pub use event::*;
 pub use fact::*;
 pub use figures::*;
+pub use finding::*;
+pub use model::*;
+pub use rank::*;
 pub use real::Real;
 
-/// The version of the wire and of recordings.
+/// The version of the messages on a supervisor's socket.
 pub const VERSION: u32 = 1;

@@ -3,7 +3,10 @@
 pub mod recording;
 mod snapshot;
 mod stored;
+#[cfg(test)]
+mod tests;
+mod v1;
+pub mod v2;
 
-use snapshot::schema_of;
 pub use snapshot::{parse_snapshot, write_snapshot};
 pub use stored::Stored;

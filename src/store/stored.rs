@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::recording::FILE_NAME;
 use super::recording::replay::Replay;
-use super::{parse_snapshot, schema_of};
+use super::snapshot::{parse_snapshot, schema_of};
 use crate::error::Failure;
 use crate::fs::{bad_file, read_within_limit};
 use crate::profile::Snapshot;

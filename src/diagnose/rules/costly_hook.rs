@@ -2,18 +2,19 @@
 
 use super::{Evidence, Finding, finding, percent};
 use crate::diagnose::evidence::{CONFIDENCE, FEWEST_STEPS, Replica};
-use crate::profile::HOOK_KINDS;
 use crate::profile::stats::Estimate;
 
-pub fn check(evidence: &Evidence) -> Option<(&'static str, f64)> {
-    let share = |replica: Replica, place: usize| {
-        let samples = replica.rank.window.current();
-        let enough = samples.len() as u64 >= FEWEST_STEPS;
-        let cost = Estimate::of_ratio(samples.map(|t| (t.hook_ns[place].unwrap_or(0) as f64, 1.0)));
+pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(&'a str, f64)> {
+    let share = |replica: Replica, kind: &'a str| {
+        let costs = replica.rank.window.current().map(|tick| tick.hook_ns.get(kind));
+        let enough = costs.len() as u64 >= FEWEST_STEPS;
+        let cost = Estimate::of_ratio(costs.map(|ns| (ns.map_or(0.0, |&ns| ns as f64), 1.0)));
         let step_ns = replica.rank.recent().step_ns().filter(|_| enough)?;
-        cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((HOOK_KINDS[place], cost.mean / step_ns))
+        cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((kind, cost.mean / step_ns))
     };
-    let of_rank = |replica| (0..HOOK_KINDS.len()).filter_map(move |place| share(replica, place));
+    let of_rank = |replica: Replica<'a>| {
+        replica.rank.inventory.kinds.iter().filter_map(move |kind| share(replica, kind))
+    };
     evidence.periods.iter().find_map(|stages| {
         stages.values().flatten().copied().flat_map(of_rank).max_by(|a, b| a.1.total_cmp(&b.1))
     })

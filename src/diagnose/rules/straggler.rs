@@ -7,7 +7,7 @@ use crate::units::duration;
 
 /// Returns the straggler, its compute time, and the median of the other replicas' times.
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
-    let slowest_of_stage = |replicas: &Vec<Replica<'a>>| {
+    let slowest = |replicas: &[Replica<'a>]| {
         let mut times: Vec<_> = replicas.iter().map(ComputeTime::of).collect();
         let place = (0..times.len()).max_by(|&a, &b| times[a].mean.total_cmp(&times[b].mean))?;
         let (slow, replica) = (times.remove(place), replicas[place]);
@@ -15,10 +15,11 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
         slow.holds_up(others, 1.25, &replica).then_some((replica, slow.mean, others.mean))
     };
     evidence.periods.iter().find_map(|stages| {
-        stages
-            .values()
-            .filter_map(slowest_of_stage)
-            .max_by(|a, b| (a.1 - a.2).total_cmp(&(b.1 - b.2)))
+        let work = |replica: &Replica| replica.rank.hello.coords.work();
+        let mut ranks: Vec<_> = stages.values().flatten().copied().collect();
+        ranks.sort_by_key(work);
+        let replicas = ranks.chunk_by(|a, b| work(a) == work(b));
+        replicas.filter_map(slowest).max_by(|a, b| (a.1 - a.2).total_cmp(&(b.1 - b.2)))
     })
 }
 

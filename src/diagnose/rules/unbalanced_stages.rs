@@ -24,7 +24,7 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Imbalance<'a>> {
 }
 
 pub fn describe([(rank, heavy), (lightest, light)]: Imbalance, evidence: &Evidence) -> Finding {
-    let (stage, light_stage) = (rank.hello.stage, lightest.hello.stage);
+    let (stage, light_stage) = (rank.hello.coords.pipeline, lightest.hello.coords.pipeline);
     let (factor, heavy, light) = (heavy / light, duration(heavy as u64), duration(light as u64));
     let mut message = format!(
         "Stage {stage} computes for {heavy} a step, {factor:.1} times the {light} of stage \
@@ -48,7 +48,7 @@ fn costliest_layer(rank: &Rank) -> Option<(&str, u64)> {
     // A list of layers is no layer itself, even if all of it lies on one stage.
     let is_list = |path: &str| rank.tree.find(&format!("{path}.0")).is_some();
     timed
-        .filter(|(module, _)| module.stages == [rank.hello.stage] && !is_list(&module.path))
+        .filter(|(module, _)| module.stages == [rank.hello.coords.pipeline] && !is_list(&module.path))
         .map(|(module, time)| (module.path.as_str(), time.total()))
         .max_by_key(|&(_, time_ns)| time_ns)
 }

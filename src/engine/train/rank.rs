@@ -77,8 +77,11 @@ fn hello(launch: &Launch) -> Hello {
         source: Source::Engine,
         rank: launch.rank,
         world: config.ranks(),
-        stage: coords.stage,
-        replica: coords.replica,
+        coords: protocol::RankCoords {
+            pipeline: coords.stage,
+            data: coords.replica,
+            ..Default::default()
+        },
         pid: std::process::id(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         clock_ns: unix_ns(),

@@ -1,6 +1,7 @@
 //! Long runs and large jobs.
 
 use super::*;
+use crate::store::v2::Keyframe;
 
 #[test]
 fn a_long_run_levels_off_and_keeps_its_spike() {
@@ -18,7 +19,7 @@ fn a_long_run_levels_off_and_keeps_its_spike() {
             job.send(0, Event::Log("a line".into()));
             job.records.clear();
         }
-        serde_json::to_vec(&job.profile.keyframe()).unwrap().len()
+        serde_json::to_vec(&Keyframe::from(&job.profile)).unwrap().len()
     };
     let (early, late) = (size_at(25_000), size_at(100_000));
     assert!(late < early + early / 20, "{early} then {late} bytes");
@@ -37,7 +38,7 @@ fn many_ranks_share_one_tree_and_list_only_the_slowest() {
     let root = row(&job.profile, "");
     assert_eq!((root.flops.unwrap().forward, root.ranks.len()), (512_000_000, 16));
     assert!([7, 207, 507].iter().all(|&slow| root.ranks.iter().any(|on| on.rank == slow)));
-    let keyframe = serde_json::to_value(job.profile.keyframe()).unwrap();
+    let keyframe = serde_json::to_value(Keyframe::from(&job.profile)).unwrap();
     let lengths = ["trees", "inventories"].map(|key| keyframe[key].as_array().unwrap().len());
     assert_eq!(lengths, [1, 4]);
 }

@@ -1,5 +1,6 @@
 mod bounds;
 mod figures;
+mod mesh;
 mod run;
 
 use super::synthetic::*;

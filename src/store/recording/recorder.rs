@@ -11,12 +11,14 @@ use serde::Serialize;
 
 use super::rate_limit::RateLimit;
 use super::segments::SegmentedFile;
-use super::{FILE_NAME, KEYFRAME};
 use crate::diagnose::late_ranks;
 use crate::export::tensorboard;
 use crate::profile::Profile;
 use crate::protocol::{Event, Record, Report, State};
+use crate::store::v2::{KEYFRAME, Keyframe};
 
+/// The recording's name in the run's folder.
+pub const FILE_NAME: &str = "recording.jsonl";
 const QUEUE: usize = 4096;
 
 /// The limits on a recording's size, in bytes.
@@ -174,7 +176,7 @@ impl Recorder {
 }
 
 fn keyframe_line(profile: &Profile) -> Vec<u8> {
-    json_line(KEYFRAME, &profile.keyframe(), "}")
+    json_line(KEYFRAME, &Keyframe::from(profile), "}")
 }
 
 fn json_line(before: &str, value: &impl Serialize, after: &str) -> Vec<u8> {

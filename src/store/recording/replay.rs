@@ -4,12 +4,12 @@
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::prose::ProseFindings;
-use super::{KEYFRAME, SCHEMA};
 use crate::diagnose;
-use crate::profile::{Keyframe, Profile, Snapshot};
+use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Event, Record};
-use crate::store::snapshot::check_schema;
+use crate::store::snapshot::{check_schema, schema_of};
+use crate::store::v1::{self, ProseFindings};
+use crate::store::v2::{KEYFRAME, Keyframe, SCHEMA};
 
 /// Seeking back replays from a bookmark. These bound the bookmarks' number and spacing.
 const BOOKMARKS: usize = 32;
@@ -24,22 +24,28 @@ pub struct Replay {
 }
 
 /// The profile that the lines before `offset` give.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Cursor {
     offset: usize,
     profile: Profile,
-    prose: ProseFindings,
+    /// `Some` in a recording of format 1.
+    prose: Option<ProseFindings>,
 }
 
 impl Replay {
     /// Opens at the last frame. An error's text is meant to follow the file's name.
     pub fn new(bytes: Vec<u8>) -> Result<Self, String> {
         let header = line_at(&bytes, 0);
-        check_schema(header, SCHEMA)?;
+        let is_v1 = schema_of(header).is_some_and(|schema| schema == v1::SCHEMA);
+        check_schema(header, if is_v1 { v1::SCHEMA } else { SCHEMA })?;
         if serde_json::from_slice::<IgnoredAny>(header).is_err() {
             return Err("is damaged at line 1; a recording has one JSON value a line".into());
         }
-        let mut cursor = Cursor { offset: header.len(), ..Cursor::default() };
+        let mut cursor = Cursor {
+            offset: header.len(),
+            profile: Profile::default(),
+            prose: is_v1.then(ProseFindings::default),
+        };
         let mut bookmarks = vec![cursor.clone()];
         let spacing = BOOKMARK_BYTES.max(bytes.len() / BOOKMARKS);
         let (mut frames, mut ends_in_stall) = (Vec::new(), false);
@@ -80,7 +86,7 @@ impl Replay {
             self.cursor.read(line).expect("the line has been read before");
         }
         let Cursor { profile, prose, .. } = &self.cursor;
-        let prose = prose.raised.iter().map(|(_, finding)| finding.clone());
+        let prose = prose.iter().flat_map(|it| &it.raised).map(|(_, finding)| finding.clone());
         profile.snapshot_with(prose.chain(diagnose::findings(profile)).collect())
     }
 }
@@ -94,15 +100,25 @@ impl Cursor {
         }
         let mut has_heartbeats = false;
         if line.starts_with(KEYFRAME.as_bytes()) {
-            self.profile = serde_json::from_slice::<Line<Keyframe>>(line)?.keyframe.into();
-            self.prose = serde_json::from_slice::<Line<_>>(line)?.keyframe;
+            self.profile = Profile::from(match &mut self.prose {
+                Some(prose) => {
+                    let mut keyframe = serde_json::from_slice::<Line<_>>(line)?.keyframe;
+                    v1::migrate(&mut keyframe);
+                    *prose = ProseFindings::deserialize(&keyframe)?;
+                    Keyframe::deserialize(&keyframe)?
+                }
+                None => serde_json::from_slice::<Line<_>>(line)?.keyframe,
+            });
         } else if !line.trim_ascii().is_empty() {
             match serde_json::from_slice::<Record>(line) {
                 Ok(record) => {
                     self.profile.apply(&record);
                     has_heartbeats = matches!(record.event, Event::Heartbeats(_));
                 }
-                Err(error) => self.prose.apply(serde_json::from_slice(line).map_err(|_| error)?),
+                Err(error) => match (&mut self.prose, serde_json::from_slice(line)) {
+                    (Some(prose), Ok(record)) => prose.apply(record),
+                    _ => return Err(error),
+                },
             }
         }
         self.offset += line.len();

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
-use super::SCHEMA;
 use crate::fs::write_atomically;
+use crate::store::v2::SCHEMA;
 
 /// The size limit grows to hold this many keyframes, or a large model would keep only its last.
 const FEWEST_KEYFRAMES: u64 = 8;

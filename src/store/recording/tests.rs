@@ -17,6 +17,7 @@ use crate::profile::synthetic::{BUSY, Job, MS, SILENT};
 use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Cause, Command, Event, Exit, Fact, Phase};
 use crate::store::Stored;
+use crate::store::v2::{Keyframe, SCHEMA};
 
 const ROOMY: Limits = Limits { file: 1 << 30, segment_bytes: 1 << 30, samples_per_s: 0 };
 
@@ -82,8 +83,8 @@ fn a_keyframe_anywhere_stands_in_for_all_before_it() {
         for record in &job.records {
             live.apply(record);
             restored.apply(record);
-            let stored = serde_json::to_vec(&restored.keyframe()).unwrap();
-            restored = serde_json::from_slice::<crate::profile::Keyframe>(&stored).unwrap().into();
+            let stored = serde_json::to_vec(&Keyframe::from(&restored)).unwrap();
+            restored = serde_json::from_slice::<Keyframe>(&stored).unwrap().into();
             assert_eq!(restored.snapshot(), live.snapshot());
         }
         assert_eq!(live.findings().len(), findings);
@@ -145,8 +146,7 @@ fn a_recording_holds_what_the_blame_rests_on() {
     let job = stalls_and_a_crash();
     let text = String::from_utf8(record(&job, ROOMY)).unwrap();
     let last: Value = serde_json::from_str(text.lines().last().unwrap()).unwrap();
-    let keyframe: crate::profile::Keyframe =
-        serde_json::from_value(last["keyframe"].clone()).unwrap();
+    let keyframe: Keyframe = serde_json::from_value(last["keyframe"].clone()).unwrap();
     let failure = ending(&keyframe.into(), 3, "use less").unwrap().unwrap_err();
     assert!(
         failure.message.starts_with("rank 1 ran out of memory in step 6, last seen in module h.1")
@@ -170,7 +170,7 @@ fn a_long_recording_stays_in_its_size_and_spans_the_run() {
 fn keyframes_too_large_for_the_limit_still_leave_a_history() {
     let job = eventful(600);
     let bytes = record(&job, Limits { file: 1, segment_bytes: 1, samples_per_s: 1 << 30 });
-    let keyframe = serde_json::to_vec(&job.profile.keyframe()).unwrap().len();
+    let keyframe = serde_json::to_vec(&Keyframe::from(&job.profile)).unwrap().len();
     assert!(bytes.len() < 11 * keyframe, "{} and {keyframe}", bytes.len());
     let steps = steps_of_frames(bytes);
     assert!(steps[0] < 50 && steps.ends_with(&[598, 599, 600]), "{steps:?}");
@@ -224,7 +224,7 @@ fn bad_files_are_told_apart() {
         ("{}", "neither a snapshot nor a recording"),
         ("[model]", "neither a snapshot nor a recording"),
         (r#"{"step":"x","schema":"dstop.snapshot/2"}"#, "newer format, dstop.snapshot/2"),
-        (&recording.replace("recording/1", "recording/12"), "newer format, dstop.recording/12"),
+        (&recording.replace("recording/2", "recording/12"), "newer format, dstop.recording/12"),
         (&snapshot[..500], "is cut off"),
         (&snapshot.replace(r#""step":2"#, r#""step":-2"#), "is damaged: invalid value"),
         (&recording.replace('\n', "\r"), "one JSON value a line"),

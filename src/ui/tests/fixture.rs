@@ -258,8 +258,7 @@ pub fn rank(rank: u32) -> RankRow {
         rank,
         pid: 4000 + rank,
         host: "node".into(),
-        stage,
-        replica: rank / 2,
+        coords: RankCoords { pipeline: stage, data: rank / 2, ..RankCoords::default() },
         device: Some(Device {
             uuid: None,
             id: "cpu".into(),

@@ -95,8 +95,8 @@ fn ranks(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let device = |row: usize| ranks[row].device.as_ref();
     let columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(3),
-        Column::number("REPLICA", 7, |row| plain(ranks[row].replica.to_string())).priority(3),
+        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(3),
+        Column::number("REPLICA", 7, |row| plain(ranks[row].coords.data.to_string())).priority(3),
         Column::number("PID", 7, |row| plain(ranks[row].pid.to_string())),
         Column::number("DEVICE", 7, |row| figure(device(row), |device| device.id.clone()))
             .priority(2),

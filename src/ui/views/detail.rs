@@ -111,7 +111,11 @@ fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
     let time = |row: usize| figures.time_ns.as_ref().map(passes[row].1);
     let rate = |row| Some(ratio(flops(row)?, time(row)?)? * 1e9);
     let stages = &app.snapshot.modules[index].info.stages;
-    let runner = app.snapshot.ranks.iter().find(|r| stages.is_empty() || stages.contains(&r.stage));
+    let runner = app
+        .snapshot
+        .ranks
+        .iter()
+        .find(|r| stages.is_empty() || stages.contains(&r.coords.pipeline));
     let peak = runner.and_then(|rank| rank.device.as_ref()?.peak_flops).filter(|&peak| peak > 0);
     let of_peak = |row| Some(rate(row)? / peak? as f64);
     let step = step_on_all_ranks(&app.snapshot);

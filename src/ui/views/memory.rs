@@ -70,7 +70,7 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
     let highest = ranks.iter().map(|rank| held(rank).max(rank.bytes.peak.unwrap_or(0))).max();
     let mut columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(1),
+        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(1),
     ];
     for (name, _, _, part) in PARTS {
         let cell = move |row: usize| figure(part(&ranks[row].bytes), units::bytes);

@@ -70,9 +70,9 @@ fn lanes(app: &App, screen: &mut Buffer, mut area: Area, thickness: usize) {
     }
     area.stack(screen, vec![heading(&format!("Step {step}"), join(notes, blank(2)), area.width())]);
 
-    let staged = ranks.iter().any(|rank| rank.stage > 0);
+    let staged = ranks.iter().any(|rank| rank.coords.pipeline > 0);
     let name = |rank: &RankRow| {
-        let stage = if staged { format!(" stage {}", rank.stage) } else { String::new() };
+        let stage = if staged { format!(" stage {}", rank.coords.pipeline) } else { String::new() };
         row![plain(format!("rank {}", rank.rank)), dim(stage)]
     };
     let name_width = ranks.last().map_or(0, |rank| name(rank).width() + 1);
@@ -178,7 +178,7 @@ fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
     let ranks = &ranks;
     let mut columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].stage.to_string())).priority(2),
+        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(2),
     ];
     for (&phase, _) in snapshot.phases.iter().filter(|(_, time)| time.mean > 0) {
         let time =

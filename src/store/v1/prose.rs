@@ -1,4 +1,4 @@
-//! Earlier recordings hold findings as their sources worded them, in the place of facts.
+//! A recording of format 1 may hold findings as their sources worded them, in the place of facts.
 
 use serde::Deserialize;
 

@@ -4,21 +4,20 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::hooks::Inventory;
-use super::pulse::Setup;
-use super::rank::{Counts, Rank};
-use super::series::Series;
-use super::timings::Timings;
-use super::tree::Tree;
-use super::window::Window;
-use super::{Bucket, Liveness, LogLine, Profile, Totals};
+use super::parts::{Counts, Liveness, Timings, Totals, Window};
 use crate::error::Failure;
+use crate::profile::{self, Bucket, Inventory, LogLine, Profile, Rank, Series, Tree};
 use crate::protocol::{
     Device, Fact, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample, State,
     Status, Step,
 };
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// The first line of a recording names this format.
+pub const SCHEMA: &str = "dstop.recording/2";
+/// How a keyframe's line starts.
+pub const KEYFRAME: &str = r#"{"keyframe":"#;
+
+#[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Keyframe {
     at_ns: u64,
@@ -28,7 +27,7 @@ pub struct Keyframe {
     progress: Option<Progress>,
     step: u64,
     changed_at: u64,
-    setup_since: Option<u64>,
+    setup_since: u64,
     steps: Vec<Step>,
     history: Vec<Bucket>,
     evicted: Totals,
@@ -41,7 +40,7 @@ pub struct Keyframe {
     gpus: Vec<Vec<Gpu>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 struct StoredRank {
     rank: u32,
     hello: Hello,
@@ -55,7 +54,7 @@ struct StoredRank {
     latest: Option<Sample>,
     earlier: Option<Counts>,
     window: Window,
-    timings: Option<Timings>,
+    timings: Timings,
     details: Vec<ModuleDetail>,
     #[serde(default)]
     facts: Vec<(u64, Fact)>,
@@ -63,8 +62,8 @@ struct StoredRank {
     ended: bool,
 }
 
-impl Profile {
-    pub fn keyframe(&self) -> Keyframe {
+impl From<&Profile> for Keyframe {
+    fn from(profile: &Profile) -> Self {
         let (mut trees, mut inventories) = (Vec::new(), Vec::new());
         let store = |(&id, rank): (&u32, &Rank)| StoredRank {
             rank: id,
@@ -77,32 +76,32 @@ impl Profile {
             step: rank.step,
             ahead: rank.ahead.iter().cloned().collect(),
             latest: rank.latest.clone(),
-            earlier: rank.earlier.clone(),
-            window: rank.window.clone(),
-            timings: Some(rank.timings.clone()),
+            earlier: rank.earlier.clone().map(Into::into),
+            window: rank.window.clone().into(),
+            timings: rank.timings.clone().into(),
             details: rank.details.clone(),
             facts: rank.facts.clone(),
             dropped: rank.dropped,
             ended: rank.ended,
         };
-        Keyframe {
-            at_ns: self.at_ns,
-            run: self.run.clone(),
-            state: self.state,
-            failure: self.failure.clone(),
-            progress: self.progress.clone(),
-            step: self.step,
-            changed_at: self.changed_at,
-            setup_since: Some(self.setup.since_step),
-            steps: self.steps().iter().cloned().collect(),
-            history: self.series.history.clone(),
-            evicted: self.series.evicted.clone(),
-            ranks: self.ranks.iter().map(store).collect(),
+        Self {
+            at_ns: profile.at_ns,
+            run: profile.run.clone(),
+            state: profile.state,
+            failure: profile.failure.clone(),
+            progress: profile.progress.clone(),
+            step: profile.step,
+            changed_at: profile.changed_at,
+            setup_since: profile.setup_since,
+            steps: profile.steps().iter().cloned().collect(),
+            history: profile.series.history.clone(),
+            evicted: profile.series.evicted.clone().into(),
+            ranks: profile.ranks.iter().map(store).collect(),
             trees: trees.iter().map(|tree| tree.modules.clone()).collect(),
             inventories: inventories.iter().map(|inventory| inventory.hooks.clone()).collect(),
-            liveness: self.liveness.clone(),
-            log: self.log.iter().cloned().collect(),
-            gpus: self.gpus.iter().cloned().collect(),
+            liveness: profile.liveness.clone().into(),
+            log: profile.log.iter().cloned().collect(),
+            gpus: profile.gpus.iter().cloned().collect(),
         }
     }
 }
@@ -126,10 +125,11 @@ impl From<Keyframe> for Profile {
             rank.inventory = inventories.get(stored.inventory).cloned().unwrap_or_default();
             rank.latest = stored.latest;
             rank.restart();
-            if rank.latest.is_some() && rank.window.timed == stored.window.timed {
-                (rank.window, rank.earlier) = (stored.window, stored.earlier);
+            let window = profile::Window::from(stored.window);
+            if rank.latest.is_some() && rank.window.timed == window.timed {
+                (rank.window, rank.earlier) = (window, stored.earlier.map(Into::into));
             }
-            rank.timings = stored.timings.unwrap_or_else(|| rank.window.timings());
+            rank.timings = stored.timings.into();
             rank.set_details(stored.details);
             (rank.device, rank.status) = (stored.device, stored.status);
             (rank.step, rank.ahead) = (stored.step, stored.ahead.into());
@@ -145,16 +145,13 @@ impl From<Keyframe> for Profile {
             ranks: keyframe.ranks.into_iter().map(restore).collect(),
             step: keyframe.step,
             changed_at: keyframe.changed_at,
-            setup: Setup {
-                number: 0,
-                since_step: keyframe.setup_since.unwrap_or(keyframe.changed_at),
-            },
+            setup_since: keyframe.setup_since,
             series: Series {
                 steps: keyframe.steps.into(),
                 history: keyframe.history,
-                evicted: keyframe.evicted,
+                evicted: keyframe.evicted.into(),
             },
-            liveness: keyframe.liveness,
+            liveness: keyframe.liveness.into(),
             log: keyframe.log.into(),
             gpus: keyframe.gpus.into(),
             ..Self::default()
