@@ -45,6 +45,12 @@ pub fn with_variable(name: &str, value: &OsStr) -> Vec<i32> {
     all.filter(has_it).map(|process| process.pid).collect()
 }
 
+/// Makes this process the parent of its descendants' orphans, so that it can read how they end.
+pub fn adopt_orphans() {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+}
+
 // Always false: the build without the engine also runs on systems that have no /proc.
 #[cfg(not(target_os = "linux"))]
 pub fn ignores_signal(_pid: u32, _signal: i32) -> bool {

@@ -8,6 +8,7 @@ mod fact;
 mod figures;
 mod finding;
 mod model;
+mod process;
 mod rank;
 mod real;
 
@@ -17,6 +18,7 @@ pub use fact::*;
 pub use figures::*;
 pub use finding::*;
 pub use model::*;
+pub use process::*;
 pub use rank::*;
 pub use real::Real;
 

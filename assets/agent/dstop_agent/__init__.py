@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import sys
 
+from .health import endings
+from .health.link import link
 from .runtime.imports import after_import
 
 OLDEST_TORCH = (2, 4)
@@ -15,6 +17,8 @@ OLDEST_TORCH = (2, 4)
 
 def arm(socket: str) -> None:
     """Defers the agent's start until torch is imported, which many processes never do."""
+    link.path = socket + "h"
+    endings.install()
     after_import("torch", lambda torch: _start(socket, str(torch.__version__)))
 
 
@@ -22,6 +26,7 @@ def _start(socket: str, version: str) -> None:
     from contextlib import suppress
 
     try:
+        link.open()
         if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
             raise RuntimeError(f"it needs torch 2.4 or later, and the job has {version}")
         from . import agent, patches

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from .commands import Commands
-from .integrations.collectives import is_lost_peer
 from .integrations.cuda_graphs import CudaGraphs
 from .integrations.data_parallel import Replicas
 from .model.models import Models
@@ -250,13 +249,8 @@ class Agent:
         self.updates.after_update_by_hand()
         if self._peers is not None:
             self._report(wait=True)
-            error = getattr(sys, "last_value", None)
-            if error is not None:  # The job crashed, perhaps because a hook was lost.
+            if hasattr(sys, "last_value"):  # The job crashed, perhaps because a hook was lost.
                 self._peers[0].structure(self.updates.optimizers)
-            # A launcher that is being stopped exits with 1 whether or not a worker fails.
-            if isinstance(error, Exception) and not is_lost_peer(error):
-                failure = {"code": 1, "message": f"{type(error).__name__}: {error}"[:1000]}
-                self._peers[0].connection.send({"failed": failure})
         switch.turn_off()
 
     def _turned_off(self, reason: str | None) -> None:

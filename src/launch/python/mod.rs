@@ -4,6 +4,7 @@ mod agent;
 mod exit;
 mod log_writer;
 mod output;
+mod processes;
 mod signals;
 
 use std::ffi::OsString;
@@ -11,14 +12,15 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Child, Command, ExitStatus, Stdio};
 
 pub use log_writer::run_if_log_writer;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use self::processes::Processes;
 use self::signals::{GroupSignalDetector, signal_descendants};
 use crate::error::{Failure, RunResult};
-use crate::host::process::ignores_signal;
+use crate::host::process::{adopt_orphans, ignores_signal};
 use crate::plan::peak::peak_flops;
 use crate::profile::Profile;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
@@ -35,8 +37,6 @@ pub struct PythonJob {
     signals: &'static [i32],
     running: Option<Running>,
     has_source: bool,
-    /// A rank has ended on an exception since `stop`.
-    failed_after_stop: bool,
     precision: String,
     steps_done: u64,
     /// The rank that came first, whose device is announced, and the number of ranks.
@@ -55,6 +55,9 @@ struct Running {
     output: Option<PathBuf>,
     /// The job's own link to the supervisor's socket.
     socket: PathBuf,
+    processes: Processes,
+    /// The command's exit status. After `stop`, its ranks may outlive it.
+    status: Option<ExitStatus>,
 }
 
 impl PythonJob {
@@ -66,7 +69,6 @@ impl PythonJob {
             signals: signals::passed_on().leak(),
             running: None,
             has_source: false,
-            failed_after_stop: false,
             precision: String::new(),
             steps_done: 0,
             first_rank: None,
@@ -134,6 +136,8 @@ impl Launcher for PythonJob {
                 )
             })
             .map_err(|error| unwritable(&context.private, error))?;
+        let processes = Processes::listen(&socket.with_file_name(unique + "h"))
+            .map_err(|error| unwritable(&context.private, error))?;
         let mut output = None;
         if !context.headless {
             let cannot = |error| Failure::run(format!("cannot set up the job's streams: {error}"));
@@ -144,7 +148,15 @@ impl Launcher for PythonJob {
         }
         let group_signals = GroupSignalDetector::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
-        self.running = Some(Running { child, context, group_signals, output, socket });
+        self.running = Some(Running {
+            child,
+            context,
+            group_signals,
+            output,
+            socket,
+            processes,
+            status: None,
+        });
         Ok(())
     }
 
@@ -154,6 +166,15 @@ impl Launcher for PythonJob {
 
     fn stop(&mut self, why: Stop) -> bool {
         let Some(running) = &mut self.running else { return true };
+        if running.status.is_some() {
+            let signal = if why == Stop::Abort { Signal::KILL } else { Signal::TERM };
+            signal_descendants(&running.socket, signal);
+            return true;
+        }
+        if why == Stop::Verb {
+            adopt_orphans();
+            running.processes.forget_ended();
+        }
         let job = Pid::from_child(&running.child);
         // A job that a script has started in the background ignores SIGINT.
         let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw());
@@ -181,14 +202,14 @@ impl Launcher for PythonJob {
             Event::Hello(hello) if self.first_rank.is_none_or(|(first, _)| rank == first) => {
                 self.first_rank = Some((rank, hello.world));
             }
-            Event::Failed(_) => self.failed_after_stop = self.stopped_with.is_some(),
             Event::Placement(placement) => self.backend.clone_from(&placement.backend),
             Event::Device(device) if self.first_rank.is_some_and(|(first, _)| rank == first) => {
                 self.announce(device);
             }
             _ => {}
         }
-        match (event, &self.running) {
+        match (event, &mut self.running) {
+            (Event::Hello(hello), Some(running)) => running.processes.set_rank(hello.pid, rank),
             (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
                 self.precision.clone_from(precision);
             }
@@ -213,22 +234,30 @@ impl Launcher for PythonJob {
     }
 
     fn poll(&mut self, _: &Profile) -> Option<RunResult> {
-        let status = self.running.as_mut()?.child.try_wait().ok()??;
-        let Running { context, output, socket, .. } = self.running.take()?;
-        if let Some(signal) = self.stopped_with {
+        let running = self.running.as_mut()?;
+        let ended = running.child.try_wait().ok().flatten();
+        running.processes.receive();
+        let status = ended?;
+        if let (None, Some(signal)) = (running.status.replace(status), self.stopped_with) {
             // A shell script passes no signal on to the Python that it runs.
-            signal_descendants(&socket, if signal == Signal::KILL { signal } else { Signal::TERM });
-        } else if status.success() && !self.has_source {
+            let signal = if signal == Signal::KILL { signal } else { Signal::TERM };
+            signal_descendants(&running.socket, signal);
+        }
+        let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
+        if asked.is_some() && !running.processes.collect_ranks() {
+            return None;
+        }
+        let Running { context, output, processes, .. } = self.running.take()?;
+        if self.stopped_with.is_none() && status.success() && !self.has_source {
             context.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
-        let asked =
-            self.stopped_with.filter(|&signal| signal != Signal::KILL && !self.failed_after_stop);
-        if status.success()
-            || asked.is_some_and(|it| exit::is_answer_to(it.as_raw(), status, self.words()))
-        {
-            return Some(Ok(()));
-        }
-        let mut failure = exit::failure_of(status);
+        let exit = exit::of_status(status);
+        let is_answer = asked.is_some() && exit::is_answer_to_stop(exit, self.words());
+        let mut failure = match processes.failed_rank().filter(|_| is_answer) {
+            Some((rank, exit)) => exit::failure_of(&format!("while it stopped, rank {rank}"), exit),
+            None if is_answer || status.success() => return Some(Ok(())),
+            None => exit::failure_of("the job", exit),
+        };
         if let Some(file) = output {
             failure.message += &format!("; its output is in {}", file.display());
         }

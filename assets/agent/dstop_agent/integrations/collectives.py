@@ -66,9 +66,3 @@ def install(tracker: Tracker) -> None:
 
 def _size(argument: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.within(argument))
-
-
-def is_lost_peer(error: Exception) -> bool:
-    """Whether a collective failed because another rank had ended. Gloo has no error type for it."""
-    lost = getattr(torch.distributed, "DistError", ())
-    return isinstance(error, lost) or "gloo/transport" in str(error)

@@ -17,8 +17,8 @@ from ..probes.timeline import Timeline
 from ..runtime import tensors
 from ..runtime.connection import real
 
-#: The most backward passes whose losses a step keeps; later losses are ignored.
-_LOSSES = 4096
+#: The most losses, norms or overflow flags that a step keeps; later ones are ignored.
+_MOST_VALUES = 4096
 
 
 class Step:
@@ -107,7 +107,7 @@ class Step:
 
     def note_loss(self, loss: Any, weight: float | None = None) -> None:
         """Notes a loss. Without a weight, pre-scaled losses are summed and others averaged."""
-        if not isinstance(loss, Tensor) or len(self._losses) >= _LOSSES:
+        if not isinstance(loss, Tensor) or len(self._losses) >= _MOST_VALUES:
             return
         if weight is None and _was_scaled(loss.grad_fn):
             weight = 1.0
@@ -118,7 +118,7 @@ class Step:
         self._rate = self._keep(rate)
 
     def note_norm(self, norm: Any) -> None:
-        if len(self._norms) < _LOSSES and (value := self._keep(norm)) is not None:
+        if len(self._norms) < _MOST_VALUES and (value := self._keep(norm)) is not None:
             self._norms.append(value)
 
     def note_overflow(self, found_inf: Any) -> None:
@@ -126,7 +126,7 @@ class Step:
         # The first update of a second optimizer comes after its step has been ended.
         if found_inf is None or not (self.micro_batches or self.is_capture):
             return
-        if len(self._overflows) < _LOSSES and (value := self._keep(found_inf)) is not None:
+        if len(self._overflows) < _MOST_VALUES and (value := self._keep(found_inf)) is not None:
             self._overflows.append(value)
 
     def add_results_of(self, capture: Step) -> None:
