@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
@@ -90,7 +91,7 @@ pub struct Generate {
 /// The run's answer is the lowest rank's failure if there is one, else rank 0's answer.
 pub type Outcome = Result<Answer, Failure>;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Answer {
     /// One line for people; for `generate`, the new text.
     pub text: String,

@@ -22,7 +22,7 @@ pub struct Record {
 }
 
 /// On the wire: `{"hello": {…}}`, `{"log": "…"}`, `"done"`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     /// A source's first line.
@@ -68,7 +68,7 @@ pub enum Event {
     Exited(Exit),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Hello {
     pub version: u32,
     pub source: Source,
@@ -132,7 +132,7 @@ pub struct Device {
     pub peak_origin: Option<PeakOrigin>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Placement {
     /// The backend of the default process group, such as `nccl`.
@@ -148,7 +148,7 @@ pub enum PeakOrigin {
     Measured,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Status {
     pub state: State,
@@ -183,7 +183,7 @@ pub struct Progress {
 }
 
 /// Finished steps. A rank sends at most ten reports a second, and one after a command and at exit.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Report {
     /// Every step since the last report. From Python, with the rank's own loss, samples and tokens.

@@ -1,11 +1,12 @@
 //! What sources and launchers observe, without advice. `diagnose` draws the findings from it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, HookInfo, Real};
 
 /// A fact stands until the same rank sends one that `replaces` it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     /// The gradient norm was not finite. There is no `origin` if every pass was finite.
@@ -41,7 +42,7 @@ impl Fact {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NonFiniteOrigin {
     /// The module that made the value, or `None` if it came from the data.
     pub module: Option<String>,
@@ -49,14 +50,14 @@ pub struct NonFiniteOrigin {
     pub micro_batch: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct IdleModule {
     pub module: String,
     pub parameters: Vec<String>,
     pub steps: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CountedHook {
     pub hook: HookInfo,
     pub count: u64,
@@ -65,7 +66,7 @@ pub struct CountedHook {
     pub first_count: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     /// A collective or a message broke off, so the fault is likely another rank's.
@@ -73,7 +74,7 @@ pub enum Cause {
     OutOfMemory,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Exit {
     Code(i32),
@@ -85,7 +86,7 @@ pub enum Exit {
 }
 
 /// The state of the step under way at one tick of the supervisor.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Heartbeats {
     /// The furthest step that any rank has begun.

@@ -42,7 +42,7 @@ impl Step {
 }
 
 /// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Sample {
     pub step: u64,
@@ -62,7 +62,7 @@ pub struct Sample {
 }
 
 /// Inclusive figures, summed over the step's micro-batches.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleSample {
     pub module: u32,
@@ -174,7 +174,7 @@ pub struct Distribution {
     pub histogram: Vec<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HookCost {
     /// The calls since the hook was attached.
     pub calls: u64,
@@ -264,7 +264,7 @@ pub struct Span {
 }
 
 /// Spans of one rank nest: a step holds phases, which hold modules, which hold modules.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TraceSpan {
     /// A module's path, or a label such as `step 12` or `forward 3`.
     pub name: String,
@@ -275,7 +275,7 @@ pub struct TraceSpan {
     pub time_ns: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleDetail {
     pub module: u32,

@@ -1,11 +1,12 @@
 //! What each Python process of a job says about its own life, whether or not it is a rank.
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::fact::Exit;
 
 /// One line on a process's link to the launcher.
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ProcessMessage {
     /// The first line. `rank` is the variable `RANK`, which a rank's children inherit.

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from protocol import Messages
+
 DSTOP = os.path.abspath(os.environ.get("DSTOP", "target/debug/dstop"))
 JOBS = Path(__file__).with_name("jobs")
 PATIENCE_S = 600
@@ -78,6 +80,7 @@ class Run:
     def __init__(self, supervisor):
         self.supervisor = supervisor
         self.socket = supervisor.stdout.readline().strip()
+        self.messages = Messages()
 
     @classmethod
     @contextlib.contextmanager
@@ -93,6 +96,7 @@ class Run:
     def start_agent(self):
         import dstop_agent
 
+        self.messages.listen()
         dstop_agent.arm(self.socket)
 
     def order(self, step, *verb, code=0):
@@ -119,7 +123,9 @@ class Run:
         atexit._run_exitfuncs()
         print(file=self.supervisor.stdin, flush=True)
         wait_for(Path("end.json").exists)
+        self.messages.check()
         snapshot = Snapshot.read()
+        assert not [line for line in snapshot["log"] if "cannot be understood" in line["text"]]
         assert bool(snapshot.findings("agent_off")) == agent_off, snapshot["findings"]
         return snapshot
 
