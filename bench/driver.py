@@ -85,20 +85,25 @@ class Run:
 
 @contextmanager
 def paused_run(workload: Workload, *settings: str, device: str = "cpu") -> Iterator[Run]:
-    with tempfile.TemporaryDirectory() as name:
-        folder, name = Path(name), f"bench-{uuid.uuid4().hex[:8]}"
-        write_config(folder, workload, device)
-        command = [DSTOP, "train.toml", "--name", name, *(f"--set={it}" for it in settings)]
-        log = folder / "log.txt"
-        with (
-            log.open("w") as output,
-            subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as process,
-        ):
-            try:
-                while subprocess.run([DSTOP, "ctl", name, "pause"], capture_output=True).returncode:
-                    if process.poll() is not None:
-                        raise SystemExit(log.read_text())
-                    time.sleep(0.1)
-                yield Run(folder, name, process)
-            finally:
-                process.terminate()
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), workload, device)
+        with paused(Path(folder), ["train.toml"], [f"--set={it}" for it in settings]) as run:
+            yield run
+
+
+@contextmanager
+def paused(folder: Path, subcommand: list[str], arguments: list[str]) -> Iterator[Run]:
+    name, log = f"bench-{uuid.uuid4().hex[:8]}", folder / "log.txt"
+    command = [DSTOP, *subcommand, "--name", name, *arguments]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(command, cwd=folder, stdout=output, stderr=output) as process,
+    ):
+        try:
+            while subprocess.run([DSTOP, "ctl", name, "pause"], capture_output=True).returncode:
+                if process.poll() is not None:
+                    raise SystemExit(log.read_text())
+                time.sleep(0.1)
+            yield Run(folder, name, process)
+        finally:
+            process.terminate()

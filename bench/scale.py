@@ -18,12 +18,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from driver import DSTOP, Run, paused_run, write_config
+from driver import DSTOP, Run, paused, paused_run, write_config
 from turns import heading, row
 from workloads import WORKLOADS, Workload
 
 MIB = 1 << 20
-SECONDS_WATCHED = 20
+SECONDS_SETTLING = 5
+SECONDS_WATCHED = 30
+#: Output that comes this soon after the start of a frame is a part of that frame.
+LONGEST_FRAME_S = 0.1
 #: A model so small that 200,000 steps take minutes.
 SPECK = Workload(layers=1, heads=1, width=8, tokens=8, global_batch=1)
 #: A model of over 10,000 modules, at 13 a block.
@@ -47,15 +50,18 @@ def cpu_seconds(pid: int) -> float:
 
 
 @contextmanager
-def screen_of(run: Run) -> Iterator[int]:
-    """Attaches on a terminal of 160×48, and gives the screen's process id."""
+def screen_of(run: Run) -> Iterator[tuple[int, list[float]]]:
+    """Attaches on a terminal of 160×48. Gives the screen's process id, and when it has drawn."""
     near, far = pty.openpty()
     fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
+
+    frames = [0.0]
 
     def drain() -> None:
         with suppress(OSError):
             while os.read(near, MIB):
-                pass
+                if time.monotonic() > frames[-1] + LONGEST_FRAME_S:
+                    frames.append(time.monotonic())
         os.close(near)
 
     environment = os.environ | {"TERM": "xterm-256color"}
@@ -70,30 +76,37 @@ def screen_of(run: Run) -> Iterator[int]:
         os.close(far)
         threading.Thread(target=drain, daemon=True).start()
         try:
-            yield screen.pid
+            yield screen.pid, frames
         finally:
             screen.kill()
 
 
+@contextmanager
+def played_run(ranks: int) -> Iterator[Run]:
+    """A paused run whose ranks are played by one process, since real ones would not fit."""
+    job = [sys.executable, str(Path(__file__).with_name("ranks.py")), str(ranks)]
+    with tempfile.TemporaryDirectory() as folder, paused(Path(folder), ["run"], ["--", *job]) as run:
+        yield run
+
+
 def screen() -> None:
-    heading("Share of a core", "Screen", "Supervisor")
-    for workload in [WORKLOADS["tiny"], SPECK, TOWER]:
-        with paused_run(workload) as run, screen_of(run) as viewer:
+    heading("Run", "Refreshes/s", "Screen", "Supervisor")
+    for start in [*map(paused_run, [WORKLOADS["tiny"], SPECK, TOWER]), played_run(512)]:
+        with start as run, screen_of(run) as (viewer, frames):
             for verb in ("resume", "pause"):
                 run.ctl(verb)
-                time.sleep(5)
-                step, before = (
-                    run.snapshot()["step"],
-                    [*map(cpu_seconds, [viewer, run.process.pid])],
-                )
+                step = run.snapshot()["step"]
+                time.sleep(SECONDS_SETTLING)
+                pids = [viewer, run.process.pid]
+                drawn, before = len(frames), [*map(cpu_seconds, pids)]
                 time.sleep(SECONDS_WATCHED)
-                used = map(cpu_seconds, [viewer, run.process.pid])
-                shares = [
-                    f"{(now - then) / SECONDS_WATCHED:.2%}" for now, then in zip(used, before)
-                ]
+                used = [cpu_seconds(pid) - then for pid, then in zip(pids, before)]
+                refreshes = (len(frames) - drawn) / SECONDS_WATCHED
                 snapshot = run.snapshot()
-                rate = (snapshot["step"] - step) / SECONDS_WATCHED
-                row(f"{len(snapshot['modules']):,} modules, {rate:.0f} steps/s", *shares)
+                rate = (snapshot["step"] - step) / (SECONDS_SETTLING + SECONDS_WATCHED)
+                size = f"{len(snapshot['modules']):,} modules, {len(snapshot['ranks'])} ranks"
+                shares = [f"{seconds / SECONDS_WATCHED:.2%}" for seconds in used]
+                row(f"{size}, {rate:.1f} steps/s", f"{refreshes:.2f}", *shares)
 
 
 def large_screen() -> None:
@@ -104,7 +117,7 @@ def large_screen() -> None:
 
 def long_run() -> None:
     heading("Step", "Rank MiB", "Supervisor MiB", "Screen MiB", "Snapshot MiB", "Recording MiB")
-    with paused_run(SPECK, ALL_HOOKS) as run, screen_of(run) as viewer:
+    with paused_run(SPECK, ALL_HOOKS) as run, screen_of(run) as (viewer, _):
         run.ctl("resume")
         for goal in range(25_000, 200_001, 25_000):
             while (snapshot := run.snapshot())["step"] < goal:

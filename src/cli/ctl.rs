@@ -183,16 +183,17 @@ fn print_answer(answer: &Answer, json: bool) -> Result<(), Failure> {
 fn hook_table(hooks: Vec<HookRow>) -> String {
     let unknown = || "–".to_owned();
     let row = |hook: HookRow| {
-        let owner = match hook.info.owner {
+        let info = std::sync::Arc::unwrap_or_clone(hook.info);
+        let owner = match info.owner {
             Owner::User => "user",
             Owner::Zero => "zero",
             Owner::Pipeline => "pipeline",
             Owner::Foreign => "foreign",
         };
-        let origin: Vec<_> = [hook.info.function, hook.info.source].into_iter().flatten().collect();
+        let origin: Vec<_> = [info.function, info.source].into_iter().flatten().collect();
         [
-            hook.info.kind,
-            if hook.info.module.is_empty() { "(root)".into() } else { hook.info.module },
+            info.kind,
+            if info.module.is_empty() { "(root)".into() } else { info.module },
             owner.into(),
             hook.calls.map_or_else(unknown, |calls| calls.to_string()),
             hook.cost_ns.map_or_else(unknown, units::duration),

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
 use std::thread;
 
 use crossbeam_channel::{Receiver, bounded, never, select};
@@ -51,7 +52,7 @@ pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunRe
         Ok(Exit::Ended) => {}
         Ok(Exit::Abort) => drop(watch.outgoing.send(ClientRequest::Abort)),
         left if watch.ended.is_empty() => {
-            let name = watch.closing_words().name;
+            let name = watch.latest().run.name.clone().unwrap_or_default();
             let advice = format!(
                 "{name} is still running: `dstop attach {name}` shows it, `dstop ctl {name} stop` ends it"
             );
@@ -68,10 +69,12 @@ pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunRe
     }
     let mut ending = await_end(&watch)?;
     // Repeat where the run saved, since the log that said so has gone with the screen.
-    let words = watch.closing_words();
-    let saved = plain::checkpoint_line(&words.checkpoint_folders);
+    let last = watch.latest();
+    let saved = plain::checkpoint_line(&plain::checkpoint_folders(&last));
     match (&mut ending, saved) {
-        (Ok(()), saved) => [words.line].into_iter().chain(saved).for_each(|line| say(&line)),
+        (Ok(()), saved) => {
+            [plain::closing_line(&last)].into_iter().chain(saved).for_each(|line| say(&line))
+        }
         (Err(failure), Some(saved)) if failure.code != 2 => {
             failure.message += &format!("\n{saved}")
         }
@@ -86,7 +89,7 @@ fn first_snapshot(
     watch: &Watch,
     signals: &Receiver<i32>,
     after_loading: bool,
-) -> Option<Box<Snapshot>> {
+) -> Option<Arc<Snapshot>> {
     let first = loop {
         select! {
             recv(signals) -> _ => {
@@ -119,7 +122,7 @@ fn rewrite_line(text: &str) {
     let _ = io::stdout().write_all(line.as_bytes()).and_then(|()| io::stdout().flush());
 }
 
-fn show(feed: Feed, first: Box<Snapshot>, own: bool) -> Result<Exit, Failure> {
+fn show(feed: Feed, first: Arc<Snapshot>, own: bool) -> Result<Exit, Failure> {
     let (sender, updates) = bounded(1);
     let rest = feed.updates;
     thread::spawn(move || {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use super::suspension::{self, AnswerStream};
 use crate::error::Failure;
 use crate::profile::{HookRow, Snapshot};
-use crate::protocol::{Outcome, VERSION};
+use crate::protocol::Outcome;
 use crate::transport::registry::Registry;
 use crate::transport::wire::{
-    self, ANSWER_LIMIT, ClientRequest, ClientResponse, Opening, Reader, Summary,
+    self, ANSWER_LIMIT, CLIENT_VERSION, ClientRequest, ClientResponse, Opening, Reader, Summary,
 };
 
 /// A supervisor answers at once unless it has been suspended.
@@ -29,7 +29,7 @@ impl Client {
         if let Some(pid) = suspension::suspended_pid(&client.stream) {
             return Err(suspension::refusal(name, pid));
         }
-        wire::write(&client.stream, &Opening::Client { version: VERSION })
+        wire::write(&client.stream, &Opening::Client { version: CLIENT_VERSION })
             .map_err(|error| client.lost(error))?;
         Ok(client)
     }

@@ -1,45 +1,33 @@
 //! Turns a supervisor's socket into a feed for the screen.
 
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, after, bounded, never, select, unbounded};
+use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded};
 
-use super::feed::{Feed, Origin, Request, Update};
+use super::feed::{Feed, Origin, Update};
 use crate::error::RunResult;
-use crate::export::plain;
-use crate::protocol::TRACE_STEPS;
+use crate::profile::Snapshot;
 use crate::transport::wire::{self, ANSWER_LIMIT, ClientRequest, ClientResponse, Reader};
 
-const SHORTEST_PAUSE: Duration = Duration::from_millis(333);
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-/// The interval of pulses, which keep the header moving during a long pause between snapshots.
-const PULSE_EVERY: Duration = Duration::from_secs(1);
+const REFRESH: Duration = Duration::from_secs(1);
+/// Before the first step there are no figures to send, and the user is waiting for the screen.
+const REFRESH_WHILE_LOADING: Duration = Duration::from_millis(250);
 
 /// What is known of a run after its screen has closed.
 pub struct Watch {
     /// Receives the run's result, or `None` if the supervisor ended without giving one.
     pub ended: Receiver<Option<RunResult>>,
     pub outgoing: Sender<ClientRequest>,
-    words: Arc<Mutex<ClosingWords>>,
+    latest: Arc<Mutex<Arc<Snapshot>>>,
     stream: Arc<UnixStream>,
 }
 
-/// What to print after the screen closes, taken from the last snapshot.
-#[derive(Clone, Default)]
-pub struct ClosingWords {
-    pub name: String,
-    /// The line to print if the run ends well.
-    pub line: String,
-    pub checkpoint_folders: Vec<PathBuf>,
-}
-
 impl Watch {
-    pub fn closing_words(&self) -> ClosingWords {
-        self.words.lock().map(|words| words.clone()).unwrap_or_default()
+    pub fn latest(&self) -> Arc<Snapshot> {
+        self.latest.lock().map(|latest| latest.clone()).unwrap_or_default()
     }
 }
 
@@ -54,40 +42,39 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     // The channel is bounded, so that requests for snapshots stop when the screen stops reading.
     let (update_sender, updates) = bounded(2);
     let (requests, request_queue) = unbounded();
-    let (outgoing, ask_queue) = unbounded();
-    let (pauses, pause_queue) = unbounded();
+    let (periods, period_queue) = unbounded();
     let (end, ended) = bounded(1);
-    let words = Arc::<Mutex<_>>::default();
-    let watch = Watch { ended, outgoing, words: words.clone(), stream: stream.clone() };
+    let latest = Arc::<Mutex<_>>::default();
+    let watch =
+        Watch { ended, outgoing: requests.clone(), latest: latest.clone(), stream: stream.clone() };
 
     let writer = stream.clone();
-    thread::spawn(move || send_asks(&writer, request_queue, &ask_queue, &pause_queue));
+    thread::spawn(move || send_requests(&writer, &request_queue, &period_queue));
     thread::spawn(move || {
         let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
+        let mut snapshot = Arc::<Snapshot>::default();
         let ending = loop {
-            match reader.read() {
-                Ok(Some(ClientResponse::Snapshot(snapshot))) => {
-                    if let Ok(mut words) = words.lock() {
-                        *words = ClosingWords {
-                            name: snapshot.run.name.clone().unwrap_or_default(),
-                            line: plain::closing_line(&snapshot),
-                            checkpoint_folders: plain::checkpoint_folders(&snapshot),
-                        };
-                    }
-                    let update = Update::Snapshot(Box::new(Arc::unwrap_or_clone(snapshot)));
-                    if update_sender.send(update).is_ok() {
-                        let _ = pauses.send(pause_after(reader.last_size()));
-                    }
-                }
-                Ok(Some(ClientResponse::Pulse(pulse))) => {
-                    _ = update_sender.send(Update::Pulse(pulse))
-                }
+            snapshot = match reader.read() {
+                Ok(Some(ClientResponse::Snapshot(whole))) => whole,
+                Ok(Some(ClientResponse::Delta(delta))) => match delta.applied_to(&snapshot) {
+                    Some(next) => next.into(),
+                    None => break None,
+                },
                 Ok(Some(ClientResponse::Reply { ticket, outcome })) => {
-                    let _ = update_sender.send(Update::Reply { ticket, outcome });
+                    _ = update_sender.send(Update::Reply { ticket, outcome });
+                    continue;
                 }
                 Ok(Some(ClientResponse::Ended(ending))) => break Some(ending),
-                Ok(Some(_)) => {}
+                Ok(Some(_)) => continue,
                 Ok(None) | Err(_) => break None,
+            };
+            _ = latest.lock().map(|mut latest| *latest = snapshot.clone());
+            if update_sender.send(Update::Snapshot(snapshot.clone())).is_ok() {
+                _ = periods.send(if snapshot.steps.is_empty() {
+                    REFRESH_WHILE_LOADING
+                } else {
+                    REFRESH
+                });
             }
         };
         let _ = end.send(ending);
@@ -96,49 +83,29 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     (Feed { origin: Origin::Live, updates, requests }, watch)
 }
 
-/// The pause that allows three snapshots, but only a megabyte (about 1% of a core), a second.
-fn pause_after(bytes: usize) -> Duration {
-    Duration::from_micros(bytes as u64).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
-}
-
-fn send_asks(
+/// Sends the screen's requests. Each delivered snapshot gives the period after which to ask again.
+fn send_requests(
     stream: &UnixStream,
-    mut requests: Receiver<Request>,
-    outgoing: &Receiver<ClientRequest>,
-    pauses: &Receiver<Duration>,
+    requests: &Receiver<ClientRequest>,
+    periods: &Receiver<Duration>,
 ) {
-    let (mut next_watch, mut next_pulse) = (after(Duration::ZERO), never());
+    let mut asked_at = Instant::now();
+    let mut next_watch = at(asked_at);
     loop {
         let request = select! {
             recv(next_watch) -> _ => {
-                next_pulse = never();
+                (asked_at, next_watch) = (Instant::now(), never());
                 ClientRequest::Watch
             }
-            recv(next_pulse) -> _ => {
-                next_pulse = after(PULSE_EVERY);
-                ClientRequest::Pulse
-            }
-            recv(pauses) -> pause => {
-                let Ok(pause) = pause else { return };
-                (next_watch, next_pulse) = (after(pause), after(PULSE_EVERY));
+            recv(periods) -> period => {
+                let Ok(period) = period else { return };
+                next_watch = at(asked_at + period);
                 continue;
             }
-            recv(outgoing) -> request => match request {
-                Ok(request) => request,
-                Err(_) => return,
-            },
-            recv(requests) -> request => match request {
-                Ok(Request::Command { ticket, command }) => ClientRequest::Command { ticket, command },
-                Ok(Request::Trace { ticket, file }) => {
-                    let file = std::path::absolute(&file).unwrap_or(file);
-                    ClientRequest::Trace { ticket, file, steps: TRACE_STEPS }
-                }
-                Ok(Request::Seek(_)) => continue,
-                Err(_) => {
-                    requests = never();
-                    continue;
-                }
-            },
+            recv(requests) -> request => {
+                let Ok(request) = request else { return };
+                request
+            }
         };
         if wire::write(stream, &request).is_err() {
             return;
@@ -149,29 +116,30 @@ fn send_asks(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::{Pulse, Snapshot};
+    use crate::profile::synthetic::Job;
+    use crate::transport::delta::Delta;
 
     #[test]
-    fn pulses_follow_a_large_snapshot() {
+    fn the_feed_gives_whole_snapshots_and_closes_on_a_delta_that_does_not_fit() {
         let (near, far) = UnixStream::pair().unwrap();
-        let (feed, _watch) = open(near);
-        let mut outgoing = Reader::new(&far, wire::MESSAGE_LIMIT);
-        let mut answer = |expected: ClientRequest, response: ClientResponse| {
-            assert_eq!(outgoing.read().unwrap(), Some(expected));
+        let (feed, watch) = open(near);
+        let mut requests = Reader::new(&far, wire::MESSAGE_LIMIT);
+        let mut answer = |response: ClientResponse| {
+            assert_eq!(requests.read().unwrap(), Some(ClientRequest::Watch));
             wire::write(&far, &response).unwrap();
+            match feed.updates.recv().unwrap() {
+                Update::Snapshot(snapshot) => Some(Arc::unwrap_or_clone(snapshot)),
+                _ => None,
+            }
         };
-        let large = Snapshot { schema: "x".repeat(15 << 20), ..Snapshot::default() };
-        let later = Pulse { step: 7, ..large.pulse() };
+        let delta =
+            |old: &Snapshot, new: &Snapshot| ClientResponse::Delta(Delta::new(old, new).into());
+        let [first, second, other] =
+            [0, 3, 9].map(|steps| Job::new(2, 1).trained(steps).snapshot());
 
-        answer(ClientRequest::Watch, ClientResponse::Snapshot(large.into()));
-        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
-        answer(ClientRequest::Pulse, ClientResponse::Pulse(later.clone()));
-        assert!(matches!(feed.updates.recv(), Ok(Update::Pulse(pulse)) if pulse == later));
-        answer(ClientRequest::Pulse, ClientResponse::Snapshot(Arc::default()));
-        assert!(matches!(feed.updates.recv(), Ok(Update::Snapshot(_))));
-        // On a busy machine a pulse may be asked for first; the whole pause would hold a dozen.
-        let mut later_requests =
-            std::iter::from_fn(|| outgoing.read::<ClientRequest>().unwrap()).take(5);
-        assert!(later_requests.any(|request| request == ClientRequest::Watch));
+        assert_eq!(answer(ClientResponse::Snapshot(first.clone().into())).as_ref(), Some(&first));
+        assert_eq!(answer(delta(&first, &second)).as_ref(), Some(&second));
+        assert_eq!(answer(delta(&other, &Job::new(2, 1).trained(10).snapshot())), None);
+        assert_eq!((watch.ended.recv().unwrap(), &*watch.latest()), (None, &second));
     }
 }

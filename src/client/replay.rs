@@ -2,9 +2,11 @@
 
 use std::thread;
 
-use super::feed::{Feed, Origin, Request, Update};
+use super::feed::{Feed, Origin, Update};
 use crate::error::Failure;
+use crate::profile::Snapshot;
 use crate::store::Stored;
+use crate::transport::wire::ClientRequest;
 
 impl Stored {
     /// Opens on the last frame, and serves it until the feed is dropped.
@@ -22,11 +24,13 @@ impl Stored {
                 let mut sought = None;
                 for request in std::iter::once(first).chain(inbox.try_iter()) {
                     match request {
-                        Request::Seek(frame) => sought = Some(frame),
-                        Request::Command { ticket, .. } | Request::Trace { ticket, .. } => {
+                        ClientRequest::Seek(frame) => sought = Some(frame),
+                        ClientRequest::Command { ticket, .. }
+                        | ClientRequest::Trace { ticket, .. } => {
                             let outcome = Err(Failure::run("this is a file, not a live run"));
                             _ = outbox.send(Update::Reply { ticket, outcome });
                         }
+                        _ => {}
                     }
                 }
                 let updates = sought.into_iter().flat_map(|frame| self.show(frame));
@@ -38,7 +42,7 @@ impl Stored {
 
     fn show(&mut self, frame: usize) -> Vec<Update> {
         match self {
-            Self::Snapshot(snapshot) => vec![Update::Snapshot(snapshot.clone())],
+            Self::Snapshot(snapshot) => vec![Update::Snapshot(Snapshot::clone(snapshot).into())],
             Self::Recording(replay) => {
                 let frames = replay.frames();
                 let position = Update::Position { frame: frame.min(frames - 1), frames };

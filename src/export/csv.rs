@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn figures_are_exact_and_unknown_is_empty() {
         let mut snapshot = Job::new(1, 1).trained(3).snapshot();
-        snapshot.modules[0].info.type_name = "a,\"b\";c".into();
+        std::sync::Arc::make_mut(&mut snapshot.modules[0].info).type_name = "a,\"b\";c".into();
         let text = module_csv(&snapshot).unwrap();
         let rows: Vec<std::collections::HashMap<String, String>> =
             csv::Reader::from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect();

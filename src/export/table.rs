@@ -109,7 +109,7 @@ mod tests {
     fn the_table_stops_at_the_depth_and_shows_unknown_as_such() {
         let mut snapshot = Job::new(2, 2).trained(12).snapshot();
         snapshot.modules[2].flops = None;
-        snapshot.modules[2].info.type_name = "注意\x1b[2J".into();
+        std::sync::Arc::make_mut(&mut snapshot.modules[2].info).type_name = "注意\x1b[2J".into();
         insta::assert_snapshot!(module_table(&snapshot, Some(2)));
     }
 }

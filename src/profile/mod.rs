@@ -1,11 +1,11 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
-mod hook_rows;
+mod hook_layout;
 mod hooks;
 mod liveness;
+mod module_layout;
 mod modules;
 mod numerics;
-mod pulse;
 mod rank;
 mod rates;
 mod reducer;
@@ -24,7 +24,6 @@ mod window;
 
 pub use hooks::Inventory;
 pub use liveness::{Liveness, Process};
-pub use pulse::{Pulse, Situation};
 pub use rank::{Counts, Rank};
 pub use reducer::Profile;
 pub use series::Series;

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::iter::repeat;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use super::hook_layout::HookLayout;
 use super::hooks::Inventory;
 use super::liveness::{Liveness, MAX_RANKS};
+use super::module_layout::ModuleLayout;
 use super::series::{self, Series, push_bounded};
 use super::tree::Tree;
 use super::{Bucket, LogLine, Rank, Totals, stats};
@@ -43,6 +45,9 @@ pub struct Profile {
     pub newest_tree: Arc<Tree>,
     /// The inventory last sent for each stage, shared in the same way.
     pub newest_inventories: BTreeMap<u32, Arc<Inventory>>,
+    /// The tables without their figures, kept from one snapshot to the next until they change.
+    pub module_layout: OnceLock<ModuleLayout>,
+    pub hook_layout: OnceLock<HookLayout>,
 }
 
 impl Profile {
@@ -52,6 +57,13 @@ impl Profile {
             return;
         }
         self.at_ns = record.at_ns;
+        match record.event {
+            Event::Hello(_) | Event::Hooks(_) => {
+                (self.module_layout, self.hook_layout) = Default::default()
+            }
+            Event::Modules(_) | Event::Details(_) => self.module_layout = OnceLock::new(),
+            _ => {}
+        }
         match (&record.event, record.rank) {
             (Event::Hello(hello), sender) => self.greet(sender.unwrap_or(hello.rank), hello),
             (Event::Run(info), _) => fill_in(&mut self.run, info.clone()),

@@ -1,6 +1,8 @@
 //! Everything known about a run at one moment: what `w` writes and what the screen draws.
+//! Successive snapshots share the parts behind an `Arc`, which seldom change.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -137,7 +139,7 @@ pub struct Range {
 #[serde(default)]
 pub struct ModuleRow {
     #[serde(flatten)]
-    pub info: ModuleInfo,
+    pub info: Arc<ModuleInfo>,
     pub calls: Option<u64>,
     /// Of the latest sampled step.
     pub flops: Option<Passes>,
@@ -148,10 +150,10 @@ pub struct ModuleRow {
     pub memory: Option<Memory>,
     pub numerics: Option<Box<Numerics>>,
     pub traffic: Option<Traffic>,
-    pub inputs: Vec<String>,
-    pub outputs: Vec<String>,
+    pub inputs: Arc<Vec<String>>,
+    pub outputs: Arc<Vec<String>>,
     /// The module's own operations, without those of children that have a hook.
-    pub ops: Vec<Op>,
+    pub ops: Arc<Vec<Op>>,
     /// Empty with one rank; with many, the 16 slowest.
     pub ranks: Vec<ModuleOnRank>,
 }
@@ -170,7 +172,7 @@ pub struct HookRow {
     /// The same hook has the same id whenever it is attached.
     pub id: u64,
     #[serde(flatten)]
-    pub info: HookInfo,
+    pub info: Arc<HookInfo>,
     pub calls: Option<u64>,
     /// Since it was attached.
     pub cost_ns: Option<u64>,

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::hook_layout::HookLayout;
+use super::module_layout::ModuleLayout;
 use super::rank::Rank;
 use super::window::Tick;
-use super::{
-    Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, hook_rows, modules,
-};
+use super::{Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, modules};
 use crate::protocol::Finding;
 
 impl Profile {
@@ -61,11 +61,13 @@ impl Profile {
     }
 
     pub fn hook_rows(&self) -> Vec<HookRow> {
-        hook_rows::rows(&self.ranks)
+        self.hook_layout.get_or_init(|| HookLayout::new(&self.ranks)).rows(&self.ranks)
     }
 
     fn module_rows(&self) -> Vec<ModuleRow> {
-        modules::rows(&self.ranks, self.all_ranks_present())
+        let complete = self.all_ranks_present();
+        let layout = self.module_layout.get_or_init(|| ModuleLayout::new(&self.ranks, complete));
+        modules::rows(layout, &self.ranks, complete)
     }
 
     fn hardware(&self) -> Hardware {

@@ -286,7 +286,7 @@ pub struct ModuleDetail {
     pub ops: Vec<Op>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Op {
     pub name: String,
     pub pass: Pass,
@@ -294,6 +294,25 @@ pub struct Op {
     /// `null` marks a heavy operation that has no formula, and so is missing from every total.
     pub flops: Option<u64>,
     pub time_ns: Option<u64>,
+}
+
+impl Op {
+    /// Adds each operation to the sum of the same name and pass.
+    pub fn add_all(sums: &mut Vec<Self>, ops: &[Self]) {
+        let both = |a: Option<u64>, b: Option<u64>| Some(a?.saturating_add(b?));
+        for (index, op) in ops.iter().enumerate() {
+            // Replicas list the same operations in the same order, so look there first.
+            let same = (index..sums.len())
+                .chain(0..index.min(sums.len()))
+                .find(|&place| sums[place].pass == op.pass && sums[place].name == op.name);
+            let Some(sum) = same.map(|place| &mut sums[place]) else {
+                sums.push(op.clone());
+                continue;
+            };
+            sum.calls = sum.calls.saturating_add(op.calls);
+            (sum.flops, sum.time_ns) = (both(sum.flops, op.flops), both(sum.time_ns, op.time_ns));
+        }
+    }
 }
 
 /// One reading from NVML.

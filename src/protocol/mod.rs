@@ -22,7 +22,7 @@ pub use process::*;
 pub use rank::*;
 pub use real::Real;
 
-/// The version of the messages on a supervisor's socket.
+/// The version of these messages, which a source names in its hello.
 pub const VERSION: u32 = 1;
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleInfo {
     /// The root is `""`.
@@ -23,7 +23,7 @@ pub struct ModuleInfo {
     pub stages: Vec<u32>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HookInfo {
     /// `flops`, `time`, `memory`, `numerics`; `gather`, `release`, `reduce`; `send`, `receive`;
     /// for foreign hooks the place where they fire, such as `forward_pre`.

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use crate::config::ModuleTable;
 use crate::fs::write_atomically;
 use crate::host::unix_ns;
-use crate::profile::{Profile, Situation, Snapshot};
+use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Event, Record};
 use crate::store::recording::Recorder;
 use crate::{diagnose, export};
@@ -20,7 +20,7 @@ pub struct Journal {
     recorder: Option<Recorder>,
     /// The module table that the config asks for, until it is due.
     table: Option<ModuleTable>,
-    /// Counts the changes so far, so that a client can wait for one.
+    /// Counts the changes so far, so that the console can tell when there is news.
     version: u64,
     snapshot: Option<Arc<Snapshot>>,
     /// The ranks that were late at the last tick.
@@ -75,10 +75,6 @@ impl Journal {
 
     pub fn snapshot(&mut self) -> Arc<Snapshot> {
         self.snapshot.get_or_insert_with(|| Arc::new(diagnose::snapshot(&self.profile))).clone()
-    }
-
-    pub fn situation(&self) -> Situation {
-        self.profile.situation(diagnose::findings(&self.profile))
     }
 
     pub fn profile(&self) -> &Profile {

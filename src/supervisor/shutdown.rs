@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 
+use super::event_loop::{INBOX, Supervisor};
 use super::launcher::{RunKind, SupervisorLink};
+use super::link::Inbound;
 use super::run_dir::RunDir;
-use super::{INBOX, Inbound, Supervisor};
 use crate::error::{Failure, RunResult};
 use crate::protocol::{Answer, Event};
 use crate::redact;

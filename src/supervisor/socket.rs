@@ -3,32 +3,22 @@
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded, unbounded};
 use serde::Serialize;
 
-use super::Inbound;
-use super::launcher::SupervisorLink;
+use super::link::{Inbound, PeerId, SupervisorLink};
 use crate::error::Failure;
-use crate::protocol::{Event, Hello, VERSION};
+use crate::protocol::{Event, Hello};
 use crate::transport::registry;
-use crate::transport::wire::{self, ClientResponse, MESSAGE_LIMIT, Opening, Reader, WireError};
+use crate::transport::wire::{
+    self, CLIENT_VERSION, ClientResponse, MESSAGE_LIMIT, Opening, Reader, WireError,
+};
 
 /// A client with this many answers unread is dropped.
 const CLIENT_BACKLOG: usize = 256;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PeerId(u64);
-
-impl PeerId {
-    pub fn next() -> Self {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
-    }
-}
 
 pub fn listen(listener: UnixListener, link: SupervisorLink) {
     thread::spawn(move || {
@@ -49,9 +39,9 @@ fn serve(stream: UnixStream, link: SupervisorLink) {
         let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
         match reader.read() {
             Ok(Some(Opening::Hello(hello))) => serve_source(hello, &stream, reader, &link),
-            Ok(Some(Opening::Client { version: VERSION })) => {
+            Ok(Some(Opening::Client { version: CLIENT_VERSION })) => {
                 let peer = greet_client(&stream, &link);
-                read_asks(peer, reader, &link);
+                read_requests(peer, reader, &link);
             }
             Ok(Some(Opening::Client { .. })) => {
                 let refusal = "another version of dstop started this run; use that one to reach it";
@@ -67,7 +57,7 @@ fn serve(stream: UnixStream, link: SupervisorLink) {
 pub fn adopt(stream: UnixStream, link: SupervisorLink) {
     let stream = Arc::new(stream);
     let peer = greet_client(&stream, &link);
-    thread::spawn(move || read_asks(peer, Reader::new(&*stream, MESSAGE_LIMIT), &link));
+    thread::spawn(move || read_requests(peer, Reader::new(&*stream, MESSAGE_LIMIT), &link));
 }
 
 fn serve_source(
@@ -105,7 +95,7 @@ fn greet_client(stream: &Arc<UnixStream>, link: &SupervisorLink) -> PeerId {
     peer
 }
 
-fn read_asks(peer: PeerId, mut reader: Reader<&UnixStream>, link: &SupervisorLink) {
+fn read_requests(peer: PeerId, mut reader: Reader<&UnixStream>, link: &SupervisorLink) {
     while let Ok(Some(request)) = reader.read() {
         link.send(Inbound::Requested { peer, request });
     }

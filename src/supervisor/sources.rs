@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 
-use super::PeerId;
 use super::clients::Requester;
 use super::launcher::RunKind;
+use super::link::PeerId;
 use crate::error::Failure;
 use crate::protocol::{Command, Hello, Outcome, RankCommand, TraceSpan, VERSION};
 

@@ -1,4 +1,6 @@
 //! How processes find each other and exchange messages.
 
+pub mod delta;
+mod patch;
 pub mod registry;
 pub mod wire;

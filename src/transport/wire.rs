@@ -7,11 +7,14 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::delta::Delta;
 use crate::error::RunResult;
-use crate::profile::{HookRow, Pulse, Snapshot};
+use crate::profile::{HookRow, Snapshot};
 use crate::protocol::{Command, Hello, Outcome, State};
 use crate::units;
 
+/// The version of what clients and a supervisor say to each other.
+pub const CLIENT_VERSION: u32 = 2;
 /// The longest line from a source or a client. The parser limits nesting to 128 levels.
 pub const MESSAGE_LIMIT: usize = 64 << 20;
 /// The longest line from a supervisor, which may hold a whole snapshot.
@@ -26,28 +29,28 @@ pub enum Opening {
 }
 
 /// A request from a client: the screen, `ctl` or `ls`.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ClientRequest {
     Summary,
     Snapshot,
-    /// One snapshot, as soon as there is one that this client has not seen.
+    /// Answered once the run has changed: with a snapshot the first time, and then with a delta.
     Watch,
-    /// Asks for a pulse, but is answered with a snapshot if the last one would now mislead.
-    Pulse,
     /// Answered once the sources have sent their first inventory.
     Hooks,
     Command {
         ticket: u64,
         command: Command,
     },
-    /// The file is an absolute path.
+    /// Writes a trace of the next steps. The file is an absolute path.
     Trace {
         ticket: u64,
         file: PathBuf,
         steps: u32,
     },
     Abort,
+    /// Moves a replay to a frame. A live run ignores it.
+    Seek(usize),
 }
 
 /// A message from a supervisor to a client.
@@ -56,7 +59,8 @@ pub enum ClientRequest {
 pub enum ClientResponse {
     Summary(Summary),
     Snapshot(Arc<Snapshot>),
-    Pulse(Pulse),
+    /// The changes since the last snapshot or delta on this connection.
+    Delta(Box<Delta>),
     Hooks(Vec<HookRow>),
     Reply {
         ticket: u64,
@@ -116,11 +120,6 @@ impl<R: Read> Reader<R> {
             _ if self.line.len() > self.limit => Err(WireError::TooLong(self.limit)),
             _ => Ok(None),
         }
-    }
-
-    /// The size of the line last read.
-    pub fn last_size(&self) -> usize {
-        self.line.len()
     }
 }
 
@@ -220,7 +219,7 @@ mod tests {
     fn an_endless_line_is_refused_at_the_limit() {
         let mut reader = Reader::new(io::repeat(b' '), 1000);
         assert!(matches!(reader.read::<Event>(), Err(WireError::TooLong(1000))));
-        assert_eq!(reader.last_size(), 1001);
+        assert_eq!(reader.line.len(), 1001);
         let exact = format!("{:1000}\n", "\"done\"");
         assert_eq!(Reader::new(exact.as_bytes(), 1000).read().unwrap(), Some(Event::Done));
     }

@@ -33,11 +33,10 @@ impl Intake {
         match update {
             Update::Snapshot(snapshot) => {
                 self.older.retain(|digest| Arc::strong_count(digest) > 1);
-                let digest = Arc::new(self.newest.next(*snapshot));
+                let digest = Arc::new(self.newest.next(snapshot));
                 self.older.push(std::mem::replace(&mut self.newest, digest.clone()));
                 Update::Snapshot(digest)
             }
-            Update::Pulse(pulse) => Update::Pulse(pulse),
             Update::Position { frame, frames } => Update::Position { frame, frames },
             Update::Reply { ticket, outcome } => Update::Reply { ticket, outcome },
             Update::Closed => Update::Closed,

@@ -142,7 +142,7 @@ fn a_viewer_that_stops_reading_holds_nothing_up_and_nothing_piles_up() {
     let run = idle_run(&sandbox);
     let mut rank = Peer::rank(&sandbox, 0, 1);
     let mut viewer = Peer::connect(&sandbox);
-    viewer.send(json!({"client": {"version": 1}}));
+    viewer.send(json!({"client": {"version": 2}}));
     viewer.send(json!("watch"));
     assert!(viewer.read()["snapshot"].is_object());
     viewer.send(json!("watch"));
@@ -153,9 +153,9 @@ fn a_viewer_that_stops_reading_holds_nothing_up_and_nothing_piles_up() {
             run.snapshot_when("the step", |snapshot| snapshot["step"] == step);
         }
     }
-    // All that waits for it is the one snapshot that it asked for.
+    // All that waits for it is the one update that it asked for.
     viewer.send(json!("summary"));
-    assert!(viewer.read()["snapshot"].is_object());
+    assert!(viewer.read()["delta"].is_object());
     assert_eq!(viewer.read()["summary"]["step"], 3000);
 }
 

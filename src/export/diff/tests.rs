@@ -67,7 +67,7 @@ fn the_report_puts_the_largest_first_and_lists_the_settings() {
     before.config = Some(json!({"train": {"seed": 0, "micro_batch": 2}}));
     after.config = Some(json!({"train": {"seed": 0, "micro_batch": 4, "note": "\x1b[2J"}}));
     after.modules[2].flops.as_mut().unwrap().backward = 0;
-    after.modules[9].info = module("h.3.ffn", 1000, vec![0]);
+    after.modules[9].info = module("h.3.ffn", 1000, vec![0]).into();
     insta::assert_snapshot!(report(&Comparison::new(&before, &after), &before, &after));
 }
 

@@ -200,6 +200,7 @@ fn hooks_merge_in_firing_order_and_keep_their_ids() {
         |kinds: &[&str]| kinds.iter().map(|kind| hook(kind, "h", Owner::Foreign)).collect();
     job.send(0, Event::Hooks(foreign(&["a", "c", "c"])));
     job.send(1, Event::Hooks(foreign(&["a", "b", "c"])));
-    let kinds: String = job.profile.hook_rows().into_iter().map(|row| row.info.kind).collect();
+    let kinds: String =
+        job.profile.hook_rows().into_iter().map(|row| row.info.kind.clone()).collect();
     assert_eq!(kinds, "abcc", "a hook that is registered twice shows twice");
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::recorder::Limits;
 use super::replay::Replay;
 use super::*;
-use crate::client::feed::{Request, Update};
+use crate::client::feed::{ClientRequest, Update};
 use crate::diagnose::ending;
 use crate::error::Failure;
 use crate::export::diff::{Comparison, report};
@@ -63,16 +63,18 @@ fn a_replay_steps_both_ways_and_ends_with_the_live_snapshot() {
     let job = eventful(24);
     let feed = Stored::parse(record(&job, ROOMY)).unwrap().into_feed();
     let shown = || match [(); 2].map(|()| feed.updates.recv().unwrap()) {
-        [Update::Position { frame, frames: 24 }, Update::Snapshot(snapshot)] => (frame, *snapshot),
+        [Update::Position { frame, frames: 24 }, Update::Snapshot(snapshot)] => {
+            (frame, Snapshot::clone(&snapshot))
+        }
         _ => panic!("expected a position and a snapshot"),
     };
     assert_eq!(shown(), (23, job.profile.snapshot()));
     for (sought, frame) in [(3, 3), (4, 4), (0, 0), (99, 23)] {
-        feed.requests.send(Request::Seek(sought)).unwrap();
+        feed.requests.send(ClientRequest::Seek(sought)).unwrap();
         let (position, snapshot) = shown();
         assert_eq!((position, snapshot.step), (frame, frame as u64 + 1));
     }
-    feed.requests.send(Request::Command { ticket: 7, command: Command::Pause }).unwrap();
+    feed.requests.send(ClientRequest::Command { ticket: 7, command: Command::Pause }).unwrap();
     assert!(matches!(feed.updates.recv(), Ok(Update::Reply { ticket: 7, outcome: Err(_) })));
 }
 

@@ -54,9 +54,6 @@ impl Placement {
 pub struct Costs {
     pub totals: Vec<Total>,
     pub largest_share: f64,
-    /// The hooks' indices, costliest first.
-    pub by_cost: Vec<usize>,
-    pub by_calls: Vec<usize>,
 }
 
 /// The total for the hooks of one owner, or for one kind of user hook.
@@ -69,16 +66,9 @@ pub struct Total {
 
 impl Costs {
     pub fn new(hooks: &[HookRow]) -> Self {
-        let ranked = |figure: fn(&HookRow) -> Option<u64>| {
-            let mut order: Vec<_> = (0..hooks.len()).collect();
-            order.sort_by_cached_key(|&index| std::cmp::Reverse(figure(&hooks[index])));
-            order
-        };
         Self {
             totals: totals(hooks),
             largest_share: hooks.iter().filter_map(|hook| hook.share).fold(0.0, f64::max),
-            by_cost: ranked(|hook| hook.cost_ns),
-            by_calls: ranked(|hook| hook.calls),
         }
     }
 }

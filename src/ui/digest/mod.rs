@@ -8,6 +8,7 @@ mod hooks;
 mod operations;
 mod tree;
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 pub use figures::{Figures, Sheet};
@@ -15,9 +16,10 @@ pub use hooks::{MARKS, Total};
 pub use tree::Tree;
 
 use super::figures::achieved;
-use crate::export::diff::noise;
-use crate::profile::{Mean, Snapshot};
+use crate::profile::Snapshot;
+use crate::protocol::Op;
 use hooks::{Costs, Placement};
+use operations::Branches;
 
 #[derive(Default)]
 pub struct Digest {
@@ -28,22 +30,20 @@ pub struct Digest {
     pub costs: Costs,
     pub inclusive: Sheet,
     pub own: Sheet,
-    /// The mean and spread of each module's recent times.
-    pub noise: Vec<Mean>,
     /// The highest rate of any module, in FLOP/s.
     pub highest_rate: f64,
     pub has_numerics: bool,
-    branches: operations::Sums,
+    branches: Arc<Branches>,
 }
 
 impl Digest {
     /// The digest of the next snapshot, which reuses the parts that have not changed.
-    pub fn next(&self, snapshot: Snapshot) -> Self {
-        let Snapshot { modules, hooks, .. } = &snapshot;
-        let [old_paths, paths] =
-            [&self.snapshot.modules, modules].map(|all| all.iter().map(|it| &it.info.path));
+    pub fn next(&self, snapshot: Arc<Snapshot>) -> Self {
+        let Snapshot { modules, hooks, .. } = &*snapshot;
+        let pairs = || self.snapshot.modules.iter().zip(modules);
         let [old_ids, ids] = [&self.snapshot.hooks, hooks].map(|all| all.iter().map(|it| it.id));
-        let same_tree = old_paths.eq(paths);
+        let same_tree = self.snapshot.modules.len() == modules.len()
+            && pairs().all(|(old, new)| old.info == new.info || old.info.path == new.info.path);
         let tree = if same_tree { self.tree.clone() } else { Arc::new(Tree::new(modules)) };
         let placement = match same_tree && old_ids.eq(ids) {
             true => self.placement.clone(),
@@ -51,20 +51,32 @@ impl Digest {
         };
         let inclusive = Sheet::inclusive(modules);
         let rates = inclusive.modules.iter().filter_map(|it| achieved(it.flops, it.time_ns));
-        let mut digest = Self {
+        let branches = match same_tree && pairs().all(|(old, new)| old.ops == new.ops) {
+            true => self.branches.clone(),
+            false => Arc::new(Branches::new(modules, &tree)),
+        };
+        Self {
             costs: Costs::new(hooks),
             own: inclusive.own(&tree),
-            noise: modules.iter().map(noise).collect(),
             highest_rate: rates.fold(0.0, f64::max),
             has_numerics: modules.iter().any(|module| module.numerics.is_some()),
-            branches: operations::Sums::new(),
-            snapshot: Arc::new(snapshot),
+            branches,
+            snapshot,
             tree,
             placement,
             inclusive,
-        };
-        digest.sum_large_branches();
-        digest
+        }
+    }
+
+    /// A module's operations: uncounted ones first, as no total has them, and then the slowest.
+    pub fn operations(&self, module: usize, own: bool) -> Vec<Op> {
+        let mut sums = Vec::new();
+        match own {
+            true => Op::add_all(&mut sums, &self.snapshot.modules[module].ops),
+            false => sums = self.branches.sum(module, &self.snapshot.modules, &self.tree),
+        }
+        sums.sort_by_key(|op| (op.flops.is_some(), Reverse((op.time_ns, op.flops))));
+        sums
     }
 
     pub fn sheet(&self, own: bool) -> &Sheet {

@@ -4,7 +4,7 @@ use crossterm::event::KeyEvent;
 
 use super::form::turn;
 use super::{App, Dialog, Effect, Field, Form, HookSort, Motion, Scroll, Sort, View};
-use crate::client::feed::Request;
+use crate::client::feed::ClientRequest;
 use crate::ui::keys::{self, Action};
 
 impl App {
@@ -158,7 +158,7 @@ impl App {
     }
 
     fn seek(&mut self, frame: Option<usize>) {
-        self.effects.extend(frame.map(|frame| Effect::Send(Request::Seek(frame))));
+        self.effects.extend(frame.map(|frame| Effect::Send(ClientRequest::Seek(frame))));
     }
 }
 

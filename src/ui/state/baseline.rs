@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::export::diff::Change;
+use crate::export::diff::{Change, noise};
 use crate::profile::Mean;
 use crate::ui::digest::Digest;
 
@@ -40,8 +40,8 @@ impl Baseline {
         let (then, now) =
             (&self.marked.sheet(own).modules[place], &digest.sheet(own).modules[module]);
         let time = then.total_ns().zip(now.total_ns()).map(|(then, now)| {
-            let before = Mean { mean: then, ..self.marked.noise[place] };
-            Change::measured(before, Mean { mean: now, ..digest.noise[module] })
+            let before = Mean { mean: then, ..noise(&self.marked.snapshot.modules[place]) };
+            Change::measured(before, Mean { mean: now, ..noise(&digest.snapshot.modules[module]) })
         });
         Some(Changes {
             time,

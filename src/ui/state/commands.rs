@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::{App, Dialog, Effect, Field, Form, Role};
-use crate::client::feed::{Origin, Request};
+use crate::client::feed::ClientRequest;
+use crate::client::feed::Origin;
 use crate::pattern;
-use crate::protocol::{Command, Owner, State};
+use crate::protocol::{Command, Owner, State, TRACE_STEPS};
 use crate::ui::Exit;
 use crate::ui::figures::module_name;
 use crate::ui::keys::RunAction;
@@ -72,8 +73,12 @@ impl App {
             RunAction::Checkpoint => self.send_verb(Command::Checkpoint),
             RunAction::Trace => {
                 let ticket = self.notices.open("trace the next steps".into(), 1, false)[0];
-                let file = self.file(format!("trace-{}.json", self.latest_pulse.step));
-                self.effects.push(Effect::Send(Request::Trace { ticket, file }));
+                let file = self.file(format!("trace-{}.json", self.latest.step));
+                self.effects.push(Effect::Send(ClientRequest::Trace {
+                    ticket,
+                    file,
+                    steps: TRACE_STEPS,
+                }));
             }
             RunAction::Write => {
                 let name = format!("snapshot-{}.json", self.snapshot.step);
@@ -115,7 +120,7 @@ impl App {
             dialog => {
                 let command = Command::Generate(self.sampler.request());
                 let ticket = self.send("generate".into(), vec![command])[0];
-                self.sampler.expect(ticket, self.latest_pulse.step);
+                self.sampler.expect(ticket, self.latest.step);
                 self.dialog = dialog;
             }
         }
@@ -154,7 +159,7 @@ impl App {
     fn send(&mut self, label: String, commands: Vec<Command>) -> Vec<u64> {
         let tickets = self.notices.open(label, commands.len(), false);
         for (&ticket, command) in tickets.iter().zip(commands) {
-            self.effects.push(Effect::Send(Request::Command { ticket, command }));
+            self.effects.push(Effect::Send(ClientRequest::Command { ticket, command }));
         }
         tickets
     }

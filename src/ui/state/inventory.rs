@@ -1,5 +1,6 @@
 //! Which hooks are listed, and in what order.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::{Cursor, filter_by};
@@ -81,14 +82,10 @@ impl Inventory {
         let selected = self.selected().map(|hook| hook.id);
         change(self);
         let mut rows = self.in_firing_order();
-        let (live, costs) = (self.digest.snapshot.hooks.len(), &self.digest.costs);
-        let then_those_off = |ranked: &[usize], all: &[usize]| {
-            ranked.iter().chain(all.iter().filter(|&&index| index >= live)).copied().collect()
-        };
         match self.sort {
             HookSort::Firing => {}
-            HookSort::Cost => rows = then_those_off(&costs.by_cost, &rows),
-            HookSort::Calls => rows = then_those_off(&costs.by_calls, &rows),
+            HookSort::Cost => rows.sort_by_cached_key(|&it| Reverse(self.entry(it).cost_ns)),
+            HookSort::Calls => rows.sort_by_cached_key(|&it| Reverse(self.entry(it).calls)),
             HookSort::Kind => rows.sort_by_key(|&index| &self.entry(index).info.kind),
         }
         if !self.filter.is_empty() {

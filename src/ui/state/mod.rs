@@ -22,8 +22,9 @@ pub use position::{Cursor, Motion, Replay, Scroll, Zoom};
 use super::Exit;
 use super::digest::Digest;
 use super::intake::Digested;
-use crate::client::feed::{Origin, Request, Update};
-use crate::profile::{ModuleRow, Pulse, Snapshot};
+use crate::client::feed::ClientRequest;
+use crate::client::feed::{Origin, Update};
+use crate::profile::{ModuleRow, Snapshot};
 use crate::protocol::{Bytes, State};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +71,7 @@ pub enum Dialog {
 /// What the event loop is to do on the screen's behalf.
 #[derive(Debug, PartialEq)]
 pub enum Effect {
-    Send(Request),
+    Send(ClientRequest),
     Write { ticket: u64, snapshot: Arc<Snapshot>, file: PathBuf },
     Exit(Exit),
 }
@@ -84,9 +85,6 @@ pub struct App {
     /// The digests of `snapshot` and `latest`.
     pub digest: Arc<Digest>,
     latest_digest: Arc<Digest>,
-    /// The pulses of `snapshot` and `latest`, or newer ones.
-    pub pulse: Pulse,
-    latest_pulse: Pulse,
     pub frozen: bool,
     pub closed: bool,
     pub view: View,
@@ -120,8 +118,6 @@ impl App {
             latest: Arc::default(),
             digest: Arc::default(),
             latest_digest: Arc::default(),
-            pulse: Pulse::default(),
-            latest_pulse: Pulse::default(),
             frozen: false,
             closed: false,
             view: View::Modules,
@@ -147,11 +143,8 @@ impl App {
         match update {
             Update::Snapshot(digest) => {
                 (self.latest, self.latest_digest) = (digest.snapshot.clone(), digest);
-                self.latest_pulse = self.latest.pulse();
                 self.catch_up();
             }
-            Update::Pulse(pulse) if self.frozen => self.latest_pulse = pulse,
-            Update::Pulse(pulse) => (self.pulse, self.latest_pulse) = (pulse.clone(), pulse),
             Update::Position { frame, frames } => self.replay.arrive(frame, frames),
             Update::Reply { ticket, outcome } => {
                 if self.stopping.take_if(|stop| *stop == ticket).is_some() && outcome.is_ok() {
@@ -187,7 +180,7 @@ impl App {
     pub fn tick(&mut self) -> bool {
         let playing = self.replay.playing;
         if let Some(frame) = self.replay.advance() {
-            self.effects.push(Effect::Send(Request::Seek(frame)));
+            self.effects.push(Effect::Send(ClientRequest::Seek(frame)));
         }
         self.notices.age() || playing != self.replay.playing
     }
@@ -275,7 +268,6 @@ impl App {
             .get(self.finding.at())
             .and_then(|was| findings.iter().position(|now| now.subject() == was.subject()));
         self.finding.place(same, findings.len());
-        self.pulse = self.latest_pulse.clone();
         self.digest = self.latest_digest.clone();
         self.outline.refresh(self.digest.clone());
         self.inventory.refresh(self.digest.clone());

@@ -57,7 +57,7 @@ fn toggles_follow_the_state_of_the_run() {
         [Command::Freeze { pattern: pattern() }, Command::Pause, Command::Unshard]
     );
     let mut changed = Snapshot { state: State::Paused, unsharded: true, ..fixture::engine() };
-    fixture::module(&mut changed, "lm_head").info.trainable = 0;
+    std::sync::Arc::make_mut(&mut fixture::module(&mut changed, "lm_head").info).trainable = 0;
     screen.show(changed).line_with("ZeRO-3 unsharded");
     assert_eq!(
         screen.press("1GFp2u").commands(),

@@ -100,7 +100,10 @@ pub fn python() -> Snapshot {
         source: Some("sharding/offload.py:301".into()),
         ..hook("forward_pre", "", Owner::Foreign)
     };
-    job.hooks.insert(0, HookRow { id: u64::MAX, info, calls: None, cost_ns: None, share: None });
+    job.hooks.insert(
+        0,
+        HookRow { id: u64::MAX, info: info.into(), calls: None, cost_ns: None, share: None },
+    );
     let reading = |second: u32| Gpu {
         index: 0,
         name: "Some GPU".into(),
@@ -157,7 +160,8 @@ pub fn modules(blocks: usize) -> Vec<ModuleRow> {
                 tied,
                 shared,
                 ..ModuleInfo::default()
-            },
+            }
+            .into(),
             calls: Some(4),
             flops: passes(flops),
             time_ns: passes(time),
@@ -165,9 +169,9 @@ pub fn modules(blocks: usize) -> Vec<ModuleRow> {
             memory: Some(Memory { activations: time / 8, peak: Some(time / 5) }),
             numerics: None,
             traffic: Some(Traffic { bytes: 8 * params, blocked_ns: 4 * params }),
-            inputs: vec!["f32[2, 128, 768]".into()],
-            outputs: vec!["f32[2, 128, 768]".into()],
-            ops: if *own_work > 0 { ops.into() } else { Vec::new() },
+            inputs: vec!["f32[2, 128, 768]".into()].into(),
+            outputs: vec!["f32[2, 128, 768]".into()].into(),
+            ops: if *own_work > 0 { ops.to_vec() } else { Vec::new() }.into(),
             ranks: [1, 3]
                 .map(|rank| ModuleOnRank {
                     rank,
@@ -208,11 +212,11 @@ pub fn hooks(modules: &[ModuleRow]) -> Vec<HookRow> {
         kinds.map(|(kind, owner)| hook(kind, &module.info.path, owner))[..2 + usize::from(unit)]
             .to_vec()
     };
-    let row = |(id, info)| {
+    let row = |(id, info): (u64, HookInfo)| {
         let cost_ns = (1 + id % 7) * MS;
         HookRow {
             id,
-            info,
+            info: info.into(),
             calls: Some(1648),
             cost_ns: Some(cost_ns),
             share: Some(cost_ns as f64 / 9e10),

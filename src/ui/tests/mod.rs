@@ -16,7 +16,7 @@ use super::intake::Intake;
 use super::keyboard::Decoder;
 use super::state::{App, Effect, Role};
 use super::views;
-use crate::client::feed::{Origin, Request, Update};
+use crate::client::feed::{ClientRequest, Origin, Update};
 use crate::profile::Snapshot;
 use crate::protocol::{Answer, Command};
 
@@ -102,7 +102,7 @@ impl Screen {
     /// The commands sent since the last call, which must be all that was asked for.
     fn commands(&mut self) -> Vec<Command> {
         let command = |effect| match effect {
-            Effect::Send(Request::Command { command, .. }) => command,
+            Effect::Send(ClientRequest::Command { command, .. }) => command,
             other => panic!("not a command: {other:?}"),
         };
         self.app.take_effects().into_iter().map(command).collect()

@@ -1,8 +1,8 @@
 //! Keys that change only what is shown.
 
 use super::{ESC, Screen, fixture};
-use crate::client::feed::{Origin, Request, Update};
-use crate::profile::{LogLine, Pulse, Snapshot};
+use crate::client::feed::{ClientRequest, Origin, Update};
+use crate::profile::{LogLine, Snapshot};
 use crate::ui::state::{Effect, View};
 
 #[test]
@@ -78,18 +78,6 @@ fn a_frozen_view_catches_up_when_released() {
 }
 
 #[test]
-fn a_pulse_moves_the_header_unless_the_view_is_frozen() {
-    let pulse = |step| Update::Pulse(Pulse { step, ..fixture::engine().pulse() });
-    let mut screen = Screen::new(fixture::engine());
-    screen.app.receive(pulse(420));
-    screen.line_with("step 420/");
-    screen.line_with("as of step 412");
-    screen.press("f").app.receive(pulse(430));
-    screen.line_with("step 420/");
-    screen.press("f").line_with("step 430/");
-}
-
-#[test]
 fn the_log_follows_until_scrolled_back() {
     let log = |lines: std::ops::Range<u32>| Snapshot {
         log: lines.map(|n| LogLine { text: format!("line {n}."), ..LogLine::default() }).collect(),
@@ -112,8 +100,9 @@ fn the_timeline_zooms_and_pans() {
 #[test]
 fn replay_keys_add_up_before_the_answer_and_play_stops_at_the_end() {
     let mut screen = Screen::of(Origin::Recording, fixture::engine(), 80, 24);
-    let seeks =
-        |frames: &[usize]| Vec::from_iter(frames.iter().map(|&f| Effect::Send(Request::Seek(f))));
+    let seeks = |frames: &[usize]| {
+        Vec::from_iter(frames.iter().map(|&f| Effect::Send(ClientRequest::Seek(f))))
+    };
     screen.app.receive(Update::Position { frame: 49, frames: 50 });
     assert_eq!(screen.press("][[{<>[ad").app.take_effects(), seeks(&[48, 47, 42, 0, 49, 48]));
     screen.app.receive(Update::Position { frame: 48, frames: 50 });

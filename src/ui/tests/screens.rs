@@ -30,7 +30,7 @@ fn a_module_in_detail() {
     let mut snapshot = fixture::engine();
     let head = fixture::module(&mut snapshot, "lm_head");
     head.numerics = Some(fixture::numerics());
-    head.ops.push(Op {
+    std::sync::Arc::make_mut(&mut head.ops).push(Op {
         name: "aten::_fft_r2c".into(),
         pass: Pass::Forward,
         calls: 4,
@@ -127,7 +127,8 @@ fn a_baseline_tells_change_from_noise() {
 #[test]
 fn escape_codes_and_wide_characters_stay_text_and_in_line() {
     let mut snapshot = fixture::engine();
-    fixture::module(&mut snapshot, "lm_head").info.path = "注意\x1b[2J".into();
+    std::sync::Arc::make_mut(&mut fixture::module(&mut snapshot, "lm_head").info).path =
+        "注意\x1b[2J".into();
     let mut screen = Screen::new(snapshot);
     let column =
         |line: String| unicode_width::UnicodeWidthStr::width(line.split("38.6M").next().unwrap());

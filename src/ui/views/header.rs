@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::client::feed::Origin;
-use crate::profile::{Pulse, Snapshot};
+use crate::profile::Snapshot;
 use crate::protocol::{PeakOrigin, Progress, State};
 use crate::ui::figures::{counted, figure, flop_rate, per_second, percent, ratio, real};
 use crate::ui::state::{App, View};
@@ -30,10 +30,9 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
     let mut lines = vec![title(app, width)];
     let progress = match &snapshot.progress {
         Some(progress) => loading(progress, width),
-        None => steps(snapshot, &app.pulse, width),
+        None => steps(snapshot, width),
     };
-    let age = (snapshot.step < app.pulse.step).then(|| format!("as of step {}", snapshot.step));
-    let rates = [rates(snapshot), Vec::from_iter(age.map(|age| (7, row![dim(age)])))].concat();
+    let rates = rates(snapshot);
     if width >= ONE_LINE {
         lines.push(fitting([progress, rates].concat(), blank(3), width));
     } else {
@@ -132,20 +131,20 @@ fn loading(progress: &Progress, width: usize) -> Vec<(u8, Line)> {
     parts
 }
 
-fn steps(snapshot: &Snapshot, pulse: &Pulse, width: usize) -> Vec<(u8, Line)> {
-    let mut step = labelled("step", bold(pulse.step.to_string()));
+fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
+    let mut step = labelled("step", bold(snapshot.step.to_string()));
     let mut eta = None;
     if let Some(total) = snapshot.run.total_steps {
         step.spans.extend([dim(format!("/{total}")), blank(1)]);
-        let share = ratio(pulse.step, total).unwrap_or_default();
+        let share = ratio(snapshot.step, total).unwrap_or_default();
         step.spans.extend(meter(share, (width / 6).min(14), GOOD).spans);
-        let left = total.saturating_sub(pulse.step);
+        let left = total.saturating_sub(snapshot.step);
         let going = left > 0 && !matches!(snapshot.state, State::Finished | State::Failed);
         eta = snapshot.rates.step_ns.filter(|_| going).map(|step| step.mean.saturating_mul(left));
     }
     let mut parts = vec![(9, step)];
     parts.extend(eta.map(|eta| (7, labelled("eta", plain(roughly(eta))))));
-    let losses: Vec<_> = pulse.losses.iter().map(|loss| loss.0).collect();
+    let losses: Vec<_> = snapshot.steps.iter().filter_map(|step| Some(step.loss?.0)).collect();
     if let Some(&loss) = losses.last() {
         let value = if loss.is_finite() { bold(real(loss)) } else { strong(real(loss), BAD) };
         let trend = sparkline(&losses, None, (width / 5).min(16), ACCENT);

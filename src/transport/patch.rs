@@ -1,0 +1,102 @@
+//! The ways in which a change to a value or a list is written down.
+
+use serde::{Deserialize, Serialize};
+
+pub trait Patch: Sized {
+    type Value;
+
+    /// The patch that turns `old` into `new`, or `None` if they are equal.
+    fn between(old: &Self::Value, new: &Self::Value) -> Option<Self>;
+
+    /// Returns `None` if the patch does not fit the value.
+    fn apply(self, value: &mut Self::Value) -> Option<()>;
+}
+
+/// The new value, in the place of the old.
+#[derive(Serialize, Deserialize)]
+pub struct Replace<T>(T);
+
+impl<T: Clone + PartialEq> Patch for Replace<T> {
+    type Value = T;
+
+    fn between(old: &T, new: &T) -> Option<Self> {
+        (old != new).then(|| Self(new.clone()))
+    }
+
+    fn apply(self, value: &mut T) -> Option<()> {
+        *value = self.0;
+        Some(())
+    }
+}
+
+/// For a list that loses its oldest items and gains new ones: how many items to drop from its
+/// start, how many to keep after those, and the items to add.
+#[derive(Serialize, Deserialize)]
+pub struct Slide<T>(usize, usize, Vec<T>);
+
+impl<T: Clone + PartialEq> Patch for Slide<T> {
+    type Value = Vec<T>;
+
+    fn between(old: &Vec<T>, new: &Vec<T>) -> Option<Self> {
+        let dropped = old.iter().take_while(|&item| Some(item) != new.first()).count();
+        let kept = old[dropped..].iter().zip(new).take_while(|(old, new)| old == new).count();
+        (kept < old.len().max(new.len())).then(|| Self(dropped, kept, new[kept..].to_vec()))
+    }
+
+    fn apply(self, list: &mut Vec<T>) -> Option<()> {
+        let Self(dropped, kept, added) = self;
+        list.truncate(dropped.checked_add(kept).filter(|&end| end <= list.len())?);
+        list.drain(..dropped);
+        list.extend(added);
+        Some(())
+    }
+}
+
+/// Declares a patch for a list of `$row`, with the kind of patch that each field takes. It holds a
+/// column for each field, of the rows in which that field changed, so no name is sent twice.
+macro_rules! table_patch {
+    ($(#[$doc:meta])* $name:ident for $row:ident { $($field:ident: $patch:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Default, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            kept_rows: usize,
+            #[serde(skip_serializing_if = "Vec::is_empty")]
+            added_rows: Vec<$row>,
+            $(#[serde(skip_serializing_if = "Vec::is_empty")] $field: Vec<(usize, $patch)>,)*
+        }
+
+        impl $name {
+            pub fn of_rows(old: &[$row], new: &[$row]) -> Self {
+                let kept_rows = old.len().min(new.len());
+                let added_rows = new[kept_rows..].to_vec();
+                let mut patch = Self { kept_rows, added_rows, ..Self::default() };
+                // The pattern names every field, so that one left out here fails to compile.
+                for (row, (old, $row { $($field,)* })) in old.iter().zip(new).enumerate() {
+                    $(patch.$field.extend(Patch::between(&old.$field, $field).map(|it| (row, it)));)*
+                }
+                patch
+            }
+        }
+
+        impl Patch for $name {
+            type Value = Vec<$row>;
+
+            fn between(old: &Vec<$row>, new: &Vec<$row>) -> Option<Self> {
+                let patch = Self::of_rows(old, new);
+                (old.len() != new.len() $(|| !patch.$field.is_empty())*).then_some(patch)
+            }
+
+            fn apply(self, rows: &mut Vec<$row>) -> Option<()> {
+                rows.get(..self.kept_rows)?;
+                rows.truncate(self.kept_rows);
+                $(for (row, patch) in self.$field {
+                    patch.apply(&mut rows.get_mut(row)?.$field)?;
+                })*
+                rows.extend(self.added_rows);
+                Some(())
+            }
+        }
+    };
+}
+pub(super) use table_patch;
