@@ -58,15 +58,7 @@ const AGENT_PACKAGES: [&str; 7] =
 /// Folders whose files still import each other in a cycle. Each is to be taken off this list.
 const WITH_CYCLES: &[&str] = &[
     // The engine and what starts it.
-    "cli",
-    "config",
-    "engine",
-    "redact",
-    // What watches a run.
-    "profile",
-    "protocol",
-    "supervisor",
-    "ui",
+    "cli", "config", "engine", "redact",
 ];
 
 fn rust_imports() -> Graph {

@@ -14,11 +14,10 @@ use crate::client::connection::Client;
 use crate::error::Failure;
 use crate::fs::{is_stdout, is_stream, write_atomically};
 use crate::profile::HookRow;
-use crate::protocol::{Answer, Command, Generate, Owner, TRACE_STEPS};
+use crate::protocol::{Answer, ClientRequest, Command, Generate, Owner, TRACE_STEPS};
 use crate::store::write_snapshot;
 use crate::text::printable;
 use crate::transport::registry::Registry;
-use crate::transport::wire::ClientRequest;
 use crate::units;
 
 /// A prefix that keeps clap from reading a run's name as a verb. No name holds this character.

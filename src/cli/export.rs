@@ -7,10 +7,9 @@ use clap::ValueHint;
 use super::print;
 use crate::client::connection::Client;
 use crate::error::Failure;
-use crate::protocol::Command;
+use crate::protocol::{ClientRequest, Command};
 use crate::text::printable;
 use crate::transport::registry::Registry;
-use crate::transport::wire::ClientRequest;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -16,10 +16,9 @@ use crate::error::{Failure, RunResult};
 use crate::export::plain;
 use crate::host::process::receive_signals;
 use crate::profile::Snapshot;
-use crate::protocol::{Command, State};
+use crate::protocol::{ClientRequest, Command, State};
 use crate::supervisor::launcher::RunKind;
 use crate::text::{printable, say};
-use crate::transport::wire::ClientRequest;
 use crate::ui::{self, Exit};
 
 /// A `stop` whose ticket no screen uses, since its answer is the run's end.

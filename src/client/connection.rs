@@ -8,10 +8,10 @@ use std::time::Duration;
 use super::suspension::{self, AnswerStream};
 use crate::error::Failure;
 use crate::profile::{HookRow, Snapshot};
-use crate::protocol::Outcome;
+use crate::protocol::{ClientRequest, Outcome};
 use crate::transport::registry::Registry;
 use crate::transport::wire::{
-    self, ANSWER_LIMIT, CLIENT_VERSION, ClientRequest, ClientResponse, Opening, Reader, Summary,
+    self, ANSWER_LIMIT, CLIENT_VERSION, ClientResponse, Opening, Reader, Summary,
 };
 
 /// A supervisor answers at once unless it has been suspended.

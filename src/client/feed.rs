@@ -5,8 +5,7 @@ use std::sync::Arc;
 use crossbeam_channel::{Receiver, Sender};
 
 use crate::profile::Snapshot;
-use crate::protocol::Outcome;
-pub use crate::transport::wire::ClientRequest;
+use crate::protocol::{ClientRequest, Outcome};
 
 pub struct Feed {
     pub origin: Origin,
@@ -21,9 +20,9 @@ pub enum Origin {
     Snapshot,
 }
 
-pub enum Update<S = Arc<Snapshot>> {
+pub enum Update {
     /// A live run gives a snapshot each second in which it has changed, and before a reply.
-    Snapshot(S),
+    Snapshot(Arc<Snapshot>),
     /// Where a replay stands, among the recording's frames (from 0).
     Position { frame: usize, frames: usize },
     /// Answers the request with this ticket.

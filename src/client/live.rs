@@ -10,7 +10,8 @@ use crossbeam_channel::{Receiver, Sender, at, bounded, never, select, unbounded}
 use super::feed::{Feed, Origin, Update};
 use crate::error::RunResult;
 use crate::profile::Snapshot;
-use crate::transport::wire::{self, ANSWER_LIMIT, ClientRequest, ClientResponse, Reader};
+use crate::protocol::ClientRequest;
+use crate::transport::wire::{self, ANSWER_LIMIT, ClientResponse, Reader};
 
 const REFRESH: Duration = Duration::from_secs(1);
 /// Before the first step there are no figures to send, and the user is waiting for the screen.

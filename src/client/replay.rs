@@ -5,8 +5,8 @@ use std::thread;
 use super::feed::{Feed, Origin, Update};
 use crate::error::Failure;
 use crate::profile::Snapshot;
+use crate::protocol::ClientRequest;
 use crate::store::Stored;
-use crate::transport::wire::ClientRequest;
 
 impl Stored {
     /// Opens on the last frame, and serves it until the feed is dropped.

@@ -24,7 +24,8 @@ pub struct Snapshot {
     /// The Unix time of the last event.
     pub at_ns: u64,
     pub source: Option<Source>,
-    /// Its `config` and `origins` stand at the top level.
+    /// What is being trained and how. The run's `config` and `origins` are at the top level
+    /// instead.
     pub run: RunInfo,
     pub config: Option<serde_json::Value>,
     pub origins: BTreeMap<String, String>,
@@ -38,26 +39,26 @@ pub struct Snapshot {
     pub unsharded: bool,
     pub progress: Option<Progress>,
     pub failure: Option<Failure>,
-    /// Steps that every rank has completed.
+    /// The last step that every rank has completed.
     pub step: u64,
     pub resumed_from: Option<u64>,
-    /// The last 1,000.
+    /// The last 1,000 completed steps, oldest first.
     pub steps: Vec<Step>,
-    /// The whole run, thinned.
+    /// The whole run, merged into at most 512 buckets of steps.
     pub history: Vec<Bucket>,
     pub rates: Rates,
-    /// Time per step, as a mean over ranks and the steps of `rates.step_ns`.
+    /// The time per step in each phase, as a mean over ranks and over the steps of `rates.step_ns`.
     pub phases: BTreeMap<Phase, Mean>,
-    /// What `dstop diff` compares.
+    /// The mean step time and phases that `dstop diff` compares.
     pub overall: Option<Overall>,
-    /// Parents before children.
+    /// One row for each module, parents before children.
     pub modules: Vec<ModuleRow>,
     pub hooks: Vec<HookRow>,
     pub ranks: Vec<RankRow>,
     pub findings: Vec<Finding>,
-    /// The last 500 lines.
+    /// The last 500 lines of output.
     pub log: Vec<LogLine>,
-    /// Samples that ranks dropped rather than wait.
+    /// How many samples the ranks dropped rather than wait for the supervisor.
     pub dropped: u64,
 }
 
@@ -66,20 +67,20 @@ pub struct Snapshot {
 pub struct Hardware {
     /// The distinct device names.
     pub devices: Vec<String>,
-    /// FLOP/s of all ranks together.
+    /// The peak FLOP/s of all ranks together.
     pub peak_flops: Option<u64>,
     /// Recent NVML readings, oldest first, each with one entry per GPU.
     pub gpus: Vec<Vec<Gpu>>,
 }
 
-/// Means over recent steps.
+/// The run's speed, as means over recent steps.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Rates {
     pub step_ns: Option<Mean>,
     pub tokens_per_s: Option<f64>,
     pub samples_per_s: Option<f64>,
-    /// Forward and backward, without recomputation. Needs a `flops` hook on the root.
+    /// Forward and backward FLOP/s, without recomputation. It needs a `flops` hook on the root.
     pub flops_per_s: Option<f64>,
     /// `flops_per_s` over the hardware's peak.
     pub utilisation: Option<f64>,
@@ -87,12 +88,13 @@ pub struct Rates {
     pub hook_share: Option<f64>,
     /// The share of the step that stages spend idle.
     pub bubble: Option<f64>,
-    /// (p − 1) / (m + p − 1) for p stages and m micro-batches.
+    /// The idle share of a perfect pipeline: (p − 1) / (m + p − 1) for p stages and m
+    /// micro-batches.
     pub ideal_bubble: Option<f64>,
 }
 
-/// Means over every step since the warm-up and the last change of hooks, trainable parameters or
-/// sharding, less each step's `overhead_ns`.
+/// The mean times of every step since the warm-up and the last change of hooks, trainable
+/// parameters or sharding, less each step's `overhead_ns`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Overall {
@@ -102,7 +104,7 @@ pub struct Overall {
     pub outlier: Option<Step>,
 }
 
-/// Nanoseconds over several steps.
+/// The mean of a time over several steps, in nanoseconds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Mean {
     pub mean: u64,
@@ -125,7 +127,7 @@ pub struct Bucket {
     pub time_ns: Option<Range>,
 }
 
-/// Of finite values.
+/// The least, mean and greatest of a figure's finite values in a bucket.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Range {
     pub min: Real,
@@ -134,16 +136,16 @@ pub struct Range {
     pub count: u64,
 }
 
-/// Figures are inclusive, per step, and summed over micro-batches and ranks.
+/// A module's figures for one step, including its children's, over all micro-batches and ranks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleRow {
     #[serde(flatten)]
     pub info: Arc<ModuleInfo>,
     pub calls: Option<u64>,
-    /// Of the latest sampled step.
+    /// The module's FLOPs in the latest sampled step.
     pub flops: Option<Passes>,
-    /// The mean of recent samples; where shapes vary, of those with the same FLOPs.
+    /// The module's mean time in recent samples; where shapes vary, in those with the same FLOPs.
     pub time_ns: Option<Passes>,
     /// The total time in each recent sample, oldest first.
     pub recent_time_ns: Vec<u64>,
@@ -154,7 +156,7 @@ pub struct ModuleRow {
     pub outputs: Arc<Vec<String>>,
     /// The module's own operations, without those of children that have a hook.
     pub ops: Arc<Vec<Op>>,
-    /// Empty with one rank; with many, the 16 slowest.
+    /// The module's figures on each of the 16 slowest ranks. A run of one rank lists none.
     pub ranks: Vec<ModuleOnRank>,
 }
 
@@ -174,13 +176,14 @@ pub struct HookRow {
     #[serde(flatten)]
     pub info: Arc<HookInfo>,
     pub calls: Option<u64>,
-    /// Since it was attached.
+    /// The time that the hook has taken since it was attached.
     pub cost_ns: Option<u64>,
-    /// Its share of the step.
+    /// The share of the step that the hook takes.
     #[serde(default)]
     pub share: Option<f64>,
 }
 
+/// One rank: its process, its coordinates, its memory and its time.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct RankRow {
@@ -193,7 +196,7 @@ pub struct RankRow {
     pub plan_hash: Option<String>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,
-    /// Time per step, as a mean over recent steps.
+    /// The rank's time per step in each phase, as a mean over recent steps.
     pub phases: BTreeMap<Phase, u64>,
     pub timeline: Option<Lane>,
 }
@@ -203,7 +206,7 @@ pub struct RankRow {
 #[serde(default)]
 pub struct Lane {
     pub step: u64,
-    /// Unix time, by the supervisor's clock.
+    /// The Unix time at which the step began, by the supervisor's clock.
     pub start_ns: u64,
     pub time_ns: u64,
     pub spans: Vec<Span>,

@@ -1,4 +1,4 @@
-//! What the supervisor asks of ranks, and their answers.
+//! What clients ask of the supervisor, what that asks of ranks, and their answers.
 
 use std::path::PathBuf;
 
@@ -86,6 +86,31 @@ pub struct Generate {
     pub temperature: f64,
     /// Leaves ZeRO-3's hooks on: slow, but works where the whole model would not fit.
     pub sharded: bool,
+}
+
+/// A request from a client: the screen, `ctl` or `ls`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClientRequest {
+    Summary,
+    Snapshot,
+    /// Answered once the run has changed: with a snapshot the first time, and then with a delta.
+    Watch,
+    /// Answered once the sources have sent their first inventory.
+    Hooks,
+    Command {
+        ticket: u64,
+        command: Command,
+    },
+    /// Writes a trace of the next steps. The file is an absolute path.
+    Trace {
+        ticket: u64,
+        file: PathBuf,
+        steps: u32,
+    },
+    Abort,
+    /// Moves a replay to a frame. A live run ignores it.
+    Seek(usize),
 }
 
 /// The run's answer is the lowest rank's failure if there is one, else rank 0's answer.

@@ -14,23 +14,24 @@ use crate::error::Failure;
 /// An event as the supervisor saw it: the reducer's only input, and one line of a recording.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
-    /// Unix time.
+    /// The Unix time at which the supervisor got the event.
     pub at_ns: u64,
-    /// `None` for the supervisor's own events.
+    /// The rank that the event is from or about, or `None` for the supervisor's own events.
     pub rank: Option<u32>,
     pub event: Event,
 }
 
-/// On the wire: `{"hello": {…}}`, `{"log": "…"}`, `"done"`.
+/// Something that happened in a run. On the wire it is `{"hello": {…}}`, `{"log": "…"}` or
+/// `"done"`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Event {
     /// A source's first line.
     Hello(Hello),
-    /// From the supervisor at the start; a source that learns more fills in the fields it knows.
+    /// What is being trained. The supervisor sends it first, and sources fill in what they learn.
     Run(RunInfo),
     Device(Device),
-    /// A Python job sends this before its `Device`. It is not recorded.
+    /// A Python rank's backend and visible GPUs, sent before its `Device`. It is not recorded.
     Placement(Placement),
     /// Replaces the rank's module tree: parents before children, siblings in the model's order.
     Modules(Vec<ModuleInfo>),
@@ -45,9 +46,9 @@ pub enum Event {
     Trace(Vec<TraceSpan>),
     /// A heartbeat, five times a second from a thread of its own. Not recorded.
     Activity(Activity),
-    /// From the supervisor, five times a second, so that time passes in silence too. Not recorded.
+    /// The passing of time, which the supervisor sends five times a second. It is not recorded.
     Tick,
-    /// In a recording, stands for a tick and the heartbeats before it, where they show a stall.
+    /// A tick and the heartbeats before it, as a recording holds them where they show a stall.
     Heartbeats(Heartbeats),
     Fact(Fact),
     Gpus(Vec<Gpu>),
@@ -62,9 +63,9 @@ pub enum Event {
     Failed(Failure),
     /// The rank has finished its work. From the supervisor: the run has ended well.
     Done,
-    /// From the supervisor, after everything that the rank sent.
+    /// The rank's connection has closed. The supervisor sends this after all that the rank sent.
     Disconnected,
-    /// From the launcher, about the rank's process.
+    /// The rank's process has ended, as the launcher saw.
     Exited(Exit),
 }
 
@@ -85,7 +86,7 @@ pub struct Hello {
     pub kinds: Vec<String>,
     /// The commands that the source takes.
     pub verbs: Vec<String>,
-    /// For example `libtorch`, or `python`, `torch` and `deepspeed`.
+    /// The versions of the source's libraries: `libtorch`, or `python`, `torch` and `deepspeed`.
     pub versions: BTreeMap<String, String>,
 }
 
@@ -108,9 +109,9 @@ pub struct RunInfo {
     pub total_steps: Option<u64>,
     pub stages: Option<u32>,
     pub replicas: Option<u32>,
-    /// Per replica and step.
+    /// The micro-batches that each replica takes in a step.
     pub micro_batches: Option<u32>,
-    /// For example `ZeRO-3`, `DDP` or `FSDP2`.
+    /// How parameters are spread over replicas, for example `ZeRO-3`, `DDP` or `FSDP2`.
     pub sharding: Option<String>,
     /// The resolved config, shaped like train.toml.
     pub config: Option<serde_json::Value>,
@@ -120,14 +121,14 @@ pub struct RunInfo {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Device {
-    /// `cpu` or `cuda:N`. Ranks of one host that name the same GPU share its peak.
+    /// The device: `cpu` or `cuda:N`. Ranks of one host that name the same GPU share its peak.
     pub id: String,
-    /// Tells apart GPUs of the same `id`, where each rank sees other ones.
+    /// The GPU's UUID, which tells apart GPUs of the same `id` where each rank sees other ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub uuid: Option<String>,
     pub name: String,
     pub threads: Option<u32>,
-    /// FLOP/s. On a CPU, that of this rank's threads.
+    /// The device's peak FLOP/s. On a CPU it is that of this rank's threads.
     pub peak_flops: Option<u64>,
     pub peak_origin: Option<PeakOrigin>,
 }
@@ -152,12 +153,12 @@ pub enum PeakOrigin {
 #[serde(default)]
 pub struct Status {
     pub state: State,
-    /// ZeRO-3 is on, but `unshard` has taken its hooks off.
+    /// Whether ZeRO-3 is on, but `unshard` has taken its hooks off.
     pub unsharded: bool,
     pub resumed_from: Option<u64>,
     /// The shard plan's hash, on which all ranks agree.
     pub plan_hash: Option<String>,
-    /// What is held now, since a command can change it while no step runs.
+    /// The memory that the rank holds now, since a command can change it while no step runs.
     pub bytes: Option<Bytes>,
 }
 
@@ -177,7 +178,7 @@ pub enum State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Progress {
     pub label: String,
-    /// Bytes.
+    /// The bytes that have been downloaded or loaded.
     pub done: u64,
     pub total: Option<u64>,
 }

@@ -10,20 +10,20 @@ use super::Real;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Step {
-    /// From 1.
+    /// The step's number, from 1.
     pub step: u64,
     pub loss: Option<Real>,
-    /// Before clipping.
+    /// The gradient norm before clipping.
     pub grad_norm: Option<Real>,
     pub lr: Option<Real>,
     pub skipped: bool,
     pub time_ns: u64,
-    /// Over all ranks.
+    /// The samples that all ranks together took in the step.
     pub samples: Option<u64>,
-    /// Over all ranks.
+    /// The tokens that all ranks together took in the step.
     pub tokens: Option<u64>,
-    /// Sums to `time_ns`, and is empty if not measured. A rank reports its own, and a snapshot holds
-    /// the mean over ranks.
+    /// The time in each phase, which sums to `time_ns`, or nothing if phases were not measured. A
+    /// rank reports its own, and a snapshot holds the mean over ranks.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub phases: BTreeMap<Phase, u64>,
     /// The Python agent's own time, which is a part of the phase `other`.
@@ -46,7 +46,7 @@ impl Step {
 #[serde(default)]
 pub struct Sample {
     pub step: u64,
-    /// Unix time, by the source's clock.
+    /// The Unix time at which the step began, by the source's clock.
     pub start_ns: u64,
     pub time_ns: u64,
     /// The phases, which sum to `time_ns`. Empty for a step that the Python agent only counted.
@@ -61,7 +61,7 @@ pub struct Sample {
     pub peak_at: Option<Moment>,
 }
 
-/// Inclusive figures, summed over the step's micro-batches.
+/// A module's figures, including its children's, summed over the step's micro-batches.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleSample {
@@ -70,7 +70,7 @@ pub struct ModuleSample {
     pub calls: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flops: Option<Passes>,
-    /// Computation only: time blocked on other ranks is in `traffic`.
+    /// The time of computation alone. Time blocked on other ranks is in `traffic`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_ns: Option<Passes>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,7 +130,7 @@ pub enum Pass {
     Recompute,
 }
 
-/// Of one micro-batch, so stages add up and replicas do not.
+/// A module's memory for one micro-batch, so stages add up and replicas do not.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Memory {
     /// Bytes that the module made and that are still held when the backward pass begins.
@@ -156,11 +156,11 @@ pub struct Numerics {
     /// whole is the root of the sum of squares over ranks.
     pub grad_norm: Option<Real>,
     pub weight_norm: Option<Real>,
-    /// Divided by `weight_norm`, this is the update-to-weight ratio.
+    /// The norm of the step's update. Divided by `weight_norm`, it is the update-to-weight ratio.
     pub update_norm: Option<Real>,
 }
 
-/// Mean, spread and largest magnitude are those of the finite values.
+/// The values of a tensor. The mean, spread and largest magnitude are those of the finite ones.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Distribution {
     pub count: u64,
@@ -187,10 +187,10 @@ pub struct HookCost {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Bytes {
-    /// Really held between steps, like `grads` and `optimizer`.
+    /// The bytes of parameters that the rank holds between steps, as do `grads` and `optimizer`.
     pub params: Option<u64>,
     pub grads: Option<u64>,
-    /// Moments, and master weights under bf16.
+    /// The bytes of the optimizer's moments, and of master weights under bf16.
     pub optimizer: Option<u64>,
     /// The most that micro-batches in flight held for backward at once.
     pub activations: Option<u64>,
@@ -206,59 +206,45 @@ pub struct Moment {
     pub module: Option<String>,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    Data,
-    Forward,
-    Backward,
-    Recompute,
-    Optimizer,
-    /// Gathering weights from other replicas.
-    Gather,
-    /// Reducing gradients, and agreeing on the norm.
-    Reduce,
-    /// Waiting for another pipeline stage.
-    Idle,
-    Other,
+macro_rules! phases {
+    ($($(#[$doc:meta])* $phase:ident = $name:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Serialize, Deserialize, JsonSchema)]
+        pub enum Phase {
+            $($(#[$doc])* #[serde(rename = $name)] $phase,)*
+        }
+
+        impl Phase {
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$phase),*];
+
+            pub fn name(self) -> &'static str {
+                [$($name),*][self as usize]
+            }
+        }
+    };
 }
 
-impl Phase {
-    pub const ALL: [Self; 9] = [
-        Self::Data,
-        Self::Forward,
-        Self::Backward,
-        Self::Recompute,
-        Self::Optimizer,
-        Self::Gather,
-        Self::Reduce,
-        Self::Idle,
-        Self::Other,
-    ];
-
-    pub fn name(self) -> &'static str {
-        [
-            "data",
-            "forward",
-            "backward",
-            "recompute",
-            "optimizer",
-            "gather",
-            "reduce",
-            "idle",
-            "other",
-        ][self as usize]
-    }
+phases! {
+    Data = "data",
+    Forward = "forward",
+    Backward = "backward",
+    Recompute = "recompute",
+    Optimizer = "optimizer",
+    /// The rank gathers weights from other replicas.
+    Gather = "gather",
+    /// The rank reduces gradients, and agrees with the others on their norm.
+    Reduce = "reduce",
+    /// The rank waits for another pipeline stage.
+    Idle = "idle",
+    Other = "other",
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Span {
     pub phase: Phase,
-    /// From 0.
+    /// The number of the span's micro-batch, from 0.
     pub micro_batch: Option<u32>,
-    /// From the start of the step.
+    /// The time from the start of the step to the start of the span.
     pub start_ns: u64,
     pub time_ns: u64,
 }
@@ -268,9 +254,9 @@ pub struct Span {
 pub struct TraceSpan {
     /// A module's path, or a label such as `step 12` or `forward 3`.
     pub name: String,
-    /// `None` for the step itself.
+    /// The span's phase, or `None` for the step itself.
     pub phase: Option<Phase>,
-    /// Unix time, by the source's clock.
+    /// The Unix time at which the span began, by the source's clock.
     pub start_ns: u64,
     pub time_ns: u64,
 }
@@ -279,7 +265,7 @@ pub struct TraceSpan {
 #[serde(default)]
 pub struct ModuleDetail {
     pub module: u32,
-    /// For example `f32[2, 128, 768]`.
+    /// The type and shape of each input, for example `f32[2, 128, 768]`.
     pub inputs: Vec<String>,
     pub outputs: Vec<String>,
     /// The operations of one step that ran in the module itself, or in children with no hook.
@@ -291,7 +277,7 @@ pub struct Op {
     pub name: String,
     pub pass: Pass,
     pub calls: u64,
-    /// `null` marks a heavy operation that has no formula, and so is missing from every total.
+    /// The operation's FLOPs. `null` marks a heavy one that has no formula, and so is in no total.
     pub flops: Option<u64>,
     pub time_ns: Option<u64>,
 }

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
-    /// For example `non_finite`, `stall`, `no_gradient` or `duplicate_hook`.
+    /// The name of the rule that made the finding, such as `non_finite`, `stall` or `no_gradient`.
     pub kind: String,
     pub module: Option<String>,
     pub rank: Option<u32>,
     /// What was seen, with its figures.
     pub message: String,
-    /// What to change.
+    /// What to change to be rid of the problem.
     pub remedy: Option<String>,
 }
 

@@ -6,34 +6,34 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct ModuleInfo {
-    /// The root is `""`.
+    /// The module's dotted path. The root's is `""`.
     pub path: String,
     #[serde(rename = "type")]
     pub type_name: String,
-    /// Whole, however sharded, with a tied weight once.
+    /// The module's parameters, however they are sharded, with a tied weight counted once.
     pub params: u64,
     pub trainable: u64,
-    /// The same instance also sits under another path.
+    /// Whether the same module also sits under another path.
     pub shared: bool,
-    /// One of its own parameters also belongs to another module.
+    /// Whether one of the module's own parameters also belongs to another module.
     pub tied: bool,
-    /// A `torch.compile` region, which is not looked into.
+    /// Whether the module is a `torch.compile` region, which is not looked into.
     pub compiled: bool,
-    /// The pipeline stages that run it.
+    /// The pipeline stages that run the module.
     pub stages: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct HookInfo {
-    /// `flops`, `time`, `memory`, `numerics`; `gather`, `release`, `reduce`; `send`, `receive`;
-    /// for foreign hooks the place where they fire, such as `forward_pre`.
+    /// What the hook does, such as `flops`, `time`, `gather` or `send`. For a foreign hook it is
+    /// the place where the hook fires, such as `forward_pre`.
     pub kind: String,
     pub module: String,
     pub owner: Owner,
-    /// Foreign hooks only: the function's qualified name.
+    /// The qualified name of a foreign hook's function.
     #[serde(default)]
     pub function: Option<String>,
-    /// Foreign hooks only: `file:line`.
+    /// Where a foreign hook's function is defined, as `file:line`.
     #[serde(default)]
     pub source: Option<String>,
 }

@@ -14,8 +14,8 @@ use super::link::{Inbound, PeerId, Stop};
 use super::sources::{Request, Sources};
 use crate::error::RunResult;
 use crate::host::gpus;
-use crate::protocol::{Answer, Command, Event};
-use crate::transport::wire::{ClientRequest, ClientResponse, Summary};
+use crate::protocol::{Answer, ClientRequest, Command, Event};
+use crate::transport::wire::{ClientResponse, Summary};
 use crate::{export, redact};
 
 const TICK: Duration = Duration::from_millis(200);

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use crossbeam_channel::{Sender, TrySendError};
 
 use super::lines::for_each_line;
-use crate::protocol::{Event, Hello, RankCommand};
-use crate::transport::wire::{ClientRequest, ClientResponse};
+use crate::protocol::{ClientRequest, Event, Hello, RankCommand};
+use crate::transport::wire::ClientResponse;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PeerId(u64);

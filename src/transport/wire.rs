@@ -1,7 +1,6 @@
 //! One JSON value a line, with a limit; and what clients and a supervisor say to each other.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
@@ -10,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::delta::Delta;
 use crate::error::RunResult;
 use crate::profile::{HookRow, Snapshot};
-use crate::protocol::{Command, Hello, Outcome, State};
+use crate::protocol::{Hello, Outcome, State};
 use crate::units;
 
 /// The version of what clients and a supervisor say to each other.
@@ -26,31 +25,6 @@ pub const ANSWER_LIMIT: usize = 512 << 20;
 pub enum Opening {
     Hello(Hello),
     Client { version: u32 },
-}
-
-/// A request from a client: the screen, `ctl` or `ls`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ClientRequest {
-    Summary,
-    Snapshot,
-    /// Answered once the run has changed: with a snapshot the first time, and then with a delta.
-    Watch,
-    /// Answered once the sources have sent their first inventory.
-    Hooks,
-    Command {
-        ticket: u64,
-        command: Command,
-    },
-    /// Writes a trace of the next steps. The file is an absolute path.
-    Trace {
-        ticket: u64,
-        file: PathBuf,
-        steps: u32,
-    },
-    Abort,
-    /// Moves a replay to a frame. A live run ignores it.
-    Seek(usize),
 }
 
 /// A message from a supervisor to a client.

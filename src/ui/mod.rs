@@ -1,8 +1,8 @@
 //! The terminal screen. It draws snapshots and sends requests, and knows nothing else of a run.
 
 mod digest;
+mod event_loop;
 mod figures;
-mod intake;
 mod keyboard;
 mod keys;
 mod state;
@@ -13,119 +13,5 @@ mod theme;
 mod views;
 mod widgets;
 
-use std::io::{BufWriter, stdout};
-use std::mem::ManuallyDrop;
-use std::path::Path;
-use std::thread;
-use std::time::{Duration, Instant};
-
-use crossbeam_channel::{at, never, select_biased, unbounded};
-use ratatui::Terminal;
-use ratatui::backend::CrosstermBackend;
-
-use crate::client::feed::{Feed, Update};
-use crate::profile::Snapshot;
-use crate::protocol::{Answer, Outcome};
-use crate::store::write_snapshot;
-use intake::Intake;
-use state::{App, Effect, Role};
-use terminal::{Input, Tty};
-
-/// The pace of a replay, and the unit in which messages age.
-const TICK: Duration = Duration::from_millis(250);
-
-/// How the user left the screen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    /// The run is over or has been told to stop, or the feed was a file.
-    Ended,
-    /// The user chose to leave training running, or the terminal went away.
-    LeftRunning,
-    /// A second Ctrl-C: end the run at once.
-    Abort,
-}
-
-/// Takes over the terminal until the user leaves, and restores it on every way out.
-pub fn run(feed: Feed) -> anyhow::Result<Exit> {
-    show(feed, Role::Owner)
-}
-
-/// Like `run`, for a run that another command started: Ctrl-C only closes the screen.
-pub fn visit(feed: Feed) -> anyhow::Result<Exit> {
-    show(feed, Role::Visitor)
-}
-
-fn show(feed: Feed, role: Role) -> anyhow::Result<Exit> {
-    let tty = Tty::take()?;
-    let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, stdout()));
-    // `Terminal`'s destructor prints, and panics if the terminal is gone. `Tty` cleans up instead.
-    let mut terminal = ManuallyDrop::new(Terminal::new(backend)?);
-    let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let mut app = App::new(feed.origin, role);
-    let (mut updates, requests) = (Intake::start(feed.updates), feed.requests);
-    let (wrote, written) = unbounded();
-    let (mut changed, mut next_tick) = (true, None);
-
-    // The scope lets a snapshot that is being written finish before the screen closes.
-    thread::scope(|scope| {
-        loop {
-            for effect in app.take_effects() {
-                match effect {
-                    Effect::Send(request) => _ = requests.send(request),
-                    Effect::Write { ticket, snapshot, file } => {
-                        let wrote = wrote.clone();
-                        scope.spawn(move || {
-                            _ = wrote
-                                .send(Update::Reply { ticket, outcome: save(&snapshot, &file) });
-                        });
-                    }
-                    Effect::Exit(exit) => return Ok(exit),
-                }
-            }
-            anyhow::ensure!(tty.is_ours(), "the screen was closed by the error above");
-            if changed && tty.inputs.is_empty() {
-                changed = false;
-                let drawn = terminal.draw(|frame| {
-                    app.resize(views::tree_rows(frame.area()));
-                    views::draw(&app, frame.buffer_mut(), colour);
-                });
-                if drawn.is_err() {
-                    return Ok(app.leaving());
-                }
-            }
-            next_tick = app.awaits_tick().then(|| next_tick.unwrap_or(Instant::now() + TICK));
-            select_biased! {
-                recv(tty.inputs) -> input => match input {
-                    Ok(Input::Key(key)) => app.press(key),
-                    Ok(Input::Interrupt) => app.interrupt(),
-                    Ok(Input::Resized) => {}
-                    Ok(Input::HungUp) | Err(_) => return Ok(app.leaving()),
-                },
-                recv(written) -> reply => reply.into_iter().for_each(|reply| app.receive(reply)),
-                recv(updates) -> update => match update {
-                    // A slow terminal gets the newest frame, not every frame.
-                    Ok(first) => std::iter::once(first)
-                        .chain(updates.try_iter().take(updates.len()))
-                        .for_each(|update| app.receive(update)),
-                    Err(_) => {
-                        updates = never();
-                        app.receive(Update::Closed);
-                    }
-                },
-                recv(next_tick.map_or(never(), at)) -> _ => {
-                    next_tick = None;
-                    if !app.tick() {
-                        continue;
-                    }
-                }
-            }
-            changed = true;
-        }
-    })
-}
-
-fn save(snapshot: &Snapshot, file: &Path) -> Outcome {
-    write_snapshot(file, snapshot)?;
-    let here = std::env::current_dir().unwrap_or_default();
-    Ok(Answer::new(format!("wrote {}", file.strip_prefix(here).unwrap_or(file).display())))
-}
+pub use event_loop::{run, visit};
+pub use state::Exit;

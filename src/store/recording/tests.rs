@@ -8,14 +8,14 @@ use serde_json::{Value, json};
 use super::recorder::Limits;
 use super::replay::Replay;
 use super::*;
-use crate::client::feed::{ClientRequest, Update};
+use crate::client::feed::Update;
 use crate::diagnose::ending;
 use crate::error::Failure;
 use crate::export::diff::{Comparison, report};
 use crate::export::{module_csv, module_table};
 use crate::profile::synthetic::{BUSY, Job, MS, SILENT};
 use crate::profile::{Profile, Snapshot};
-use crate::protocol::{Cause, Command, Event, Exit, Fact, Phase};
+use crate::protocol::{Cause, ClientRequest, Command, Event, Exit, Fact, Phase};
 use crate::store::Stored;
 use crate::store::v2::{Keyframe, SCHEMA};
 

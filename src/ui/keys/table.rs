@@ -3,11 +3,12 @@
 use crossterm::event::KeyCode::{self, *};
 
 use super::Action::{self, *};
-use super::KeyContext::{self, In};
-use super::Requirement::{self, Kind, Verb};
-use super::{Binding, CTRL_C, RunAction, Section};
+use super::RunAction;
+use super::binding::KeyContext::{self, In};
+use super::binding::Requirement::{self, Kind, Verb};
+use super::binding::{Binding, CTRL_C, Section};
 use crate::client::feed::Origin;
-use crate::ui::state::{Motion, View};
+use crate::ui::state::{Controls, Motion};
 
 const REPLAY: Requirement = Requirement::From(Origin::Recording);
 const SIDEWAYS: &[(KeyCode, Action)] = &[
@@ -33,18 +34,13 @@ pub const SECTIONS: &[Section] = &[
             (Home, Move(Motion::First)), (End, Move(Motion::Last)),
         ]),
         key(KeyContext::Views, "Next or previous view", &[(Tab, NextView(true)), (BackTab, NextView(false))]),
-        key(KeyContext::Views, "Go to a view", &[
-            (Char('1'), Show(View::Modules)), (Char('2'), Show(View::Hooks)),
-            (Char('3'), Show(View::Timeline)), (Char('4'), Show(View::Memory)),
-            (Char('5'), Show(View::Metrics)), (Char('6'), Show(View::Findings)),
-            (Char('7'), Show(View::Log)), (Char('8'), Show(View::Config)),
-        ]),
+        key(KeyContext::Views, "Go to a view", &[]),
         key(KeyContext::Openable, "Open the selected module's detail", &[(Enter, Open)]).hint("detail", 5),
         key(KeyContext::Inside, "Go back, or clear the filter", &[(Esc, Back)]).hint("back", 8),
         key(KeyContext::Detail, "In a detail: previous or next module", SIDEWAYS).hint("module", 6),
     ]},
     Section { title: "Hooks and parameters", bindings: &[
-        key(In(View::Hooks), "In Hooks: switch the selected hook", &[(Char(' '), Run(RunAction::ToggleHook))])
+        key(In(Controls::Hooks), "In Hooks: switch the selected hook", &[(Char(' '), Run(RunAction::ToggleHook))])
             .needs(Verb("detach")).hint("toggle", 8),
         key(KeyContext::Module, "Attach flops and time, here and below", &[(Char('a'), Run(RunAction::Attach))])
             .needs(Requirement::AnyKind).hint("attach", 6),
@@ -56,7 +52,7 @@ pub const SECTIONS: &[Section] = &[
             .needs(Kind("numerics")).hint("numerics", 2),
         key(KeyContext::Views, "Choose a kind of hook and a pattern", &[(Char('A'), Run(RunAction::Choose))])
             .needs(Requirement::AnyKind).hint("add hook", 2),
-        key(In(View::Hooks), "In Hooks: unshard or reshard ZeRO-3", &[(Char('u'), Run(RunAction::Shard))])
+        key(In(Controls::Hooks), "In Hooks: unshard or reshard ZeRO-3", &[(Char('u'), Run(RunAction::Shard))])
             .needs(Verb("unshard")).hint("unshard", 7),
         key(KeyContext::Figures, "Freeze or unfreeze its parameters", &[(Char('F'), Run(RunAction::Freeze))])
             .needs(Verb("freeze")).hint("freeze", 1),
@@ -71,9 +67,9 @@ pub const SECTIONS: &[Section] = &[
         key(KeyContext::Figures, "Self or inclusive figures", &[(Char('x'), SelfFigures)]).hint("self", 3),
         key(KeyContext::Figures, "Mark a baseline to compare with", &[(Char('b'), Baseline)])
             .needs(Requirement::Stream).hint("baseline", 3),
-        key(In(View::Timeline), "In Timeline: zoom", DEPTH).hint("zoom", 7),
-        key(In(View::Timeline), "In Timeline: earlier or later", SIDEWAYS).hint("pan", 7),
-        key(In(View::Metrics), "In Metrics: recent steps or whole run", &[(Char('r'), WholeRun)])
+        key(In(Controls::Timeline), "In Timeline: zoom", DEPTH).hint("zoom", 7),
+        key(In(Controls::Timeline), "In Timeline: earlier or later", SIDEWAYS).hint("pan", 7),
+        key(In(Controls::Metrics), "In Metrics: recent steps or whole run", &[(Char('r'), WholeRun)])
             .hint("whole run", 8),
         key(KeyContext::Views, "Freeze the view; training goes on", &[(Char('f'), FreezeView)])
             .needs(Requirement::From(Origin::Live)).hint("hold", 1),

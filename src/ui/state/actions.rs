@@ -3,8 +3,8 @@
 use crossterm::event::KeyEvent;
 
 use super::form::turn;
-use super::{App, Dialog, Effect, Field, Form, HookSort, Motion, Scroll, Sort, View};
-use crate::client::feed::ClientRequest;
+use super::{App, Controls, Dialog, Effect, Field, Form, HookSort, Motion, Scroll, Sort, View};
+use crate::protocol::ClientRequest;
 use crate::ui::keys::{self, Action};
 
 impl App {
@@ -25,15 +25,16 @@ impl App {
         match action {
             Action::Move(motion) => self.go(motion),
             Action::Sideways(forward) => self.sideways(forward),
-            Action::Deeper(deeper) if self.shows(View::Timeline) => {
+            Action::Deeper(deeper) if self.shows(Controls::Timeline) => {
                 self.zoom.scale(if deeper { 0.5 } else { 2.0 });
             }
             Action::Deeper(deeper) => self.outline.deepen(deeper),
             Action::Fold => self.outline.toggle(),
-            Action::Show(view) => self.show(view),
+            Action::Show(index) => self.show(&self.views[index]),
             Action::NextView(forward) => {
-                let offered: Vec<_> = View::ALL.into_iter().filter(|&v| self.offers(v)).collect();
-                self.show(next(&offered, self.view, forward));
+                let offered: Vec<_> = self.views.iter().filter(|view| self.offers(view)).collect();
+                let place = offered.iter().position(|view| view.key == self.view.key);
+                self.show(offered[turn(place.unwrap_or_default(), offered.len(), forward)]);
             }
             Action::Open => {
                 if let Some(module) = self.module_index() {
@@ -47,7 +48,7 @@ impl App {
                 self.dialog = Some(Dialog::Filter(form));
             }
             Action::Sort => self.sort(),
-            Action::Reverse if self.view == View::Hooks => {
+            Action::Reverse if self.view.controls == Controls::Hooks => {
                 self.inventory.adjust(|inventory| inventory.reversed ^= true);
             }
             Action::Reverse => self.outline.adjust(|outline| outline.reversed ^= true),
@@ -84,26 +85,26 @@ impl App {
     }
 
     fn go(&mut self, motion: Motion) {
-        match (&self.dialog, self.view) {
+        match (&self.dialog, self.view.controls) {
             (Some(Dialog::Help(scroll)), _) => scroll.go(motion),
             (Some(_), _) => self.sampler.scroll.go(motion),
             _ if self.detail => self.scroll.go(motion),
-            (_, View::Modules | View::Memory) => self.outline.cursor.go(motion),
-            (_, View::Hooks) => self.inventory.cursor.go(motion),
-            (_, View::Findings) if !self.snapshot.findings.is_empty() => self.finding.go(motion),
-            (_, View::Log) => {
+            (_, Controls::Modules | Controls::Memory) => self.outline.cursor.go(motion),
+            (_, Controls::Hooks) => self.inventory.cursor.go(motion),
+            (_, Controls::Log) => {
                 self.scroll.go(motion);
                 let held = self.held_log.take().unwrap_or_else(|| self.snapshot.clone());
                 self.held_log = (!self.scroll.is_at_end()).then_some(held);
             }
-            _ => self.scroll.go(motion),
+            _ if (self.view.rows)(&self.snapshot).is_empty() => self.scroll.go(motion),
+            _ => self.cursors.entry(self.view.key).or_default().go(motion),
         }
     }
 
     fn sideways(&mut self, forward: bool) {
         if self.detail {
             self.outline.cursor.go(if forward { Motion::Forward } else { Motion::Back });
-        } else if self.view == View::Timeline {
+        } else if self.view.controls == Controls::Timeline {
             self.zoom.pan(if forward { 0.25 } else { -0.25 });
         } else if forward {
             self.outline.expand();
@@ -112,7 +113,7 @@ impl App {
         }
     }
 
-    fn show(&mut self, view: View) {
+    fn show(&mut self, view: &'static View) {
         if self.offers(view) {
             (self.view, self.detail) = (view, false);
             (self.scroll, self.held_log) = (Scroll::default(), None);
@@ -125,33 +126,33 @@ impl App {
             Some(_) => {}
             None if self.detail => self.show(self.view),
             None if !self.filter().is_empty() => self.set_filter(String::new()),
-            None => self.show(View::Modules),
+            None => self.show(&self.views[0]),
         }
     }
 
     fn set_filter(&mut self, filter: String) {
-        match self.view {
-            View::Hooks => self.inventory.set_filter(&filter),
-            View::Log => (self.log_filter, self.held_log) = (filter, None),
+        match self.view.controls {
+            Controls::Hooks => self.inventory.set_filter(&filter),
+            Controls::Log => (self.log_filter, self.held_log) = (filter, None),
             _ => self.outline.set_filter(&filter),
         }
     }
 
     /// Changes the sort order, and shows a ranking from its top, which is what the user wants.
     fn sort(&mut self) {
-        if self.view == View::Hooks {
+        if self.view.controls == Controls::Hooks {
             let orders = [HookSort::Firing, HookSort::Cost, HookSort::Calls, HookSort::Kind];
-            self.inventory.adjust(|inventory| inventory.sort = next(&orders, inventory.sort, true));
+            self.inventory.adjust(|inventory| inventory.sort = next(&orders, inventory.sort));
             return self.inventory.cursor.go(Motion::First);
         }
-        let mut orders = match self.view {
-            View::Memory => vec![Sort::Model, Sort::Activations, Sort::Peak, Sort::Params],
+        let mut orders = match self.view.controls {
+            Controls::Memory => vec![Sort::Model, Sort::Activations, Sort::Peak, Sort::Params],
             _ => vec![Sort::Model, Sort::Time, Sort::Flops, Sort::Rate, Sort::Params],
         };
-        if self.outline.baseline.is_some() && self.view == View::Modules {
+        if self.outline.baseline.is_some() && self.view.controls == Controls::Modules {
             orders.insert(1, Sort::Change);
         }
-        self.outline.adjust(|outline| outline.sort = next(&orders, outline.sort, true));
+        self.outline.adjust(|outline| outline.sort = next(&orders, outline.sort));
         if self.outline.is_flat() {
             self.outline.cursor.go(Motion::First);
         }
@@ -162,7 +163,7 @@ impl App {
     }
 }
 
-fn next<T: Copy + PartialEq>(ring: &[T], present: T, forward: bool) -> T {
+fn next<T: Copy + PartialEq>(ring: &[T], present: T) -> T {
     let place = ring.iter().position(|&item| item == present).unwrap_or_default();
-    ring[turn(place, ring.len(), forward)]
+    ring[turn(place, ring.len(), true)]
 }

@@ -2,12 +2,10 @@
 
 use std::path::PathBuf;
 
-use super::{App, Dialog, Effect, Field, Form, Role};
-use crate::client::feed::ClientRequest;
+use super::{App, Dialog, Effect, Exit, Field, Form, Role};
 use crate::client::feed::Origin;
 use crate::pattern;
-use crate::protocol::{Command, Owner, State, TRACE_STEPS};
-use crate::ui::Exit;
+use crate::protocol::{ClientRequest, Command, Owner, State, TRACE_STEPS};
 use crate::ui::figures::module_name;
 use crate::ui::keys::RunAction;
 
@@ -28,10 +26,6 @@ impl App {
     /// Whether the selected module has a hook of this kind, so that its key would detach.
     pub fn is_hooked(&self, kind: &str) -> bool {
         self.module_index().is_some_and(|module| self.digest.placement.has(module, kind))
-    }
-
-    pub fn has_frozen_parameters(&self) -> bool {
-        self.module().is_some_and(|module| module.info.trainable < module.info.params)
     }
 
     pub(super) fn command(&mut self, run_action: RunAction) {

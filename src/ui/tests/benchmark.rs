@@ -1,9 +1,7 @@
 //! `cargo test --release --lib screen_benchmark -- --ignored --nocapture`
 
-use std::thread;
 use std::time::Instant;
 
-use crossbeam_channel::bounded;
 use ratatui::backend::CrosstermBackend;
 use ratatui::layout::Rect;
 use ratatui::{Terminal, TerminalOptions, Viewport};
@@ -12,7 +10,6 @@ use super::fixture;
 use crate::client::feed::{Origin, Update};
 use crate::profile::synthetic::Job;
 use crate::profile::{Profile, RankRow, Snapshot, stats};
-use crate::ui::intake::{Digested, Intake};
 use crate::ui::keyboard::Decoder;
 use crate::ui::state::{App, Role};
 use crate::ui::views;
@@ -60,34 +57,14 @@ fn screen_benchmark() {
         snapshot
     });
     let fold = stats::median(folds).unwrap();
-    println!("Folding one step of that stream into a snapshot, on another thread: {fold:.2}");
+    println!("Folding one step of that stream into a snapshot, in the supervisor: {fold:.2}");
 }
 
-/// As for a real screen, snapshots are made and digested on another thread.
-fn measure(title: &str, mut make: impl FnMut() -> Snapshot + Send) {
-    let ((ask, asked), (give, given)) = (bounded(0), bounded(0));
-    let (mut intake, mut intakes) = (Intake::default(), Vec::new());
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            for () in asked {
-                let (update, start) = (Update::Snapshot(make().into()), Instant::now());
-                let digested = intake.take(update);
-                intakes.push(start.elapsed().as_secs_f64() * 1e3);
-                give.send(digested).unwrap();
-            }
-        });
-        time_scenes(title, move || {
-            ask.send(()).unwrap();
-            given.recv().unwrap()
-        });
-    });
-    let intake = stats::median(intakes).unwrap();
-    println!("Digesting a snapshot and freeing an old one, on another thread: {intake:.2}");
-}
-
-fn time_scenes(title: &str, next: impl Fn() -> Digested) {
+fn measure(title: &str, mut make: impl FnMut() -> Snapshot) {
+    let mut next = || Update::Snapshot(make().into());
     println!("\n{title:30} {:>12} {:>12} {:>12}", "median frame", "worst frame", "worst key");
-    let (mut app, area) = (App::new(Origin::Live, Role::Owner), Rect::new(0, 0, 160, 48));
+    let (mut app, area) =
+        (App::new(Origin::Live, Role::Owner, views::VIEWS), Rect::new(0, 0, 160, 48));
     app.receive(next());
     app.resize(views::tree_rows(area));
     let options = TerminalOptions { viewport: Viewport::Fixed(area) };

@@ -130,7 +130,7 @@ fn ctrl_c_stops_then_aborts_from_any_dialog_but_a_visitor_only_leaves() {
     assert_eq!(screen.press("i").press(CTRL_C).commands(), [Command::Stop]);
     assert_eq!(screen.press(CTRL_C).app.take_effects(), [Effect::Exit(Exit::Abort)]);
 
-    screen.app = App::new(Origin::Live, Role::Visitor);
+    screen.app = App::new(Origin::Live, Role::Visitor, crate::ui::views::VIEWS);
     screen.show(fixture::engine());
     assert_eq!(screen.press(CTRL_C).app.take_effects(), [Effect::Exit(Exit::LeftRunning)]);
 }

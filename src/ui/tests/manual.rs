@@ -1,6 +1,7 @@
 //! The manual's key list is the key table.
 
 use crate::ui::keys::SECTIONS;
+use crate::ui::views::VIEWS;
 
 #[test]
 fn the_manual_lists_every_key() {
@@ -8,7 +9,7 @@ fn the_manual_lists_every_key() {
     for section in SECTIONS {
         expected += &format!("| **{}** | |\n", section.title);
         for binding in section.bindings {
-            expected += &format!("| `{}` | {} |\n", binding.names().join("` `"), binding.help);
+            expected += &format!("| `{}` | {} |\n", binding.names(VIEWS).join("` `"), binding.help);
         }
     }
     let manual = include_str!("../../../docs/screen.md");

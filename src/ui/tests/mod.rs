@@ -1,5 +1,6 @@
 //! The screen without a terminal: snapshots go in, keys are pressed, and text comes out.
 
+mod added_view;
 mod benchmark;
 mod commands;
 mod fixture;
@@ -12,19 +13,17 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use unicode_width::UnicodeWidthStr;
 
-use super::intake::Intake;
 use super::keyboard::Decoder;
 use super::state::{App, Effect, Role};
 use super::views;
-use crate::client::feed::{ClientRequest, Origin, Update};
+use crate::client::feed::{Origin, Update};
 use crate::profile::Snapshot;
-use crate::protocol::{Answer, Command};
+use crate::protocol::{Answer, ClientRequest, Command};
 
 const ESC: &str = "\x1b";
 
 struct Screen {
     app: App,
-    intake: Intake,
     area: Rect,
 }
 
@@ -35,15 +34,14 @@ impl Screen {
     }
 
     fn of(origin: Origin, snapshot: Snapshot, width: u16, height: u16) -> Self {
-        let app = App::new(origin, Role::Owner);
-        let mut screen =
-            Self { app, intake: Intake::default(), area: Rect::new(0, 0, width, height) };
+        let app = App::new(origin, Role::Owner, views::VIEWS);
+        let mut screen = Self { app, area: Rect::new(0, 0, width, height) };
         screen.show(snapshot);
         screen
     }
 
     fn show(&mut self, snapshot: Snapshot) -> &mut Self {
-        self.app.receive(self.intake.take(Update::Snapshot(snapshot.into())));
+        self.app.receive(Update::Snapshot(snapshot.into()));
         self.draw(true);
         self
     }

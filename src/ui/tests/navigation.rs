@@ -1,9 +1,10 @@
 //! Keys that change only what is shown.
 
 use super::{ESC, Screen, fixture};
-use crate::client::feed::{ClientRequest, Origin, Update};
+use crate::client::feed::{Origin, Update};
 use crate::profile::{LogLine, Snapshot};
-use crate::ui::state::{Effect, View};
+use crate::protocol::ClientRequest;
+use crate::ui::state::Effect;
 
 #[test]
 fn the_selection_follows_its_path() {
@@ -58,15 +59,15 @@ fn self_figures_add_up_to_the_root_even_past_an_unhooked_module() {
 fn enter_opens_the_module_of_a_hook_or_finding_and_escape_returns() {
     let mut screen = Screen::new(fixture::engine());
     screen.press("6\r").line_with("lm_head Linear tied");
-    assert!(screen.press(ESC).app.shows(View::Findings));
+    assert_eq!((screen.press(ESC).app.view.name, screen.app.detail), ("Findings", false));
     screen.press("2/h.3.mlp.act\r\r").line_with("transformer.h.3.mlp.act GELU shared");
 }
 
 #[test]
 fn views_that_are_not_offered_are_passed_over() {
     let mut screen = Screen::new(fixture::python());
-    assert_eq!(screen.press("3").app.view, View::Modules);
-    assert_eq!(screen.press("\t\t").app.view, View::Metrics);
+    assert_eq!(screen.press("3").app.view.name, "Modules");
+    assert_eq!(screen.press("\t\t").app.view.name, "Metrics");
 }
 
 #[test]

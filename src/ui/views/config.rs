@@ -4,19 +4,20 @@ use ratatui::buffer::Buffer;
 use serde_json::Value;
 
 use super::header::peak_origin;
-use super::{GUTTER, WIDE};
 use crate::profile::Snapshot;
 use crate::ui::figures::{figure, flop_rate};
-use crate::ui::state::App;
+use crate::ui::state::{App, View};
 use crate::ui::theme::{ACCENT, bold, dim, plain, tint};
 use crate::ui::widgets::lines::{beside, blank, hanging, heading, join, left, spaced};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{Line, row};
+use crate::ui::widgets::{GUTTER, WIDE, Line, row};
 
 const RANKS_LISTED: usize = 64;
 
-pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+pub const VIEW: View = View::new("Config", '8', draw);
+
+fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let (snapshot, width) = (&*app.snapshot, area.width());
     let lines = if width >= WIDE && snapshot.config.is_some() {
         let (first, rest) = (width * 3 / 5, width - width * 3 / 5 - GUTTER);

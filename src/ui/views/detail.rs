@@ -3,8 +3,8 @@
 use ratatui::buffer::Buffer;
 
 use super::header::peak_origin;
-use super::modules::step_on_all_ranks;
-use super::{GUTTER, WIDE, names, numerics};
+use super::phases::step_on_all_ranks;
+use super::{names, numerics};
 use crate::profile::ModuleRow;
 use crate::protocol::{Pass, Passes, Phase};
 use crate::ui::digest::Figures;
@@ -18,7 +18,7 @@ use crate::ui::widgets::lines::{
 };
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{Line, row};
+use crate::ui::widgets::{GUTTER, Line, WIDE, row};
 use crate::units;
 
 const OPERATIONS_LISTED: usize = 64;

@@ -3,7 +3,6 @@
 use ratatui::buffer::Buffer;
 use ratatui::style::Modifier;
 
-use super::GUTTER;
 use super::names::TRAITS;
 use crate::pattern;
 use crate::protocol::Source;
@@ -19,7 +18,7 @@ use crate::ui::widgets::lines::{
     beside, blank, flow, hanging, heading, join, left, remark, spaced, tail, wrap,
 };
 use crate::ui::widgets::paint::Area;
-use crate::ui::widgets::{Line, row};
+use crate::ui::widgets::{GUTTER, Line, row};
 
 const KEYS_WIDTH: usize = 19;
 const HELP_COLUMN: usize = 69;
@@ -78,7 +77,7 @@ fn help(app: &App, screen: &mut Buffer, area: Area, scroll: &Scroll) {
     let mut sections = Vec::from_iter(SECTIONS.iter().map(|keys| {
         let offered = keys.bindings.iter().filter(|binding| binding.is_offered(app));
         let lines = offered.flat_map(|binding| {
-            let names = left(row![bold(binding.names().join(" "))], KEYS_WIDTH);
+            let names = left(row![bold(binding.names(app.views).join(" "))], KEYS_WIDTH);
             hanging(names, binding.help, plain("").style, width)
         });
         section(keys.title, lines.collect())

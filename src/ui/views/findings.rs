@@ -4,7 +4,8 @@ use ratatui::buffer::Buffer;
 
 use crate::protocol::Finding;
 use crate::ui::figures::module_name;
-use crate::ui::state::App;
+use crate::ui::state::{App, ListRow, View};
+use crate::profile::Snapshot;
 use crate::ui::theme::{BAD, GOOD, WARNING, dim, inverse, plain, strong};
 use crate::ui::widgets::lines::{blank, hanging, join, spaced};
 use crate::ui::widgets::paint::Area;
@@ -12,7 +13,14 @@ use crate::ui::widgets::{Line, row};
 
 const LONGEST_LINE: usize = 120;
 
-pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+pub const VIEW: View = View { rows, alarms: |snapshot| snapshot.findings.len(), ..View::new("Findings", '6', draw) };
+
+fn rows(snapshot: &Snapshot) -> Vec<ListRow> {
+let row = |it: &Finding| ListRow { id: format!("{:?}", it.subject()), module: it.module.clone() };
+snapshot.findings.iter().map(row).collect()
+}
+
+fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let width = area.width().min(LONGEST_LINE);
     let failure = app.snapshot.failure.iter().map(|failure| {
         let message = hanging(row![blank(3)], &failure.message, plain("").style, width);
@@ -20,18 +28,18 @@ pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
     });
     let findings = app.snapshot.findings.iter().enumerate();
     let findings =
-        findings.map(|(index, finding)| entry(finding, index == app.finding.at(), width));
+        findings.map(|(index, finding)| entry(finding, index == app.cursor().at(), width));
     let entries: Vec<_> = failure.chain(findings).collect();
     if entries.is_empty() {
         return area
             .explain(screen, "No findings. Stalls, NaNs, stragglers and the like appear here.");
     }
     if !app.snapshot.findings.is_empty() {
-        let selected = app.finding.at() + usize::from(app.snapshot.failure.is_some());
+        let selected = app.cursor().at() + usize::from(app.snapshot.failure.is_some());
         let start: usize = entries[..selected].iter().map(|entry| entry.len() + 1).sum();
         let end = start + entries[selected].len();
         // Selecting the first finding also shows the failure above it.
-        app.scroll.reveal(if app.finding.at() == 0 { 0 } else { start }..end, area.height());
+        app.scroll.reveal(if app.cursor().at() == 0 { 0 } else { start }..end, area.height());
     }
     area.page(screen, spaced(entries), &app.scroll);
 }

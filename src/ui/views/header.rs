@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::findings;
 use crate::client::feed::Origin;
 use crate::profile::Snapshot;
 use crate::protocol::{PeakOrigin, Progress, State};
@@ -40,12 +41,13 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
     }
     let gap = (screen_height >= TALL).then(Line::default);
     lines.extend(gap.clone().into_iter().chain([tabs(app, width)]).chain(gap));
-    if let Some(failure) = snapshot.failure.as_ref().filter(|_| !app.shows(View::Findings)) {
+    let View { key, name, .. } = findings::VIEW;
+    if let Some(failure) = snapshot.failure.as_ref().filter(|_| app.detail || app.view.key != key) {
         let style = tint("", BAD).style;
         let mut message = hanging(row![strong("✗ ", BAD)], &failure.message, style, width);
         if message.len() > screen_height / 4 {
             message.truncate((screen_height / 4).saturating_sub(1));
-            message.push(row![dim("  … the whole message is in 6 Findings")]);
+            message.push(row![dim(format!("  … the whole message is in {key} {name}"))]);
         }
         lines.extend(message);
     }
@@ -204,25 +206,25 @@ pub fn peak_origin(snapshot: &Snapshot) -> &'static str {
 }
 
 fn tabs(app: &App, width: usize) -> Line {
-    let findings = app.snapshot.findings.len();
-    let tab = |(digit, view): (usize, View), pad: &str, letters: usize| {
-        let mut name = format!("{view:?}");
-        name.truncate(if view == app.view { name.len() } else { letters });
-        let alarm = view == View::Findings && findings > 0;
-        if alarm {
-            name += &format!(" ({findings})");
+    let tab = |view: &View, pad: &str, letters: usize| {
+        let (key, shown, alarms) =
+            (view.key, view.key == app.view.key, (view.alarms)(&app.snapshot));
+        let mut name: String =
+            view.name.chars().take(if shown { usize::MAX } else { letters }).collect();
+        if alarms > 0 {
+            name += &format!(" ({alarms})");
         }
         let name = format!(" {name}").trim_end().to_owned();
-        match view == app.view {
-            true => row![inverse(format!("{pad}{digit}{name}{pad}"), ACCENT)],
-            false if alarm => row![strong(format!("{pad}{digit}{name}{pad}"), WARNING)],
-            false => row![tint(format!("{pad}{digit}"), ACCENT), plain(name + pad)],
+        match shown {
+            true => row![inverse(format!("{pad}{key}{name}{pad}"), ACCENT)],
+            false if alarms > 0 => row![strong(format!("{pad}{key}{name}{pad}"), WARNING)],
+            false => row![tint(format!("{pad}{key}"), ACCENT), plain(name + pad)],
         }
     };
-    let offered: Vec<_> = (1..).zip(View::ALL).filter(|&(_, view)| app.offers(view)).collect();
-    let forms = [(" ", 9), ("", 9), ("", 4), ("", 0)].into_iter().map(|(pad, letters)| {
-        join(offered.iter().map(|&entry| tab(entry, pad, letters)), blank(1))
-    });
+    let offered: Vec<_> = app.views.iter().filter(|view| app.offers(view)).collect();
+    let forms = [(" ", usize::MAX), ("", usize::MAX), ("", 4), ("", 0)].into_iter().map(
+        |(pad, letters)| join(offered.iter().map(|&entry| tab(entry, pad, letters)), blank(1)),
+    );
     let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
     let mut line = line.unwrap_or_default();
     if width > line.width() + 8 {

@@ -5,7 +5,7 @@ use ratatui::buffer::Buffer;
 use crate::protocol::Owner;
 use crate::ui::digest::Total;
 use crate::ui::figures::{counted, figure, module_name, percent};
-use crate::ui::state::{App, HookSort};
+use crate::ui::state::{App, HookSort, View, Controls};
 use crate::ui::theme::{WARNING, bold, dim, owner, plain, tint};
 use crate::ui::widgets::bars::bar;
 use crate::ui::widgets::lines::{flow, tail};
@@ -14,7 +14,9 @@ use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, row};
 use crate::units;
 
-pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+pub const VIEW: View = View { controls: Controls::Hooks, ..View::new("Hooks", '2', draw) };
+
+fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let inventory = &app.inventory;
     let totals = &app.digest.costs.totals;
     let foreign = totals.iter().any(|total| total.owner == Owner::Foreign);

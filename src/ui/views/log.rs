@@ -3,13 +3,15 @@
 use ratatui::buffer::Buffer;
 
 use crate::profile::{LogLine, Snapshot};
-use crate::ui::state::{App, filter_by};
+use crate::ui::state::{App, filter_by, View, Controls};
 use crate::ui::theme::{ACCENT, WARNING, dim, plain, tint};
 use crate::ui::widgets::lines::{hanging, heading, join};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::{Line, row};
 
-pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+pub const VIEW: View = View { controls: Controls::Log, ..View::new("Log", '7', draw) };
+
+fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let snapshot = app.held_log.as_ref().unwrap_or(&app.snapshot);
     let mut notes = vec![row![dim("times in UTC")]];
     if !app.log_filter.is_empty() {

@@ -9,7 +9,7 @@ use super::names;
 use crate::profile::{RankRow, Snapshot};
 use crate::protocol::{Bytes, Moment};
 use crate::ui::figures::{DASH, figure, module_name, ratio};
-use crate::ui::state::{App, Sort};
+use crate::ui::state::{App, Sort, View, Controls};
 use crate::ui::theme::{RULE, WARNING, dim, plain, tint};
 use crate::ui::widgets::bars::{bar, stacked};
 use crate::ui::widgets::lines::{blank, heading, join, tail};
@@ -30,7 +30,13 @@ const PARTS: [Part; 4] = [
     ("activ", "░", WARNING, |bytes| bytes.activations),
 ];
 
-pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+pub const VIEW: View = View { has_content, controls: Controls::Memory, ..View::new("Memory", '4', draw) };
+
+fn has_content(app: &App) -> bool {
+app.attaches("memory") || app.snapshot.ranks.iter().any(|rank| rank.bytes != Bytes::default()) || app.digest.has_memory()
+}
+
+fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let width = area.width();
     if !app.snapshot.ranks.is_empty() {
         area.stack(screen, ranks(&app.snapshot, width, (area.height() / 4).max(1)));

@@ -3,18 +3,17 @@
 use ratatui::buffer::Buffer;
 use ratatui::style::Color;
 
-use super::GUTTER;
 use crate::profile::{Bucket, Range, Snapshot};
 use crate::protocol::{Gpu, Step};
 use crate::ui::figures::{figure, per_second, ratio, real};
-use crate::ui::state::App;
+use crate::ui::state::{App, View, Controls};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
 use crate::ui::widgets::bars::sparkline;
 use crate::ui::widgets::chart::{Chart, Point};
 use crate::ui::widgets::lines::{beside, blank, heading, join, right};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{Line, row};
+use crate::ui::widgets::{GUTTER, Line, row};
 use crate::units;
 
 const RECENT_STEPS: usize = 200;
@@ -72,7 +71,9 @@ const METRICS: [Metric; 5] = [
     },
 ];
 
-pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
+pub const VIEW: View = View { controls: Controls::Metrics, ..View::new("Metrics", '5', draw) };
+
+fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let (snapshot, width) = (&*app.snapshot, area.width());
     let gpus = gpus(snapshot, width);
     let known: Vec<_> = known(snapshot).collect();

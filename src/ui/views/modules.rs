@@ -2,18 +2,17 @@
 
 use ratatui::buffer::Buffer;
 
-use super::{GUTTER, WIDE, detail, log, metrics, names, phases};
-use crate::profile::Snapshot;
+use super::{detail, log, metrics, names, phases};
 use crate::protocol::{Passes, Phase};
 use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, Unit, achieved, figure, module_name, percent, ratio, real};
-use crate::ui::state::{App, Sort};
+use crate::ui::state::{App, Sort, View, Controls};
 use crate::ui::theme::{BAD, dim, phase_colour, plain, strong};
 use crate::ui::widgets::bars::split_bar;
 use crate::ui::widgets::lines::{blank, heading, join, right, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{Line, row};
+use crate::ui::widgets::{GUTTER, WIDE, Line, row};
 use crate::units;
 
 const PANEL_HEIGHT: usize = 12;
@@ -28,7 +27,9 @@ fn panel_height(width: usize, height: usize) -> usize {
     if width >= WIDE && height >= 32 { PANEL_HEIGHT } else { 0 }
 }
 
-pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+pub const VIEW: View = View { controls: Controls::Modules, ..View::new("Modules", '1', draw) };
+
+fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     if let Some(reason) = names::absence(app) {
         // Until there is a model, the log is the only sign of what the job is doing.
         if app.snapshot.modules.is_empty() {
@@ -45,14 +46,6 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     if below.height() > 0 {
         panels(app, screen, below);
     }
-}
-
-/// The time of one step, summed over ranks as the time of a module is.
-pub fn step_on_all_ranks(snapshot: &Snapshot) -> Option<u64> {
-    let step = phases::total(snapshot).or(snapshot.rates.step_ns.map(|step| step.mean))?;
-    // Modules are timed in sampled steps, which may be slower than the mean of all steps.
-    let model = snapshot.modules.first().and_then(|root| root.time_ns).unwrap_or_default();
-    Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64).max(model.total()))
 }
 
 fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
@@ -115,7 +108,7 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
 }
 
 fn share_column(app: &App, longest_ns: u64, width: usize) -> Column<'_> {
-    let step = step_on_all_ranks(&app.snapshot);
+    let step = phases::step_on_all_ranks(&app.snapshot);
     let title = if width >= WIDE { "SHARE OF STEP" } else { "OF STEP" };
     Column::text(title, 10..width / 4, move |row, width| {
         let time = app.outline.figures(app.outline.rows[row]).time_ns;

@@ -64,3 +64,11 @@ pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let note = join([row![plain(units::duration(step))], row![dim(mean)]], blank(1));
     [vec![heading("Step", note, width)], Table::new(columns, width).lines(0..phases.len())].concat()
 }
+
+/// The time of one step, summed over ranks as the time of a module is.
+pub fn step_on_all_ranks(snapshot: &Snapshot) -> Option<u64> {
+    let step = total(snapshot).or(snapshot.rates.step_ns.map(|step| step.mean))?;
+    // Modules are timed in sampled steps, which may be slower than the mean of all steps.
+    let model = snapshot.modules.first().and_then(|root| root.time_ns).unwrap_or_default();
+    Some(step.saturating_mul(snapshot.ranks.len().max(1) as u64).max(model.total()))
+}

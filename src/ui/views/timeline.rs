@@ -4,24 +4,30 @@ use std::cmp::Reverse;
 
 use ratatui::buffer::Buffer;
 
-use super::{GUTTER, phases};
+use super::{phases};
 use crate::profile::{Lane, RankRow, Snapshot};
 use crate::protocol::Phase;
 use crate::ui::figures::{figure, module_name, percent, ratio};
-use crate::ui::state::App;
+use crate::ui::state::{App, View, Controls};
 use crate::ui::theme::{RULE, WARNING, bold, dim, phase_colour, plain, tint};
 use crate::ui::widgets::bars::meter;
 use crate::ui::widgets::lines::{blank, heading, join, labelled, left, remark, right, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{Line, Span, row};
+use crate::ui::widgets::{GUTTER, Line, Span, row};
 use crate::units;
 
 /// The height of the phases' heading, titles and rows.
 const LOWER_HEIGHT: usize = 11;
 const BUSY_WIDTH: usize = 5;
 
-pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
+pub const VIEW: View = View { has_content, controls: Controls::Timeline, ..View::new("Timeline", '3', draw) };
+
+fn has_content(app: &App) -> bool {
+!app.snapshot.phases.is_empty() || app.snapshot.ranks.iter().any(|it| it.timeline.is_some())
+}
+
+fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let snapshot = &*app.snapshot;
     if snapshot.ranks.iter().any(|rank| rank.timeline.is_some()) {
         let room = area.height().saturating_sub(LOWER_HEIGHT + 2).max(4);
