@@ -11,6 +11,7 @@ use super::feed::{Feed, Origin, Update};
 use crate::error::RunResult;
 use crate::profile::Snapshot;
 use crate::protocol::ClientRequest;
+use crate::transport::delta::Delta;
 use crate::transport::wire::{self, ANSWER_LIMIT, ClientResponse, Reader};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -38,6 +39,25 @@ impl Drop for Watch {
     }
 }
 
+/// The client's copy of the supervisor's snapshot.
+#[derive(Default)]
+struct Mirror {
+    snapshot: Arc<Snapshot>,
+    /// The snapshot before, and the delta from it. The screen has usually let go of that one, and
+    /// patching it twice is far cheaper than copying the one that the screen still holds.
+    spare: Option<(Arc<Snapshot>, Box<Delta>)>,
+}
+
+impl Mirror {
+    fn advance(&mut self, delta: Box<Delta>) -> Option<()> {
+        let spare =
+            self.spare.take().and_then(|(old, last)| last.applied_to(Arc::into_inner(old)?));
+        let next = delta.applied_to(spare.unwrap_or_else(|| Snapshot::clone(&self.snapshot)))?;
+        self.spare = Some((std::mem::replace(&mut self.snapshot, next.into()), delta));
+        Some(())
+    }
+}
+
 pub fn open(stream: UnixStream) -> (Feed, Watch) {
     let stream = Arc::new(stream);
     // The channel is bounded, so that requests for snapshots stop when the screen stops reading.
@@ -53,14 +73,15 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
     thread::spawn(move || send_requests(&writer, &request_queue, &period_queue));
     thread::spawn(move || {
         let mut reader = Reader::new(&*stream, ANSWER_LIMIT);
-        let mut snapshot = Arc::<Snapshot>::default();
+        let mut mirror = Mirror::default();
         let ending = loop {
-            snapshot = match reader.read() {
-                Ok(Some(ClientResponse::Snapshot(whole))) => whole,
-                Ok(Some(ClientResponse::Delta(delta))) => match delta.applied_to(&snapshot) {
-                    Some(next) => next.into(),
-                    None => break None,
-                },
+            match reader.read() {
+                Ok(Some(ClientResponse::Snapshot(snapshot))) => {
+                    mirror = Mirror { snapshot, spare: None }
+                }
+                Ok(Some(ClientResponse::Delta(delta))) => {
+                    let Some(()) = mirror.advance(delta) else { break None };
+                }
                 Ok(Some(ClientResponse::Reply { ticket, outcome })) => {
                     _ = update_sender.send(Update::Reply { ticket, outcome });
                     continue;
@@ -68,7 +89,8 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
                 Ok(Some(ClientResponse::Ended(ending))) => break Some(ending),
                 Ok(Some(_)) => continue,
                 Ok(None) | Err(_) => break None,
-            };
+            }
+            let snapshot = &mirror.snapshot;
             _ = latest.lock().map(|mut latest| *latest = snapshot.clone());
             if update_sender.send(Update::Snapshot(snapshot.clone())).is_ok() {
                 _ = periods.send(if snapshot.steps.is_empty() {
@@ -118,7 +140,20 @@ fn send_requests(
 mod tests {
     use super::*;
     use crate::profile::synthetic::Job;
-    use crate::transport::delta::Delta;
+
+    #[test]
+    fn the_mirror_is_right_whether_or_not_the_screen_holds_on_to_snapshots() {
+        let (mut job, mut mirror, mut held) = (Job::new(2, 2), Mirror::default(), Vec::new());
+        for step in 0..40 {
+            job.train(1, |_, sample| sample.modules[0].time_ns.as_mut().unwrap().forward += step);
+            job.tell(crate::protocol::Event::Log(step.to_string()));
+            let whole = job.profile.snapshot();
+            mirror.advance(Delta::new(&mirror.snapshot, &whole).into()).unwrap();
+            assert_eq!(*mirror.snapshot, whole);
+            held.extend((step % 5 == 0).then(|| (mirror.snapshot.clone(), whole)));
+        }
+        assert!(held.iter().all(|(snapshot, whole)| **snapshot == *whole));
+    }
 
     #[test]
     fn the_feed_gives_whole_snapshots_and_closes_on_a_delta_that_does_not_fit() {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::module_layout::ModuleLayout;
 use super::rank::Rank;
-use super::window::{Window, add_aligned};
+use super::window::add_aligned;
 use super::{ModuleOnRank, ModuleRow, numerics, stats};
 use crate::protocol::{Memory, ModuleSample, Passes, RankCoords};
 
@@ -22,19 +22,19 @@ pub fn rows(layout: &ModuleLayout, ranks: &BTreeMap<u32, Rank>, complete: bool) 
         let places = layout.places(rank);
         let samples = rank.latest.as_ref().map_or(&[][..], |sample| &sample.modules);
         let root = rank.tree.find("").and_then(|root| samples.iter().find(|s| s.module == root));
-        let means = rank.window.mean_times(root.and_then(|root| rank.counts(root, step).1));
-        let mut means = means.into_iter().enumerate();
+        let mut times = rank.window.module_times(root.and_then(|root| rank.counts(root, step).1));
         for sample in samples {
-            let timed = sample.time_ns.and_then(|_| means.next());
+            let timed = sample.time_ns.and_then(|_| times.next());
             let place = places[sample.module as usize];
             let (row, tally) = (&mut rows[place], &mut tallies[place]);
             add_traffic(row, sample);
             if rank.runs(&rank.tree.modules[sample.module as usize]) {
                 let (calls, flops) = rank.counts(sample, step);
-                tally.add_work(row, (calls, flops), timed, &rank.window);
+                let time_ns = timed.as_ref().map(|&(mean, _)| mean);
+                tally.add_work(row, (calls, flops), timed);
                 tally.add_tensors(row, rank.hello.coords.activations(), sample);
-                if ranks.len() > 1 && (flops.is_some() || timed.is_some()) {
-                    row.ranks.push(ModuleOnRank { rank: id, flops, time_ns: timed.map(|it| it.1) });
+                if ranks.len() > 1 && (flops.is_some() || time_ns.is_some()) {
+                    row.ranks.push(ModuleOnRank { rank: id, flops, time_ns });
                     keep_slowest(&mut row.ranks, 2 * RANKS_SHOWN);
                 }
             }
@@ -68,13 +68,12 @@ struct Tally {
 }
 
 impl Tally {
-    /// `timed` is the module's column in the rank's window, and its mean time.
+    /// `timed` is the module's mean time on the rank, and its time in each recent sample.
     fn add_work(
         &mut self,
         row: &mut ModuleRow,
         (calls, flops): (Option<u64>, Option<Passes>),
-        timed: Option<(usize, Passes)>,
-        window: &Window,
+        timed: Option<(Passes, Vec<u64>)>,
     ) {
         self.calls += usize::from(calls.is_some());
         row.calls = stats::add(row.calls, calls);
@@ -82,11 +81,10 @@ impl Tally {
             self.flops += 1;
             *row.flops.get_or_insert_default() += flops;
         }
-        if let Some((column, mean)) = timed {
+        if let Some((mean, totals)) = timed {
             self.times += 1;
             *row.time_ns.get_or_insert_default() += mean;
-            let totals: Vec<_> = window.history(column).map(|(time, _)| time.total()).collect();
-            add_aligned(&mut row.recent_time_ns, totals.into_iter());
+            add_aligned(&mut row.recent_time_ns, totals);
         }
     }
 

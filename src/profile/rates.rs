@@ -107,7 +107,7 @@ impl Profile {
             let mut sums = Vec::new();
             for ticks in windows.clone() {
                 let spent = |tick: &Tick| tick.phases.get(&phase).copied().unwrap_or(0);
-                add_aligned(&mut sums, ticks.map(spent));
+                add_aligned(&mut sums, ticks.map(spent).collect());
             }
             Some((phase, stats::mean(sums.iter().map(|&sum| sum as f64 / ranks))?))
         };

@@ -18,7 +18,23 @@ const MERGED_AT_ONCE: usize = 4;
 pub struct Block {
     pub steps: u64,
     pub time_ns: u64,
-    pub phases: BTreeMap<Phase, u64>,
+    pub phases: PhaseTimes,
+}
+
+/// The time in each phase that occurred. Rules read thousands of these, so it is not a map.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PhaseTimes([Option<u64>; Phase::ALL.len()]);
+
+impl From<BTreeMap<Phase, u64>> for PhaseTimes {
+    fn from(times: BTreeMap<Phase, u64>) -> Self {
+        Self(Phase::ALL.map(|phase| times.get(&phase).copied()))
+    }
+}
+
+impl From<PhaseTimes> for BTreeMap<Phase, u64> {
+    fn from(times: PhaseTimes) -> Self {
+        Phase::ALL.into_iter().filter_map(|phase| Some((phase, times.0[phase as usize]?))).collect()
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -37,7 +53,7 @@ pub struct Period<'a> {
 
 impl Timings {
     pub fn push(&mut self, time_ns: u64, phases: &BTreeMap<Phase, u64>) {
-        self.blocks.push_front(Block { steps: 1, time_ns, phases: phases.clone() });
+        self.blocks.push_front(Block { steps: 1, time_ns, phases: phases.clone().into() });
         let warm_up = stats::warm_up_steps(self.seen);
         self.seen = self.seen.saturating_add(1);
         if stats::warm_up_steps(self.seen) > warm_up {
@@ -74,15 +90,14 @@ impl Block {
     fn plus(mut self, other: Self) -> Self {
         self.steps = self.steps.saturating_add(other.steps);
         self.time_ns = self.time_ns.saturating_add(other.time_ns);
-        for (phase, time_ns) in other.phases {
-            let sum = self.phases.entry(phase).or_default();
-            *sum = sum.saturating_add(time_ns);
+        for (sum, time_ns) in self.phases.0.iter_mut().zip(other.phases.0) {
+            *sum = stats::add(*sum, time_ns);
         }
         self
     }
 
     fn spent_in(&self, phases: &[Phase]) -> f64 {
-        phases.iter().filter_map(|phase| self.phases.get(phase)).map(|&ns| ns as f64).sum()
+        phases.iter().filter_map(|&phase| self.phases.0[phase as usize]).map(|ns| ns as f64).sum()
     }
 }
 
@@ -127,7 +142,7 @@ impl<'a> Period<'a> {
     /// The time per step in each phase that occurred.
     pub fn phases(self) -> BTreeMap<Phase, u64> {
         let sum = self.blocks().cloned().fold(Block::default(), Block::plus);
-        sum.phases.into_iter().map(|(phase, time_ns)| (phase, time_ns / sum.steps.max(1))).collect()
+        PhaseTimes(sum.phases.0.map(|time_ns| Some(time_ns? / sum.steps.max(1)))).into()
     }
 }
 

@@ -29,13 +29,6 @@ pub struct Tick {
     pub times: Vec<[u64; 3]>,
 }
 
-impl Tick {
-    pub fn time(&self, column: usize) -> Option<Passes> {
-        let &[forward, backward, recompute] = self.times.get(column)?;
-        Some(Passes { forward, backward, recompute })
-    }
-}
-
 /// A rank's recent samples. Modules with unchanged hooks average the same samples, so that a
 /// parent's mean covers its children's.
 #[derive(Clone, Debug, Default)]
@@ -118,46 +111,40 @@ impl Window {
         self.ticks.iter().nth_back(TICKS - 1)
     }
 
-    /// The ticks since the last change of hooks, oldest first.
+    /// The ticks since the last change of hooks, oldest first, or else the last tick, so that a
+    /// paused run keeps its figures.
     pub fn current(&self) -> impl ExactSizeIterator<Item = &Tick> + Clone {
-        self.ticks_from(self.outdated_for_any)
-    }
-
-    /// The ticks from `first` on, or else the last tick, so that a paused run keeps its figures.
-    fn ticks_from(&self, first: usize) -> impl ExactSizeIterator<Item = &Tick> + Clone {
-        self.ticks.range(first.min(self.ticks.len().saturating_sub(1))..)
+        self.ticks.range(self.outdated_for_any.min(self.ticks.len().saturating_sub(1))..)
     }
 
     pub fn mean(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
         stats::ratio(self.current().map(figure).sum(), self.current().len() as f64)
     }
 
-    /// The recent times of one of `timed`, oldest first, each with the work of its step.
-    pub fn history(&self, column: usize) -> impl Iterator<Item = (Passes, Option<Passes>)> + Clone {
-        let ticks = self.ticks_from(self.outdated.get(column).copied().unwrap_or(0));
-        ticks.filter_map(move |tick| Some((tick.time(column)?, tick.work)))
-    }
-
-    /// The mean time of each of `timed`. Where shapes vary from step to step, only the samples that
-    /// did this work enter, so that FLOPs over time is a rate that was really achieved.
-    pub fn mean_times(&self, work: Option<Passes>) -> Vec<Passes> {
-        let is_alike = |other: Option<Passes>| work.zip(other).is_none_or(|(a, b)| a == b);
-        let mean = |column| {
-            let any_alike = self.history(column).any(|(_, work)| is_alike(work));
-            let (mut sum, mut count) = (Passes::default(), 0);
-            for (time, _) in self.history(column).filter(|&(_, work)| !any_alike || is_alike(work))
-            {
-                sum += time;
-                count += 1;
+    /// For each of `timed`, its mean time, and its total time in each sample, oldest first. Where
+    /// shapes vary from step to step, only the samples that did this work enter the mean, so that
+    /// FLOPs over time is a rate that was really achieved.
+    pub fn module_times(&self, work: Option<Passes>) -> impl Iterator<Item = (Passes, Vec<u64>)> {
+        let is_alike = |tick: &Tick| work.zip(tick.work).is_none_or(|(a, b)| a == b);
+        let ticks: Vec<_> = self.ticks.iter().map(|it| (&it.times[..], is_alike(it))).collect();
+        (0..self.timed.len()).map(move |column| {
+            let outdated = self.outdated.get(column).copied().unwrap_or(0);
+            let (mut totals, mut sums) =
+                (Vec::with_capacity(ticks.len()), [(Passes::default(), 0); 2]);
+            for &(times, is_alike) in &ticks[outdated.min(ticks.len().saturating_sub(1))..] {
+                let Some(&[forward, backward, recompute]) = times.get(column) else { continue };
+                let (time, (sum, count)) =
+                    (Passes { forward, backward, recompute }, &mut sums[usize::from(is_alike)]);
+                *sum += time;
+                *count += 1;
+                totals.push(time.total());
             }
-            let count = count.max(1);
-            Passes {
-                forward: sum.forward / count,
-                backward: sum.backward / count,
-                recompute: sum.recompute / count,
-            }
-        };
-        (0..self.timed.len()).map(mean).collect()
+            let [others, alike] = sums;
+            let (sum, count) = if alike.1 > 0 { alike } else { others };
+            let [forward, backward, recompute] =
+                [sum.forward, sum.backward, sum.recompute].map(|ns| ns / u64::max(count, 1));
+            (Passes { forward, backward, recompute }, totals)
+        })
     }
 
     /// The ticks that still have their spans, newest first.
@@ -168,13 +155,12 @@ impl Window {
 
 /// Adds one rank's recent figures to those of others, lining the newest up and keeping only
 /// as many as all of them have. An empty sum takes them all.
-pub fn add_aligned(sum: &mut Vec<u64>, terms: impl ExactSizeIterator<Item = u64>) {
+pub fn add_aligned(sum: &mut Vec<u64>, terms: Vec<u64>) {
     if sum.is_empty() {
-        return sum.extend(terms);
+        return *sum = terms;
     }
     sum.drain(..sum.len().saturating_sub(terms.len()));
-    let surplus = terms.len() - sum.len();
-    for (sum, term) in sum.iter_mut().zip(terms.skip(surplus)) {
+    for (sum, &term) in sum.iter_mut().rev().zip(terms.iter().rev()) {
         *sum = sum.saturating_add(term);
     }
 }

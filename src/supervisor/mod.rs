@@ -10,6 +10,7 @@ mod link;
 mod run_dir;
 mod shutdown;
 mod socket;
+mod source_reader;
 mod sources;
 mod startup;
 

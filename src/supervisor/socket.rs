@@ -1,5 +1,6 @@
 //! The threads that move lines between sockets and the supervisor, so that it never waits on one.
 
+use std::io::Read;
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
@@ -7,24 +8,28 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded, unbounded};
+use rustix::net::RecvFlags;
 use serde::Serialize;
 
 use super::link::{Inbound, PeerId, SupervisorLink};
+use super::source_reader::{Socket, SourceReader};
 use crate::error::Failure;
-use crate::protocol::{Event, Hello};
+use crate::protocol::Event;
 use crate::transport::registry;
 use crate::transport::wire::{
-    self, CLIENT_VERSION, ClientResponse, MESSAGE_LIMIT, Opening, Reader, WireError,
+    self, CLIENT_VERSION, ClientResponse, MESSAGE_LIMIT, Opening, Reader,
 };
 
 /// A client with this many answers unread is dropped.
 const CLIENT_BACKLOG: usize = 256;
 
-pub fn listen(listener: UnixListener, link: SupervisorLink) {
+pub fn listen(listener: UnixListener, sources: SourceReader, link: SupervisorLink) {
     thread::spawn(move || {
         for stream in listener.incoming() {
             match stream {
-                Ok(stream) if registry::is_own(&stream) => serve(stream, link.clone()),
+                Ok(stream) if registry::is_own(&stream) => {
+                    serve(stream, sources.clone(), link.clone())
+                }
                 Ok(_) => {}
                 // The process is most likely out of descriptors, so wait for some to close.
                 Err(_) => thread::sleep(Duration::from_millis(100)),
@@ -33,12 +38,18 @@ pub fn listen(listener: UnixListener, link: SupervisorLink) {
     });
 }
 
-fn serve(stream: UnixStream, link: SupervisorLink) {
+fn serve(stream: UnixStream, sources: SourceReader, link: SupervisorLink) {
     thread::spawn(move || {
         let stream = Arc::new(stream);
-        let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
+        let mut reader = Reader::new(Socket(stream.clone(), RecvFlags::empty()), MESSAGE_LIMIT);
         match reader.read() {
-            Ok(Some(Opening::Hello(hello))) => serve_source(hello, &stream, reader, &link),
+            Ok(Some(Opening::Hello(hello))) => {
+                let (peer, rank, reading) = (PeerId::next(), hello.rank, link.reading());
+                let (orders, outbox) = unbounded();
+                write_all(stream, outbox);
+                link.send(Inbound::Source { peer, hello, orders });
+                sources.add(peer, rank, reader, reading);
+            }
             Ok(Some(Opening::Client { version: CLIENT_VERSION })) => {
                 let peer = greet_client(&stream, &link);
                 read_requests(peer, reader, &link);
@@ -60,34 +71,6 @@ pub fn adopt(stream: UnixStream, link: SupervisorLink) {
     thread::spawn(move || read_requests(peer, Reader::new(&*stream, MESSAGE_LIMIT), &link));
 }
 
-fn serve_source(
-    hello: Hello,
-    stream: &Arc<UnixStream>,
-    mut reader: Reader<&UnixStream>,
-    link: &SupervisorLink,
-) {
-    let (peer, rank, _reading) = (PeerId::next(), hello.rank, link.reading());
-    let (orders, outbox) = unbounded();
-    write_all(stream.clone(), outbox);
-    link.send(Inbound::Source { peer, hello, orders });
-    let mut complained = false;
-    loop {
-        match reader.read() {
-            Ok(Some(event)) => drop(link.send(Inbound::FromSource { peer, event })),
-            Ok(None) => break,
-            Err(WireError::Malformed(_)) if complained => {}
-            Err(error) => {
-                complained = true;
-                link.event(None, Event::Log(format!("from rank {rank}, {error}")));
-                if !matches!(error, WireError::Malformed(_)) {
-                    break;
-                }
-            }
-        }
-    }
-    link.send(Inbound::Gone { peer });
-}
-
 fn greet_client(stream: &Arc<UnixStream>, link: &SupervisorLink) -> PeerId {
     let (peer, (responses, outbox)) = (PeerId::next(), bounded(CLIENT_BACKLOG));
     let writer = write_all(stream.clone(), outbox);
@@ -95,7 +78,7 @@ fn greet_client(stream: &Arc<UnixStream>, link: &SupervisorLink) -> PeerId {
     peer
 }
 
-fn read_requests(peer: PeerId, mut reader: Reader<&UnixStream>, link: &SupervisorLink) {
+fn read_requests(peer: PeerId, mut reader: Reader<impl Read>, link: &SupervisorLink) {
     while let Ok(Some(request)) = reader.read() {
         link.send(Inbound::Requested { peer, request });
     }

@@ -19,6 +19,7 @@ use super::launcher::{Launcher, RunContext, RunKind};
 use super::link::{Inbound, Stop, SupervisorLink};
 use super::run_dir::RunDir;
 use super::socket;
+use super::source_reader::SourceReader;
 use super::sources::Sources;
 use crate::error::{Failure, RunResult};
 use crate::host::gpus;
@@ -49,6 +50,8 @@ pub fn supervise(
     let (sender, inbox) = bounded(INBOX);
     let link = SupervisorLink::new(sender);
     forward_signals(launcher.signals(), link.clone())?;
+    let source_reader = SourceReader::start(link.clone())
+        .map_err(|error| Failure::run(format!("cannot open a socket: {error}")))?;
     let mut info = launcher.info();
     let (run_dir, listener) =
         RunDir::make(options.name.as_deref(), &info.name.unwrap_or_default())?;
@@ -79,7 +82,7 @@ pub fn supervise(
     if let Some(screen) = screen {
         socket::adopt(screen.socket, link.clone());
     }
-    socket::listen(listener, link.clone());
+    socket::listen(listener, source_reader, link.clone());
     supervisor.gpu_variables = Some({
         let link = link.clone();
         gpus::watch(move |event| link.send(Inbound::Event { rank: None, event }))

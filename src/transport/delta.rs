@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use super::patch::{Patch, Replace, Slide, table_patch};
+use super::patch::{Column, Patch, Replace, Slide, add_to_column, table_patch};
 use crate::error::Failure;
 use crate::profile::*;
 use crate::protocol::*;
@@ -99,8 +99,8 @@ impl Delta {
     }
 
     /// The snapshot that follows `old`, or `None` if this delta was not made for it.
-    pub fn applied_to(self, old: &Snapshot) -> Option<Snapshot> {
-        let mut rows = vec![old.clone()];
+    pub fn applied_to(&self, old: Snapshot) -> Option<Snapshot> {
+        let mut rows = vec![old];
         self.apply(&mut rows)?;
         rows.pop()
     }
@@ -160,7 +160,7 @@ mod tests {
                 });
                 let new = profile.snapshot();
                 let delta: Delta = serde_json::from_value(sent(&last, &new)).unwrap();
-                (held, last) = (delta.applied_to(&held).unwrap(), new);
+                (held, last) = (delta.applied_to(held).unwrap(), new);
                 // No snapshot is taken of `fresh` itself, so it has kept no table from earlier.
                 assert_eq!(held, fresh.clone().snapshot());
             }
@@ -179,8 +179,8 @@ mod tests {
         job.train(1, |_, _| {});
         job.tell(Event::Log("news".into()));
         let delta = sent(&old, &job.profile.snapshot());
-        assert_eq!(delta["steps"][0][1][2].as_array().unwrap().len(), 1);
-        assert_eq!(delta["log"][0][1][2].as_array().unwrap().len(), 1);
+        assert_eq!(delta["steps"][0][1][0][2].as_array().unwrap().len(), 1);
+        assert_eq!(delta["log"][0][1][0][2].as_array().unwrap().len(), 1);
         let text = delta.to_string();
         assert!(text.len() < 3000 && !text.contains("mlp") && !text.contains("blocks"), "{text}");
     }
@@ -191,6 +191,6 @@ mod tests {
         job.train(2, |_, _| {});
         let old = job.profile.snapshot();
         let delta = Delta::new(&old, &job.trained(1).snapshot());
-        assert_eq!(delta.applied_to(&Snapshot::default()), None);
+        assert_eq!(delta.applied_to(Snapshot::default()), None);
     }
 }

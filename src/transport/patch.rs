@@ -9,7 +9,7 @@ pub trait Patch: Sized {
     fn between(old: &Self::Value, new: &Self::Value) -> Option<Self>;
 
     /// Returns `None` if the patch does not fit the value.
-    fn apply(self, value: &mut Self::Value) -> Option<()>;
+    fn apply(&self, value: &mut Self::Value) -> Option<()>;
 }
 
 /// The new value, in the place of the old.
@@ -23,8 +23,8 @@ impl<T: Clone + PartialEq> Patch for Replace<T> {
         (old != new).then(|| Self(new.clone()))
     }
 
-    fn apply(self, value: &mut T) -> Option<()> {
-        *value = self.0;
+    fn apply(&self, value: &mut T) -> Option<()> {
+        value.clone_from(&self.0);
         Some(())
     }
 }
@@ -43,12 +43,23 @@ impl<T: Clone + PartialEq> Patch for Slide<T> {
         (kept < old.len().max(new.len())).then(|| Self(dropped, kept, new[kept..].to_vec()))
     }
 
-    fn apply(self, list: &mut Vec<T>) -> Option<()> {
-        let Self(dropped, kept, added) = self;
+    fn apply(&self, list: &mut Vec<T>) -> Option<()> {
+        let &Self(dropped, kept, ref added) = self;
         list.truncate(dropped.checked_add(kept).filter(|&end| end <= list.len())?);
         list.drain(..dropped);
-        list.extend(added);
+        list.extend_from_slice(added);
         Some(())
+    }
+}
+
+/// The patches for one field of a table, as runs of consecutive rows, each with its first row.
+pub type Column<P> = Vec<(usize, Vec<P>)>;
+
+pub fn add_to_column<P: Patch>(column: &mut Column<P>, row: usize, old: &P::Value, new: &P::Value) {
+    let Some(patch) = P::between(old, new) else { return };
+    match column.last_mut() {
+        Some((first, run)) if *first + run.len() == row => run.push(patch),
+        _ => column.push((row, vec![patch])),
     }
 }
 
@@ -63,7 +74,7 @@ macro_rules! table_patch {
             kept_rows: usize,
             #[serde(skip_serializing_if = "Vec::is_empty")]
             added_rows: Vec<$row>,
-            $(#[serde(skip_serializing_if = "Vec::is_empty")] $field: Vec<(usize, $patch)>,)*
+            $(#[serde(skip_serializing_if = "Vec::is_empty")] $field: Column<$patch>,)*
         }
 
         impl $name {
@@ -73,7 +84,7 @@ macro_rules! table_patch {
                 let mut patch = Self { kept_rows, added_rows, ..Self::default() };
                 // The pattern names every field, so that one left out here fails to compile.
                 for (row, (old, $row { $($field,)* })) in old.iter().zip(new).enumerate() {
-                    $(patch.$field.extend(Patch::between(&old.$field, $field).map(|it| (row, it)));)*
+                    $(add_to_column(&mut patch.$field, row, &old.$field, $field);)*
                 }
                 patch
             }
@@ -87,13 +98,14 @@ macro_rules! table_patch {
                 (old.len() != new.len() $(|| !patch.$field.is_empty())*).then_some(patch)
             }
 
-            fn apply(self, rows: &mut Vec<$row>) -> Option<()> {
+            fn apply(&self, rows: &mut Vec<$row>) -> Option<()> {
                 rows.get(..self.kept_rows)?;
                 rows.truncate(self.kept_rows);
-                $(for (row, patch) in self.$field {
-                    patch.apply(&mut rows.get_mut(row)?.$field)?;
+                $(for (first, run) in &self.$field {
+                    let rows = rows.get_mut(*first..)?.get_mut(..run.len())?;
+                    rows.iter_mut().zip(run).try_for_each(|(row, it)| it.apply(&mut row.$field))?;
                 })*
-                rows.extend(self.added_rows);
+                rows.extend_from_slice(&self.added_rows);
                 Some(())
             }
         }

@@ -79,21 +79,35 @@ impl<R: Read> Reader<R> {
     }
 
     /// Reads a message; `None` at the end. A line cut short by its sender's death is ignored.
+    /// After an error of the stream, such as `WouldBlock`, the next call goes on with the same line.
     pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
-        self.line.clear();
-        self.line.shrink_to(1 << 20);
-        let most = self.limit as u64 + 1;
+        let most = (self.limit + 1).saturating_sub(self.line.len()) as u64;
         match (&mut self.stream).take(most).read_until(b'\n', &mut self.line) {
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
             other => other?,
         };
-        match self.line.last() {
-            Some(b'\n') => {
-                serde_json::from_slice(&self.line).map(Some).map_err(WireError::Malformed)
-            }
-            _ if self.line.len() > self.limit => Err(WireError::TooLong(self.limit)),
-            _ => Ok(None),
+        if self.line.last() != Some(&b'\n') {
+            return if self.line.len() > self.limit {
+                Err(WireError::TooLong(self.limit))
+            } else {
+                Ok(None)
+            };
         }
+        // Checking a whole line's UTF-8 is faster than the parser's check of each string.
+        let text = str::from_utf8(&self.line).map_err(serde::de::Error::custom);
+        let message = text.and_then(serde_json::from_str);
+        self.line.clear();
+        self.line.shrink_to(4 << 20);
+        message.map(Some).map_err(WireError::Malformed)
+    }
+
+    /// The bytes that have been taken from the stream, but not yet given as a message.
+    pub fn buffered(&self) -> &[u8] {
+        self.stream.buffer()
+    }
+
+    pub fn stream_mut(&mut self) -> &mut R {
+        self.stream.get_mut()
     }
 }
 

@@ -7,17 +7,17 @@ use crate::profile::stats::Estimate;
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(&'a str, f64)> {
     let share = |replica: Replica, kind: &'a str| {
         let costs = replica.rank.window.current().map(|tick| tick.hook_ns.get(kind));
-        let enough = costs.len() as u64 >= FEWEST_STEPS;
-        let cost = Estimate::of_ratio(costs.map(|ns| (ns.map_or(0.0, |&ns| ns as f64), 1.0)));
+        let costs: Vec<_> = costs.map(|ns| (ns.map_or(0.0, |&ns| ns as f64), 1.0)).collect();
+        let (enough, cost) = (costs.len() as u64 >= FEWEST_STEPS, Estimate::of_ratio(costs.iter().copied()));
         let step_ns = replica.rank.recent().step_ns().filter(|_| enough)?;
         cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((kind, cost.mean / step_ns))
     };
     let of_rank = |replica: Replica<'a>| {
         replica.rank.inventory.kinds.iter().filter_map(move |kind| share(replica, kind))
     };
-    evidence.periods.iter().find_map(|stages| {
-        stages.values().flatten().copied().flat_map(of_rank).max_by(|a, b| a.1.total_cmp(&b.1))
-    })
+    // The costs do not depend on the period, and the longest has every rank that any other has.
+    let replicas = evidence.periods.last()?.values().flatten().copied();
+    replicas.flat_map(of_rank).max_by(|a, b| a.1.total_cmp(&b.1))
 }
 
 pub fn describe((kind, share): (&str, f64), evidence: &Evidence) -> Finding {

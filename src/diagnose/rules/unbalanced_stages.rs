@@ -44,11 +44,11 @@ pub fn describe([(rank, heavy), (lightest, light)]: Imbalance, evidence: &Eviden
 
 fn costliest_layer(rank: &Rank) -> Option<(&str, u64)> {
     let modules = rank.window.timed.iter().map(|&index| &rank.tree.modules[index as usize]);
-    let timed = modules.zip(rank.window.mean_times(rank.window.ticks.back()?.work));
+    let timed = modules.zip(rank.window.module_times(rank.window.ticks.back()?.work));
     // A list of layers is no layer itself, even if all of it lies on one stage.
     let is_list = |path: &str| rank.tree.find(&format!("{path}.0")).is_some();
     timed
         .filter(|(module, _)| module.stages == [rank.hello.coords.pipeline] && !is_list(&module.path))
-        .map(|(module, time)| (module.path.as_str(), time.total()))
+        .map(|(module, (time, _))| (module.path.as_str(), time.total()))
         .max_by_key(|&(_, time_ns)| time_ns)
 }

@@ -51,5 +51,11 @@ fn a_huge_job_keeps_fewer_module_times() {
         window.push((0..1000).collect(), tick, 512);
     }
     assert_eq!(window.ticks.iter().filter(|tick| !tick.times.is_empty()).count(), 2);
-    assert_eq!((window.ticks.len(), window.mean_times(None)[999].forward), (32, 6));
+    assert_eq!(
+        (
+            window.ticks.len(),
+            window.module_times(None).map(|it| it.0).collect::<Vec<_>>()[999].forward
+        ),
+        (32, 6)
+    );
 }

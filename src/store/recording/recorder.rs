@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
 use serde::Serialize;
@@ -20,6 +21,8 @@ use crate::store::v2::{KEYFRAME, Keyframe};
 /// The recording's name in the run's folder.
 pub const FILE_NAME: &str = "recording.jsonl";
 const QUEUE: usize = 4096;
+/// Lets the lines of many ranks gather, so that each does not cost a wake-up and a write.
+const PAUSE_AFTER_FLUSH: Duration = Duration::from_millis(2);
 
 /// The limits on a recording's size, in bytes.
 #[derive(Clone, Copy)]
@@ -209,6 +212,7 @@ fn write(
         }
         if chunks.is_empty() {
             file_segments.flush()?;
+            thread::sleep(PAUSE_AFTER_FLUSH);
         }
     }
     file_segments.flush()
