@@ -1,4 +1,4 @@
-"""Plays the ranks of a large pipelined job, under `dstop run`. It takes only `pause` and `resume`."""
+"""Plays the ranks of a large pipelined job, under `dstop run`. They can pause and resume."""
 
 from __future__ import annotations
 

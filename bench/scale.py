@@ -85,7 +85,10 @@ def screen_of(run: Run) -> Iterator[tuple[int, list[float]]]:
 def played_run(ranks: int) -> Iterator[Run]:
     """A paused run whose ranks are played by one process, since real ones would not fit."""
     job = [sys.executable, str(Path(__file__).with_name("ranks.py")), str(ranks)]
-    with tempfile.TemporaryDirectory() as folder, paused(Path(folder), ["run"], ["--", *job]) as run:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        paused(Path(folder), ["run"], ["--", *job]) as run,
+    ):
         yield run
 
 

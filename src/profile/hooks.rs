@@ -1,6 +1,6 @@
 //! A rank's hooks. Their kinds are whatever the source calls them.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -14,17 +14,19 @@ pub struct Inventory {
     pub hooks: Vec<HookInfo>,
     pub ids: Vec<u64>,
     /// The distinct kinds of user hook, sorted, and as many as a module's mask has bits.
-    pub kinds: Vec<String>,
+    pub kinds: Vec<Arc<str>>,
     /// For each user hook, its index in `kinds`.
     kind_of: Vec<Option<usize>>,
 }
 
 impl Inventory {
     pub fn new(hooks: Vec<HookInfo>) -> Self {
-        let user_kinds = hooks.iter().map(|it| (it.owner == Owner::User).then_some(&it.kind));
+        let user_kinds = hooks.iter().map(|it| (it.owner == Owner::User).then_some(&*it.kind));
         let distinct: BTreeSet<_> = user_kinds.clone().flatten().collect();
-        let kinds: Vec<_> = distinct.into_iter().take(u64::BITS as usize).cloned().collect();
-        let kind_of = user_kinds.map(|kind| kinds.binary_search(kind?).ok()).collect();
+        let kinds: Vec<Arc<str>> =
+            distinct.into_iter().take(u64::BITS as usize).map(Arc::from).collect();
+        let kind_of =
+            user_kinds.map(|kind| kinds.iter().position(|it| Some(&**it) == kind)).collect();
         Self { ids: ids(&hooks), kinds, kind_of, hooks }
     }
 
@@ -39,12 +41,12 @@ impl Inventory {
         masks
     }
 
-    pub fn kinds_in(&self, mask: u64) -> impl Iterator<Item = &String> {
-        self.kinds.iter().enumerate().filter(move |(bit, _)| mask >> bit & 1 == 1).map(|it| it.1)
+    pub fn kinds_in(&self, mask: u64) -> impl Iterator<Item = &str> {
+        self.kinds.iter().enumerate().filter(move |(bit, _)| mask >> bit & 1 == 1).map(|it| &**it.1)
     }
 
     /// Adds up the hooks' costs per step, by kind.
-    pub fn costs(&self, of_hooks: &[Option<HookCost>]) -> BTreeMap<String, u64> {
+    pub fn costs(&self, of_hooks: &[Option<HookCost>]) -> Vec<(Arc<str>, u64)> {
         let mut sums = vec![None; self.kinds.len()];
         for (&kind, cost) in self.kind_of.iter().zip(of_hooks) {
             if let Some(kind) = kind {

@@ -1,6 +1,7 @@
 //! A rank's recent samples, cut down to what means and findings need.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::series::push_bounded;
 use super::stats;
@@ -24,7 +25,7 @@ pub struct Tick {
     /// The root's FLOPs.
     pub work: Option<Passes>,
     /// The cost of the user hooks, by the name of their kind.
-    pub hook_ns: BTreeMap<String, u64>,
+    pub hook_ns: Vec<(Arc<str>, u64)>,
     /// Forward, backward and recompute time for each of the window's `timed`.
     pub times: Vec<[u64; 3]>,
 }

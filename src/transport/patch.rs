@@ -1,6 +1,7 @@
 //! The ways in which a change to a value or a list is written down.
 
 use serde::{Deserialize, Serialize};
+use tinyvec::TinyVec;
 
 pub trait Patch: Sized {
     type Value;
@@ -30,17 +31,18 @@ impl<T: Clone + PartialEq> Patch for Replace<T> {
 }
 
 /// For a list that loses its oldest items and gains new ones: how many items to drop from its
-/// start, how many to keep after those, and the items to add.
+/// start, how many to keep after those, and the items to add. Each module has such a list, so a
+/// few items take no allocation.
 #[derive(Serialize, Deserialize)]
-pub struct Slide<T>(usize, usize, Vec<T>);
+pub struct Slide<T: Default>(usize, usize, TinyVec<[T; 4]>);
 
-impl<T: Clone + PartialEq> Patch for Slide<T> {
+impl<T: Clone + Default + PartialEq> Patch for Slide<T> {
     type Value = Vec<T>;
 
     fn between(old: &Vec<T>, new: &Vec<T>) -> Option<Self> {
         let dropped = old.iter().take_while(|&item| Some(item) != new.first()).count();
         let kept = old[dropped..].iter().zip(new).take_while(|(old, new)| old == new).count();
-        (kept < old.len().max(new.len())).then(|| Self(dropped, kept, new[kept..].to_vec()))
+        (kept < old.len().max(new.len())).then(|| Self(dropped, kept, new[kept..].into()))
     }
 
     fn apply(&self, list: &mut Vec<T>) -> Option<()> {

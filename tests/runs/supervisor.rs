@@ -160,6 +160,47 @@ fn a_viewer_that_stops_reading_holds_nothing_up_and_nothing_piles_up() {
 }
 
 #[test]
+fn a_screen_that_has_followed_a_run_writes_the_snapshot_that_ctl_gets() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let mut rank = Peer::rank(&sandbox, 0, 1);
+    let mut screen = sandbox.terminal(&["attach", "idle"]);
+    rank.send(json!({"run": {"total_steps": 9}}));
+    for step in 1..=4 {
+        let flops = json!({"forward": step, "backward": 2, "recompute": 0});
+        let sample = json!({"step": step, "phases": {"forward": 5}, "modules": [{"module": 1, "flops": flops}]});
+        rank.send(json!({"log": format!("line {step}")}));
+        rank.send(json!({"report": {"steps": [{"step": step, "loss": 0.5}], "sample": sample}}));
+        screen.wait_for(&format!("step {step}/9"));
+    }
+    screen.press("w");
+    screen.wait_for("wrote");
+    let (mut written, mut whole) =
+        (sandbox.json("dstop-runs/idle/snapshot-4.json"), run.snapshot());
+    // Readings of GPUs go on arriving on a machine that has any.
+    for snapshot in [&mut written, &mut whole] {
+        snapshot["at_ns"].take();
+        snapshot["hardware"]["gpus"].take();
+    }
+    assert_eq!(written["modules"][1]["flops"]["forward"], 4);
+    assert_eq!(written, whole);
+}
+
+#[test]
+fn a_source_that_stops_in_the_middle_of_a_line_holds_up_no_other() {
+    let sandbox = Sandbox::new();
+    let run = idle_run(&sandbox);
+    let (mut slow, mut other) = (Peer::rank(&sandbox, 0, 2), Peer::rank(&sandbox, 1, 2));
+    slow.0.get_mut().write_all(br#"{"log": "two ha"#).unwrap();
+    other.send(json!({"log": "meanwhile"}));
+    wait_for_log(&run, "meanwhile");
+    slow.0.get_mut().write_all(b"lves\"}\n{\"log\": \"last words\"}\n").unwrap();
+    drop(slow);
+    wait_for_log(&run, "[rank 0] two halves");
+    wait_for_log(&run, "[rank 0] last words");
+}
+
+#[test]
 fn only_its_user_can_enter_a_runs_private_folder() {
     let sandbox = Sandbox::new();
     let _run = idle_run(&sandbox);

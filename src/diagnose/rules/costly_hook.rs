@@ -6,8 +6,8 @@ use crate::profile::stats::Estimate;
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(&'a str, f64)> {
     let share = |replica: Replica, kind: &'a str| {
-        let costs = replica.rank.window.current().map(|tick| tick.hook_ns.get(kind));
-        let costs: Vec<_> = costs.map(|ns| (ns.map_or(0.0, |&ns| ns as f64), 1.0)).collect();
+        let costs = replica.rank.window.current().map(|tick| tick.hook_ns.iter().find(|it| *it.0 == *kind));
+        let costs: Vec<_> = costs.map(|cost| (cost.map_or(0.0, |&(_, ns)| ns as f64), 1.0)).collect();
         let (enough, cost) = (costs.len() as u64 >= FEWEST_STEPS, Estimate::of_ratio(costs.iter().copied()));
         let step_ns = replica.rank.recent().step_ns().filter(|_| enough)?;
         cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((kind, cost.mean / step_ns))

@@ -1,6 +1,7 @@
 //! How a keyframe stores each part of the reducer's state.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +33,9 @@ macro_rules! stored {
     ($value:expr) => { $value.into() };
 }
 
-fn items<A: Into<B>, B>(list: VecDeque<A>) -> VecDeque<B> {
+fn items<L: FromIterator<B> + IntoIterator<Item = B>, B>(
+    list: impl IntoIterator<Item: Into<B>>,
+) -> L {
     list.into_iter().map(Into::into).collect()
 }
 
@@ -59,7 +62,7 @@ stored! {
         phases: BTreeMap<Phase, u64>,
         spans: Vec<Span>,
         work: Option<Passes>,
-        hook_ns: BTreeMap<String, u64>,
+        hook_ns: BTreeMap<Arc<str>, u64> => items,
         times: Vec<[u64; 3]>,
     }
     Timings {

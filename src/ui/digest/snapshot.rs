@@ -1,7 +1,7 @@
 //! The digest of one snapshot.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::Tree;
 use super::figures::Sheet;
@@ -17,9 +17,10 @@ pub struct Digest {
     /// Digests share an unchanged `tree` and `placement`, so comparing pointers detects a change.
     pub tree: Arc<Tree>,
     pub placement: Arc<Placement>,
-    pub costs: Costs,
+    /// Few views need `costs` and `own`, so they are made when first asked for.
+    costs: OnceLock<Costs>,
+    own: OnceLock<Sheet>,
     pub inclusive: Sheet,
-    pub own: Sheet,
     /// The highest rate of any module, in FLOP/s.
     pub highest_rate: f64,
     pub has_numerics: bool,
@@ -46,8 +47,8 @@ impl Digest {
             false => Arc::new(Branches::new(modules, &tree)),
         };
         Self {
-            costs: Costs::new(hooks),
-            own: inclusive.own(&tree),
+            costs: OnceLock::new(),
+            own: OnceLock::new(),
             highest_rate: rates.fold(0.0, f64::max),
             has_numerics: modules.iter().any(|module| module.numerics.is_some()),
             branches,
@@ -70,7 +71,11 @@ impl Digest {
     }
 
     pub fn sheet(&self, own: bool) -> &Sheet {
-        if own { &self.own } else { &self.inclusive }
+        if own { self.own.get_or_init(|| self.inclusive.own(&self.tree)) } else { &self.inclusive }
+    }
+
+    pub fn costs(&self) -> &Costs {
+        self.costs.get_or_init(|| Costs::new(&self.snapshot.hooks))
     }
 
     pub fn has_memory(&self) -> bool {

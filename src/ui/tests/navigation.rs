@@ -49,7 +49,7 @@ fn self_figures_add_up_to_the_root_even_past_an_unhooked_module() {
     fixture::module(&mut snapshot, "transformer.h").time_ns = None;
     let whole = snapshot.modules[0].time_ns.unwrap().total();
     let mut screen = Screen::new(snapshot);
-    let own = screen.app.digest.own.modules.iter().filter_map(|figures| figures.total_ns());
+    let own = screen.app.digest.sheet(true).modules.iter().filter_map(|figures| figures.total_ns());
     assert_eq!(own.sum::<u64>(), whole);
     assert_eq!(screen.press("xs").selected(), "lm_head");
     assert_eq!(screen.press("SG").selected(), "transformer.h", "the unknown stays last");

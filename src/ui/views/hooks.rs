@@ -18,7 +18,7 @@ pub const VIEW: View = View { controls: Controls::Hooks, ..View::new("Hooks", '2
 
 fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let inventory = &app.inventory;
-    let totals = &app.digest.costs.totals;
+    let totals = &app.digest.costs().totals;
     let foreign = totals.iter().any(|total| total.owner == Owner::Foreign);
     let mut summary =
         flow(settings(app).into_iter().chain(totals.iter().map(total_line)), 2, area.width());
@@ -85,7 +85,7 @@ fn columns(app: &App, foreign: bool) -> Vec<Column<'_>> {
         columns.push(Column::text("FUNCTION", 16..48, function).priority(4));
         columns.push(Column::text("SOURCE", 18..48, source).priority(2));
     } else {
-        let most = app.digest.costs.largest_share;
+        let most = app.digest.costs().largest_share;
         let picture = move |row, width| {
             let share = hook(row).share.unwrap_or_default() / most;
             row![bar(share, width, owner(hook(row).info.owner).1)]

@@ -201,7 +201,7 @@ fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
 }
 
 fn traffic(app: &App, width: usize, height: usize) -> Vec<Line> {
-    let own = app.digest.own.modules.iter().zip(&app.snapshot.modules);
+    let own = app.digest.sheet(true).modules.iter().zip(&app.snapshot.modules);
     let mut moved: Vec<_> = own
         .filter_map(|(own, module)| Some((own.traffic?, &module.info.path)))
         .filter(|(traffic, _)| traffic.bytes > 0 || traffic.blocked_ns > 0)
