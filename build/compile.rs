@@ -1,4 +1,4 @@
-//! Compiles C++ against libtorch, keeping each object under the hash of what made it.
+//! Compiles C++ against libtorch, and caches each object under a hash of its inputs.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -11,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::libtorch::Libtorch;
 use crate::{Result, SHIM, failed_at, run};
 
-/// Each compiler process takes up to 2 GB.
+/// The most compilers to run at once, since each takes up to 2 GB.
 const MOST_JOBS: usize = 4;
 
 pub fn find_compiler() -> Result<OsString> {
@@ -51,7 +51,7 @@ impl<'a> Compiler<'a> {
         let next = || queue.lock().ok()?.next();
         thread::scope(|scope| {
             for _ in 0..MOST_JOBS.min(jobs) {
-                // A failure is met again, and reported, by the pass below.
+                // Errors are ignored here, since the serial pass below repeats and reports them.
                 scope.spawn(|| {
                     std::iter::from_fn(next).try_for_each(|s| self.object(s, &[]).map(drop))
                 });
@@ -103,7 +103,7 @@ impl<'a> Compiler<'a> {
         Ok(path)
     }
 
-    /// A shared library whose own name is its full path, and which finds libtorch by itself.
+    /// Links a shared library whose soname is its full path, with an rpath to libtorch.
     pub fn shared_library(
         &self,
         stem: &str,

@@ -7,10 +7,10 @@ use std::{env, fs};
 use crate::{Result, failed_at, run};
 
 const VERSION: &str = "2.11.0";
-/// libtorch_cpu links these two even where no GPU exists.
+/// libtorch_cpu links these two wheels even where no GPU exists.
 const CPU_LIBRARIES: [&str; 2] = ["nvidia-cuda-runtime==13.0.96", "nvidia-cuda-cupti==13.0.85"];
-/// Headers for the CUDA plug-in, which is compiled on every machine so that it cannot rot: each
-/// wheel, and a file of it under `nvidia/`.
+/// Headers for the CUDA plug-in, which is compiled on every machine so that it keeps building.
+/// Each entry is a wheel and one of its files under `nvidia/`.
 const CUDA_HEADERS: [(&str, &str); 4] = [
     (CPU_LIBRARIES[0], "cu13/include/cuda_runtime.h"),
     ("nvidia-cuda-crt==13.0.88", "cu13/include/crt"),
@@ -20,7 +20,7 @@ const CUDA_HEADERS: [(&str, &str); 4] = [
 
 pub struct Libtorch {
     pub root: PathBuf,
-    /// Empty if this libtorch has no CUDA.
+    /// The folders of CUDA's headers; empty if this libtorch has no CUDA.
     pub cuda_include_dirs: Vec<PathBuf>,
 }
 
@@ -31,7 +31,7 @@ impl Libtorch {
         }
         let has_driver =
             ["/proc/driver/nvidia/version", "/dev/dxg"].iter().any(|p| Path::new(p).exists());
-        // An image is often built where there is no GPU.
+        // DSTOP_CUDA overrides the detection, since an image is often built where there is no GPU.
         let for_gpu = env::var("DSTOP_CUDA").map_or(has_driver, |choice| choice != "0");
         let dir = cache.join(format!("torch-{VERSION}{}", if for_gpu { "-cuda" } else { "" }));
         if !dir.exists() {
@@ -97,7 +97,7 @@ fn install(dir: &Path, wheels: &[&str], with_dependencies: bool) -> Result<()> {
         "dstop downloads libtorch with pip: install Python 3.10 or later with pip \
          (Debian and Ubuntu: apt install python3-pip).",
     )?;
-    // Renamed when whole, so that an interrupted download is never taken for libtorch.
+    // Rename the folder only when whole, so that an interrupted download is never used.
     let partial = dir.with_added_extension("partial");
     let _ = fs::remove_dir_all(&partial);
     let mut pip = Command::new("python3");

@@ -28,12 +28,12 @@ pub fn lazily(compiler: &OsStr, library: &Path, out: &Path) -> Result<()> {
     let archive = ["crs", "libdstop_loader.a", "forward.o", "loader.o"];
     run(Command::new("ar").args(archive).current_dir(out), NO_BINUTILS)?;
     println!("cargo::rustc-link-search=native={}", out.display());
-    // tch comes later on the linker's line, too late to ask for its part.
+    // Link the whole archive: tch comes after it on the linker's line, too late to pull symbols in.
     println!("cargo::rustc-link-lib=static:+whole-archive=dstop_loader");
     Ok(())
 }
 
-/// For processors that forward.S does not cover. The library's own name is its full path.
+/// Links the library by its full path, on processors that forward.S does not cover.
 pub fn directly(library: &Path) {
     let (dir, file) =
         (library.parent().unwrap_or(library), library.file_name().unwrap_or_default());
@@ -41,7 +41,7 @@ pub fn directly(library: &Path) {
     println!("cargo::rustc-link-lib=dylib:+verbatim={}", file.display());
 }
 
-/// Those with C linkage.
+/// The library's functions that have C linkage.
 fn functions(library: &Path) -> Result<Vec<String>> {
     let listing = Command::new("nm").args(["--dynamic", "--defined-only"]).arg(library).output();
     let listing = listing.ok().filter(|listing| listing.status.success()).ok_or(NO_BINUTILS)?;

@@ -79,7 +79,8 @@ fn cache_dir() -> Result<PathBuf> {
     Ok(dir)
 }
 
-/// Looks in cargo's registry first: `cargo metadata` cannot run offline from inside a dependency.
+/// Finds torch-sys's sources, in cargo's registry if it can: `cargo metadata` cannot run offline
+/// from inside a dependency.
 fn torch_sys_dir() -> Result<PathBuf> {
     let cargo_home = env::var_os("CARGO_HOME")
         .map(PathBuf::from)
@@ -110,7 +111,7 @@ fn failed_at(path: &Path) -> impl Fn(std::io::Error) -> String {
     move |error| format!("Cannot use {}: {error}.", path.display())
 }
 
-/// Runs a command; its own output follows `failure` on the next lines.
+/// Runs a command. If it fails, the error is `failure` followed by the command's own output.
 fn run(command: &mut Command, failure: &str) -> Result<()> {
     match command.output() {
         Ok(output) if output.status.success() => Ok(()),

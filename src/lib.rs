@@ -43,7 +43,7 @@ struct Manual;
 
 /// Runs the `dstop` command line with this process's arguments.
 pub fn main() -> ExitCode {
-    cli::main()
+    cli::main(config::Workload::Configured)
 }
 
 /// Runs the same command line on a model of your own: the screen, hooks, ZeRO and the pipeline.
@@ -53,5 +53,5 @@ pub fn main() -> ExitCode {
 #[cfg(feature = "engine")]
 pub fn train(model: impl Fn() -> nn::Model + Send + Sync + 'static) -> ExitCode {
     engine::train::use_custom_model(Box::new(model));
-    cli::main_custom()
+    cli::main(config::Workload::Custom)
 }

@@ -34,12 +34,8 @@ pub fn select<'a>(
     paths: impl Iterator<Item = &'a str> + Clone,
 ) -> Result<Vec<usize>, Failure> {
     let compiled = Pattern::new(pattern);
-    let found: Vec<_> = paths
-        .clone()
-        .enumerate()
-        .filter(|(_, path)| compiled.matches(path))
-        .map(|it| it.0)
-        .collect();
+    let matching = paths.clone().enumerate().filter(|(_, path)| compiled.matches(path));
+    let found: Vec<_> = matching.map(|(index, _)| index).collect();
     if !found.is_empty() {
         return Ok(found);
     }

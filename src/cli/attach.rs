@@ -1,6 +1,6 @@
 //! `dstop attach`: the screen of a run that is already going.
 
-use super::start::has_terminal;
+use super::output::has_terminal;
 use super::viewer;
 use crate::error::Failure;
 use crate::transport::registry::Registry;
@@ -12,21 +12,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    let name = match args.name {
-        Some(name) => name,
-        None => match Registry::open()?.names()?.as_slice() {
-            [] => return Err(Failure::run("no live runs; `dstop demo` starts one")),
-            [only] => only.clone(),
-            names => {
-                let names = names.join(", ");
-                return Err(Failure::usage(format!("several runs are live; name one of: {names}")));
-            }
-        },
+    let live = if let Some(name) = args.name { vec![name] } else { Registry::open()?.names()? };
+    let [name] = &live[..] else {
+        return Err(match live.join(", ").as_str() {
+            "" => Failure::run("no live runs; `dstop demo` starts one"),
+            names => Failure::usage(format!("several runs are live; name one of: {names}")),
+        });
     };
     if !has_terminal() {
         return Err(Failure::usage(format!(
             "the screen needs a terminal; from a script, use `dstop ctl {name} snapshot FILE`"
         )));
     }
-    viewer::attach(&name)
+    viewer::attach(name)
 }

@@ -9,12 +9,12 @@ use clap::{Subcommand, ValueHint};
 use serde_json::json;
 
 use super::flags::output_file;
-use super::{print, table};
+use super::output::{print, table};
 use crate::client::connection::Client;
 use crate::error::Failure;
 use crate::fs::{is_stdout, is_stream, write_atomically};
 use crate::profile::HookRow;
-use crate::protocol::{Answer, ClientRequest, Command, Generate, Owner, TRACE_STEPS};
+use crate::protocol::{Answer, ClientRequest, Command, Generate, TRACE_STEPS};
 use crate::store::write_snapshot;
 use crate::text::printable;
 use crate::transport::registry::Registry;
@@ -183,17 +183,11 @@ fn hook_table(hooks: Vec<HookRow>) -> String {
     let unknown = || "–".to_owned();
     let row = |hook: HookRow| {
         let info = std::sync::Arc::unwrap_or_clone(hook.info);
-        let owner = match info.owner {
-            Owner::User => "user",
-            Owner::Zero => "zero",
-            Owner::Pipeline => "pipeline",
-            Owner::Foreign => "foreign",
-        };
         let origin: Vec<_> = [info.function, info.source].into_iter().flatten().collect();
         [
             info.kind,
             if info.module.is_empty() { "(root)".into() } else { info.module },
-            owner.into(),
+            format!("{:?}", info.owner).to_lowercase(),
             hook.calls.map_or_else(unknown, |calls| calls.to_string()),
             hook.cost_ns.map_or_else(unknown, units::duration),
             origin.join(" at "),
@@ -202,5 +196,5 @@ fn hook_table(hooks: Vec<HookRow>) -> String {
     let origin =
         if hooks.iter().any(|hook| hook.info.function.is_some()) { "FUNCTION" } else { "" };
     let headings = ["KIND", "MODULE", "OWNER", ">CALLS", ">COST", origin];
-    table::render(headings, hooks.into_iter().map(row).collect())
+    table(headings, hooks.into_iter().map(row).collect())
 }

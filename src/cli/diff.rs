@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::print;
+use super::output::print;
 use crate::error::Failure;
 use crate::export::diff::{Comparison, report};
 use crate::fs::bad_file;

@@ -2,44 +2,40 @@
 
 use std::process::{Command, Stdio};
 
-use super::print;
+#[cfg(feature = "engine")]
+use self::training::check_training;
+use super::output::print;
 use crate::error::Failure;
 use crate::text::printable;
 use crate::transport::registry::Registry;
 
 pub fn run() -> Result<(), Failure> {
-    let mut report = Report::default();
     print(&format!("dstop {}\n", env!("CARGO_PKG_VERSION")))?;
     let runs = Registry::open().and_then(|registry| registry.names());
-    report.check("live runs", runs.map(|names| format!("{} found", names.len())))?;
-    report.line("–", "Python", &python())?;
-    #[cfg(feature = "engine")]
-    training::check(&mut report)?;
-    #[cfg(not(feature = "engine"))]
-    report.line("–", "training", "this build has no engine")?;
-    match report.failures {
+    let mut failures = check("live runs", runs.map(|names| format!("{} found", names.len())))?;
+    line("–", "Python", &python())?;
+    failures += check_training()?;
+    match failures {
         0 => Ok(()),
         count => Err(Failure::run(format!("{count} of the checks failed"))),
     }
 }
 
-#[derive(Default)]
-struct Report {
-    failures: usize,
+fn line(mark: &str, subject: &str, text: &str) -> Result<(), Failure> {
+    print(&format!("{mark:<5} {subject:<36} {}\n", printable(text)))
 }
 
-impl Report {
-    fn line(&self, mark: &str, subject: &str, text: &str) -> Result<(), Failure> {
-        print(&format!("{mark:<5} {subject:<36} {}\n", printable(text)))
+/// Prints a check's outcome, and returns 1 if it is a failure.
+fn check(subject: &str, outcome: Result<String, Failure>) -> Result<usize, Failure> {
+    match outcome {
+        Ok(text) => line("ok", subject, &text).and(Ok(0)),
+        Err(failure) => line("FAIL", subject, &failure.message).and(Ok(1)),
     }
+}
 
-    fn check(&mut self, subject: &str, outcome: Result<String, Failure>) -> Result<(), Failure> {
-        self.failures += usize::from(outcome.is_err());
-        match outcome {
-            Ok(text) => self.line("ok", subject, &text),
-            Err(failure) => self.line("FAIL", subject, &failure.message),
-        }
-    }
+#[cfg(not(feature = "engine"))]
+fn check_training() -> Result<usize, Failure> {
+    line("–", "training", "this build has no engine").and(Ok(0))
 }
 
 /// Says whether `python3` has torch. This check cannot fail, since a job may bring its own Python.
@@ -61,6 +57,7 @@ mod training {
     use super::*;
     use crate::fs::read_within_limit;
     use crate::profile::Snapshot;
+    use crate::protocol::Step;
     use crate::store::parse_snapshot;
     use crate::units;
 
@@ -73,23 +70,25 @@ mod training {
         ("bf16", &[ONE_RANK, "train.precision=bf16"], 2e-2),
     ];
 
-    pub fn check(report: &mut Report) -> Result<(), Failure> {
+    /// Returns the number of checks that failed.
+    pub fn check_training() -> Result<usize, Failure> {
         let reference = train("cpu", &[ONE_RANK]);
-        report.check("cpu", reference.as_ref().map(describe).map_err(Failure::clone))?;
-        let Ok(reference) = reference else { return Ok(()) };
+        let mut failures = check("cpu", reference.as_ref().map(describe).map_err(Failure::clone))?;
+        let Ok(reference) = reference else { return Ok(failures) };
         let gpus = crate::engine::parallel::device::usable_gpus(4).map(|gpus| gpus.len());
         for device in ["cpu", "cuda"].into_iter().take(1 + usize::from(matches!(gpus, Ok(1..)))) {
             for (name, settings, tolerance) in TRIALS {
                 let outcome =
                     train(device, settings).and_then(|run| compare(&run, &reference, tolerance));
-                report.check(&format!("{device}: {name}"), outcome)?;
+                failures += check(&format!("{device}: {name}"), outcome)?;
             }
         }
         match gpus {
-            Ok(0) => report.line("–", "cuda", "not tried: there is no GPU to see"),
-            Ok(count) => report.line("–", "cuda", &format!("GPUs: {count}; NCCL is tried from 4")),
-            Err(error) => report.check("cuda", Err(error.into())),
+            Ok(0) => line("–", "cuda", "not tried: there is no GPU to see")?,
+            Ok(count) => line("–", "cuda", &format!("GPUs: {count}; NCCL is tried from 4"))?,
+            Err(error) => failures += check("cuda", Err(error.into()))?,
         }
+        Ok(failures)
     }
 
     fn train(device: &str, settings: &[&str]) -> Result<Snapshot, Failure> {
@@ -123,27 +122,19 @@ mod training {
     }
 
     fn compare(run: &Snapshot, reference: &Snapshot, tolerance: f64) -> Result<String, Failure> {
-        let losses = |run: &Snapshot| {
-            run.steps
-                .iter()
-                .map(|step| step.loss.map_or(f64::NAN, |loss| loss.0))
-                .collect::<Vec<_>>()
-        };
+        let loss = |step: &Step| step.loss.map_or(f64::NAN, |loss| loss.0);
+        let losses = |run: &Snapshot| run.steps.iter().map(loss).collect::<Vec<_>>();
         let (found, expected) = (losses(run), losses(reference));
         let close =
             |(found, expected): (&f64, &f64)| (found - expected).abs() <= tolerance * expected;
         if found.len() != expected.len() || !found.iter().zip(&expected).all(close) {
-            return Err(Failure::run(format!(
-                "the losses are {found:.5?}, and on one CPU rank {expected:.5?}"
-            )));
+            let problem = format!("the losses are {found:.5?}, and on one CPU rank {expected:.5?}");
+            return Err(Failure::run(problem));
         }
-        if let Some((row, _)) =
-            run.modules.iter().zip(&reference.modules).find(|(row, same)| row.flops != same.flops)
-        {
-            return Err(Failure::run(format!(
-                "the FLOPs of `{}` are not those on one CPU rank",
-                row.info.path
-            )));
+        let mut pairs = run.modules.iter().zip(&reference.modules);
+        if let Some((row, _)) = pairs.find(|(row, same)| row.flops != same.flops) {
+            let problem = format!("the FLOPs of `{}` are not those on one CPU rank", row.info.path);
+            return Err(Failure::run(problem));
         }
         Ok(format!("same losses and FLOPs on {}", run.hardware.devices.join(", ")))
     }

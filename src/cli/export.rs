@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 
-use super::print;
+use super::output::print;
 use crate::client::connection::Client;
 use crate::error::Failure;
 use crate::protocol::{ClientRequest, Command};
@@ -51,7 +51,7 @@ fn live_run(run: &Path) -> Result<Option<String>, Failure> {
 
 #[cfg(not(feature = "engine"))]
 fn from_checkpoint(_run: &Path, _dir: &Path, _overwrite: bool) -> Result<String, Failure> {
-    Err(super::no_engine())
+    Err(super::output::no_engine())
 }
 
 #[cfg(feature = "engine")]

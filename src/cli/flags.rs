@@ -1,4 +1,4 @@
-//! The flags that every kind of run takes.
+//! The flags of the commands that start or plan a run. They parse in a build with no engine too.
 
 use std::path::{Path, PathBuf};
 
@@ -50,4 +50,76 @@ pub fn output_file(file: &Path) -> Result<PathBuf, Failure> {
     rustix::fs::access(folder, rustix::fs::Access::WRITE_OK)
         .map_err(|error| refuse(format!("{error}; choose another folder")))?;
     Ok(path)
+}
+
+#[derive(clap::Args, Debug, Default, PartialEq)]
+pub struct TrainFlags {
+    #[command(flatten)]
+    pub run: RunFlags,
+    /// Train until this step, whatever the config says
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub steps: Option<u64>,
+    /// Override one setting; may be repeated
+    #[arg(long, value_name = "TABLE.KEY=VALUE")]
+    pub set: Vec<String>,
+    /// Write the final weights as a folder that `transformers` loads
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub export: Option<PathBuf>,
+    /// Let --export replace a model that is in its folder
+    #[arg(long, requires = "export")]
+    pub overwrite: bool,
+    /// Continue from the latest checkpoint of this config
+    #[arg(long)]
+    pub resume: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RankArgs {
+    /// The config, with the same settings on every host
+    #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath)]
+    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub flags: TrainFlags,
+}
+
+#[derive(clap::Args)]
+pub struct PlanArgs {
+    #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath, default_value = "train.toml")]
+    pub config: PathBuf,
+    /// Override one setting; may be repeated
+    #[arg(long, value_name = "TABLE.KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The memory of one rank, such as 80GiB; by default, what this machine has
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory: Option<u64>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// `GB` is decimal; `GiB` and a bare `G` are binary.
+fn parse_size(text: &str) -> Result<u64, String> {
+    let text = text.trim().to_lowercase();
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = &text[number.len()..];
+    let power = unit.chars().next().and_then(|prefix| "kmgt".find(prefix));
+    let scale = match power.map(|power| (power as i32 + 1, &unit[1..])) {
+        Some((power, "b")) => Some(1000f64.powi(power)),
+        Some((power, "" | "i" | "ib")) => Some(1024f64.powi(power)),
+        _ => (unit == "b").then_some(1.0),
+    };
+    let bytes = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    let bytes = bytes.filter(|bytes| *bytes >= 1.0).map(|bytes| bytes as u64);
+    bytes.ok_or_else(|| "write a size with its unit, such as 80GiB or 512MB".into())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_size_needs_its_unit() {
+        let sizes = ["80GiB", "80 G", "1.5kb", "7B", "80", "-1G", "GB", "1é"];
+        let expected =
+            [Some(80 << 30), Some(80 << 30), Some(1500), Some(7), None, None, None, None];
+        assert_eq!(sizes.map(|size| super::parse_size(size).ok()), expected);
+    }
 }

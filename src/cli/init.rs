@@ -5,6 +5,7 @@ use std::io::{ErrorKind, Write};
 
 use clap::ValueHint;
 
+use super::output::print;
 use crate::config::{self, DEMO_TEXT};
 use crate::error::Failure;
 
@@ -20,7 +21,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     if args.schema {
-        return super::print(&config::schema());
+        return print(&config::schema());
     }
     let here = config::current_dir()?;
     if !create("train.toml", &config::starter(args.model.as_deref(), &here)?)? {
@@ -30,7 +31,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         true => " and a sample corpus.txt; point data.path at your own text",
         false => ", for the corpus.txt that is here",
     };
-    super::print(&format!("Wrote train.toml{corpus}.\nTrain with: dstop train.toml\n"))
+    print(&format!("Wrote train.toml{corpus}.\nTrain with: dstop train.toml\n"))
 }
 
 /// Creates the file. Returns false if it exists, and then leaves it alone.

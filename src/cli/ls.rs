@@ -1,6 +1,6 @@
 //! `dstop ls`: this user's live runs on this host.
 
-use super::{print, table};
+use super::output::{print, table};
 use crate::client::connection::Client;
 use crate::error::Failure;
 use crate::export::plain::step_of;
@@ -13,7 +13,7 @@ pub fn run() -> Result<(), Failure> {
         say("no live runs");
         return Ok(());
     }
-    print(&table::render(["NAME", "STATE", ">STEP", ">RANKS", ">PID", "MODEL", "FOLDER"], rows))
+    print(&table(["NAME", "STATE", ">STEP", ">RANKS", ">PID", "MODEL", "FOLDER"], rows))
 }
 
 /// A run's row of the table, or `None` if the run has just ended.

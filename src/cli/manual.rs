@@ -6,7 +6,7 @@ use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use super::print;
+use super::output::print;
 use crate::error::Failure;
 
 pub fn completions(shell: Shell, mut command: Command) -> Result<(), Failure> {

@@ -10,24 +10,25 @@ mod flags;
 mod init;
 mod ls;
 mod manual;
+mod output;
+#[cfg(feature = "engine")]
 mod plan;
 mod run;
 mod show;
 mod start;
-mod table;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "engine")]
 mod train;
 mod viewer;
 
-use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, ValueHint};
 
-use self::start::has_terminal;
-use self::train::Settings;
+use self::flags::{PlanArgs, RankArgs, TrainFlags};
+use self::output::{has_terminal, print};
 use crate::config::Workload;
 use crate::error::Failure;
 use crate::text::say;
@@ -58,7 +59,7 @@ struct Cli {
     #[arg(value_name = "TRAIN.TOML", value_hint = ValueHint::FilePath)]
     config: Option<PathBuf>,
     #[command(flatten)]
-    flags: train::Flags,
+    flags: TrainFlags,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -66,13 +67,13 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     /// Train a built-in model on built-in text: 2 stages × 2 replicas, ZeRO-3, no download
-    Demo(train::Flags),
+    Demo(TrainFlags),
 
     /// Watch an unmodified PyTorch or DeepSpeed job, and exit with its code
     Run(run::Args),
 
     /// Be one rank of a job on several hosts, under `torchrun --no-python` or Slurm
-    Rank(train::RankArgs),
+    Rank(RankArgs),
 
     /// List this user's live runs
     Ls,
@@ -93,7 +94,7 @@ enum Command {
     Diff(diff::Args),
 
     /// Predict FLOPs, memory, traffic and the bubble, on this layout and others, without training
-    Plan(plan::Args),
+    Plan(PlanArgs),
 
     /// Write a commented train.toml that runs
     Init(init::Args),
@@ -110,16 +111,21 @@ enum Command {
 
 fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
     match command {
-        Command::Demo(flags) => train::run(Settings::Demo, &flags),
-        Command::Run(args) => run::run(args),
+        #[cfg(feature = "engine")]
+        Command::Demo(flags) => train::run_demo(&flags),
+        #[cfg(feature = "engine")]
         Command::Rank(args) => train::run_rank(&args, workload),
+        #[cfg(feature = "engine")]
+        Command::Plan(args) => plan::run(&args),
+        #[cfg(not(feature = "engine"))]
+        Command::Demo(_) | Command::Rank(_) | Command::Plan(_) => Err(output::no_engine()),
+        Command::Run(args) => run::run(args),
         Command::Ls => ls::run(),
         Command::Attach(args) => attach::run(args),
         Command::Ctl(args) => ctl::run(args),
         Command::Export(args) => export::run(&args),
         Command::Show(args) => show::run(args),
         Command::Diff(args) => diff::run(args),
-        Command::Plan(args) => plan::run(args),
         Command::Init(args) => init::run(args),
         Command::Doctor => doctor::run(),
         Command::Completions { shell } => manual::completions(shell, definition(workload)),
@@ -127,17 +133,7 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
     }
 }
 
-pub fn main() -> ExitCode {
-    main_for(Workload::Configured)
-}
-
-/// Runs the command line for a program that brings its own model and data.
-#[cfg(feature = "engine")]
-pub fn main_custom() -> ExitCode {
-    main_for(Workload::Custom)
-}
-
-fn main_for(workload: Workload) -> ExitCode {
+pub fn main(workload: Workload) -> ExitCode {
     #[cfg(feature = "engine")]
     if let Some(outcome) = crate::engine::launch::run_if_rank() {
         return outcome.unwrap_or_else(report);
@@ -154,10 +150,9 @@ fn report(failure: Failure) -> ExitCode {
 }
 
 fn definition(workload: Workload) -> clap::Command {
-    let built_in = |command: &clap::Command| BUILT_IN_ONLY.contains(&command.get_name());
     Cli::command().mut_subcommands(|command| {
-        let hidden = command.is_hide_set() || (workload == Workload::Custom && built_in(&command));
-        command.hide(hidden)
+        let is_built_in = BUILT_IN_ONLY.contains(&command.get_name());
+        command.hide(workload == Workload::Custom && is_built_in)
     })
 }
 
@@ -193,13 +188,16 @@ fn run(workload: Workload) -> Result<(), Failure> {
         (None, None) if workload == Workload::Configured => bare(&cli.flags),
         (None, file) => {
             file.map_or(Ok(()), refuse_mistaken_command)?;
-            train::run(Settings::File(file, workload), &cli.flags)
+            #[cfg(not(feature = "engine"))]
+            return Err(output::no_engine());
+            #[cfg(feature = "engine")]
+            train::run(file, workload, &cli.flags)
         }
     }
 }
 
-fn bare(flags: &train::Flags) -> Result<(), Failure> {
-    if *flags != train::Flags::default() {
+fn bare(flags: &TrainFlags) -> Result<(), Failure> {
+    if *flags != TrainFlags::default() {
         return Err(Failure::usage("name a config to train by, as in `dstop train.toml`"));
     }
     match Registry::open().and_then(|registry| registry.names()).unwrap_or_default().as_slice() {
@@ -212,18 +210,17 @@ fn bare(flags: &train::Flags) -> Result<(), Failure> {
 /// Reports a mistyped command, since any unknown first word is otherwise taken for a config file.
 fn refuse_mistaken_command(file: &Path) -> Result<(), Failure> {
     let word = file.to_string_lossy();
-    let instead = match file.extension().and_then(|extension| extension.to_str()) {
-        Some("py") => Some(format!("dstop run -- python {word}")),
-        Some("jsonl") => Some(format!("dstop show {word}")),
-        _ if word == "train" && !file.is_file() => Some("dstop train.toml".into()),
-        _ => None,
+    let instead = |command: String| {
+        Err(Failure::usage(format!("`{word}` is no config; did you mean `{command}`?")))
     };
-    if let Some(instead) = instead {
-        return Err(Failure::usage(format!("`{word}` is no config; did you mean `{instead}`?")));
+    match file.extension().and_then(|extension| extension.to_str()) {
+        Some("py") => return instead(format!("dstop run -- python {word}")),
+        Some("jsonl") => return instead(format!("dstop show {word}")),
+        _ if word == "train" && !file.is_file() => return instead("dstop train.toml".into()),
+        _ if file.exists() || word.contains(['.', '/']) => return Ok(()),
+        _ => {}
     }
-    if file.exists() || word.contains(['.', '/']) {
-        return Ok(());
-    }
+
     let command = Cli::command();
     let names = command.get_subcommands().map(clap::Command::get_name);
     let remedy = match names.min_by_key(|name| strsim::damerau_levenshtein(&word, name)) {
@@ -236,29 +233,4 @@ fn refuse_mistaken_command(file: &Path) -> Result<(), Failure> {
         _ => "`dstop --help` lists the commands".into(),
     };
     Err(Failure::usage(format!("`{word}` is neither a command nor a config file; {remedy}")))
-}
-
-/// Writes to standard output. A reader that has had enough, such as `head`, is no error.
-fn print(text: &str) -> Result<(), Failure> {
-    let mut output = io::stdout().lock();
-    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::run(format!("cannot write the output: {error}")))
-        }
-        _ => Ok(()),
-    }
-}
-
-#[cfg(feature = "engine")]
-fn program_name() -> String {
-    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    program.file_stem().unwrap_or_default().to_string_lossy().into()
-}
-
-#[cfg(not(feature = "engine"))]
-fn no_engine() -> Failure {
-    Failure::usage(
-        "this build of dstop has no training engine; install it without --no-default-features, \
-         or watch a Python job with `dstop run -- python train.py`",
-    )
 }

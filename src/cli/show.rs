@@ -2,8 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::print;
-use super::start::has_terminal;
+use super::output::{has_terminal, print};
 use crate::error::Failure;
 use crate::store::Stored;
 use crate::{export, ui};

@@ -1,8 +1,7 @@
 //! Starts a run's supervisor, in this process or behind a screen.
 
-use std::io::{self, IsTerminal};
-
 use super::detach;
+use super::output::has_terminal;
 use crate::error::{Failure, RunResult};
 use crate::fs::{is_stderr, is_stdout};
 use crate::supervisor::launcher::{Launcher, RunKind};
@@ -25,8 +24,4 @@ pub fn start<L: Launcher>(
         return detach::start_and_view(kind);
     }
     supervisor::supervise(options, kind, &mut make()?, screen)
-}
-
-pub fn has_terminal() -> bool {
-    io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }

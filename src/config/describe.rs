@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Config;
-use super::keys::KEYS;
+use super::keys::{KEYS, Key};
 
 impl Config {
     /// Every value that is set, as its key, its spelling in TOML and its origin.
@@ -11,19 +11,15 @@ impl Config {
         let tree = json!(self);
         let mut rows = Vec::new();
         let mut add = |key: String, value: &Value| {
-            if let Some(origin) = self.origins.get(&key).filter(|_| !value.is_null()) {
-                rows.push([key, value.to_string(), origin.clone()]);
-            }
+            let origin = self.origins.get(&key).filter(|_| !value.is_null());
+            rows.extend(origin.map(|origin| [key, value.to_string(), origin.clone()]));
         };
-        for key in KEYS {
-            let (table, name) = key.parts();
-            match if table.is_empty() { &tree[name] } else { &tree[table][name] } {
-                Value::Object(settings) => {
-                    settings
-                        .iter()
-                        .for_each(|(name, value)| add(format!("{}.{name}", key.name), value));
+        for Key { name, .. } in KEYS {
+            match name.split('.').fold(&tree, |table, part| &table[part]) {
+                Value::Object(table) => {
+                    table.iter().for_each(|(k, v)| add(format!("{name}.{k}"), v))
                 }
-                value => add(key.name.into(), value),
+                value => add(name.to_string(), value),
             }
         }
         rows

@@ -1,7 +1,5 @@
 //! Every key of train.toml. Validation, the JSON Schema and the manual all come from this table.
 
-pub const HOOK_KINDS: [&str; 4] = ["flops", "time", "memory", "numerics"];
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Flag,

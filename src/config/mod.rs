@@ -2,6 +2,7 @@
 
 mod deepspeed;
 mod describe;
+mod hook_kind;
 mod keys;
 mod resolve;
 mod schedule;
@@ -16,6 +17,7 @@ pub mod value;
 
 use std::path::{Path, PathBuf};
 
+pub use hook_kind::HookKind;
 pub use keys::nearest;
 pub use schema::schema;
 use settings::Settings;
@@ -25,15 +27,6 @@ pub use types::*;
 use crate::error::Failure;
 
 pub const DEMO_TEXT: &str = include_str!("../../assets/demo.txt");
-
-/// Who supplies the model and the data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Workload {
-    /// The `[model]` and `[data]` tables name the model and the data.
-    Configured,
-    /// A Rust program supplies both, so the keys that would name them are refused.
-    Custom,
-}
 
 /// Reads a config and applies `--set table.key=value` overrides. No file means all defaults.
 pub fn load(file: Option<&Path>, sets: &[String], workload: Workload) -> Result<Config, Failure> {
@@ -50,37 +43,22 @@ pub fn load(file: Option<&Path>, sets: &[String], workload: Workload) -> Result<
         }
         None => Settings::parse("", "the config", &here)?,
     };
-    finish(settings, sets, workload)
+    resolve::resolve(with_overrides(settings, sets)?, workload)
 }
 
 /// The built-in config of `dstop demo`, whose text is unpacked into the user's cache.
 pub fn demo(sets: &[String]) -> Result<Config, Failure> {
     let folder = cache_dir().join("demo");
-    let file = folder.join("demo.txt");
-    if std::fs::read(&file).ok().as_deref() != Some(DEMO_TEXT.as_bytes()) {
-        let unpack = || -> std::io::Result<()> {
-            std::fs::create_dir_all(&folder)?;
-            let draft = tempfile::NamedTempFile::new_in(&folder)?;
-            std::fs::write(&draft, DEMO_TEXT)?;
-            Ok(draft.persist(&file).map(drop)?)
-        };
-        unpack().map_err(|error| cache_failure(&folder, error))?;
-    }
+    store_in_cache(&folder, "demo.txt", DEMO_TEXT)?;
     let settings = Settings::parse(include_str!("../../assets/demo.toml"), "demo.toml", &folder)?;
     let mut settings = with_overrides(settings, sets)?;
     settings.fall_back("train.save", settings.tables.contains("checkpoint"))?;
     resolve::resolve(settings, Workload::Configured)
 }
 
-fn finish(settings: Settings, sets: &[String], workload: Workload) -> Result<Config, Failure> {
-    resolve::resolve(with_overrides(settings, sets)?, workload)
-}
-
 fn with_overrides(mut settings: Settings, sets: &[String]) -> Result<Settings, Failure> {
     let here = current_dir()?;
-    for assignment in sets {
-        settings.set(assignment, &here)?;
-    }
+    sets.iter().try_for_each(|assignment| settings.set(assignment, &here))?;
     Ok(settings)
 }
 
@@ -99,6 +77,16 @@ pub fn cache_dir() -> PathBuf {
     let usual = || std::env::home_dir().unwrap_or_default().join(".cache");
     let root = chosen.filter(|path| path.is_absolute()).unwrap_or_else(usual);
     std::path::absolute(&root).unwrap_or(root).join("dstop")
+}
+
+/// Makes sure that a file of the cache, which runs share, has this content. Returns its path.
+pub fn store_in_cache(folder: &Path, name: &str, content: &str) -> Result<PathBuf, Failure> {
+    let path = folder.join(name);
+    if !std::fs::read(&path).is_ok_and(|stored| stored == content.as_bytes()) {
+        let written = crate::fs::replace(&path, |out| out.write_all(content.as_bytes()));
+        written.map_err(|error| cache_failure(folder, error))?;
+    }
+    Ok(path)
 }
 
 pub fn cache_failure(folder: &Path, error: std::io::Error) -> Failure {

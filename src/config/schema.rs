@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::keys::{Fallback, HOOK_KINDS, KEYS, Key, Kind};
+use super::HookKind;
+use super::keys::{Fallback, KEYS, Key, Kind};
 use super::settings::parse_value;
 
 pub fn schema() -> String {
@@ -39,7 +40,7 @@ fn property(key: &Key) -> Value {
         Kind::Text | Kind::Path | Kind::Source | Kind::Tokenizer => json!({ "type": "string" }),
         Kind::List => json!({ "type": "array", "items": { "type": "string" } }),
         Kind::Hooks => {
-            let pattern = format!("^({}):", HOOK_KINDS.join("|"));
+            let pattern = format!("^({}):", HookKind::user_names().join("|"));
             json!({ "type": "array", "items": { "type": "string", "pattern": pattern } })
         }
         Kind::Table => json!({ "type": "object" }),

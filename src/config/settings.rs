@@ -96,7 +96,7 @@ impl Settings {
         base: &Path,
     ) -> Result<(), Failure> {
         if let Some(path) = name.strip_prefix("model.config.") {
-            return self.put_model_setting(path, value, origin);
+            return self.put_nested(path, value, origin);
         }
         let Some(key) = keys::find(name) else {
             let problem = match keys::KEYS.iter().find(|key| key.parts().0 == name) {
@@ -110,7 +110,7 @@ impl Settings {
         let value =
             value::normalise(key.kind, value, base).map_err(|why| refusal(origin, name, why))?;
         if let Value::Object(settings) = &value {
-            return settings.iter().try_for_each(|(k, v)| self.put_model_setting(k, v, origin));
+            return settings.iter().try_for_each(|(k, v)| self.put_nested(k, v, origin));
         }
         self.tables.insert(key.parts().0.into());
         self.origins.insert(name.into(), origin.into());
@@ -118,12 +118,8 @@ impl Settings {
         Ok(())
     }
 
-    fn put_model_setting(
-        &mut self,
-        path: &str,
-        value: &Value,
-        origin: &str,
-    ) -> Result<(), Failure> {
+    /// Sets a dotted path within `[model.config]`.
+    fn put_nested(&mut self, path: &str, value: &Value, origin: &str) -> Result<(), Failure> {
         let parts: Vec<_> = path.split('.').collect();
         if parts.len() > CONFIG_DEPTH {
             return Err(refusal(origin, "model.config", too_deep()));
@@ -179,6 +175,7 @@ fn to_json(value: &DeValue, depth: usize) -> Result<Value, String> {
     if depth > CONFIG_DEPTH {
         return Err(too_deep());
     }
+    let inner = |item: &toml::Spanned<DeValue>| to_json(item.get_ref(), depth + 1);
     Ok(match value {
         DeValue::String(text) => text.as_ref().into(),
         DeValue::Boolean(flag) => (*flag).into(),
@@ -187,14 +184,11 @@ fn to_json(value: &DeValue, depth: usize) -> Result<Value, String> {
             .into(),
         DeValue::Float(number) => value::number(&number.as_str().into())?.into(),
         DeValue::Datetime(date) => date.to_string().into(),
-        DeValue::Array(items) => {
-            items.iter().map(|item| to_json(item.get_ref(), depth + 1)).collect::<Result<_, _>>()?
-        }
+        DeValue::Array(items) => items.iter().map(inner).collect::<Result<_, _>>()?,
         DeValue::Table(table) => table
             .iter()
-            .map(|(key, item)| Ok((key.get_ref().to_string(), to_json(item.get_ref(), depth + 1)?)))
-            .collect::<Result<Map<_, _>, String>>()?
-            .into(),
+            .map(|(key, item)| Ok((key.get_ref().to_string(), inner(item)?)))
+            .collect::<Result<_, String>>()?,
     })
 }
 

@@ -4,9 +4,8 @@ use std::io::Read;
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use serde::de::DeserializeOwned;
 
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, bad_line};
 
 pub const CONFIG_BYTES: u64 = 1 << 20;
 pub const CONFIG_DEPTH: usize = 32;
@@ -23,14 +22,13 @@ pub fn decoded<R: Read>(bytes: R) -> impl Read + use<R> {
 }
 
 /// The number of the line at `offset`, counted from 1.
-pub fn line_at(text: &[u8], offset: usize) -> usize {
-    1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
+pub fn line_at(text: &[u8], offset: usize) -> u64 {
+    1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count() as u64
 }
 
 /// A file's text with `\n` for every line end, if it has at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> Result<String, Failure> {
-    let name = path.display();
-    let refusal = |problem: &str| Failure::usage(format!("{name}: {problem}"));
+    let refusal = |problem: &str| bad_input(path, problem);
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| decoded(file).take(limit + 1).read_to_end(&mut bytes))
@@ -47,30 +45,7 @@ pub fn read(path: &Path, limit: u64) -> Result<String, Failure> {
     }
     let text = String::from_utf8(bytes).map_err(|error| {
         let line = line_at(error.as_bytes(), error.utf8_error().valid_up_to());
-        Failure::usage(format!("{name}:{line}: is not UTF-8; save the file as UTF-8"))
+        bad_line(path, line, "is not UTF-8; save the file as UTF-8")
     })?;
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
-}
-
-/// Parses JSON as Python writes it: a bare `NaN` or `Infinity` is read as null.
-pub fn parse_json<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    serde_json::from_str(&non_finite_to_null(text))
-}
-
-/// Replaces each `NaN`, `Infinity` and `-Infinity` outside strings with `null`.
-pub fn non_finite_to_null(json: &str) -> String {
-    let (mut strict, mut copied) = (String::with_capacity(json.len()), 0);
-    let (mut in_string, mut escaped) = (false, false);
-    for (at, byte) in json.bytes().enumerate() {
-        if !in_string && at >= copied && matches!(byte, b'N' | b'I' | b'-') {
-            let mut words = ["NaN", "Infinity", "-Infinity"].into_iter();
-            if let Some(word) = words.find(|word| json[at..].starts_with(word)) {
-                strict.extend([&json[copied..at], "null"]);
-                copied = at + word.len();
-            }
-        }
-        in_string ^= byte == b'"' && !escaped;
-        escaped = byte == b'\\' && !escaped;
-    }
-    strict + &json[copied..]
 }

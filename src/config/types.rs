@@ -29,15 +29,18 @@ pub struct Config {
 impl Config {
     /// A usage error that names the file, line and key. `problem` ends with the remedy.
     pub fn error(&self, key: &str, problem: impl std::fmt::Display) -> Failure {
-        match self.origins.get(key) {
-            Some(origin) => Failure::usage(format!("{origin}: {key}: {problem}")),
-            None => Failure::usage(format!("{key}: {problem}")),
-        }
+        let origin = self.origins.get(key).map_or(String::new(), |origin| format!("{origin}: "));
+        Failure::usage(format!("{origin}{key}: {problem}"))
     }
 
     /// The `[checkpoint]` table, if the run saves by it. A profiling run leaves that folder alone.
     pub fn checkpoint_table(&self) -> Option<&Checkpoint> {
         self.checkpoint.as_ref().filter(|_| self.train.save)
+    }
+
+    /// The tokens of a sample, or 1 where a program brings its own data.
+    pub fn seq_len(&self) -> u32 {
+        self.data.as_ref().map_or(1, |data| data.seq_len)
     }
 
     pub fn ranks(&self) -> u32 {
@@ -104,8 +107,9 @@ pub enum DeviceChoice {
     Cuda,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Precision {
     Fp32,
     Bf16,
@@ -206,4 +210,13 @@ pub struct Checkpoint {
     /// The steps between checkpoints; 0 turns saving by steps off.
     pub every: u64,
     pub keep: u32,
+}
+
+/// Who supplies the model and the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    /// The `[model]` and `[data]` tables name the model and the data.
+    Configured,
+    /// A Rust program supplies both, so the keys that would name them are refused.
+    Custom,
 }

@@ -1,10 +1,11 @@
-//! Normalises values as people type them. Each error message ends with its remedy.
+//! Checks one value, which may be bare or in quotes. Each error message ends with its remedy.
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
-use super::keys::{self, HOOK_KINDS, Kind};
+use super::HookKind;
+use super::keys::{self, Kind};
 
 /// A value as a message quotes it.
 pub fn quoted(value: &Value) -> String {
@@ -13,26 +14,22 @@ pub fn quoted(value: &Value) -> String {
 }
 
 pub fn flag(value: &Value) -> Result<bool, String> {
-    let spelt = value.as_str().and_then(|text| text.trim().to_lowercase().parse().ok());
+    let spelt = value.as_str().and_then(|text| text.to_lowercase().parse().ok());
     value.as_bool().or(spelt).ok_or_else(|| format!("{} is not true or false", quoted(value)))
 }
 
 /// Any finite number, bare or in quotes.
 pub fn number(value: &Value) -> Result<f64, String> {
-    let spelt = value.as_str().and_then(|text| text.trim().replace('_', "").parse().ok());
+    let spelt = value.as_str().and_then(|text| text.parse().ok());
     let number = value.as_f64().or(spelt).filter(|number| number.is_finite());
     number.ok_or_else(|| format!("{} is not a number; write one like 0.5 or 3e-4", quoted(value)))
 }
 
+/// A whole number. Only a bare one may be a float, such as `1e3`: `"1.000"` could mean a thousand.
 pub fn count(value: &Value, least: u64, most: u64) -> Result<u64, String> {
-    // In quotes, "1.000" is a thousand to many people and 1 to a parser.
-    let grouped = value.as_str().is_some_and(|text| text.trim().ends_with(".000"));
-    let exact = value.as_u64().or_else(|| value.as_str()?.trim().parse().ok());
-    let whole = exact.or_else(|| {
-        let number = number(value).ok()?;
-        (!grouped && number.fract() == 0.0 && (0.0..9e15).contains(&number))
-            .then_some(number as u64)
-    });
+    let float = value.as_f64().filter(|it| it.fract() == 0.0 && (0.0..9e15).contains(it));
+    let whole = value.as_u64().or(float.map(|it| it as u64));
+    let whole = whole.or_else(|| value.as_str()?.parse().ok());
     whole.filter(|whole| (least..=most).contains(whole)).ok_or_else(|| {
         format!("{} will not do; write a whole number from {least} to {most}", quoted(value))
     })
@@ -59,16 +56,15 @@ pub fn text(value: &Value) -> Result<&str, String> {
 }
 
 pub fn choice(value: &Value, choices: &[&'static str]) -> Result<&'static str, String> {
-    let word = value.as_str().unwrap_or_default().trim().to_lowercase();
-    let word = match word.as_str() {
-        "bfloat16" => "bf16",
-        "float32" => "fp32",
-        "gpu" => "cuda",
-        word => word,
-    };
+    let word = value.as_str().unwrap_or_default();
     choices.iter().copied().find(|choice| choice.eq_ignore_ascii_case(word)).ok_or_else(|| {
         format!("{} is not supported; choose from {}", quoted(value), choices.join(", "))
     })
+}
+
+pub fn table(value: &Value) -> Result<Map<String, Value>, String> {
+    let problem = || format!("{} is not a table; write keys under it", quoted(value));
+    value.as_object().cloned().ok_or_else(problem)
 }
 
 /// An absolute path, with `~` expanded.
@@ -96,11 +92,10 @@ pub fn normalise(kind: Kind, value: &Value, base: &Path) -> Result<Value, String
         Kind::Choice(choices) => json!(choice(value, choices)?),
         Kind::Text => json!(text(value)?),
         Kind::Path => absolute(text(value)?)?,
-        Kind::Source => {
-            let source = text(value)?;
-            let id = source.trim().trim_start_matches("https://huggingface.co/");
-            if is_hub_id(id) && !base.join(source).exists() { json!(id) } else { absolute(source)? }
-        }
+        Kind::Source => match text(value)? {
+            id if is_hub_id(id) && !base.join(id).exists() => json!(id),
+            folder => absolute(folder)?,
+        },
         Kind::Tokenizer => match choice(value, &["model", "bytes"]) {
             Ok(word) => json!(word),
             Err(_) => absolute(text(value)?)?,
@@ -110,10 +105,7 @@ pub fn normalise(kind: Kind, value: &Value, base: &Path) -> Result<Value, String
             items(value).iter().map(trimmed).collect::<Result<_, String>>()?
         }
         Kind::Hooks => items(value).iter().map(hook).collect::<Result<_, _>>()?,
-        Kind::Table if value.is_object() => value.clone(),
-        Kind::Table => {
-            return Err(format!("{} is not a table; write keys under it", quoted(value)));
-        }
+        Kind::Table => table(value)?.into(),
     })
 }
 
@@ -132,8 +124,9 @@ fn items(value: &Value) -> Vec<Value> {
 fn hook(value: &Value) -> Result<Value, String> {
     let entry = text(value)?;
     let (kind, pattern) = entry.split_once(':').unwrap_or((entry, ""));
-    let known = choice(&json!(kind), &HOOK_KINDS).map_err(|problem| {
-        keys::nearest(kind, HOOK_KINDS)
+    let kinds = HookKind::user_names();
+    let known = choice(&json!(kind), &kinds).map_err(|problem| {
+        keys::nearest(kind, kinds)
             .map_or(problem, |near| format!("{kind:?} is no kind of hook; did you mean {near:?}?"))
     })?;
     if !entry.contains(':') {

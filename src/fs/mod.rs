@@ -54,7 +54,11 @@ pub fn write_atomically(
         .map_err(|error| Failure::run(format!("cannot write {}: {error}", path.display())))
 }
 
-fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+/// Like `write_atomically`, for a caller that words the error itself.
+pub fn replace(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
     let fill = |file: &mut dyn Write| {
         let mut writer = BufWriter::with_capacity(1 << 16, file);
         write(&mut writer)?;

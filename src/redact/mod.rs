@@ -13,10 +13,10 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
+use self::names::MARK;
 use crate::error::Failure;
 use crate::protocol::Event;
 
-const MARK: &str = "[redacted]";
 /// The shortest known secret to redact. A shorter value would also match ordinary text.
 const SHORTEST_KNOWN: usize = 6;
 

@@ -3,6 +3,9 @@
 
 use std::path::Path;
 
+/// What takes the place of a secret.
+pub const MARK: &str = "[redacted]";
+
 /// A token or a key of one of these kinds is a credential.
 const CREDENTIAL_KINDS: [&str; 22] = [
     "access",
@@ -85,7 +88,7 @@ impl Secrecy {
             || value.starts_with(['<', '{'])
             || value.strip_prefix('$').is_some_and(|rest| !rest.contains(char::is_lowercase))
             || value.chars().all(|character| character == '*')
-            || ["none", "null", "true", "false", super::MARK].contains(&&*value.to_lowercase());
+            || ["none", "null", "true", "false", MARK].contains(&&*value.to_lowercase());
         let is_file = value.contains('/') && Path::new(value).exists();
         !is_placeholder
             && !is_file

@@ -48,7 +48,7 @@ pub fn parse(text: &str, file: &str) -> Result<Vec<Entry>, Failure> {
         })
     })?;
     let mut flat = Flattener { file, rest: text, line: 1, entries: Vec::new() };
-    flat.walk("", root);
+    flat.walk("", &root);
     Ok(flat.entries)
 }
 
@@ -82,18 +82,15 @@ struct Flattener<'a> {
 }
 
 impl Flattener<'_> {
-    fn walk(&mut self, prefix: &str, table: Map<String, Value>) {
-        for (name, value) in table {
-            self.skip_to(&name);
-            let key =
-                format!("{prefix}{}", from_ascii(&name).chars().take(100).collect::<String>());
-            match value {
-                Value::Object(table) => self.walk(&format!("{key}."), table),
-                Value::Null => {}
-                _ => {
-                    let origin = format!("{}:{}", self.file, self.line);
-                    self.entries.push(Entry { key, value, origin });
-                }
+    fn walk(&mut self, prefix: &str, table: &Value) {
+        for (name, value) in table.as_object().into_iter().flatten() {
+            self.skip_to(name);
+            let key = format!("{prefix}{}", from_ascii(name).chars().take(100).collect::<String>());
+            if value.is_object() {
+                self.walk(&format!("{key}."), value);
+            } else if !value.is_null() {
+                let origin = format!("{}:{}", self.file, self.line);
+                self.entries.push(Entry { key, value: value.clone(), origin });
             }
         }
     }
@@ -124,14 +121,11 @@ impl Flattener<'_> {
     }
 }
 
-struct Root(Map<String, Value>);
+struct Root(Value);
 
 impl<'de> Deserialize<'de> for Root {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match deserializer.deserialize_map(Level(0))? {
-            Value::Object(table) => Ok(Self(table)),
-            _ => Err(de::Error::custom("is not an object")),
-        }
+        deserializer.deserialize_map(Level(0)).map(Self)
     }
 }
 

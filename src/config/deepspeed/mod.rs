@@ -6,31 +6,35 @@ mod optimizer;
 
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use self::document::Entry;
 use super::keys::{self, MAX_BATCH, MAX_STEPS};
 use super::settings::Settings;
-use super::{Config, ModuleTable, text, value};
+use super::{Config, DeepSpeedCurve, LrSchedule, ModuleTable, text, value};
 use crate::error::Failure;
 
 /// What can be worked out only once the rest of the config is known.
 #[derive(Default)]
 pub struct Extras {
-    curve: Option<optimizer::Curve>,
+    /// A cosine's rates are still shares of the peak, and `steps` is 0 if the file states none.
+    curve: Option<DeepSpeedCurve>,
     table: Option<ModuleTable>,
 }
 
 impl Extras {
     pub fn apply(self, config: &mut Config) {
-        config.optimizer.deepspeed_curve = self.curve.map(|curve| curve.settle(config));
-        config.profile.table = self.table;
-        let last = config.train.steps;
+        let (optimizer, last) = (&mut config.optimizer, config.train.steps);
+        (optimizer.deepspeed_curve, config.profile.table) = (self.curve, self.table);
+        if let Some(curve) = &mut optimizer.deepspeed_curve {
+            let unit = if optimizer.schedule == LrSchedule::Cosine { optimizer.lr } else { 1.0 };
+            (curve.start_lr, curve.end_lr) = (curve.start_lr * unit, curve.end_lr * unit);
+            curve.steps = if curve.steps == 0 { last } else { curve.steps };
+        }
         if let Some(table) = config.profile.table.as_mut().filter(|table| table.step > last) {
             table.step = last;
-            config
-                .notes
-                .push(format!("flops_profiler: the run ends first, so step {last} is shown"));
+            let note = format!("flops_profiler: the run ends first, so step {last} is shown");
+            config.notes.push(note);
         }
     }
 }
@@ -83,6 +87,14 @@ impl Merger<'_> {
         self.take(key).map(|entry| Ok((entry.parse(value::flag)?, entry))).transpose()
     }
 
+    fn parsed<T>(
+        &mut self,
+        key: &str,
+        parse: impl Fn(&Value) -> Result<T, String>,
+    ) -> Result<Option<T>, Failure> {
+        self.take(key).map(|entry| entry.parse(parse)).transpose()
+    }
+
     fn copy(&mut self, theirs: &str, ours: &str) -> Result<(), Failure> {
         self.take(theirs).map_or(Ok(()), |entry| self.offer(&entry, ours, entry.value.clone()))
     }
@@ -117,28 +129,21 @@ impl Merger<'_> {
             }
         }
         let [global, micro] = SIZES.map(|name| self.settings.get::<u64>(name));
-        let (entry, accumulation) = match (self.take_or_auto("gradient_accumulation_steps"), sizes)
-        {
+        let stated = self.take_or_auto("gradient_accumulation_steps");
+        let is_alone = |entry: &Entry| !entry.is_auto() && global.and(micro).is_none();
+        let (accumulation, entry) = match (stated, sizes) {
             (Some(entry), _) if !entry.is_auto() => {
-                let steps = entry.parse(|given| value::count(given, 1, MAX_BATCH))?;
-                (entry, steps)
+                (entry.parse(|given| value::count(given, 1, MAX_BATCH))?, entry)
             }
-            (None, [Some(alone), None] | [None, Some(alone)])
-                if !alone.is_auto() && global.and(micro).is_none() =>
-            {
-                (alone, 1)
-            }
+            (None, [Some(size), None] | [None, Some(size)]) if is_alone(&size) => (1, size),
             _ => return Ok(()),
         };
         let replicas = self.settings.get("parallel.data").unwrap_or(1u64);
         let passes = accumulation * replicas;
         match (global, micro) {
+            (Some(global), Some(micro)) if global == micro.saturating_mul(passes) => Ok(()),
+            (Some(_), Some(_)) if SIZES.iter().any(|name| self.is_forced(name)) => Ok(()),
             (Some(global), Some(micro)) => {
-                if global == micro.saturating_mul(passes)
-                    || SIZES.iter().any(|it| self.is_forced(it))
-                {
-                    return Ok(());
-                }
                 let [global_from, micro_from] = SIZES.map(|name| self.settings.origin(name));
                 Err(entry.error(format!(
                     "{accumulation} × the micro-batch ({micro}, from {micro_from}) × {replicas} \
@@ -163,25 +168,21 @@ impl Merger<'_> {
     }
 
     fn precision(&mut self) -> Result<(), Failure> {
-        let (autocast, dtype) =
-            (self.flag("torch_autocast.enabled")?, self.take("torch_autocast.dtype"));
-        if let Some((true, entry)) = autocast {
-            let Some(dtype) = dtype else {
-                return Err(
-                    entry.error("means fp16 on a GPU; set torch_autocast.dtype to bfloat16")
-                );
-            };
-            let name = dtype.value.as_str().map(|name| name.trim_start_matches("torch."));
-            return self.offer(&dtype, "train.precision", json!(name));
+        let dtype = self.take("torch_autocast.dtype");
+        if let Some((true, entry)) = self.flag("torch_autocast.enabled")? {
+            let problem = "means fp16 on a GPU; set torch_autocast.dtype to bfloat16";
+            let dtype = dtype.ok_or_else(|| entry.error(problem))?;
+            let name =
+                dtype.value.as_str().unwrap_or_default().to_lowercase().replace("torch.", "");
+            let name = name.replace("bfloat16", "bf16").replace("float32", "fp32");
+            return self.offer(&dtype, "train.precision", name);
         }
         let spellings = ["bf16.enabled", "bf16", "bfloat16.enabled", "bfloat16"];
         let mut switches = spellings.map(|key| self.flag(key)).into_iter();
-        match switches.find_map(Result::transpose).transpose()? {
-            Some((on, entry)) => {
-                self.offer(&entry, "train.precision", if on { "bf16" } else { "fp32" })
-            }
-            None => Ok(()),
-        }
+        let Some((on, entry)) = switches.find_map(Result::transpose).transpose()? else {
+            return Ok(());
+        };
+        self.offer(&entry, "train.precision", if on { "bf16" } else { "fp32" })
     }
 
     fn zero(&mut self) -> Result<(), Failure> {
@@ -203,21 +204,18 @@ impl Merger<'_> {
     fn table(&mut self, folder: &Path) -> Result<Option<ModuleTable>, Failure> {
         let [step, depth, file] = ["profile_step", "module_depth", "output_file"]
             .map(|key| self.take(&format!("flops_profiler.{key}")));
-        if !matches!(self.flag("flops_profiler.enabled")?, Some((true, _))) {
+        if self.parsed("flops_profiler.enabled", value::flag)? != Some(true) {
             self.entries.retain(|entry| !entry.key.starts_with("flops_profiler."));
             return Ok(None);
         }
         let count = |entry: Entry, most| entry.parse(|given| value::count(given, 0, most));
         let depth = depth.filter(|entry| value::number(&entry.value) != Ok(-1.0));
-        let path = |given: &Value| Ok(value::path(value::text(given)?, folder));
+        let path = |entry: Entry| entry.parse(|given| Ok(value::path(value::text(given)?, folder)));
         Ok(Some(ModuleTable {
             // DeepSpeed counts its steps from 0.
             step: 1 + step.map_or(Ok(1), |entry| count(entry, MAX_STEPS))?,
             depth: depth.map(|entry| count(entry, 1000)).transpose()?.map(|depth| depth as u32),
-            file: file
-                .filter(|entry| entry.value != "")
-                .map(|entry| entry.parse(path))
-                .transpose()?,
+            file: file.filter(|entry| entry.value != "").map(path).transpose()?,
         }))
     }
 }

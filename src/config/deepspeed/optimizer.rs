@@ -3,34 +3,13 @@
 use super::Merger;
 use super::document::Entry;
 use crate::config::keys::MAX_STEPS;
-use crate::config::{Config, DeepSpeedCurve, LrSchedule, value};
+use crate::config::{DeepSpeedCurve, value};
 use crate::error::Failure;
 
 const DEFAULT_LR: f64 = 1e-3;
 
-pub struct Curve {
-    log_warmup: bool,
-    /// The first and last learning rates; for a cosine schedule, as shares of the peak.
-    start: f64,
-    end: f64,
-    steps: Option<u64>,
-}
-
-impl Curve {
-    pub fn settle(self, config: &Config) -> DeepSpeedCurve {
-        let optimizer = &config.optimizer;
-        let unit = if optimizer.schedule == LrSchedule::Cosine { optimizer.lr } else { 1.0 };
-        DeepSpeedCurve {
-            log_warmup: self.log_warmup,
-            start_lr: self.start * unit,
-            end_lr: self.end * unit,
-            steps: self.steps.unwrap_or(config.train.steps),
-        }
-    }
-}
-
 impl Merger<'_> {
-    pub(super) fn optimizer_and_scheduler(&mut self) -> Result<Option<Curve>, Failure> {
+    pub(super) fn optimizer_and_scheduler(&mut self) -> Result<Option<DeepSpeedCurve>, Failure> {
         let mut lr = self.take_or_auto("optimizer.params.lr");
         let curve = self.scheduler(&mut lr)?;
         if let Some(entry) = lr.as_ref().filter(|entry| !entry.is_auto()) {
@@ -40,8 +19,8 @@ impl Merger<'_> {
         for key in ["betas", "eps", "momentum", "weight_decay"] {
             self.copy(&format!("optimizer.params.{key}"), &format!("optimizer.{key}"))?;
         }
-        let decoupled = self.flag("optimizer.params.adam_w_mode")?.is_none_or(|(on, _)| on);
-        let from_torch = self.flag("optimizer.params.torch_adam")?.is_some_and(|(on, _)| on);
+        let decoupled = self.parsed("optimizer.params.adam_w_mode", value::flag)? != Some(false);
+        let from_torch = self.parsed("optimizer.params.torch_adam", value::flag)? == Some(true);
         let Some(entry) = self.take("optimizer.type") else { return Ok(curve) };
         let kind = match entry.parse(|given| value::choice(given, &["adam", "adamw", "sgd"]))? {
             "adam" if decoupled => "adamw",
@@ -58,7 +37,7 @@ impl Merger<'_> {
     }
 
     /// Reads the scheduler section. Clears `lr` if the scheduler's peak replaces it.
-    fn scheduler(&mut self, lr: &mut Option<Entry>) -> Result<Option<Curve>, Failure> {
+    fn scheduler(&mut self, lr: &mut Option<Entry>) -> Result<Option<DeepSpeedCurve>, Failure> {
         let Some(kind) = self.take("scheduler.type") else { return Ok(None) };
         let kinds = ["WarmupLR", "WarmupDecayLR", "WarmupCosineLR"];
         let schedule = match kind.parse(|given| value::choice(given, &kinds))? {
@@ -71,25 +50,20 @@ impl Merger<'_> {
             self.assume(&kind, "optimizer.warmup_steps", 1000.0)?;
         }
         self.copy("scheduler.params.warmup_num_steps", "optimizer.warmup_steps")?;
-        let shape = self.take("scheduler.params.warmup_type");
-        let shape =
-            shape.map(|entry| entry.parse(|given| value::choice(given, &["log", "linear"])));
-        let log_warmup = shape.transpose()? != Some("linear");
-        let mut steps = None;
+        let shape = |given: &_| value::choice(given, &["log", "linear"]);
+        let log_warmup = self.parsed("scheduler.params.warmup_type", shape)? != Some("linear");
+        let mut steps = 0;
         if let Some(entry) = self.take("scheduler.params.total_num_steps") {
-            let total = entry.parse(|given| value::count(given, 1, MAX_STEPS))?;
-            self.assume(&entry, "train.steps", total as f64)?;
-            steps = Some(total);
+            steps = entry.parse(|given| value::count(given, 1, MAX_STEPS))?;
+            self.assume(&entry, "train.steps", steps as f64)?;
         }
+        let mut rate = |key| self.parsed(&format!("scheduler.params.{key}"), value::non_negative);
         if schedule == "cosine" {
-            let start = self.rate("warmup_min_ratio", 0.0)?;
-            return Ok(Some(Curve {
-                log_warmup,
-                start,
-                end: self.rate("cos_min_ratio", 1e-4)?,
-                steps,
-            }));
+            let start_lr = rate("warmup_min_ratio")?.unwrap_or(0.0);
+            let end_lr = rate("cos_min_ratio")?.unwrap_or(1e-4);
+            return Ok(Some(DeepSpeedCurve { log_warmup, start_lr, end_lr, steps }));
         }
+        let floor = rate("warmup_min_lr")?.unwrap_or(0.0);
         match self.take_or_auto("scheduler.params.warmup_max_lr") {
             Some(peak) if !peak.is_auto() => {
                 self.offer(&peak, "optimizer.lr", peak.value.clone())?;
@@ -101,8 +75,7 @@ impl Merger<'_> {
             }
             _ => {}
         }
-        let floor = self.rate("warmup_min_lr", 0.0)?;
-        Ok(Some(Curve { log_warmup, start: floor, end: floor, steps }))
+        Ok(Some(DeepSpeedCurve { log_warmup, start_lr: floor, end_lr: floor, steps }))
     }
 
     fn replace_lr(&mut self, lr: &mut Option<Entry>, by: &str) {
@@ -121,17 +94,9 @@ impl Merger<'_> {
         self.entries.iter().any(|entry| entry.key == key)
     }
 
-    fn rate(&mut self, key: &str, default: f64) -> Result<f64, Failure> {
-        let entry = self.take(&format!("scheduler.params.{key}"));
-        entry.map_or(Ok(default), |entry| entry.parse(value::non_negative))
-    }
-
     /// Sets a default that `entry` implies, and that train.toml may overrule.
     fn assume(&mut self, entry: &Entry, name: &str, default: f64) -> Result<(), Failure> {
-        if self.settings.values.contains_key(name) {
-            Ok(())
-        } else {
-            self.offer(entry, name, default)
-        }
+        let is_set = self.settings.values.contains_key(name);
+        if is_set { Ok(()) } else { self.offer(entry, name, default) }
     }
 }

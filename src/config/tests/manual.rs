@@ -59,3 +59,13 @@ fn the_starter_loads_also_with_every_choice_taken() {
         assert!(config.ranks() == 4 && config.checkpoint.is_some());
     }
 }
+
+/// The Python agent is held to the same file.
+#[test]
+fn the_kinds_of_hook_are_those_of_the_test_vectors_and_the_manual() {
+    let text = fs::read_to_string(project("tests/vectors/hook_kinds.json")).unwrap();
+    let names = HookKind::user_names();
+    assert_eq!(serde_json::from_str::<Vec<&str>>(&text).unwrap(), names);
+    let listed = format!("Kinds: {}.", names.join(", "));
+    assert!(keys::find("profile.hooks").unwrap().meaning.ends_with(&listed));
+}

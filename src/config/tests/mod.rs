@@ -22,7 +22,8 @@ fn files_in(folder: &str, extension: &str) -> Vec<(PathBuf, String)> {
 
 fn from_text(text: &str, sets: &[&str], workload: Workload) -> Result<Config, Failure> {
     let sets: Vec<_> = sets.iter().map(ToString::to_string).collect();
-    finish(Settings::parse(text, "train.toml", Path::new("/base"))?, &sets, workload)
+    let settings = Settings::parse(text, "train.toml", Path::new("/base"))?;
+    resolve::resolve(with_overrides(settings, &sets)?, workload)
 }
 
 fn from_files(toml: &[u8], deepspeed: &str, sets: &[&str]) -> Result<Config, Failure> {

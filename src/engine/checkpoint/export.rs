@@ -71,9 +71,13 @@ pub struct Target<'a> {
 impl Target<'_> {
     /// Refuses a folder that cannot be written, or in which a model would be lost.
     pub fn check(&self) -> Result<(), Failure> {
+        self.check_with(|| self.own_export().is_some())
+    }
+
+    /// `holds_own_export` is asked only if it matters, since it may read all the weights.
+    fn check_with(&self, holds_own_export: impl FnOnce() -> bool) -> Result<(), Failure> {
         let found = self.files(&[&WEIGHT_FILES[..], &COMPANION_FILES].concat());
-        if let Some(file) = found.first().filter(|_| !self.overwrite && self.own_export().is_none())
-        {
+        if let Some(file) = found.first().filter(|_| !self.overwrite && !holds_own_export()) {
             let name = file.file_name().unwrap_or_default().display();
             return Err(self.refusal(format!(
                 "it holds a model already ({name}); add --overwrite to replace that, or"
@@ -123,7 +127,8 @@ impl Target<'_> {
         run_id: Option<&str>,
     ) -> Result<(), Failure> {
         // Check again, since another model may have been put in the folder since the run began.
-        self.check()?;
+        let own = self.own_export();
+        self.check_with(|| own.is_some())?;
         let failed = |error| Failure::run(format!("cannot write {}: {error}", self.dir.display()));
         fs::create_dir_all(self.dir).map_err(failed)?;
         let draft = tempfile::TempDir::with_prefix_in(".dstop-", self.dir).map_err(failed)?;
@@ -145,7 +150,7 @@ impl Target<'_> {
         }
         // Files that the user has put beside this run's weights, or beside bare weights, stay.
         let mut replaced = self.files(&COMPANION_FILES);
-        if let Some(own) = self.own_export() {
+        if let Some(own) = own {
             replaced.retain(|file| own.companions.iter().any(|name| file.ends_with(name)));
         } else {
             replaced.retain(|_| !companions.0.is_empty());

@@ -77,10 +77,8 @@ impl Destination {
         }
         fs::File::open(&self.dir)?.sync_all()?;
         let unpinned = list(&self.dir).into_iter().rev().filter(|folder| !is_pinned(folder));
-        for old in
-            unpinned.skip(self.keep.max(1) as usize).filter(|_| retention != Retention::Suspect)
-        {
-            set_aside(&old)?;
+        if retention != Retention::Suspect {
+            unpinned.skip(self.keep as usize).try_for_each(|old| set_aside(&old))?;
         }
         let _ = fs::remove_dir_all(&discarded);
         // Link the run's folder to the checkpoints. An error means that the path exists already.
@@ -163,12 +161,8 @@ fn latest_of_each_run(runs: &Path, log: &impl Fn(String)) -> Vec<Latest> {
         let passed_over = |failure: &Failure| log(format!("passed over {failure}"));
         let manifest = Manifest::read(&folder).inspect_err(passed_over).ok()?;
         let (step, saved_by) = (manifest.counters.step, manifest.run?);
-        Some(Latest {
-            folder,
-            step,
-            config: started_in(&run.path()).join(&saved_by.config),
-            saved_by,
-        })
+        let config = started_in(&run.path()).join(&saved_by.config);
+        Some(Latest { folder, step, saved_by, config })
     };
     fs::read_dir(runs).into_iter().flatten().flatten().filter_map(read).collect()
 }

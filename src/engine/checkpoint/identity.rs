@@ -21,7 +21,7 @@ impl ModelIdentity {
     /// `spec` describes a built-in model. For a custom model, only the module types are known.
     pub fn new(spec: Option<&ModelSpec>, tree: &Tree, source_weights: Option<String>) -> Self {
         let Some(spec) = spec else {
-            let types = tree.nodes.iter().map(|node| (node.path.as_str(), node.type_name()));
+            let types = tree.nodes.iter().map(|node| (node.path.as_str(), &node.type_name));
             let modules = json!(types.collect::<BTreeMap<_, _>>());
             return Self { architecture: [("module".into(), modules)].into(), source_weights };
         };

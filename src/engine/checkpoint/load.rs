@@ -8,8 +8,8 @@ use tch::{Device, Kind, Tensor};
 use super::tensor_file::{self, Stored};
 use crate::engine::ffi::tensors::with_floats;
 use crate::engine::nn::{Init, Parameter, Tree};
-use crate::engine::parallel::zero::Weight;
-use crate::error::Failure;
+use crate::engine::parallel::Weight;
+use crate::error::{Failure, bad_input};
 
 pub struct Pretrained {
     tensors: BTreeMap<String, Stored>,
@@ -50,11 +50,10 @@ impl Pretrained {
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
         for stored in self.names.iter().map(|name| &self.tensors[name]) {
             let (all, count) = (stored.elements(), stored.elements().min(EACH_END));
-            let values = Tensor::empty([count as i64], (Kind::Float, Device::Cpu));
             for range in [0..count, all - count..all] {
-                stored.read(range, &values)?;
-                with_floats(&values, |values| {
-                    values.iter().for_each(|value| hash.update(&value.to_le_bytes()));
+                let values = stored.values(range)?;
+                with_floats(&values, |all| {
+                    all.iter().for_each(|it| hash.update(&it.to_le_bytes()))
                 });
             }
         }
@@ -68,31 +67,25 @@ impl Pretrained {
         };
         let aliases = || tree.parameters.iter().flat_map(|parameter| &parameter.names[1..]);
         let used = |name: &String| self.names.iter().chain(aliases()).any(|used| used == name);
-        self.tensors
-            .keys()
-            .filter(|name| !used(name) && !is_buffer(name))
-            .map(String::as_str)
-            .collect()
+        let unused = self.tensors.keys().filter(|name| !used(name) && !is_buffer(name));
+        unused.map(String::as_str).collect()
     }
 }
 
 fn missing(files: &[PathBuf], parameter: &Parameter) -> Failure {
-    let folder = files.first().and_then(|file| file.parent()).unwrap_or("".as_ref()).display();
-    Failure::usage(format!(
-        "{folder}: the weights lack `{}`; make [model.config] agree with them, or set model.init = \"random\"",
-        parameter.name()
-    ))
+    let folder = files.first().and_then(|file| file.parent()).unwrap_or("".as_ref());
+    bad_input(folder, format!("the weights lack `{}`; {}", parameter.name(), remedy("them")))
+}
+
+fn remedy(weights: &str) -> String {
+    format!("make [model.config] agree with {weights}, or set model.init = \"random\"")
 }
 
 fn check_shape(stored: &Stored, name: &str, parameter: &Parameter) -> Result<(), Failure> {
-    if stored.shape != parameter.shape {
-        return Err(Failure::usage(format!(
-            "{}: `{name}` is {:?} where the config asks for {:?}; make [model.config] agree with \
-             the weights, or set model.init = \"random\"",
-            stored.path.display(),
-            stored.shape,
-            parameter.shape
-        )));
+    let (found, wanted) = (&stored.shape, &parameter.shape);
+    if found != wanted {
+        let problem = format!("`{name}` is {found:?} where the config asks for {wanted:?}");
+        return Err(bad_input(&stored.path, format!("{problem}; {}", remedy("the weights"))));
     }
     stored.kind().map(drop)
 }
@@ -100,19 +93,14 @@ fn check_shape(stored: &Stored, name: &str, parameter: &Parameter) -> Result<(),
 /// Checks that two stored copies of a tied weight are equal. Untied weights differ nearly
 /// everywhere, so comparing their first elements is enough.
 fn check_tie(tensors: &BTreeMap<String, Stored>, first: &str, other: &str) -> Result<(), Failure> {
-    let start = |name: &str| {
-        let count = tensors[name].elements().min(1 << 14);
-        let values = Tensor::empty([count as i64], (Kind::Float, Device::Cpu));
-        tensors[name].read(0..count, &values).map(|()| values)
-    };
+    let start = |name: &str| tensors[name].values(0..tensors[name].elements().min(1 << 14));
     if first == other || start(first)?.allclose(&start(other)?, 0.0, 0.0, true) {
         return Ok(());
     }
-    Err(Failure::usage(format!(
-        "{}: `{other}` differs from `{first}`, though the config ties them; set \
-         tie_word_embeddings = false in [model.config]",
-        tensors[other].path.display()
-    )))
+    let remedy = "set tie_word_embeddings = false in [model.config]";
+    let problem =
+        format!("`{other}` differs from `{first}`, though the config ties them; {remedy}");
+    Err(bad_input(&tensors[other].path, problem))
 }
 
 /// Draws the whole parameter on the CPU and keeps this rank's piece, so every layout starts alike.
@@ -124,10 +112,6 @@ pub fn fill_at_random(parameter: &Parameter, seed: u64, weight: &Weight) {
         Init::Normal(std) => whole.normal_(0.0, std),
         Init::Uniform(bound) => whole.uniform_(-bound, bound),
     };
-    weight.master.shallow_clone().copy_(&whole.slice(
-        0,
-        weight.owned.start as i64,
-        weight.owned.end as i64,
-        1,
-    ));
+    let owned = whole.narrow(0, weight.owned.start as i64, weight.master.numel() as i64);
+    weight.master.shallow_clone().copy_(&owned);
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::identity::ModelIdentity;
-use crate::error::Failure;
+use crate::error::{Failure, bad_input};
 use crate::fs::read_within_limit;
 
 pub const FILE: &str = "checkpoint.json";
@@ -71,11 +71,9 @@ impl Manifest {
             .map_err(|error| damaged(&path, error))?;
         if let Some(format) = json["format"].as_str().filter(|it| ![FORMAT_1, FORMAT].contains(it))
         {
-            return Err(Failure::usage(format!(
-                "{}: has the format `{format}`, and this dstop reads up to `{FORMAT}`; install a \
-                 newer dstop",
-                path.display()
-            )));
+            let problem =
+                format!("has the format `{format}`, and this dstop reads up to `{FORMAT}`");
+            return Err(bad_input(&path, problem + "; install a newer dstop"));
         }
         let manifest: Self = serde_json::from_value(json).map_err(|error| damaged(&path, error))?;
         if manifest.format == FORMAT && manifest.checksums.len() < manifest.ranks as usize {
@@ -91,8 +89,6 @@ impl Manifest {
 
 /// The error for any file of a checkpoint that is not as it was written.
 pub fn damaged(file: &Path, how: impl std::fmt::Display) -> Failure {
-    Failure::usage(format!(
-        "{}: is damaged: {how}; copy it again, or move its checkpoint away to use the one before",
-        file.display()
-    ))
+    let remedy = "copy it again, or move its checkpoint away to use the one before";
+    bad_input(file, format!("is damaged: {how}; {remedy}"))
 }

@@ -2,8 +2,8 @@
 
 pub mod export;
 pub mod folders;
-pub mod identity;
-pub mod load;
+mod identity;
+mod load;
 pub mod manifest;
 pub mod pieces;
 pub mod resume;
@@ -14,11 +14,12 @@ mod transfer;
 use std::fs;
 use std::path::Path;
 
+pub use self::identity::ModelIdentity;
+pub use self::load::{Pretrained, fill_at_random};
 pub use self::save::save;
 use super::data::ModelFiles;
 use super::nn::Tree;
-use super::parallel::comm::{Group, RankCoords};
-use super::parallel::zero::Zero;
+use super::parallel::{Group, RankCoords, Zero};
 use crate::error::Failure;
 
 /// One rank's part of the training state, and the group of all ranks that hold the rest.

@@ -11,7 +11,7 @@ use super::manifest::{Manifest, damaged};
 use super::tensor_file::{self, Stored};
 use crate::config::Optimizer;
 use crate::engine::nn::Parameter;
-use crate::engine::parallel::zero::{OptimizerState, Weight};
+use crate::engine::parallel::{OptimizerState, Weight};
 use crate::error::Failure;
 
 pub(super) fn rank_file(rank: u32) -> String {
@@ -40,11 +40,9 @@ impl Pieces {
         let mut pieces = HashMap::<_, Vec<_>>::new();
         for rank in 0..manifest.ranks {
             for (name, stored) in tensor_file::index(&[dir.join(rank_file(rank))])? {
-                if let Some((name, Ok(first))) =
-                    name.rsplit_once('@').map(|(name, first)| (name, first.parse()))
-                {
-                    pieces.entry(name.to_owned()).or_default().push((first, stored));
-                }
+                let Some((name, first)) = name.rsplit_once('@') else { continue };
+                let Ok(first) = first.parse() else { continue };
+                pieces.entry(name.to_owned()).or_default().push((first, stored));
             }
         }
         pieces.values_mut().for_each(|list| list.sort_by_key(|piece| piece.0));
@@ -81,10 +79,8 @@ impl Pieces {
         for (first, stored) in self.pieces.get(name).into_iter().flatten() {
             let end = range.end.min(first.saturating_add(stored.elements()));
             if (*first..end).contains(&next) {
-                stored.read(
-                    next - first..end - first,
-                    &into.narrow(0, (next - range.start) as i64, (end - next) as i64),
-                )?;
+                let target = into.narrow(0, (next - range.start) as i64, (end - next) as i64);
+                stored.read(next - first..end - first, &target)?;
                 next = end;
             }
         }

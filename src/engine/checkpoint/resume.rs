@@ -10,7 +10,7 @@ use super::manifest::{FORMAT_1, Manifest};
 use crate::config::{Config, LrSchedule};
 use crate::engine::data::{Family, Inputs};
 use crate::engine::nn::Tree;
-use crate::engine::parallel::zero::moment_count;
+use crate::engine::parallel::moment_count;
 use crate::error::Failure;
 use crate::plan::shards::ShardPlan;
 
@@ -65,9 +65,8 @@ impl Manifest {
             ));
         }
         if self.moments != moment_count(&config.optimizer) {
-            let made_by = ["SGD without momentum", "SGD with momentum"]
-                .get(self.moments)
-                .unwrap_or(&"Adam or AdamW");
+            let made_by = ["SGD without momentum", "SGD with momentum", "Adam or AdamW"];
+            let made_by = made_by[self.moments.min(2)];
             return refuse(format!("holds the state of {made_by}; resume with that optimizer"));
         }
         Ok(())

@@ -11,7 +11,7 @@ use super::folders::{Destination, Retention};
 use super::manifest::{self, Manifest};
 use super::pieces::rank_file;
 use super::tensor_file::{write_header, write_values};
-use super::transfer::{RankReader, RankWriter};
+use super::transfer::{Sender, receive_blocks};
 use super::{Companions, RankState};
 use crate::error::Failure;
 use crate::fs::write_atomically;
@@ -64,10 +64,10 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
 
     let (mut checksum, mut outcome) = (0, Ok(()));
     if is_remote(rank) {
-        let mut out = BufWriter::with_capacity(1 << 22, RankWriter::new(world, 0));
+        let mut out = BufWriter::with_capacity(1 << 22, Sender(world));
         checksum = write_shares(&mut out, state)?;
         out.flush()?;
-        out.get_ref().close()?;
+        out.get_ref().send(&[])?;
     } else {
         outcome = write_atomically(&partial.join(rank_file(rank)), |out| {
             write_shares(out, state).map(|sum| checksum = sum)
@@ -76,12 +76,14 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
     if rank == 0 {
         let _ = fs::remove_file(&marker);
         for sender in (0..world.size as u32).filter(|&sender| is_remote(sender)) {
-            let mut file = RankReader::new(world, sender as usize);
-            let path = partial.join(rank_file(sender));
-            outcome = outcome
-                .and_then(|()| write_atomically(&path, |out| io::copy(&mut file, out).map(drop)));
+            let mut blocks = receive_blocks(world, sender as usize);
+            let copy = |out: &mut dyn Write| {
+                blocks.try_for_each(|block| out.write_all(&block.map_err(io::Error::other)?))
+            };
+            outcome =
+                outcome.and_then(|()| write_atomically(&partial.join(rank_file(sender)), copy));
             // Drain the stream even if writing failed, since the sender is blocked until then.
-            io::copy(&mut file, &mut io::sink())?;
+            blocks.try_for_each(|block| block.map(drop))?;
         }
     }
     let checksums = world.exchange(checksum.into())?.into_iter().map(|sum| sum as u32).collect();
@@ -93,15 +95,13 @@ fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
     let RankState { tree, zero, coords, .. } = state;
     let mut pieces = Vec::new();
     // A weight that is tied across stages is saved by the first of them.
+    let is_saved_here = |id: usize| zero.plan.entries[id].stages[0] == coords.stage;
     for (&id, weight) in
-        zero.weights.iter().filter(|(id, _)| zero.plan.entries[**id].stages[0] == coords.stage)
+        zero.weights.iter().filter(|(id, it)| is_saved_here(**id) && !it.share.is_empty())
     {
         let name = tree.parameters[id].name();
         let mut add =
             |kind: &str, first, tensor| pieces.push((format!("{kind}/{name}@{first}"), tensor));
-        if weight.share.is_empty() {
-            continue;
-        }
         add("weight", weight.share.start, weight.share_of(&weight.master));
         let Some(state) = &weight.state else { continue };
         for (index, moment) in state.moments.iter().enumerate() {

@@ -13,7 +13,7 @@ use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
 
 use crate::engine::data::read_safetensors_header;
-use crate::error::Failure;
+use crate::error::{Failure, bad_input};
 
 /// How many elements are read or written at a time.
 pub const CHUNK: u64 = 1 << 20;
@@ -40,7 +40,7 @@ pub fn index(paths: &[PathBuf]) -> Result<BTreeMap<String, Stored>, Failure> {
 }
 
 pub fn damaged(path: &Path, error: io::Error) -> Failure {
-    Failure::usage(format!("{}: cannot be read: {error}; fetch or copy it again", path.display()))
+    bad_input(path, format!("cannot be read: {error}; fetch or copy it again"))
 }
 
 impl Stored {
@@ -57,12 +57,16 @@ impl Stored {
             Dtype::F8_E4M3 => Kind::Float8e4m3fn,
             Dtype::F8_E5M2 => Kind::Float8e5m2,
             other => {
-                let path = self.path.display();
-                return Err(Failure::usage(format!(
-                    "{path}: holds {other:?} weights; use a model that is not quantised"
-                )));
+                let problem = format!("holds {other:?} weights; use a model that is not quantised");
+                return Err(bad_input(&self.path, problem));
             }
         })
+    }
+
+    /// A range of the elements, in fp32.
+    pub fn values(&self, range: Range<u64>) -> Result<Tensor, Failure> {
+        let values = Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
+        self.read(range, &values).map(|()| values)
     }
 
     /// Fills a flat tensor with a range of the elements.
@@ -100,10 +104,8 @@ pub fn write_header<'a>(
     for (name, shape) in tensors {
         let start = end;
         end += 4 * shape.iter().product::<i64>();
-        header.insert(
-            name.into(),
-            json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]}),
-        );
+        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
+        header.insert(name.into(), entry);
     }
     let mut text = serde_json::to_vec(&header)?;
     text.resize(text.len().next_multiple_of(8), b' ');

@@ -1,18 +1,19 @@
 //! The files that a run reads: the model's, from a folder or the hub, and the corpus.
 
 mod corpus;
-pub mod loader;
+mod events;
+mod loader;
 mod model;
 mod spec;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 
-use std::fmt::Display;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 pub use corpus::Corpus;
+pub use events::OnEvent;
+pub use loader::{Loader, to_device};
 pub use model::weights::read_header as read_safetensors_header;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
@@ -23,30 +24,12 @@ use self::model::ModelSource;
 use self::tokenizer::Choice;
 use crate::config::{Config, Init};
 use crate::error::Failure;
-use crate::protocol::Event;
-
-/// Takes progress and log lines to the supervisor, from any thread.
-pub type OnEvent = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// The model's files and the corpus, prepared once by the supervisor and handed to every rank.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inputs {
     pub model: ModelFiles,
     pub corpus: Corpus,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ModelFiles {
-    /// The model's short name, for the screen's header.
-    pub name: String,
-    /// config.json with `[model.config]` applied and the token ids of the tokenizer in use; an
-    /// export writes it back.
-    pub config_json: serde_json::Map<String, serde_json::Value>,
-    pub spec: ModelSpec,
-    /// The safetensors files; empty under `init = "random"`.
-    pub weights: Vec<PathBuf>,
-    /// Files that an export copies beside the weights, such as the tokenizer's.
-    pub companions: Vec<PathBuf>,
 }
 
 /// Reads the model's architecture, fetching nothing but config.json.
@@ -82,17 +65,4 @@ pub fn prepare(config: &Config, on_event: OnEvent) -> Result<Inputs, Failure> {
         model.weights = source.weights()?;
     }
     Ok(Inputs { model, corpus })
-}
-
-/// A fault in one of the user's files. `problem` ends with the remedy.
-fn bad_file(path: &Path, problem: impl Display) -> Failure {
-    Failure::usage(format!("{}: {problem}", path.display()))
-}
-
-fn bad_line(path: &Path, line: u64, problem: impl Display) -> Failure {
-    Failure::usage(format!("{}:{line}: {problem}", path.display()))
-}
-
-fn unreadable(path: &Path, error: impl Display) -> Failure {
-    bad_file(path, format!("cannot be read: {error}; check that it is whole and yours to read"))
 }

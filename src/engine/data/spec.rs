@@ -1,6 +1,22 @@
-//! The architecture that a config.json describes.
+//! A model's files, and the architecture that its config.json describes.
+
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ModelFiles {
+    /// The model's short name, for the screen's header.
+    pub name: String,
+    /// config.json with `[model.config]` applied and the token ids of the tokenizer in use; an
+    /// export writes it back.
+    pub config_json: serde_json::Map<String, serde_json::Value>,
+    pub spec: ModelSpec,
+    /// The safetensors files; empty under `init = "random"`.
+    pub weights: Vec<PathBuf>,
+    /// Files that an export copies beside the weights, such as the tokenizer's.
+    pub companions: Vec<PathBuf>,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelSpec {

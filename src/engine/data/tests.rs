@@ -1,6 +1,7 @@
 //! Model folders, and the scratch folder that the corpus's tests share.
 
 use std::fs;
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 

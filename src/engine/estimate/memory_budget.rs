@@ -105,13 +105,10 @@ pub(in crate::engine) fn refuse_if_too_large(
         return Ok(());
     }
     let most = estimate.fullest().bytes;
-    let mut parts = vec![("parameters", most.params), ("gradients", most.grads)];
-    parts.extend([("optimizer state", most.optimizer), ("activations", most.activations)]);
-    let parts: Vec<_> = parts
-        .iter()
-        .filter(|it| it.1 > 0)
-        .map(|(what, size)| format!("{what} {}", bytes(*size)))
-        .collect();
+    let names = ["parameters", "gradients", "optimizer state", "activations"];
+    let parts = names.iter().zip([most.params, most.grads, most.optimizer, most.activations]);
+    let parts: Vec<_> =
+        parts.filter(|it| it.1 > 0).map(|(name, size)| format!("{name} {}", bytes(size))).collect();
     let who =
         if count == 1 { "its rank needs".into() } else { format!("its {count} ranks here need") };
     Err(Failure::usage(format!(

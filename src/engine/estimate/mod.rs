@@ -9,6 +9,7 @@ use serde::Serialize;
 pub use self::memory_budget::MemoryBudget;
 pub(super) use self::memory_budget::refuse_if_too_large;
 use self::stage::Stage;
+pub use self::stage::{Bytes, StageEstimate};
 use super::data::ModelSpec;
 use super::models::language_model;
 use super::partition::Partition;
@@ -35,26 +36,6 @@ pub struct Flops {
     pub forward: u128,
     pub backward: u128,
     pub recompute: u128,
-}
-
-/// The estimate for one stage, with figures per rank.
-#[derive(Clone, Debug, Serialize)]
-pub struct StageEstimate {
-    /// The names of the stage's first and last layers.
-    pub layers: [String; 2],
-    pub bytes: Bytes,
-    /// Bytes sent and received.
-    pub traffic: u64,
-}
-
-/// A rank's memory, with the same fields as in a snapshot's `ranks`.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Bytes {
-    pub params: u64,
-    pub grads: u64,
-    pub optimizer: u64,
-    pub activations: u64,
-    pub peak: u64,
 }
 
 impl Estimate {
@@ -165,8 +146,7 @@ impl Flops {
 }
 
 pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Partition, Failure> {
-    let seq_len = config.data.as_ref().map_or(1, |data| data.seq_len);
-    let model =
-        language_model(spec, seq_len, Box::new(|_| Err("an estimate reads no data".into())));
+    let no_data = Box::new(|_| Err("an estimate reads no data".into()));
+    let model = language_model(spec, config.seq_len(), no_data);
     Ok(Partition::new(model, config)?.0)
 }

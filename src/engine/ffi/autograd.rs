@@ -40,12 +40,17 @@ unsafe extern "C" {
         out: *mut *mut C_tensor,
     ) -> Error;
     fn dstop_take_gradient(leaf: *const C_tensor) -> *mut C_tensor;
-    safe fn dstop_next_sequence() -> u64;
-    safe fn dstop_watch_ops(on: bool);
+    /// The number that the next autograd node will get.
+    #[link_name = "dstop_next_sequence"]
+    pub safe fn next_sequence() -> u64;
+    /// Turns `Observer::op` on or off.
+    #[link_name = "dstop_watch_ops"]
+    pub safe fn watch_ops(on: bool);
     fn dstop_watch_gradient(output: *const C_tensor, module: u32) -> Error;
     fn dstop_watch_graph(outputs: RawTensors, check_values: bool) -> Error;
     fn dstop_flops_count(on: bool) -> Error;
-    safe fn dstop_flops_read() -> FlopCounter;
+    #[link_name = "dstop_flops_read"]
+    pub safe fn flop_counter() -> FlopCounter;
 }
 
 /// Runs backward from pairs of an output and its gradient.
@@ -79,23 +84,9 @@ pub fn take_gradient(leaf: &Tensor) -> Option<Tensor> {
     }
 }
 
-/// The number that the next autograd node will get.
-pub fn next_sequence() -> u64 {
-    dstop_next_sequence()
-}
-
 pub fn count_flops(on: bool) -> Result<()> {
     // SAFETY: the call changes only this thread's dispatch keys.
     unsafe { check(dstop_flops_count(on)) }
-}
-
-pub fn flop_counter() -> FlopCounter {
-    dstop_flops_read()
-}
-
-/// Turns `Observer::op` on or off.
-pub fn watch_ops(on: bool) {
-    dstop_watch_ops(on);
 }
 
 /// Has `Observer::gradient` called with this output's gradient.

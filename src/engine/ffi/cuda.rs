@@ -9,6 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use cudarc::driver::{CudaContext, CudaEvent, DriverError, result, sys};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::c10d::{Backend, Handle, Store, made};
 use super::{Error, check, memory};
@@ -196,10 +197,7 @@ impl GpuClock {
 }
 
 fn load_plugin() -> Result<Library> {
-    let mut file = std::fs::File::from(rustix::fs::memfd_create(
-        "dstop-cuda",
-        rustix::fs::MemfdFlags::CLOEXEC,
-    )?);
+    let mut file = std::fs::File::from(memfd_create("dstop-cuda", MemfdFlags::CLOEXEC)?);
     file.write_all(PLUGIN)?;
     // Leak the descriptor: the loader identifies a library by its path, so it must not be reused.
     let path = format!("/proc/self/fd/{}", file.into_raw_fd());

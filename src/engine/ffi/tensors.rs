@@ -115,16 +115,8 @@ pub fn update(update: &Update, targets: &[Target]) -> Result<()> {
     let weights = TensorList::new(targets.iter().map(|target| target.weight));
     let gradients = TensorList::new(targets.iter().map(|target| target.gradient));
     let counts = TensorList::new(targets.iter().map(|target| target.count));
-    let (first, second) = (moments(0), moments(1));
+    let lists = [weights, gradients, moments(0), moments(1), counts];
+    let [weights, gradients, first, second, counts] = lists.each_ref().map(TensorList::raw);
     // SAFETY: the lists outlive the call.
-    unsafe {
-        check(dstop_update(
-            update,
-            weights.raw(),
-            gradients.raw(),
-            first.raw(),
-            second.raw(),
-            counts.raw(),
-        ))
-    }
+    unsafe { check(dstop_update(update, weights, gradients, first, second, counts)) }
 }

@@ -1,9 +1,7 @@
 //! Starts the engine's ranks as processes, and sees that none outlives the run.
 
-mod describe;
 pub mod multi_host;
 mod process;
-mod signals;
 
 use std::sync::Arc;
 use std::thread;
@@ -12,16 +10,15 @@ use crossbeam_channel::{Receiver, TryRecvError, bounded};
 pub use process::run_if_rank;
 use signal_hook::consts::SIGINT;
 
-use self::multi_host::leader::{Leader, RelayEvent};
+use self::multi_host::leader::Leader;
 use self::multi_host::{JobInfo, RankEnvironment};
 use self::process::RankProcess;
-use super::job::{Job, Rendezvous};
-use super::train::{Launch, Prepared};
+use super::job::{Job, LocalRank, Rendezvous};
+use super::train::{self, Launch, Prepared};
+use crate::config::Parallel;
 use crate::diagnose;
 use crate::engine::data::OnEvent;
-use crate::engine::job::LocalRank;
 use crate::engine::parallel::device::device_line;
-use crate::engine::train;
 use crate::error::{Failure, RunResult};
 use crate::profile::Profile;
 use crate::protocol::{Event, RunInfo, State};
@@ -37,79 +34,56 @@ pub struct Ranks {
     processes: Vec<RankProcess>,
     /// Some rank has got past loading, and so may have something to save.
     loaded: bool,
-    hosts: Option<Hosts>,
+    /// Set in a job on several hosts, where this process starts only rank 0, and the leader's relay
+    /// reports on the other ranks.
+    environment: Option<RankEnvironment>,
+    leader: Option<Leader>,
+    job_info: Option<JobInfo>,
     interrupted: bool,
     /// The run's result, set when the run must end without waiting for the ranks.
     cut_short: Option<RunResult>,
 }
 
-/// The state of a multi-host job, in which this process starts only rank 0 and a relay reports on
-/// the other ranks.
-struct Hosts {
-    environment: RankEnvironment,
-    leader: Option<Leader>,
-    job_info: Option<JobInfo>,
-}
-
 impl Ranks {
-    pub fn new(job: Job, default_name: &str) -> Self {
+    pub fn new(job: Job, default_name: String, environment: Option<RankEnvironment>) -> Self {
         Self {
             loaded: false,
             job,
-            default_name: default_name.into(),
+            default_name,
             context: None,
             preparing: None,
             processes: Vec::new(),
-            hosts: None,
+            environment,
+            leader: None,
+            job_info: None,
             interrupted: false,
             cut_short: None,
         }
     }
 
-    /// Makes this process the leader (rank 0) of a job whose other ranks are started externally.
-    pub fn leading(self, environment: RankEnvironment) -> Self {
-        Self { hosts: Some(Hosts { environment, leader: None, job_info: None }), ..self }
-    }
-
-    fn poll_other_hosts(&mut self) -> Result<(), Failure> {
-        let Some(Hosts { leader: Some(leader), job_info, .. }) = &mut self.hosts else {
-            return Ok(());
-        };
-        for event in leader.events.try_iter() {
-            match event {
-                RelayEvent::Joined(joined) => *job_info = Some(joined),
-                RelayEvent::Broken(failure) => return Err(failure),
-            }
-        }
-        Ok(())
-    }
-
     fn spawn_when_prepared(&mut self) -> Result<(), Failure> {
+        for joined in self.leader.iter().flat_map(|leader| leader.events.try_iter()) {
+            self.job_info = Some(joined?);
+        }
         let (Some(context), Some(preparing)) = (&self.context, &self.preparing) else {
             return Ok(());
         };
-        let ranks = self.job.config.ranks();
-        let (local, local_ranks, core_sharers, rendezvous) = match &self.hosts {
-            None => (0..ranks, ranks, ranks, Rendezvous::File(context.private.join("rendezvous"))),
-            Some(Hosts { job_info: None, .. }) => return Ok(()),
-            Some(Hosts { environment, job_info: Some(job_info), .. }) => (
-                environment.local_rank..environment.local_rank + 1,
-                environment.local_ranks.unwrap_or(job_info.neighbours),
-                job_info.core_sharers,
-                environment.rendezvous(job_info),
-            ),
+        let (count, file) = (self.job.config.ranks(), context.private.join("rendezvous"));
+        let on_one_host = |index| {
+            (LocalRank { index, count, core_sharers: count }, Rendezvous::File(file.clone()))
+        };
+        let placements = match (&self.environment, &self.job_info) {
+            (None, _) => (0..count).map(on_one_host).collect(),
+            (Some(_), None) => return Ok(()),
+            (Some(environment), Some(job_info)) => vec![environment.placement(job_info)],
         };
         let Some(prepared) = finished(preparing).transpose()? else { return Ok(()) };
         self.preparing = None;
-        for (rank, local_rank) in (0..).zip(local) {
-            let (process, output) = RankProcess::spawn(&Launch {
-                socket: context.socket.clone(),
-                rank,
-                local: LocalRank { index: local_rank, count: local_ranks, core_sharers },
-                rendezvous: rendezvous.clone(),
-                job: self.job.clone(),
-                prepared: prepared.clone(),
-            })?;
+        for (rank, (local, rendezvous)) in (0..).zip(placements) {
+            let (socket, job, prepared) =
+                (context.socket.clone(), self.job.clone(), prepared.clone());
+            let launch = Launch { socket, rank, local, rendezvous, job, prepared };
+            let (process, output) = RankProcess::spawn(&launch)?;
             context.link.capture(Some(rank), output, train::out_of_memory);
             self.processes.push(process);
         }
@@ -120,7 +94,7 @@ impl Ranks {
         if let Some(ending) = self.cut_short.take() {
             return Some(ending);
         }
-        if let Err(failure) = self.poll_other_hosts().and_then(|()| self.spawn_when_prepared()) {
+        if let Err(failure) = self.spawn_when_prepared() {
             return Some(Err(failure));
         }
         let link = &self.context.as_ref()?.link;
@@ -133,7 +107,22 @@ impl Ranks {
 
 impl Launcher for Ranks {
     fn info(&self) -> RunInfo {
-        describe::run_info(&self.job.config, &self.default_name)
+        let config = &self.job.config;
+        let Parallel { pipeline, data, zero, .. } = config.parallel;
+        let source = config.model.source.as_deref();
+        RunInfo {
+            name: Some(self.default_name.clone()),
+            dir: None,
+            model: source.and_then(|source| source.rsplit('/').next()).map(Into::into),
+            precision: Some(config.train.precision.to_string()),
+            total_steps: Some(config.train.steps),
+            stages: Some(pipeline),
+            replicas: Some(data),
+            micro_batches: Some(config.micro_batches()),
+            sharding: (zero > 0).then(|| format!("ZeRO-{zero}")),
+            config: Some(config.resolved()),
+            origins: Some(config.origins.clone()),
+        }
     }
 
     fn start(&mut self, context: RunContext) -> Result<(), Failure> {
@@ -146,16 +135,14 @@ impl Launcher for Ranks {
         let (events, done) = (context.link.clone(), context.link.clone());
         let on_event = Arc::new(move |event| events.event(None, event));
         self.preparing = Some(prepare(self.job.clone(), on_event, move || done.wake()));
-        if let Some(hosts) = &mut self.hosts {
-            hosts.leader =
-                Some(Leader::start(hosts.environment.clone(), &self.job, context.link.clone()));
-        }
+        let lead = |environment| Leader::start(environment, &self.job, context.link.clone());
+        self.leader = self.environment.clone().map(lead);
         self.context = Some(context);
         Ok(())
     }
 
     fn signals(&self) -> &'static [i32] {
-        signals::stopping()
+        process::stop_signals()
     }
 
     fn stop(&mut self, why: Stop) -> bool {
@@ -177,7 +164,7 @@ impl Launcher for Ranks {
 
     fn poll(&mut self, profile: &Profile) -> Option<RunResult> {
         let ending = self.ending(profile)?;
-        if let Some(Hosts { leader: Some(leader), .. }) = &self.hosts {
+        if let Some(leader) = &self.leader {
             leader.end(&ending);
         }
         // Kill all ranks before reaping any, so that no rank has time to report a lost peer.

@@ -4,21 +4,18 @@ use std::io::{self, PipeReader};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ExitCode, Stdio};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use signal_hook::consts::{SIGKILL, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::low_level::emulate_default_handler;
 
-use super::signals;
-use crate::engine::train::run_rank;
-use crate::engine::train::{LAUNCH_VARIABLE, Launch};
+use crate::engine::train::{LAUNCH_VARIABLE, Launch, run_rank};
 use crate::error::Failure;
-use crate::host::process::receive_signals;
-use crate::host::process::this_program;
+use crate::host::process::{ignores_signal, receive_signals, this_program};
 use crate::host::resources::oom_kills;
 use crate::protocol::Exit;
 
@@ -98,7 +95,7 @@ pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
 /// Ignores a stop signal if the parent got it too: terminals and schedulers signal a whole job, and
 /// the step must still finish. A signal sent to this rank alone has its usual effect.
 fn defer_to_parent(stopping: PathBuf) {
-    let signals = receive_signals(signals::stopping());
+    let signals = receive_signals(stop_signals());
     thread::spawn(move || {
         for signal in signals {
             thread::sleep(Duration::from_millis(1500));
@@ -107,4 +104,15 @@ fn defer_to_parent(stopping: PathBuf) {
             }
         }
     });
+}
+
+/// The signals on which a run finishes its step, saves and ends.
+/// SIGHUP comes from a closed terminal, and SIGUSR1 from a scheduler ahead of the time limit.
+/// Under `nohup`, SIGHUP stays ignored.
+pub fn stop_signals() -> &'static [i32] {
+    static SIGNALS: LazyLock<Vec<i32>> = LazyLock::new(|| {
+        let hangup = Some(SIGHUP).filter(|&signal| !ignores_signal(std::process::id(), signal));
+        [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup).collect()
+    });
+    &SIGNALS
 }

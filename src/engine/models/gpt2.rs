@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{activation, attend, block_layers, embedding, head_layer, lm_head, module_list};
+use super::parts::{activation, attend, block_layers, embedding, head_layer, lm_head, module_list};
 use crate::engine::data::{Gpt2, ModelSpec};
 use crate::engine::ffi::autograd::affine;
 use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use tch::{Kind, Tensor};
 
-use super::{
+use super::parts::{
     activation, attend, block_layers, embedding, head_layer, lm_head, module_list, projection,
 };
 use crate::engine::data::{Llama, ModelSpec};
@@ -75,7 +75,8 @@ impl Parts<'_> {
             .child("v_proj", into_heads(llama.kv_heads))
             .child("o_proj", self.linear(spec.heads * head_width, spec.width, llama.output_bias))
             .forward_many(move |call, inputs| {
-                let heads = |name| split_heads(&call.child(name, &inputs[0]), head_width);
+                let split = |x: Tensor| x.unflatten(-1, [-1, head_width]).transpose(1, 2);
+                let heads = |name| split(call.child(name, &inputs[0]));
                 let rotated = |name| rotate(&heads(name), &inputs[1], &inputs[2]);
                 let heads = [rotated("q_proj"), rotated("k_proj"), heads("v_proj")];
                 let mixed = attend(call, heads, (head_width as f64).sqrt().recip(), rate);
@@ -123,9 +124,4 @@ impl Parts<'_> {
 fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
     let halves = x.chunk(2, -1);
     (x * cos).addcmul(&Tensor::cat(&[&halves[1].neg(), &halves[0]], -1), sin)
-}
-
-/// Reshapes `[batch, tokens, heads × width]` to `[batch, heads, tokens, width]`.
-fn split_heads(x: &Tensor, head_width: i64) -> Tensor {
-    x.unflatten(-1, [-1, head_width]).transpose(1, 2)
 }

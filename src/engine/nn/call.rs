@@ -2,10 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use tch::Tensor;
 
 use super::Tree;
+
+pub type Forward = Rc<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
 
 /// An observer that is told of every module call.
 pub trait Watcher {
@@ -27,6 +30,7 @@ pub struct Cache {
 
 pub struct Run<'a> {
     pub tree: &'a Tree,
+    pub forwards: &'a [Option<Forward>],
     pub weights: &'a dyn Weights,
     pub watcher: Option<&'a dyn Watcher>,
     pub cache: Option<&'a Cache>,
@@ -41,12 +45,12 @@ impl Run<'_> {
         if let Some(watcher) = self.watcher {
             watcher.enter(id, inputs);
         }
-        let node = &self.tree.nodes[id];
-        let outputs = match &node.module.forward {
+        let outputs = match &self.forwards[id] {
             Some(forward) => forward(&self.at(id), inputs),
             None => {
                 let inputs = inputs.iter().map(Tensor::shallow_clone).collect::<Vec<_>>();
-                node.children.iter().fold(inputs, |inputs, &child| self.call(child, &inputs))
+                let children = self.tree.nodes[id].children.iter();
+                children.fold(inputs, |inputs, (_, child)| self.call(*child, &inputs))
             }
         };
         if let Some(watcher) = self.watcher {
@@ -68,7 +72,7 @@ impl Call<'_> {
     /// Under ZeRO-3 its memory is freed after the call, so keep neither it nor a view of it.
     pub fn param(&self, name: &str) -> &Tensor {
         let node = &self.run.tree.nodes[self.node];
-        let Some(place) = node.module.params.iter().position(|param| param.0 == name) else {
+        let Some(place) = node.parameter_names.iter().position(|own| own == name) else {
             panic!("it has no parameter `{name}`; add one with `Module::param`");
         };
         let weight = self.run.weights.resident(node.parameters[place]);

@@ -10,9 +10,10 @@ mod module;
 mod tree;
 
 pub use call::Call;
-pub(crate) use call::{Cache, Run, Watcher, Weights};
+pub(crate) use call::{Cache, Forward, Run, Watcher, Weights};
 pub use layers::{conv2d, group_norm, linear};
 pub use model::{Batch, DataError, Model};
 pub(crate) use model::{Data, Glue, LayerSpec, Loss};
-pub use module::{Init, Module, Param};
+pub use module::{Module, Param};
+pub use tree::Init;
 pub(crate) use tree::{Parameter, Tree};

@@ -1,25 +1,17 @@
 //! Modules and their parameters.
 
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::Call;
-
-/// A parameter's first values. They follow from the seed and its name, whatever the layout.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Init {
-    Constant(f64),
-    /// With mean 0 and this standard deviation.
-    Normal(f64),
-    /// Between this bound and its negative.
-    Uniform(f64),
-}
+use super::call::{Call, Forward};
+use super::tree::{Init, Node, Parameter, Tree};
+use crate::error::Failure;
 
 /// A weight. A clone is the same weight: give it to two modules to tie them.
 #[derive(Clone)]
-pub struct Param(pub(super) Rc<(Vec<i64>, Init)>);
+pub struct Param(Rc<(Vec<i64>, Init)>);
 
 impl Param {
     pub fn new(shape: &[i64], init: Init) -> Self {
@@ -27,21 +19,19 @@ impl Param {
     }
 }
 
-pub(super) type Forward = Rc<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
-
 /// A node of the module tree. A clone is the same instance: put it under two parents to share it.
 ///
 /// A module with no forward function calls its children in order. Pipeline stages are cut, and
 /// ZeRO-3 gathers, between the outermost modules that have one.
 #[derive(Clone)]
-pub struct Module(pub(super) Rc<Parts>);
+pub struct Module(Rc<Parts>);
 
 #[derive(Clone, Default)]
-pub(super) struct Parts {
-    pub type_name: String,
-    pub params: Vec<(String, Param)>,
-    pub children: Vec<(String, Module)>,
-    pub forward: Option<Forward>,
+struct Parts {
+    type_name: String,
+    params: Vec<(String, Param)>,
+    children: Vec<(String, Module)>,
+    forward: Option<Forward>,
 }
 
 impl Module {
@@ -78,5 +68,65 @@ impl Module {
     ) -> Self {
         Rc::make_mut(&mut self.0).forward = Some(Rc::new(forward));
         self
+    }
+
+    /// The tree of this module and all below it, and each node's forward function.
+    pub(crate) fn flatten(&self) -> Result<(Tree, Vec<Option<Forward>>), Failure> {
+        let (mut tree, mut instances) = (Tree::default(), Vec::new());
+        self.add_to(&mut tree, String::new(), &mut instances, &mut HashMap::new())?;
+        let mut paths_of = HashMap::<_, usize>::new();
+        instances.iter().for_each(|parts| *paths_of.entry(Rc::as_ptr(parts)).or_default() += 1);
+        for (node, parts) in tree.nodes.iter_mut().zip(&instances) {
+            let paths = paths_of[&Rc::as_ptr(parts)];
+            node.shared = paths > 1;
+            node.tied = node.parameters.iter().any(|&id| tree.parameters[id].nodes.len() > paths);
+        }
+        Ok((tree, instances.iter().map(|parts| parts.forward.clone()).collect()))
+    }
+
+    fn add_to(
+        &self,
+        tree: &mut Tree,
+        path: String,
+        instances: &mut Vec<Rc<Parts>>,
+        parameter_ids: &mut HashMap<*const (Vec<i64>, Init), usize>,
+    ) -> Result<usize, Failure> {
+        let Parts { type_name, params, children, forward } = &*self.0;
+        let mut names = params.iter().map(|it| &it.0).chain(children.iter().map(|it| &it.0));
+        let mut seen = HashSet::new();
+        if let Some(name) =
+            names.find(|it| it.is_empty() || it.contains(['.', '*']) || !seen.insert(*it))
+        {
+            return Err(Failure::usage(format!(
+                "{type_name} cannot have a part named `{name}`: give each a name of its own, without `.` or `*`"
+            )));
+        }
+        let below =
+            |name| if path.is_empty() { String::from(name) } else { format!("{path}.{name}") };
+        let (id, type_name, has_forward) = (tree.nodes.len(), type_name.clone(), forward.is_some());
+        tree.nodes.push(Node { path: path.clone(), type_name, has_forward, ..Node::default() });
+        instances.push(self.0.clone());
+        for (name, param) in params {
+            let (shape, init) = (*param.0).clone();
+            if shape.iter().any(|&size| size < 0) {
+                let problem = format!("has the shape {shape:?}; no size may be negative");
+                return Err(Failure::usage(format!("`{}` {problem}", below(name))));
+            }
+            let index = *parameter_ids.entry(Rc::as_ptr(&param.0)).or_insert_with(|| {
+                tree.parameters.push(Parameter { names: vec![], nodes: vec![], shape, init });
+                tree.parameters.len() - 1
+            });
+            tree.parameters[index].names.push(below(name));
+            tree.parameters[index].nodes.push(id);
+            tree.nodes[id].parameters.push(index);
+            tree.nodes[id].parameter_names.push(name.clone());
+        }
+        for (name, child) in children {
+            let child = child.add_to(tree, below(name), instances, parameter_ids)?;
+            tree.nodes[child].parent = Some(id);
+            tree.nodes[id].children.push((name.clone(), child));
+        }
+        tree.nodes[id].end = tree.nodes.len();
+        Ok(id)
     }
 }

@@ -81,7 +81,8 @@ pub fn device_line(job: &Job) -> Result<String, Failure> {
     let backend = match gpus.len() {
         _ if ranks == 1 => "1 rank, so no backend".into(),
         0 => format!("{ranks} ranks over Gloo"),
-        count if expects_nccl(job, count) => format!("{ranks} ranks over NCCL"),
+        // Under a launcher NCCL is assumed, as each rank may see only its own GPU.
+        count if count >= ranks || job.neighbours.is_some() => format!("{ranks} ranks over NCCL"),
         count => format!("{ranks} ranks share {count} GPU(s), {WITHOUT_NCCL}"),
     };
     Ok(format!("training on {device}: {backend}"))
@@ -89,53 +90,35 @@ pub fn device_line(job: &Job) -> Result<String, Failure> {
 
 const WITHOUT_NCCL: &str = "so they talk over Gloo through host memory, far slower than NCCL";
 
-/// Whether NCCL is likely. Under a launcher it is assumed, as each rank may see only its own GPU.
-fn expects_nccl(job: &Job, gpus: usize) -> bool {
-    job.neighbours.is_some() || gpus >= job.config.ranks() as usize
-}
-
 pub struct Hardware {
     pub device: Device,
     /// The type of weights and activations.
     pub kind: Kind,
-    gpu: Option<Rc<Gpu>>,
+    pub gpu: Option<Rc<Gpu>>,
     /// Which ranks share a GPU. `Groups::join` fills this in.
     pub sharing: GpuSharing,
     threads: u32,
-    local_ranks: u32,
-    core_sharers: u32,
+    local: LocalRank,
 }
 
 impl Hardware {
     /// Sets up the device. Call this before the process makes any tensor that training will hold.
     pub fn open(config: &Config, local: LocalRank) -> Result<Self> {
-        let LocalRank { index: local_rank, count: local_ranks, core_sharers } = local;
         let gpus = gpus_for(config)?.len();
-        let index = (local_rank as usize).checked_rem(gpus);
+        let index = (local.index as usize).checked_rem(gpus);
         let gpu = index.map(Gpu::open).transpose()?.map(Rc::new);
         if gpu.is_none() {
             memory::count_cpu();
             kernels::install()?;
         }
-        let threads = config.train.threads.unwrap_or((cores() / core_sharers).max(1));
+        let threads = config.train.threads.unwrap_or((cores() / local.core_sharers).max(1));
         tch::set_num_threads(threads as i32);
         let kind = match config.train.precision {
             Precision::Fp32 => Kind::Float,
             Precision::Bf16 => Kind::BFloat16,
         };
-        Ok(Self {
-            device: index.map_or(Device::Cpu, Device::Cuda),
-            kind,
-            gpu,
-            sharing: GpuSharing::default(),
-            threads,
-            local_ranks,
-            core_sharers,
-        })
-    }
-
-    pub fn gpu(&self) -> Option<&Rc<Gpu>> {
-        self.gpu.as_ref()
+        let device = index.map_or(Device::Cpu, Device::Cuda);
+        Ok(Self { device, kind, gpu, sharing: GpuSharing::default(), threads, local })
     }
 
     /// A correction of the run's first line, if the ranks of a launcher turn out to share a GPU.
@@ -188,22 +171,16 @@ impl Hardware {
             }
         }
         // Scale the CPU's peak down when the ranks' threads outnumber the cores.
-        let cores_each = f64::from(cores()) / f64::from(self.core_sharers * self.threads);
+        let cores_each = f64::from(cores()) / f64::from(self.local.core_sharers * self.threads);
         if self.gpu.is_some() { best } else { best * cores_each.min(1.0) }
     }
 
     /// The bytes that this rank could still allocate if its neighbours took as many.
     pub fn free_memory(&self) -> Result<Option<u64>> {
-        let ranks = u64::from(self.local_ranks);
-        Ok(match &self.gpu {
-            Some(gpu) => Some(gpu.free_bytes()? / self.sharing.ranks_on_own),
-            None => [
-                available_memory().map(|free_memory| free_memory / ranks),
-                available_address_space(),
-            ]
-            .into_iter()
-            .flatten()
-            .min(),
-        })
+        if let Some(gpu) = &self.gpu {
+            return Ok(Some(gpu.free_bytes()? / self.sharing.ranks_on_own));
+        }
+        let share = available_memory().map(|bytes| bytes / u64::from(self.local.count));
+        Ok(share.into_iter().chain(available_address_space()).min())
     }
 }

@@ -11,17 +11,16 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use tch::{Kind, Tensor};
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::comm::{Direction, Groups, Label, Link, RankCoords};
+use super::comm::{Direction, Groups, Label, RankCoords};
 use super::zero::Zero;
-use crate::config::Config;
-use crate::engine::data::loader::{Loader, to_device};
+use crate::config::{Config, HookKind};
+use crate::engine::data::{Loader, to_device};
 use crate::engine::ffi::panics::caught;
 use crate::engine::ffi::{autograd, memory};
-use crate::engine::nn::{Batch, Run};
-use crate::engine::partition::Partition;
-use crate::engine::partition::layer_schedule::{LayerOp, LayerSchedule};
-use crate::engine::probes::hooks::Kind as Hook;
+use crate::engine::nn::Batch;
+use crate::engine::partition::{LayerOp, LayerSchedule, Partition};
 use crate::engine::probes::{Probes, Wait};
 use crate::plan::schedule::Instruction;
 use crate::protocol::Phase;
@@ -127,6 +126,7 @@ impl Executor<'_> {
         layer_ops: &[LayerOp],
         totals: &mut Totals,
     ) -> Result<(Vec<Saved>, u64)> {
+        let label = Label { step: self.step, micro_batch: micro, direction: Direction::Forward };
         let (previous, next) = (&self.groups.previous, &self.groups.next);
         self.probes.phase(Phase::Data, Some(micro));
         let mut bytes = -memory::net_on_thread();
@@ -139,7 +139,8 @@ impl Executor<'_> {
         };
         match previous {
             Some(link) => {
-                let slots = self.receive(link, &layer_ops[0], micro, Direction::Forward)?;
+                let slots =
+                    self.transfer(HookKind::Receive, &layer_ops[0], || link.receive(label))?;
                 // An empty message says that an earlier stage has failed.
                 self.skipping |= slots.is_empty();
                 tensors = slots.into_iter().flatten().collect();
@@ -170,7 +171,7 @@ impl Executor<'_> {
         self.probes.recorder().end_forward();
         if let (Some(link), Some(last)) = (next, layer_ops.last()) {
             let slots: Vec<_> = tensors.into_iter().map(Some).collect();
-            self.send(link, last, micro, Direction::Forward, &slots)?;
+            self.transfer(HookKind::Send, last, || Ok(((), link.send(label, &slots)?)))?;
         }
         Ok((saved, bytes.max(0) as u64))
     }
@@ -184,7 +185,7 @@ impl Executor<'_> {
         micro: u32,
         totals: &mut Totals,
     ) -> Result<(Saved, Vec<Tensor>)> {
-        let mut outputs = self.run_layer(layer_op, &inputs, Phase::Forward, micro);
+        let mut outputs = self.run_layer(layer_op.layer, &inputs, Phase::Forward, micro);
         if layer_op.layer + 1 == self.partition.layers.len() {
             outputs = vec![self.loss(&outputs, labels, totals)?];
         }
@@ -203,8 +204,11 @@ impl Executor<'_> {
 
     fn backward(&mut self, micro: u32, layer_ops: &[LayerOp], mut saved: Vec<Saved>) -> Result<()> {
         self.probes.phase(Phase::Backward, Some(micro));
+        let label = Label { step: self.step, micro_batch: micro, direction: Direction::Backward };
         let mut gradients = match &self.groups.next {
-            Some(link) => self.receive(link, &layer_ops[0], micro, Direction::Backward)?,
+            Some(link) => {
+                self.transfer(HookKind::Receive, &layer_ops[0], || link.receive(label))?
+            }
             None => {
                 let losses =
                     saved.last().and_then(|last| last.outputs.as_ref()).into_iter().flatten();
@@ -224,7 +228,7 @@ impl Executor<'_> {
         }
         match (&self.groups.previous, layer_ops.last()) {
             (Some(link), Some(last)) if last.layer > self.first_backward_layer => {
-                self.send(link, last, micro, Direction::Backward, &gradients)
+                self.transfer(HookKind::Send, last, || Ok(((), link.send(label, &gradients)?)))
             }
             _ => Ok(()),
         }
@@ -238,8 +242,8 @@ impl Executor<'_> {
         gradients: Vec<Option<Tensor>>,
         micro: u32,
     ) -> Result<Vec<Option<Tensor>>> {
-        let outputs =
-            outputs.unwrap_or_else(|| self.run_layer(layer_op, &inputs, Phase::Recompute, micro));
+        let outputs = outputs
+            .unwrap_or_else(|| self.run_layer(layer_op.layer, &inputs, Phase::Recompute, micro));
         let layer = &self.partition.layers[layer_op.layer];
         self.probes.recorder().enter_layer(layer, Phase::Backward, micro);
         self.probes.recorder().watch_backward(&outputs)?;
@@ -256,28 +260,14 @@ impl Executor<'_> {
         Ok(input_gradients)
     }
 
-    fn run_layer(
-        &self,
-        layer_op: &LayerOp,
-        inputs: &[Tensor],
-        phase: Phase,
-        micro: u32,
-    ) -> Vec<Tensor> {
+    fn run_layer(&self, index: usize, inputs: &[Tensor], phase: Phase, micro: u32) -> Vec<Tensor> {
         // Seed by the samples and the layer, so that dropout is the same under any layout, after a
         // resume and on recomputation.
-        let key = [self.config.train.seed, self.samples(micro).start, layer_op.layer as u64];
-        tch::manual_seed(
-            xxhash_rust::xxh3::xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64
-        );
-        let layer = &self.partition.layers[layer_op.layer];
+        let key = [self.config.train.seed, self.samples(micro).start, index as u64];
+        tch::manual_seed(xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64);
+        let layer = &self.partition.layers[index];
         self.probes.recorder().enter_layer(layer, phase, micro);
-        let run = Run {
-            tree: &self.partition.tree,
-            weights: self.zero,
-            watcher: Some(self.probes),
-            cache: None,
-        };
-        let outputs = layer.run(&run, inputs);
+        let outputs = self.partition.run_layer(index, inputs, self.zero, Some(self.probes), None);
         self.probes.recorder().inspect(Some(layer.scope), &outputs);
         self.probes.recorder().leave_layer();
         outputs
@@ -298,48 +288,23 @@ impl Executor<'_> {
         Ok(sum)
     }
 
+    /// Sends or receives a message through its hook. `body` returns its result and the bytes moved.
+    fn transfer<T>(
+        &self,
+        kind: HookKind,
+        layer_op: &LayerOp,
+        body: impl FnOnce() -> Result<(T, u64)>,
+    ) -> Result<T> {
+        let node = self.partition.layers[layer_op.layer].uses[0];
+        let wait = if kind == HookKind::Send { Wait::Send } else { Wait::Receive };
+        let timed = || self.probes.wait(wait, Phase::Idle, Some(node), body);
+        let (result, bytes) =
+            self.probes.fire(node, kind, timed)?.context("a boundary has no hook")?;
+        self.probes.moved(Some(node), bytes);
+        Ok(result)
+    }
+
     fn samples(&self, micro: u32) -> Range<u64> {
         samples(self.config, self.coords, self.position, micro)
-    }
-
-    fn send(
-        &self,
-        link: &Link,
-        layer_op: &LayerOp,
-        micro_batch: u32,
-        direction: Direction,
-        slots: &[Option<Tensor>],
-    ) -> Result<()> {
-        let (node, label) = (
-            self.partition.layers[layer_op.layer].uses[0],
-            Label { step: self.step, micro_batch, direction },
-        );
-        let send =
-            || self.probes.wait(Wait::Send, Phase::Idle, Some(node), || link.send(label, slots));
-        let bytes =
-            self.probes.fire(node, Hook::Send, send)?.context("a boundary has no send hook")?;
-        self.probes.moved(Some(node), bytes);
-        Ok(())
-    }
-
-    fn receive(
-        &self,
-        link: &Link,
-        layer_op: &LayerOp,
-        micro_batch: u32,
-        direction: Direction,
-    ) -> Result<Vec<Option<Tensor>>> {
-        let (node, label) = (
-            self.partition.layers[layer_op.layer].uses[0],
-            Label { step: self.step, micro_batch, direction },
-        );
-        let receive =
-            || self.probes.wait(Wait::Receive, Phase::Idle, Some(node), || link.receive(label));
-        let (slots, bytes) = self
-            .probes
-            .fire(node, Hook::Receive, receive)?
-            .context("a boundary has no receive hook")?;
-        self.probes.moved(Some(node), bytes);
-        Ok(slots)
     }
 }

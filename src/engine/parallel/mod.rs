@@ -1,6 +1,11 @@
 //! Runs a partitioned model on a rank's device: the pipeline, ZeRO and their communication.
 
-pub mod comm;
+mod comm;
 pub mod device;
-pub mod executor;
-pub mod zero;
+mod executor;
+mod zero;
+
+pub use comm::{Direction, Group, Groups, Label, PeerLost, RankCoords};
+pub use device::Hardware;
+pub use executor::{Executor, PassFailure, Totals, samples};
+pub use zero::{OptimizerState, StepNorms, Weight, Zero, moment_count};

@@ -2,10 +2,16 @@
 
 use std::ops::Range;
 
-use super::Unit;
 use crate::config::{Parallel, Reshard};
 use crate::plan::schedule::Instruction;
 use crate::plan::shards::ShardPlan;
+
+/// Parameters that the same modules need, and that are therefore gathered and reduced together.
+pub struct Unit {
+    pub parameters: Vec<usize>,
+    /// Pairs of a layer and one of its `uses`, in order. Empty if no layer uses the parameters.
+    pub users: Vec<(usize, usize)>,
+}
 
 /// A unit, and the module whose hook acts on it.
 #[derive(Clone, Copy)]

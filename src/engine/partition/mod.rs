@@ -1,13 +1,14 @@
 //! A model laid out over pipeline stages. It holds no tensor, and is the same on every rank.
 
-pub mod layer_schedule;
+mod layer_schedule;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use tch::Tensor;
 
-use super::nn::{Data, Glue, LayerSpec, Loss, Model, Run, Tree};
+pub use self::layer_schedule::{LayerOp, LayerSchedule, Unit, UnitUse, layer_schedule};
+use super::nn::{Cache, Data, Forward, Glue, LayerSpec, Loss, Model, Run, Tree, Watcher, Weights};
 use crate::config::Config;
 use crate::error::Failure;
 use crate::plan::shards::{Entry, ShardPlan};
@@ -22,6 +23,7 @@ pub struct Partition {
     /// The stages that run each node, or something below it.
     pub node_stages: Vec<Vec<u32>>,
     pub loss: Loss,
+    forwards: Vec<Option<Forward>>,
 }
 
 /// The smallest part of a model by which stages are cut, weights gathered and backward run.
@@ -36,25 +38,9 @@ pub struct Layer {
     cost: u64,
 }
 
-impl Layer {
-    pub fn run(&self, run: &Run, inputs: &[Tensor]) -> Vec<Tensor> {
-        match &self.glue {
-            Some(glue) => glue(&run.at(self.scope), inputs),
-            None => run.call(self.scope, inputs),
-        }
-    }
-}
-
-/// Parameters that the same modules need, and that are therefore gathered and reduced together.
-pub struct Unit {
-    pub parameters: Vec<usize>,
-    /// Pairs of a layer and one of its `uses`, in order. Empty if no layer uses the parameters.
-    pub users: Vec<(usize, usize)>,
-}
-
 impl Partition {
     pub fn new(model: Model, config: &Config) -> Result<(Self, Data), Failure> {
-        let tree = Tree::new(&model.root)?;
+        let (tree, forwards) = model.root.flatten()?;
         let layers = match model.layers {
             Some(specs) => specs.into_iter().map(|spec| resolve(&tree, spec)).collect(),
             None => outermost_forwards(&tree)?,
@@ -71,7 +57,22 @@ impl Partition {
             }
         }
         node_stages.iter_mut().filter(|stages| stages.is_empty()).for_each(|stages| stages.push(0));
-        Ok((Self { tree, layers, stages, node_stages, loss: model.loss }, model.data))
+        Ok((Self { tree, layers, stages, node_stages, loss: model.loss, forwards }, model.data))
+    }
+
+    pub fn run_layer(
+        &self,
+        layer: usize,
+        inputs: &[Tensor],
+        weights: &dyn Weights,
+        watcher: Option<&dyn Watcher>,
+        cache: Option<&Cache>,
+    ) -> Vec<Tensor> {
+        let run = Run { tree: &self.tree, forwards: &self.forwards, weights, watcher, cache };
+        match &self.layers[layer] {
+            Layer { glue: Some(glue), scope, .. } => glue(&run.at(*scope), inputs),
+            Layer { scope, .. } => run.call(*scope, inputs),
+        }
     }
 
     pub fn path(&self, node: usize) -> &str {
@@ -98,14 +99,12 @@ impl Partition {
         });
         let parts = if config.parallel.zero > 0 { config.parallel.data } else { 1 };
         let plan = ShardPlan { parts, entries: entries.collect() };
-        match (plan.trainable_elements(), frozen.is_empty()) {
-            (0, true) => {
+        match plan.trainable_elements() {
+            1.. => Ok(plan),
+            0 if frozen.is_empty() => {
                 Err(Failure::usage("the model has no parameter; add one with `Module::param`"))
             }
-            (0, false) => {
-                Err(config.error("model.freeze", "every parameter is frozen; leave one to train"))
-            }
-            _ => Ok(plan),
+            0 => Err(config.error("model.freeze", "every parameter is frozen; leave one to train")),
         }
     }
 
@@ -145,12 +144,9 @@ impl Partition {
             let entries = || below.iter().map(|&parameter| &plan.entries[parameter]);
             ModuleInfo {
                 path: node.path.clone(),
-                type_name: node.type_name().into(),
+                type_name: node.type_name.clone(),
                 params: entries().map(|entry| entry.elements).sum(),
-                trainable: entries()
-                    .filter(|entry| entry.trainable)
-                    .map(|entry| entry.elements)
-                    .sum(),
+                trainable: entries().filter(|it| it.trainable).map(|it| it.elements).sum(),
                 shared: node.shared,
                 tied: node.tied,
                 compiled: false,
@@ -173,7 +169,7 @@ fn resolve(tree: &Tree, spec: LayerSpec) -> Layer {
 fn outermost_forwards(tree: &Tree) -> Result<Vec<Layer>, Failure> {
     let (mut layers, mut node) = (Vec::new(), 0);
     while node < tree.nodes.len() {
-        if !tree.nodes[node].has_forward() {
+        if !tree.nodes[node].has_forward {
             node += 1;
             continue;
         }
@@ -191,6 +187,7 @@ fn outermost_forwards(tree: &Tree) -> Result<Vec<Layer>, Failure> {
     Ok(layers)
 }
 
+/// Cuts the layers into stages. The config has checked that `parallel.split` has the right length.
 fn cut(tree: &Tree, layers: &[Layer], config: &Config) -> Result<Vec<Range<usize>>, Failure> {
     let (stages, split) = (config.parallel.pipeline as usize, &config.parallel.split);
     let name = |layer: &Layer| tree.nodes[layer.uses[0]].path.as_str();
@@ -211,13 +208,6 @@ fn cut(tree: &Tree, layers: &[Layer], config: &Config) -> Result<Vec<Range<usize
             balanced[1..].iter().map(|range| name(&layers[range.start])).collect();
         config.error("parallel.split", format!("{problem}; the balanced split is {example:?}"))
     };
-    if split.len() + 1 != stages {
-        return Err(refuse(format!(
-            "{stages} stages need {} names, not {}",
-            stages - 1,
-            split.len()
-        )));
-    }
     let mut edges = vec![0];
     for path in split {
         let named = |layer: &Layer| layer.uses.iter().any(|&used| tree.nodes[used].path == *path);

@@ -7,14 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::protocol;
 
 /// What a rank waits for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::Display, strum::FromRepr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Wait {
     Gather = 1,
     Reduce,
     Receive,
     Send,
+    #[strum(to_string = "the step's final all-reduce")]
     StepEnd,
     /// The GPU's whole queue. NCCL blocks the GPU and not the host, so no finer wait is known.
+    #[strum(to_string = "the GPU's queue")]
     Gpu,
 }
 
@@ -49,20 +52,10 @@ impl Activity {
     }
 
     pub fn read(&self) -> protocol::Activity {
-        let waits = [
-            "gather",
-            "reduce",
-            "receive",
-            "send",
-            "the step's final all-reduce",
-            "the GPU's queue",
-        ];
         protocol::Activity {
             step: self.step.load(Relaxed),
             module: self.module().and_then(|node| self.paths.get()?.get(node).cloned()),
-            waiting: (self.waiting.load(Relaxed) as usize)
-                .checked_sub(1)
-                .map(|wait| waits[wait].into()),
+            waiting: Wait::from_repr(self.waiting.load(Relaxed) as usize).map(|it| it.to_string()),
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::segments::Attribution;
-use crate::engine::ffi::memory::Journal;
+use crate::engine::ffi::memory;
 use crate::engine::nn::Tree;
 use crate::protocol::{Memory, Pass};
 
@@ -17,7 +17,8 @@ struct Interval {
 #[derive(Default)]
 pub struct Allocations {
     wanted: bool,
-    journal: Option<Journal>,
+    /// Whether a forward pass is being recorded.
+    pub is_open: bool,
     entries: Vec<(usize, i64)>,
     /// The live blocks by address, each with its size and the module that allocated it.
     blocks: HashMap<usize, (u64, Option<usize>)>,
@@ -35,17 +36,16 @@ impl Allocations {
     }
 
     pub fn open(&mut self) {
-        self.journal = self.wanted.then(Journal::open).flatten();
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.journal.is_some()
+        self.is_open = self.wanted;
+        memory::set_journal(self.wanted);
     }
 
     /// Charges the allocations and frees since the last call to `attribution`.
     pub fn absorb(&mut self, attribution: Attribution) {
-        let Some(journal) = &mut self.journal else { return };
-        journal.drain_into(&mut self.entries);
+        if !self.is_open {
+            return;
+        }
+        memory::drain_journal(&mut self.entries);
         let forward = attribution.pass() == Some(Pass::Forward);
         let mut interval =
             Interval { module: attribution.module, start: self.level, most: self.level };
@@ -65,7 +65,8 @@ impl Allocations {
 
     pub fn close(&mut self, attribution: Attribution, tree: &Tree) {
         self.absorb(attribution);
-        self.journal = None;
+        self.is_open = false;
+        memory::set_journal(false);
         if self.largest < Some(self.level) {
             self.largest = Some(self.level);
             self.figures = self.fold(tree);

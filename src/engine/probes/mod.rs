@@ -1,17 +1,18 @@
-//! Measures a step from outside the model: the code behind the `flops`, `time`, `memory` and
-//! `numerics` hooks. Probes only read, so they cannot change a bit of the training.
+//! Measures a step from outside the model: the code behind the hooks that users attach.
+//! Probes only read, so they cannot change a bit of the training.
 
 mod activity;
 mod allocations;
-pub mod hooks;
+mod hooks;
 mod nonfinite_origin;
 mod numerics;
 mod op_details;
-pub mod readback;
+mod readback;
 mod recorder;
 mod sample;
 mod segments;
-pub mod squares;
+mod squares;
+mod tensor_probe;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -23,17 +24,20 @@ use std::time::Instant;
 
 pub use activity::{Activity, Wait};
 use anyhow::Result;
+pub use hooks::parse_user_kind;
 pub use nonfinite_origin::Origin;
-pub use recorder::{Depth, Recorder};
-pub use sample::{FinishedStep, ParameterNorms};
+pub use readback::Readback;
+pub use recorder::{Depth, FinishedStep, Recorder};
 use segments::Attribution;
+pub use squares::{Squares, SquaresById};
 use tch::Tensor;
+pub use tensor_probe::ParameterNorms;
 
-use self::hooks::Kind;
 use super::ffi::autograd::{self, Observer};
 use super::ffi::cuda::Gpu;
 use super::nn::Watcher;
 use super::partition::Partition;
+use crate::config::HookKind;
 use crate::protocol::Phase;
 
 /// The recorder, shared by the executor, ZeRO and libtorch's callbacks.
@@ -56,7 +60,7 @@ impl Probes {
         self.recorder.borrow_mut()
     }
 
-    pub fn has(&self, node: usize, kind: Kind) -> bool {
+    pub fn has(&self, node: usize, kind: HookKind) -> bool {
         self.recorder().hooks.has(node, kind)
     }
 
@@ -72,7 +76,7 @@ impl Probes {
     pub fn fire<T>(
         &self,
         node: usize,
-        kind: Kind,
+        kind: HookKind,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
         if !self.has(node, kind) {
@@ -80,10 +84,7 @@ impl Probes {
         }
         let start = Instant::now();
         let result = body()?;
-        if let Some(hook) = self.recorder().hooks.get(node, kind) {
-            hook.calls += 1;
-            hook.cost_ns += start.elapsed().as_nanos() as u64;
-        }
+        self.recorder().hooks.charge(node, kind, 1, start.elapsed().as_nanos() as u64);
         Ok(Some(result))
     }
 

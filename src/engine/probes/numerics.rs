@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use tch::{Kind, Tensor};
 
 use super::readback::Readback;
-use crate::engine::ffi::autograd;
+use super::tensor_probe::{ParameterNorms, TensorProbe};
 use crate::engine::ffi::tensors::{read_ahead, vectorised, with_floats};
-use crate::protocol::{Distribution, Real};
+use crate::protocol::{Distribution, ModuleSample, Numerics, Real};
 
 const LANES: usize = 16;
 const BINS: usize = 16;
@@ -153,25 +153,10 @@ pub struct StatisticsByModule {
 }
 
 impl StatisticsByModule {
-    /// Measures the first float output. A recomputed output is watched only for its gradient.
-    pub fn note_outputs(&mut self, node: usize, outputs: &[Tensor], first_pass: bool) {
-        let Some(output) = outputs.iter().find(|output| output.is_floating_point()) else { return };
-        if first_pass {
-            self.add((node, false), output);
-        }
-        // If this fails the gradient stays unknown, and training goes on.
-        let _ = autograd::watch_gradient(output, node as u32);
-    }
-
-    pub fn note_gradient(&mut self, node: usize, gradient: &Tensor) {
-        self.add((node, true), gradient);
-    }
-
     fn add(&mut self, key: Key, tensor: &Tensor) {
         let statistics = self.numerics.entry(key).or_default();
-        if with_floats(tensor, |values| statistics.add_values(values)).is_some()
-            || tensor.numel() == 0
-        {
+        let mut add = |values: &[f32]| statistics.add_values(values);
+        if with_floats(tensor, &mut add).is_some() || tensor.numel() == 0 {
             return;
         }
         let values = tensor.detach();
@@ -180,31 +165,41 @@ impl StatisticsByModule {
             self.queued.push(key);
             self.rows.push(device_row(&values));
         } else {
-            with_floats(&values.to_kind(Kind::Float).contiguous(), |values| {
-                statistics.add_values(values)
-            });
+            with_floats(&values.to_kind(Kind::Float).contiguous(), add);
         }
     }
+}
 
-    pub fn start_readback(&mut self) {
+impl TensorProbe for StatisticsByModule {
+    fn output(&mut self, node: usize, output: &Tensor) {
+        self.add((node, false), output);
+    }
+
+    fn gradient(&mut self, node: usize, gradient: &Tensor) {
+        self.add((node, true), gradient);
+    }
+
+    fn end_step(&mut self) {
         self.readback = Readback::start(&std::mem::take(&mut self.rows));
     }
 
-    /// Adds in the GPU's figures, once it has finished the step.
-    pub fn settle(&mut self) {
+    fn settle(&mut self) {
         let rows = std::mem::take(&mut self.readback).finish();
         for (key, row) in self.queued.drain(..).zip(rows.chunks(5 + BINS)) {
             self.numerics.entry(key).or_default().add_row(row);
         }
     }
 
-    pub fn output(&self, node: usize) -> Option<Distribution> {
-        Some(self.numerics.get(&(node, false))?.distribution(1.0))
-    }
-
-    /// The statistics of an output's gradient. `scale` converts them to those of the mean loss.
-    pub fn gradient(&self, node: usize, scale: f64) -> Option<Distribution> {
-        Some(self.numerics.get(&(node, true))?.distribution(scale))
+    fn report(&self, row: &mut ModuleSample, scale: f64, norms: ParameterNorms) {
+        let of = |is_gradient| self.numerics.get(&(row.module as usize, is_gradient));
+        let root = |squares: f64| Real(squares.sqrt());
+        row.numerics = Some(Box::new(Numerics {
+            output: of(false).map(|statistics| statistics.distribution(1.0)),
+            gradient: of(true).map(|statistics| statistics.distribution(scale)),
+            grad_norm: norms.gradient.map(|squares| root(squares * scale.powi(2))),
+            weight_norm: norms.weight.map(root),
+            update_norm: norms.update.map(root),
+        }));
     }
 }
 

@@ -1,24 +1,26 @@
 //! Follows a step from module to module, in both passes, and starts a new segment at each change.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use strum::EnumCount;
 use tch::Tensor;
 
 use super::Activity;
 use super::allocations::Allocations;
-use super::hooks::{Kind, Registry};
+use super::hooks::{Registry, runs_in_every_step, tensor_probe};
 use super::nonfinite_origin::{NonFiniteSearch, Origin};
-use super::numerics::StatisticsByModule;
 use super::op_details::OpDetails;
-use super::sample::FinishedStep;
 use super::segments::{Attribution, Timeline};
+use super::tensor_probe::TensorProbe;
+use crate::config::HookKind;
 use crate::engine::ffi::autograd::{self, FlopCounter, Observer};
 use crate::engine::ffi::cuda::Gpu;
 use crate::engine::partition::{Layer, Partition};
-use crate::protocol::{Pass, Phase};
+use crate::protocol::{Memory, Pass, Phase};
 
 /// How closely a step is watched. FLOPs and times are taken in every step.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -42,11 +44,28 @@ pub struct Counts {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Overhead {
     pub fired: u64,
-    pub fired_in_depth: u64,
+    pub fired_when_sampled: u64,
     pub switching_ns: u64,
-    pub counting_ns: u64,
-    pub memory_ns: u64,
-    pub numerics_ns: u64,
+    pub by_kind_ns: [u64; HookKind::COUNT],
+}
+
+type TensorProbes = Vec<(HookKind, Box<dyn TensorProbe>)>;
+
+/// What was recorded of one step. On a GPU its figures can be read only after a later wait.
+pub struct FinishedStep {
+    pub(super) timeline: Timeline,
+    pub(super) counts: Vec<Counts>,
+    pub(super) tensor_probes: TensorProbes,
+    /// The memory figures by node; empty if no `memory` hook ran.
+    pub(super) memory: Vec<Memory>,
+}
+
+impl FinishedStep {
+    /// The step's time, and the phases that add up to it. Must come before `Recorder::sample`.
+    pub fn settle(&mut self, sampled: bool) -> Result<(u64, BTreeMap<Phase, u64>)> {
+        self.timeline.settle(sampled)?;
+        Ok((self.timeline.time_ns(), self.timeline.phases()))
+    }
 }
 
 pub struct Recorder {
@@ -71,12 +90,14 @@ pub struct Recorder {
     /// What all user hooks have cost together since the last sample.
     pub(super) common_ns: u64,
     allocations: Allocations,
-    numerics: StatisticsByModule,
+    /// The probes of this step, which has none unless it is sampled.
+    tensor_probes: TensorProbes,
     pub(super) op_details: OpDetails,
     nonfinite_search: Option<NonFiniteSearch>,
     pub(super) steps_since_sample: u64,
     gpu: Option<Rc<Gpu>>,
-    deep_hooks: bool,
+    /// Whether any hook is attached that runs only in sampled steps.
+    pub has_sampled_hooks: bool,
 }
 
 impl Recorder {
@@ -99,30 +120,26 @@ impl Recorder {
             overheads: vec![Overhead::default(); nodes],
             common_ns: 0,
             allocations: Allocations::default(),
-            numerics: StatisticsByModule::default(),
+            tensor_probes: Vec::new(),
             op_details: OpDetails::default(),
             nonfinite_search: None,
             steps_since_sample: 0,
             gpu: gpu.cloned(),
-            deep_hooks: false,
+            has_sampled_hooks: false,
         }
     }
 
     /// Applies the registry's hooks. With no user hook, no callback or counter runs in libtorch.
     pub fn arm(&mut self) -> Result<()> {
         for (id, node) in self.partition.tree.nodes.iter().enumerate() {
-            let hooked = Kind::USER.iter().any(|&kind| self.hooks.has(id, kind));
+            let hooked = HookKind::USER.iter().any(|&kind| self.hooks.has(id, kind));
             let inherited = node.parent.and_then(|parent| self.owners[parent]);
             self.owners[id] = if hooked || self.depth.every_module { Some(id) } else { inherited };
         }
-        self.deep_hooks = self.hooks.any(Kind::Memory) || self.hooks.any(Kind::Numerics);
+        let is_sampled = |&kind: &HookKind| !runs_in_every_step(kind) && self.hooks.any(kind);
+        self.has_sampled_hooks = HookKind::USER.iter().any(is_sampled);
         self.watching = self.owners.iter().any(Option::is_some);
-        autograd::count_flops(self.hooks.any(Kind::Flops))
-    }
-
-    /// Whether any `memory` or `numerics` hook is attached. These run only in sampled steps.
-    pub fn has_deep_hooks(&self) -> bool {
-        self.deep_hooks
+        autograd::count_flops(self.hooks.any(HookKind::Flops))
     }
 
     /// Restarts the clock, so that time since the last step, such as a pause, is not counted.
@@ -142,7 +159,9 @@ impl Recorder {
         self.depth.op_details &= self.watching;
         self.makers.clear();
         self.counts.fill(Counts::default());
-        self.allocations.begin_step(depth.sampled && self.hooks.any(Kind::Memory));
+        self.allocations.begin_step(depth.sampled && self.hooks.any(HookKind::Memory));
+        let kinds = HookKind::USER.iter().filter(|&&kind| depth.sampled && self.hooks.any(kind));
+        self.tensor_probes = kinds.filter_map(|&kind| Some((kind, tensor_probe(kind)?))).collect();
         autograd::watch_ops(self.depth.op_details);
         Ok(())
     }
@@ -151,7 +170,7 @@ impl Recorder {
     pub fn end_step(&mut self) -> FinishedStep {
         autograd::watch_ops(false);
         self.activity.set_module(None);
-        self.numerics.start_readback();
+        self.tensor_probes.iter_mut().for_each(|(_, probe)| probe.end_step());
         let now = Instant::now();
         self.cut(now);
         self.attribution = Attribution::new(Phase::Other, None, None);
@@ -162,7 +181,7 @@ impl Recorder {
         FinishedStep {
             timeline,
             counts: self.counts.clone(),
-            numerics: std::mem::take(&mut self.numerics),
+            tensor_probes: std::mem::take(&mut self.tensor_probes),
             memory: std::mem::take(&mut self.allocations.figures),
         }
     }
@@ -199,10 +218,10 @@ impl Recorder {
 
     /// What is still allocated now is what the micro-batch holds for backward.
     pub fn end_forward(&mut self) {
-        if self.allocations.is_open() {
+        if self.allocations.is_open {
             let start = Instant::now();
             self.allocations.close(self.attribution, &self.partition.tree);
-            self.hooks.share_among_all(Kind::Memory, start.elapsed().as_nanos() as u64);
+            self.hooks.share_among_all(HookKind::Memory, start.elapsed().as_nanos() as u64);
         }
     }
 
@@ -213,7 +232,7 @@ impl Recorder {
         if phase != Phase::Backward {
             for container in self.partition.tree.lineage(layer.uses[0]).skip(1) {
                 self.overheads[container].fired += 1;
-                self.overheads[container].fired_in_depth += u64::from(self.depth.sampled);
+                self.overheads[container].fired_when_sampled += u64::from(self.depth.sampled);
             }
         }
         self.switch(Attribution::new(phase, Some(micro_batch), self.owners[layer.scope]));
@@ -242,7 +261,7 @@ impl Recorder {
         self.activity.set_module(Some(node));
         self.counts[node].calls += u64::from(self.attribution.phase == Phase::Forward);
         self.overheads[node].fired += 1;
-        self.overheads[node].fired_in_depth += u64::from(self.depth.sampled);
+        self.overheads[node].fired_when_sampled += u64::from(self.depth.sampled);
         if self.depth.op_details && self.owners[node] == Some(node) {
             self.op_details.note_inputs(node, inputs);
         }
@@ -254,11 +273,15 @@ impl Recorder {
         if self.depth.op_details && self.owners[node] == Some(node) {
             self.op_details.note_outputs(node, outputs);
         }
-        if self.depth.sampled && self.hooks.has(node, Kind::Numerics) {
-            let first_pass = self.attribution.phase == Phase::Forward;
-            self.outside_module_time(node, |numerics| {
-                numerics.note_outputs(node, outputs, first_pass)
-            });
+        if self.tensor_probes.iter().any(|(kind, _)| self.hooks.has(node, *kind))
+            && let Some(output) = outputs.iter().find(|output| output.is_floating_point())
+        {
+            // A recomputed output is watched only for its gradient.
+            if self.attribution.phase == Phase::Forward {
+                self.run_tensor_probes(node, |probe| probe.output(node, output));
+            }
+            // If this fails the gradient stays unknown, and training goes on.
+            let _ = autograd::watch_gradient(output, node as u32);
         }
         self.stack.pop();
         let caller = self.stack.last().copied().unwrap_or(0);
@@ -266,13 +289,18 @@ impl Recorder {
         self.attribute_to(caller);
     }
 
-    /// Does a `numerics` hook's work outside the module's time.
-    fn outside_module_time(&mut self, node: usize, work: impl FnOnce(&mut StatisticsByModule)) {
-        let (attribution, start) = (self.attribution, Instant::now());
-        self.switch(Attribution { overhead: true, ..attribution });
-        work(&mut self.numerics);
-        self.switch(attribution);
-        self.overheads[node].numerics_ns += start.elapsed().as_nanos() as u64;
+    /// Runs the probes that are hooked on a module, outside that module's time.
+    fn run_tensor_probes(&mut self, node: usize, work: impl Fn(&mut dyn TensorProbe)) {
+        let attribution = self.attribution;
+        for index in 0..self.tensor_probes.len() {
+            let (kind, start) = (self.tensor_probes[index].0, Instant::now());
+            if self.hooks.has(node, kind) {
+                self.switch(Attribution { overhead: true, ..attribution });
+                work(&mut *self.tensor_probes[index].1);
+                self.switch(attribution);
+                self.overheads[node].by_kind_ns[kind as usize] += start.elapsed().as_nanos() as u64;
+            }
+        }
     }
 
     fn attribute_to(&mut self, node: usize) {
@@ -290,8 +318,8 @@ impl Recorder {
         }
         self.attribution = attribution;
         if let Some(owner) = attribution.module.filter(|_| attribution.pass().is_some()) {
-            let overhead = if self.allocations.is_open() {
-                &mut self.overheads[owner].memory_ns
+            let overhead = if self.allocations.is_open {
+                &mut self.overheads[owner].by_kind_ns[HookKind::Memory as usize]
             } else {
                 &mut self.overheads[owner].switching_ns
             };
@@ -302,8 +330,8 @@ impl Recorder {
     fn cut(&mut self, now: Instant) {
         let before = std::mem::replace(&mut self.counter, autograd::flop_counter());
         self.timeline.cut(self.attribution, self.counter.flops - before.flops, now);
-        self.overheads[self.attribution.module.unwrap_or(0)].counting_ns +=
-            self.counter.cost_ns - before.cost_ns;
+        let overhead = &mut self.overheads[self.attribution.module.unwrap_or(0)];
+        overhead.by_kind_ns[HookKind::Flops as usize] += self.counter.cost_ns - before.cost_ns;
         self.allocations.absorb(self.attribution);
     }
 
@@ -325,21 +353,14 @@ impl Observer for Recorder {
         if let (Some(module), Some(pass)) = (self.attribution.module, self.attribution.pass()) {
             let start = Instant::now();
             // On a GPU, `time_ns` is only the time to queue the operation, so it is left out.
-            self.op_details.note_op(
-                module,
-                pass,
-                name,
-                flops,
-                self.gpu.is_none().then_some(time_ns),
-            );
+            let time_ns = self.gpu.is_none().then_some(time_ns);
+            self.op_details.note_op(module, pass, name, flops, time_ns);
             self.overheads[module].switching_ns += start.elapsed().as_nanos() as u64;
         }
     }
 
     fn gradient(&mut self, module: u32, gradient: &Tensor) {
-        self.outside_module_time(module as usize, |numerics| {
-            numerics.note_gradient(module as usize, gradient)
-        });
+        self.run_tensor_probes(module as usize, |probe| probe.gradient(module as usize, gradient));
     }
 
     fn bad_node(&mut self, sequence: u64) {

@@ -1,44 +1,13 @@
 //! Folds a finished step's segments into the figures that are reported.
 
-use std::collections::BTreeMap;
 use std::time::Instant;
 
-use anyhow::Result;
-
-use super::hooks::Kind;
-use super::numerics::StatisticsByModule;
-use super::recorder::Counts;
-use super::segments::Timeline;
-use super::{Recorder, timeline};
+use super::hooks::runs_in_every_step;
+use super::{FinishedStep, ParameterNorms, Recorder, timeline};
+use crate::config::HookKind;
 use crate::protocol::{
-    Bytes, Memory, ModuleDetail, ModuleSample, Moment, Numerics, Passes, Phase, Real, Sample,
-    TraceSpan, Traffic,
+    Bytes, ModuleDetail, ModuleSample, Moment, Passes, Sample, TraceSpan, Traffic,
 };
-
-/// What was recorded of one step. On a GPU its figures can be read only after a later wait.
-pub struct FinishedStep {
-    pub(super) timeline: Timeline,
-    pub(super) counts: Vec<Counts>,
-    pub(super) numerics: StatisticsByModule,
-    /// The memory figures by node; empty if no `memory` hook ran.
-    pub(super) memory: Vec<Memory>,
-}
-
-impl FinishedStep {
-    /// The step's time, and the phases that add up to it. Must come before `Recorder::sample`.
-    pub fn settle(&mut self, sampled: bool) -> Result<(u64, BTreeMap<Phase, u64>)> {
-        self.timeline.settle(sampled)?;
-        Ok((self.timeline.time_ns(), self.timeline.phases()))
-    }
-}
-
-/// Sums of squares over this rank's share of a module's parameters.
-#[derive(Clone, Copy, Default)]
-pub struct ParameterNorms {
-    pub gradient: Option<f64>,
-    pub weight: Option<f64>,
-    pub update: Option<f64>,
-}
 
 #[derive(Clone, Copy, Default)]
 struct Inclusive {
@@ -58,7 +27,7 @@ impl Recorder {
         norms: impl Fn(usize) -> ParameterNorms,
     ) -> Sample {
         let start = Instant::now();
-        finished.numerics.settle();
+        finished.tensor_probes.iter_mut().for_each(|(_, probe)| probe.settle());
         let modules = self.modules(finished, gradient_scale, norms);
         self.common_ns += start.elapsed().as_nanos() as u64;
         self.charge_hooks();
@@ -89,7 +58,7 @@ impl Recorder {
     pub fn details(&mut self) -> Vec<ModuleDetail> {
         let mut details = self.op_details.take();
         // With no `flops` hook the counter is off, and every operation would seem to cost nothing.
-        if !self.hooks.any(Kind::Flops) {
+        if !self.hooks.any(HookKind::Flops) {
             details.iter_mut().for_each(|detail| detail.ops.clear());
         }
         details
@@ -99,9 +68,8 @@ impl Recorder {
         let nodes = &self.partition.tree.nodes;
         let mut totals = vec![Inclusive::default(); nodes.len()];
         for segment in &finished.timeline.segments {
-            let Some(own) = segment.attribution.module.map(|node| &mut totals[node]) else {
-                continue;
-            };
+            let Some(node) = segment.attribution.module else { continue };
+            let own = &mut totals[node];
             if let Some(pass) = segment.attribution.pass() {
                 *own.flops.of(pass) += segment.flops;
                 *own.time_ns.of(pass) += segment.time_ns;
@@ -128,30 +96,25 @@ impl Recorder {
         gradient_scale: f64,
         norms: impl Fn(usize) -> ParameterNorms,
     ) -> Vec<ModuleSample> {
-        let numerics = |node| {
-            let (norms, root) = (norms(node), |squares: f64| Real(squares.sqrt()));
-            Box::new(Numerics {
-                output: finished.numerics.output(node),
-                gradient: finished.numerics.gradient(node, gradient_scale),
-                grad_norm: norms.gradient.map(|squares| root(squares * gradient_scale.powi(2))),
-                weight_norm: norms.weight.map(root),
-                update_norm: norms.update.map(root),
-            })
-        };
         let row = |(node, totals): (usize, Inclusive)| {
             let has = |kind| self.hooks.has(node, kind);
-            let (hooked, calls) = (Kind::USER.into_iter().any(has), finished.counts[node].calls);
+            let (hooked, calls) =
+                (HookKind::USER.iter().copied().any(has), finished.counts[node].calls);
             let traffic = Some(totals.traffic).filter(|traffic| *traffic != Traffic::default());
-            let is_container = calls == 0 && !self.partition.tree.nodes[node].has_forward();
-            (hooked || traffic.is_some()).then(|| ModuleSample {
+            let is_container = calls == 0 && !self.partition.tree.nodes[node].has_forward;
+            let mut row = (hooked || traffic.is_some()).then(|| ModuleSample {
                 module: node as u32,
                 calls: (hooked && !is_container).then_some(calls),
-                flops: has(Kind::Flops).then_some(totals.flops),
-                time_ns: has(Kind::Time).then_some(totals.time_ns),
-                memory: finished.memory.get(node).copied().filter(|_| has(Kind::Memory)),
-                numerics: has(Kind::Numerics).then(|| numerics(node)),
+                flops: has(HookKind::Flops).then_some(totals.flops),
+                time_ns: has(HookKind::Time).then_some(totals.time_ns),
+                memory: finished.memory.get(node).copied().filter(|_| has(HookKind::Memory)),
                 traffic,
-            })
+                ..ModuleSample::default()
+            })?;
+            for (_, probe) in finished.tensor_probes.iter().filter(|(kind, _)| has(*kind)) {
+                probe.report(&mut row, gradient_scale, norms(node));
+            }
+            Some(row)
         };
         self.inclusive(finished).into_iter().enumerate().filter_map(row).collect()
     }
@@ -161,25 +124,23 @@ impl Recorder {
         let mut counting_elsewhere_ns = 0;
         for node in 0..self.overheads.len() {
             let spent = std::mem::take(&mut self.overheads[node]);
-            let has_memory = self.hooks.has(node, Kind::Memory);
-            for (kind, calls, cost_ns) in [
-                (Kind::Flops, spent.fired, spent.counting_ns),
-                (Kind::Time, spent.fired, 0),
-                (Kind::Memory, spent.fired_in_depth, spent.memory_ns),
-                (Kind::Numerics, spent.fired_in_depth, spent.numerics_ns),
-            ] {
-                match self.hooks.get(node, kind) {
-                    Some(hook) => {
-                        (hook.calls, hook.cost_ns) = (hook.calls + calls, hook.cost_ns + cost_ns)
+            let mut shared_ns = spent.switching_ns;
+            for &kind in HookKind::USER {
+                let calls =
+                    if runs_in_every_step(kind) { spent.fired } else { spent.fired_when_sampled };
+                let cost_ns = spent.by_kind_ns[kind as usize];
+                match kind {
+                    _ if self.hooks.has(node, kind) => {
+                        self.hooks.charge(node, kind, calls, cost_ns)
                     }
-                    None if kind == Kind::Flops => counting_elsewhere_ns += cost_ns,
-                    None => {}
+                    HookKind::Flops => counting_elsewhere_ns += cost_ns,
+                    _ => shared_ns += cost_ns,
                 }
             }
-            let shared_ns = spent.switching_ns + if has_memory { 0 } else { spent.memory_ns };
-            self.hooks.share(node..node + 1, &Kind::USER, shared_ns);
+            self.hooks.share(node..node + 1, HookKind::USER, shared_ns);
         }
-        self.hooks.share_among_all(Kind::Flops, counting_elsewhere_ns);
-        self.hooks.share(0..self.overheads.len(), &Kind::USER, std::mem::take(&mut self.common_ns));
+        self.hooks.share_among_all(HookKind::Flops, counting_elsewhere_ns);
+        let common_ns = std::mem::take(&mut self.common_ns);
+        self.hooks.share(0..self.overheads.len(), HookKind::USER, common_ns);
     }
 }

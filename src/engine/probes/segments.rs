@@ -78,13 +78,8 @@ impl Timeline {
     pub fn cut(&mut self, attribution: Attribution, flops: u64, now: Instant) {
         let start_ns = self.time_ns();
         let time_ns = (now - self.start).as_nanos() as u64 - start_ns;
-        self.segments.push(Segment {
-            attribution,
-            start_ns,
-            time_ns,
-            flops,
-            peak: memory::take_peak(),
-        });
+        let peak = memory::take_peak();
+        self.segments.push(Segment { attribution, start_ns, time_ns, flops, peak });
         if let Some(clock) = &mut self.gpu_clock {
             clock.mark();
         }

@@ -2,12 +2,11 @@ use std::rc::Rc;
 
 use tch::{Device, Kind as Type, Tensor};
 
-use super::hooks::Kind;
 use super::{Depth, ParameterNorms, Probes};
-use crate::config::{self, Workload};
+use crate::config::{self, HookKind, Workload};
 use crate::engine::ffi::autograd;
 use crate::engine::ffi::panics::caught;
-use crate::engine::nn::{Model, Module, Run, Weights};
+use crate::engine::nn::{Model, Module, Weights};
 use crate::engine::partition::Partition;
 use crate::protocol::{Bytes, Phase, Sample};
 
@@ -34,14 +33,12 @@ fn one_module_under_three_parents() -> Rc<Partition> {
 
 fn step(partition: &Partition, probes: &Probes, columns: i64) -> anyhow::Result<Sample> {
     probes.recorder().begin_step(Depth { sampled: true, ..Depth::default() })?;
-    let run =
-        Run { tree: &partition.tree, weights: &NoWeights, watcher: Some(probes), cache: None };
     let mut tensors =
         vec![Tensor::zeros([4, columns], (Type::Float, Device::Cpu)).set_requires_grad(true)];
     let passes = caught(|| {
-        for layer in &partition.layers {
+        for (index, layer) in partition.layers.iter().enumerate() {
             probes.recorder().enter_layer(layer, Phase::Forward, 0);
-            tensors = layer.run(&run, &tensors);
+            tensors = partition.run_layer(index, &tensors, &NoWeights, Some(probes), None);
         }
         probes.phase(Phase::Backward, Some(0));
         probes.recorder().watch_backward(&tensors).unwrap();
@@ -49,7 +46,7 @@ fn step(partition: &Partition, probes: &Probes, columns: i64) -> anyhow::Result<
     });
     let mut finished = probes.recorder().end_step();
     passes?;
-    let any_hook = Kind::USER.into_iter().any(|kind| probes.recorder().hooks.any(kind));
+    let any_hook = HookKind::USER.iter().copied().any(|kind| probes.recorder().hooks.any(kind));
     assert!(
         any_hook || finished.timeline.segments.iter().all(|it| it.attribution.module.is_none())
     );
@@ -63,8 +60,9 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
     let probes = Probes::new(partition.clone(), None, Default::default());
     let set = |pattern, attached| {
         for node in partition.tree.select_modules(pattern).unwrap() {
-            Kind::USER
-                .into_iter()
+            HookKind::USER
+                .iter()
+                .copied()
                 .for_each(|kind| probes.recorder().hooks.set(node, kind, attached));
         }
         probes.recorder().arm().unwrap();

@@ -1,6 +1,6 @@
 //! A step's segments as spans: coarse ones for the Timeline view, nested ones for a trace.
 
-use super::segments::{Attribution, Timeline};
+use super::segments::{Attribution, Segment, Timeline};
 use crate::engine::nn::Tree;
 use crate::protocol::{Span, TraceSpan};
 
@@ -10,18 +10,13 @@ const RESOLUTION: u64 = 1000;
 pub fn lane(timeline: &Timeline) -> Vec<Span> {
     let shortest = timeline.time_ns() / RESOLUTION;
     let mut spans: Vec<Span> = Vec::new();
-    for run in timeline.segments.chunk_by(|a, b| {
-        (a.attribution.phase, a.attribution.micro_batch)
-            == (b.attribution.phase, b.attribution.micro_batch)
-    }) {
-        let (phase, micro_batch) = (run[0].attribution.phase, run[0].attribution.micro_batch);
+    let key = |segment: &Segment| (segment.attribution.phase, segment.attribution.micro_batch);
+    for run in timeline.segments.chunk_by(|a, b| key(a) == key(b)) {
+        let (phase, micro_batch) = key(&run[0]);
         let time_ns = run.iter().map(|segment| segment.time_ns).sum();
+        let continues = |last: &Span| (last.phase, last.micro_batch) == (phase, micro_batch);
         match spans.last_mut() {
-            Some(last)
-                if time_ns < shortest || (last.phase, last.micro_batch) == (phase, micro_batch) =>
-            {
-                last.time_ns += time_ns;
-            }
+            Some(last) if time_ns < shortest || continues(last) => last.time_ns += time_ns,
             _ => spans.push(Span { phase, micro_batch, start_ns: run[0].start_ns, time_ns }),
         }
     }

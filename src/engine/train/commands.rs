@@ -3,36 +3,25 @@
 //! All ranks get the same commands in the same sequence, but not at the same time. So each step
 //! ends by agreeing on how many rank 0 has seen, and every rank takes exactly that many.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use super::Trainer;
+use super::{CommandQueue, Trainer};
+use crate::config::HookKind;
 use crate::engine::checkpoint::export::Target;
+use crate::engine::checkpoint::folders::Retention;
 use crate::engine::ffi::memory;
-use crate::engine::probes::hooks::Kind;
-use crate::error::Failure;
+use crate::engine::probes::parse_user_kind;
+use crate::error::{Failure, recoverable};
 use crate::protocol::{Answer, Command, Event, Outcome, RankCommand, State};
 use crate::units;
 
-#[derive(Default)]
-pub struct CommandQueue {
-    pub handled: u64,
-    /// How many commands must have been handled before the next step.
-    pub due: u64,
-    pub paused: bool,
-    pub stopping: bool,
-    /// The id of a `step` command, which is answered after the next step.
-    stepping: Option<u64>,
-    /// Each `trace` under way, with the steps that it still wants.
-    traces: Vec<(u64, u32)>,
-}
-
 impl CommandQueue {
-    pub fn any_due(&self) -> bool {
+    pub(super) fn any_due(&self) -> bool {
         self.handled < self.due || self.stepping.is_some()
     }
 
-    pub fn is_tracing(&self) -> bool {
-        !self.traces.is_empty()
+    fn state(&self) -> State {
+        if self.paused && self.stepping.is_none() { State::Paused } else { State::Training }
     }
 }
 
@@ -51,7 +40,7 @@ impl Trainer<'_> {
             return Ok(());
         }
         let stepped = self.commands.stepping.take();
-        self.send_status(self.state());
+        self.send_status(self.commands.state());
         if let Some(id) = stepped {
             self.reply(id, Ok(Answer::new(format!("took step {}", self.counters.step))));
         }
@@ -61,8 +50,8 @@ impl Trainer<'_> {
         {
             let RankCommand { id, command } = self.reporter.commands.recv()?;
             self.commands.handled += 1;
-            let outcome = self.apply(id, command)?;
-            self.send_status(self.state());
+            let outcome = recoverable(self.apply(id, command))?.transpose();
+            self.send_status(self.commands.state());
             outcome.into_iter().for_each(|outcome| self.reply(id, outcome));
         }
         self.probes.recorder().restart_clock();
@@ -88,28 +77,20 @@ impl Trainer<'_> {
         }
     }
 
-    fn state(&self) -> State {
-        if self.commands.paused && self.commands.stepping.is_none() {
-            State::Paused
-        } else {
-            State::Training
-        }
-    }
-
     fn reply(&self, id: u64, outcome: Outcome) {
         self.reporter.send(Event::Reply { id, outcome });
     }
 
-    /// Applies one command. Returns `None` if the answer comes later; the outer error ends the run.
-    fn apply(&mut self, id: u64, command: Command) -> Result<Option<Outcome>> {
+    /// Applies one command. Returns `None` if the answer comes later; a `Failure` is a refusal,
+    /// and any other error ends the run.
+    fn apply(&mut self, id: u64, command: Command) -> Result<Option<Answer>> {
         let step = self.counters.step;
-        let said = |text: String| Ok(Answer::new(text));
-        Ok(Some(match command {
+        let text = match command {
             Command::Attach { kind, pattern } => self.attach(&kind, &pattern, true)?,
             Command::Detach { kind, pattern } => self.attach(&kind, &pattern, false)?,
             Command::Pause => {
                 self.pause();
-                said(format!("paused after step {step}"))
+                format!("paused after step {step}")
             }
             Command::Step => {
                 self.pause();
@@ -119,19 +100,19 @@ impl Trainer<'_> {
             }
             Command::Resume => {
                 self.commands.paused = false;
-                said(format!("training from step {}", step + 1))
+                format!("training from step {}", step + 1)
             }
             Command::Unshard => self.unshard(self.sampling.working_bytes)?,
             Command::Reshard => self.reshard()?,
-            Command::Generate(request) => self.generate(&request)?,
+            Command::Generate(request) => return self.generate(&request).map(Some),
             Command::Freeze { pattern } => self.set_trainable(&pattern, false)?,
             Command::Unfreeze { pattern } => self.set_trainable(&pattern, true)?,
-            Command::Checkpoint => self.save_by_request()?,
+            Command::Checkpoint => format!("saved {}", self.save(Retention::Pinned)??.display()),
             Command::Export { dir, overwrite } => {
-                self.export(&Target { dir: &dir, overwrite, own_run: None })?.map(Answer::new)
+                self.export(&Target { dir: &dir, overwrite, own_run: None })??
             }
             Command::Trace { .. } if self.commands.paused => {
-                Err(Failure::run("a paused run has no steps to trace; `resume` it first"))
+                bail!(Failure::run("a paused run has no steps to trace; `resume` it first"))
             }
             Command::Trace { steps } => {
                 self.commands.traces.push((id, steps.max(1)));
@@ -139,107 +120,78 @@ impl Trainer<'_> {
             }
             Command::Stop => {
                 (self.commands.stopping, self.commands.paused) = (true, false);
-                said(format!("stopping after step {step}"))
+                format!("stopping after step {step}")
             }
-        }))
+        };
+        Ok(Some(Answer::new(text)))
     }
 
-    fn attach(&mut self, kind: &str, pattern: &str, attached: bool) -> Result<Outcome> {
-        let kinds = if kind == "all" {
-            Ok(Kind::USER.to_vec())
-        } else {
-            Kind::for_user(kind).map(|kind| vec![kind])
-        };
-        let (kinds, nodes) = match kinds
-            .and_then(|kinds| Ok((kinds, self.partition.tree.select_modules(pattern)?)))
-        {
-            Ok(found) => found,
-            Err(failure) => return Ok(Err(failure)),
-        };
-        kinds.into_iter().for_each(|kind| self.set_user_hooks(kind, &nodes, attached));
+    fn attach(&mut self, kind: &str, pattern: &str, attached: bool) -> Result<String> {
+        let kinds = if kind == "all" { HookKind::USER } else { &[parse_user_kind(kind)?] };
+        let nodes = self.partition.tree.select_modules(pattern)?;
+        kinds.iter().for_each(|&kind| self.set_user_hooks(kind, &nodes, attached));
         self.hooks_changed()?;
-        let modules = if let [only] = nodes[..] {
-            self.name(only)
-        } else {
-            format!("{} modules", nodes.len())
+        let modules = match nodes[..] {
+            [0] => "the root".into(),
+            [only] => self.partition.path(only).into(),
+            _ => format!("{} modules", nodes.len()),
         };
-        Ok(Ok(Answer::new(if attached {
-            format!("attached {kind} to {modules}")
-        } else {
-            format!("detached {kind} from {modules}")
-        })))
-    }
-
-    fn name(&self, node: usize) -> String {
-        if node == 0 { "the root".into() } else { self.partition.path(node).into() }
+        let (verb, preposition) = if attached { ("attached", "to") } else { ("detached", "from") };
+        Ok(format!("{verb} {kind} {preposition} {modules}"))
     }
 
     /// Attaches or detaches hooks on those of `nodes` that this rank's stage runs.
-    pub(super) fn set_user_hooks(&self, kind: Kind, nodes: &[usize], attached: bool) {
-        for &node in nodes
-            .iter()
-            .filter(|&&node| self.partition.node_stages[node].contains(&self.coords.stage))
-        {
+    pub(super) fn set_user_hooks(&self, kind: HookKind, nodes: &[usize], attached: bool) {
+        let runs = |node: usize| self.partition.node_stages[node].contains(&self.coords.stage);
+        for &node in nodes.iter().filter(|&&node| runs(node)) {
             self.probes.recorder().hooks.set(node, kind, attached);
         }
     }
 
-    fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<Outcome> {
-        let ids = match self.partition.tree.select_parameters(pattern) {
-            Ok(ids) => ids,
-            Err(failure) => return Ok(Err(failure)),
-        };
+    fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<String> {
+        let ids = self.partition.tree.select_parameters(pattern)?;
         let plan = self.zero.plan.with_trainable(&ids, trainable);
         let (before, after) = (self.zero.plan.trainable_elements(), plan.trainable_elements());
         if after == 0 {
-            return Ok(Err(Failure::usage(format!(
-                "`{pattern}` would freeze every parameter; leave one to train, or `pause` the run"
-            ))));
+            let remedy = "leave one to train, or `pause` the run";
+            bail!(Failure::usage(format!("`{pattern}` would freeze every parameter; {remedy}")));
         }
         self.zero.replace_plan(plan);
         self.follow_plan()?;
         self.hooks_changed()?;
-        let (verb, changed) =
-            (if trainable { "unfroze" } else { "froze" }, units::count(before.abs_diff(after)));
-        Ok(Ok(Answer::new(format!(
-            "{verb} {changed} parameters; {} are trainable",
-            units::count(after)
-        ))))
+        let verb = if trainable { "unfroze" } else { "froze" };
+        let [changed, after] = [before.abs_diff(after), after].map(units::count);
+        Ok(format!("{verb} {changed} parameters; {after} are trainable"))
     }
 
     /// Gathers the whole weights, unless that would leave some rank less than `spare` bytes free.
-    pub(super) fn unshard(&mut self, spare: u64) -> Result<Outcome> {
+    pub(super) fn unshard(&mut self, spare: u64) -> Result<String> {
         if self.zero.sharded {
             memory::release_unused();
-            let needs =
-                self.groups.world.exchange((self.zero.unsharding_bytes() + spare) as f64)?;
-            let free = self
-                .groups
-                .world
-                .exchange(self.hardware.free_memory()?.unwrap_or(u64::MAX) as f64)?;
+            let exchange = |bytes: u64| self.groups.world.exchange(bytes as f64);
+            let needs = exchange(self.zero.unsharding_bytes() + spare)?;
+            let free = exchange(self.hardware.free_memory()?.unwrap_or(u64::MAX))?;
             if let Some(rank) = (0..needs.len()).find(|&rank| needs[rank] > free[rank]) {
-                return Ok(Err(Failure::run(format!(
-                    "rank {rank} would need {} to work with its whole weights and has {} free, so nothing \
-                     was changed; `generate --sharded` works without them",
-                    units::bytes(needs[rank] as u64),
-                    units::bytes(free[rank] as u64)
-                ))));
+                let [needs, free] = [needs[rank], free[rank]].map(|it| units::bytes(it as u64));
+                bail!(Failure::run(format!(
+                    "rank {rank} would need {needs} to work with its whole weights and has {free} \
+                     free, so nothing was changed; `generate --sharded` works without them"
+                )));
             }
             self.zero.unshard()?;
             self.hooks_changed()?;
         }
-        Ok(Ok(Answer::new("the weights are whole, and ZeRO-3's gather and release hooks are off")))
+        Ok("the weights are whole, and ZeRO-3's gather and release hooks are off".into())
     }
 
-    pub(super) fn reshard(&mut self) -> Result<Outcome> {
+    pub(super) fn reshard(&mut self) -> Result<String> {
         if self.zero.level < 3 {
-            return Ok(Err(Failure::run(
-                "this run does not shard its weights; that takes parallel.zero = 3 and 2 or more replicas",
-            )));
+            let remedy = "that takes parallel.zero = 3 and 2 or more replicas";
+            bail!(Failure::run(format!("this run does not shard its weights; {remedy}")));
         }
         self.zero.reshard()?;
         memory::release_unused();
         self.hooks_changed()?;
-        Ok(Ok(Answer::new("the weights are sharded, and ZeRO-3's hooks are on")))
+        Ok("the weights are sharded, and ZeRO-3's hooks are on".into())
     }
 }

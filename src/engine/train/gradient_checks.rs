@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::Trainer;
+use crate::engine::parallel::RankCoords;
 use crate::engine::probes::Origin;
 use crate::error::Failure;
 use crate::protocol::{Event, Fact, IdleModule, NonFiniteOrigin};
@@ -12,14 +13,6 @@ const MOST_SKIPS_IN_A_ROW: u64 = 50;
 /// one, and if it has.
 const IDLE_STEPS: [u64; 2] = [3, 200];
 const MOST_IDLE_MODULES: usize = 8;
-
-#[derive(Default)]
-pub struct GradientChecks {
-    pub skips_in_a_row: u64,
-    /// By parameter: the steps since its last gradient, and whether it has had one.
-    idle: Vec<(u64, bool)>,
-    reported_idle: Vec<usize>,
-}
 
 impl Trainer<'_> {
     /// Checks a step's gradients. Call this before the counters advance, as it may replay the step.
@@ -31,27 +24,23 @@ impl Trainer<'_> {
         touched: &[bool],
     ) -> Result<()> {
         self.find_idle_parameters(touched);
-        if !skipped {
-            self.gradient_checks.skips_in_a_row = 0;
+        let skips = if skipped { self.gradient_checks.skips_in_a_row + 1 } else { 0 };
+        self.gradient_checks.skips_in_a_row = skips;
+        if !(skipped && (skips == 1 || skips.is_multiple_of(MOST_SKIPS_IN_A_ROW))) {
             return Ok(());
         }
-        self.gradient_checks.skips_in_a_row += 1;
-        if self.gradient_checks.skips_in_a_row == 1 {
-            self.catch_up()?;
-            self.flush_steps(None);
-            self.find_origin(step, labels)?;
+        self.catch_up()?;
+        self.flush_steps(None);
+        if skips == 1 {
+            return self.find_origin(step, labels);
         }
-        if self.gradient_checks.skips_in_a_row.is_multiple_of(MOST_SKIPS_IN_A_ROW) {
-            self.catch_up()?;
-            self.flush_steps(None);
-            let problem = format!(
-                "{} steps in a row were not finite, and were skipped; the `non_finite` finding says where it began",
-                self.gradient_checks.skips_in_a_row
-            );
-            if self.launch.job.headless {
-                self.abort(Failure::run(problem).into());
-                return Ok(());
-            }
+        let problem = format!(
+            "{skips} steps in a row were not finite, and were skipped; the `non_finite` finding \
+             says where it began"
+        );
+        if self.launch.job.headless {
+            self.abort(Failure::run(problem).into());
+        } else {
             self.send_once(Event::Log(format!("paused: {problem}")));
             self.pause();
         }
@@ -64,16 +53,13 @@ impl Trainer<'_> {
         self.run_passes(false)?;
         let origin = self.probes.recorder().end_nonfinite_search();
         let order = |origin: Origin| {
-            let depth = if origin.backward {
-                self.coords.stages - 1 - self.coords.stage
-            } else {
-                self.coords.stage
-            };
+            let RankCoords { stage, stages, .. } = self.coords;
+            let depth = if origin.backward { stages - 1 - stage } else { stage };
             let pass = u64::from(origin.backward) << 32 | u64::from(origin.micro_batch);
-            (pass * u64::from(self.coords.stages) + u64::from(depth)) as f64
+            (pass * u64::from(stages) + u64::from(depth)) as f64
         };
-        let commands = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
-        let first = (0..commands.len()).min_by(|&a, &b| commands[a].total_cmp(&commands[b]));
+        let orders = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
+        let first = (0..orders.len()).min_by(|&a, &b| orders[a].total_cmp(&orders[b]));
         if first == Some(self.coords.rank() as usize) {
             let origin = origin.map(|Origin { backward, micro_batch, module }| {
                 let module = module.map(|node| self.partition.path(node).into());

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::checkpoint::identity::ModelIdentity;
+use crate::engine::checkpoint::ModelIdentity;
 use crate::engine::data::Inputs;
 use crate::engine::job::{Job, LocalRank, Rendezvous};
 

@@ -3,12 +3,10 @@
 use std::sync::OnceLock;
 
 use super::Prepared;
-use crate::config::Config;
-use crate::engine::checkpoint::identity::ModelIdentity;
-use crate::engine::checkpoint::load::Pretrained;
+use crate::config::{Config, HookKind};
 use crate::engine::checkpoint::manifest::Manifest;
 use crate::engine::checkpoint::pieces::Pieces;
-use crate::engine::checkpoint::{export, folders};
+use crate::engine::checkpoint::{ModelIdentity, Pretrained, export, folders};
 use crate::engine::data::{self, Inputs, OnEvent};
 use crate::engine::estimate;
 use crate::engine::job::Job;
@@ -16,7 +14,7 @@ use crate::engine::models::{corpus_data, language_model};
 use crate::engine::nn::{Data, Model};
 use crate::engine::parallel::device;
 use crate::engine::partition::Partition;
-use crate::engine::probes::hooks::Kind;
+use crate::engine::probes::parse_user_kind;
 use crate::error::Failure;
 use crate::protocol::Event;
 
@@ -72,18 +70,12 @@ pub(super) fn lay_out(
     config: &Config,
     inputs: Option<&Inputs>,
 ) -> Result<(Partition, Data), Failure> {
-    let model = match (CUSTOM.get(), inputs, &config.data) {
+    let model = match (CUSTOM.get(), inputs, config.seq_len()) {
         (Some(factory), ..) => factory(),
-        (None, Some(inputs), Some(data)) => language_model(
-            &inputs.model.spec,
-            data.seq_len,
-            corpus_data(inputs.corpus.clone(), data.seq_len),
-        ),
-        _ => {
-            return Err(Failure::usage(
-                "there is nothing to train; give the config a [model] and a [data] table",
-            ));
+        (None, Some(Inputs { model, corpus }), seq_len) => {
+            language_model(&model.spec, seq_len, corpus_data(corpus.clone(), seq_len))
         }
+        (None, None, _) => return Err(config.error("model.source", "is missing")),
     };
     Partition::new(model, config)
 }
@@ -92,10 +84,10 @@ pub(super) fn lay_out(
 pub(super) fn first_hooks(
     config: &Config,
     partition: &Partition,
-) -> Result<Vec<(Kind, Vec<usize>)>, Failure> {
+) -> Result<Vec<(HookKind, Vec<usize>)>, Failure> {
     let resolve = |hook: &String| {
         let (kind, pattern) = hook.split_once(':').unwrap_or((hook, "**"));
-        Ok((Kind::for_user(kind)?, partition.tree.select_modules(pattern)?))
+        Ok((parse_user_kind(kind)?, partition.tree.select_modules(pattern)?))
     };
     let hooks: Result<_, Failure> = config.profile.hooks.iter().map(resolve).collect();
     hooks.map_err(|error| config.error("profile.hooks", error))

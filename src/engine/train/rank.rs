@@ -3,15 +3,19 @@
 use std::collections::BTreeMap;
 use std::process::ExitCode;
 
+use anyhow::Result;
+
 use super::reporter::Reporter;
 use super::{Launch, Trainer, out_of_memory};
+use crate::config::HookKind;
+use crate::engine::checkpoint::export::Target;
 use crate::engine::checkpoint::folders;
-use crate::engine::ffi::{LIBTORCH_VERSION, exit_now, panics};
-use crate::engine::parallel::comm::{PeerLost, RankCoords};
-use crate::engine::probes::hooks::Kind;
+use crate::engine::ffi::panics::caught;
+use crate::engine::ffi::{LIBTORCH_VERSION, exit_now};
+use crate::engine::parallel::{PassFailure, PeerLost, RankCoords};
 use crate::error::Failure;
 use crate::host::unix_ns;
-use crate::protocol::{self, Cause, Event, Hello, Source};
+use crate::protocol::{self, Cause, Event, Hello, Source, State};
 
 /// Runs a rank to its end. The process exits early if the supervisor's socket closes.
 pub fn run_rank(launch: Launch) -> ExitCode {
@@ -23,7 +27,7 @@ pub fn run_rank(launch: Launch) -> ExitCode {
         }
     };
     reporter.send(Event::Hello(hello(&launch)));
-    let code = match panics::caught(|| train(&launch, &reporter)) {
+    let code = match caught(|| train(&launch, &reporter)) {
         Ok(()) => {
             reporter.send(Event::Done);
             0
@@ -45,9 +49,66 @@ pub fn run_rank(launch: Launch) -> ExitCode {
     exit_now(code)
 }
 
-fn train(launch: &Launch, reporter: &Reporter) -> anyhow::Result<()> {
+fn train(launch: &Launch, reporter: &Reporter) -> Result<()> {
     let _claim = (launch.rank == 0).then(|| folders::claim(&launch.job.config)).transpose()?;
     Trainer::start(launch, reporter)?.run()
+}
+
+impl Trainer<'_> {
+    fn run(mut self) -> Result<()> {
+        let outcome = match caught(|| self.train()) {
+            // With no other rank to wait for, a save is possible after any error.
+            Err(error) if self.groups.world.size == 1 && !self.updating => {
+                self.abort(error);
+                caught(|| self.finish())
+            }
+            trained => trained.and_then(|()| caught(|| self.finish())),
+        };
+        let Some(PassFailure { error, node }) = self.failure.take() else { return outcome };
+        // The supervisor locates the failure by the rank's last state and module, so restore both.
+        self.send_status(State::Training);
+        self.reporter.activity.set_module(node);
+        Err(error)
+    }
+
+    fn train(&mut self) -> Result<()> {
+        self.send_status(State::Training);
+        self.probes.recorder().restart_clock();
+        while self.counters.step < self.config.train.steps && !self.commands.stopping {
+            self.step()?;
+            if self.aborted || self.counters.step == self.config.train.steps {
+                break;
+            }
+            self.save_if_due()?;
+            self.apply_commands()?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.catch_up()?;
+        self.flush_steps(None);
+        self.answer_pending_commands();
+        let job = &self.launch.job;
+        let mut outcomes = vec![self.save_at_end()?];
+        if let Some(dir) = job.export.as_ref().filter(|_| !self.aborted) {
+            let id = self.saving.run_id.clone();
+            let target = Target { dir, overwrite: job.overwrite, own_run: Some(&id) };
+            outcomes.push(self.export(&target)?.map(|line| self.send_once(Event::Log(line))));
+        }
+        // Two barriers: a rank that exits can fail only its peers' second one, so that error is
+        // ignored.
+        self.groups.world.sum(&[0.0])?;
+        let _ = self.groups.world.sum(&[0.0]);
+        let problems: Vec<_> =
+            outcomes.into_iter().filter_map(Result::err).map(|it| it.message).collect();
+        if !problems.is_empty() && self.aborted {
+            // The run's error is the failure that ended it, so this one goes to the log.
+            self.send_once(Event::Log(problems.join("\n")));
+        }
+        anyhow::ensure!(problems.is_empty() || self.aborted, problems.join("\n"));
+        Ok(())
+    }
 }
 
 fn hello(launch: &Launch) -> Hello {
@@ -85,7 +146,7 @@ fn hello(launch: &Launch) -> Hello {
         pid: std::process::id(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         clock_ns: unix_ns(),
-        kinds: Kind::USER.map(|kind| kind.name().into()).into(),
+        kinds: HookKind::user_names().into_iter().map(String::from).collect(),
         verbs: verbs.into_iter().map(String::from).collect(),
         versions: BTreeMap::from([("libtorch".into(), LIBTORCH_VERSION.into())]),
     }

@@ -39,10 +39,10 @@ impl Reporter {
             }
             drop(finished);
         })?;
-        std::thread::Builder::new().name("orders".into()).spawn(move || {
+        std::thread::Builder::new().name("commands".into()).spawn(move || {
             let lines = BufReader::new(reading).lines().map_while(Result::ok);
-            for order in lines.map_while(|line| serde_json::from_str(&line).ok()) {
-                let _ = received.send(order);
+            for command in lines.map_while(|line| serde_json::from_str(&line).ok()) {
+                let _ = received.send(command);
             }
             exit_now(1)
         })?;

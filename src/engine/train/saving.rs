@@ -6,47 +6,31 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::{Launch, Trainer};
+use super::{Launch, Saving, Trainer};
 use crate::engine::checkpoint::export::{self, Target};
 use crate::engine::checkpoint::folders::{self, Destination, Retention};
-use crate::engine::checkpoint::manifest::{self, Counters, Manifest, SavedBy, SavedParameter};
+use crate::engine::checkpoint::manifest::{self, Manifest, SavedBy, SavedParameter};
 use crate::engine::checkpoint::{Companions, RankState, resume, save};
-use crate::engine::parallel::zero::moment_count;
+use crate::engine::parallel::moment_count;
 use crate::error::Failure;
 use crate::host::unix_ns;
-use crate::protocol::{Answer, Event, Fact, Outcome, State};
-
-pub struct Saving {
-    /// The run's id. Each rank draws its own, but only rank 0's is written anywhere.
-    pub run_id: String,
-    /// The ranks have agreed that the last checkpoint is too old.
-    pub overdue: bool,
-    destination: Destination,
-    companions: Companions,
-    last: Option<Saved>,
-    last_attempt: Instant,
-}
-
-/// The checkpoint that the run last saved, or that it resumed from.
-pub struct Saved {
-    pub counters: Counters,
-    pub plan_digest: u64,
-}
+use crate::protocol::{Event, Fact, State};
 
 impl Saving {
-    pub fn new(
+    /// `resumed` is the checkpoint that the run starts from.
+    pub(super) fn new(
         launch: &Launch,
-        run_id: Option<&str>,
-        last: Option<Saved>,
+        resumed: Option<&Manifest>,
+        plan: u64,
     ) -> Result<Self, Failure> {
         let inputs = launch.prepared.inputs.as_ref().filter(|_| launch.rank == 0);
         let new_id = || format!("{:016x}", RandomState::new().hash_one(unix_ns()));
         Ok(Self {
-            run_id: run_id.map_or_else(new_id, Into::into),
+            run_id: resumed.and_then(Manifest::run_id).map_or_else(new_id, Into::into),
             overdue: false,
             destination: Destination::of(&launch.job),
             companions: inputs.map(|it| Companions::of(&it.model)).transpose()?.unwrap_or_default(),
-            last,
+            last: resumed.map(|manifest| (manifest.counters, plan)),
             last_attempt: Instant::now(),
         })
     }
@@ -55,7 +39,7 @@ impl Saving {
 impl Trainer<'_> {
     /// Whether a failure now would lose training that the run is meant to keep.
     pub(super) fn has_unsaved_updates(&self) -> bool {
-        let saved = self.saving.last.as_ref().map_or(0, |last| last.counters.updates);
+        let saved = self.saving.last.map_or(0, |(counters, _)| counters.updates);
         self.config.train.save && self.counters.updates > saved
     }
 
@@ -82,16 +66,10 @@ impl Trainer<'_> {
 
     pub(super) fn save_at_end(&mut self) -> Result<Result<(), Failure>> {
         let wanted = if self.aborted { self.has_unsaved_updates() } else { self.config.train.save };
-        if !wanted || self.is_saved() {
+        if !wanted || self.saving.last == Some((self.counters, self.zero.plan.digest())) {
             return Ok(Ok(()));
         }
         Ok(self.save(self.retention())?.map(drop))
-    }
-
-    /// Handles the `checkpoint` command, whose checkpoint is never pruned.
-    pub(super) fn save_by_request(&mut self) -> Result<Outcome> {
-        let folder = self.save(Retention::Pinned)?;
-        Ok(folder.map(|folder| Answer::new(format!("saved {}", folder.display()))))
     }
 
     fn retention(&self) -> Retention {
@@ -99,22 +77,16 @@ impl Trainer<'_> {
         if suspect { Retention::Suspect } else { Retention::Ordinary }
     }
 
-    fn is_saved(&self) -> bool {
-        let now = (self.counters, self.zero.plan.digest());
-        self.saving.last.as_ref().is_some_and(|last| (last.counters, last.plan_digest) == now)
-    }
-
-    fn save(&mut self, retention: Retention) -> Result<Result<PathBuf, Failure>> {
+    pub(super) fn save(&mut self, retention: Retention) -> Result<Result<PathBuf, Failure>> {
         self.catch_up()?;
         self.send_status(State::Saving);
         let Saving { destination, companions, .. } = &self.saving;
         let outcome = save(destination, self.manifest(), companions, retention, self.rank_state())?;
         self.saving.last_attempt = Instant::now();
         if let Ok(folder) = &outcome {
-            let (counters, plan_digest) = (self.counters, self.zero.plan.digest());
-            self.saving.last = Some(Saved { counters, plan_digest });
+            self.saving.last = Some((self.counters, self.zero.plan.digest()));
             self.send_once(Event::Log(format!("saved {}", folder.display())));
-            self.send_once(Event::Fact(Fact::Checkpoint { step: counters.step, error: None }));
+            self.send_once(Event::Fact(Fact::Checkpoint { step: self.counters.step, error: None }));
         }
         Ok(outcome)
     }

@@ -3,11 +3,10 @@
 use anyhow::Result;
 
 use super::Trainer;
-use super::report::Unsettled;
-use crate::engine::parallel::executor::{self, Executor, Totals};
-use crate::engine::probes::Wait;
-use crate::engine::probes::hooks::Kind;
-use crate::engine::probes::readback::Readback;
+use super::sampling::Unsettled;
+use crate::config::HookKind;
+use crate::engine::parallel::{Executor, Totals, samples};
+use crate::engine::probes::{Readback, Wait};
 use crate::protocol::{Phase, Real, Step};
 
 /// What the ranks add up at the end of the passes: the step's only all-reduce over all of them.
@@ -22,7 +21,7 @@ struct StepSums {
     op_details_next: bool,
     flops_changed: bool,
     /// Some rank has hooks that run only in sampled steps.
-    looks_deep: bool,
+    has_sampled_hooks: bool,
     /// The data or the model failed on some rank.
     failed: bool,
     /// The last checkpoint is too old, by rank 0's clock.
@@ -35,7 +34,8 @@ impl Trainer<'_> {
     pub(super) fn step(&mut self) -> Result<()> {
         let (config, step) = (self.config, self.counters.step + 1);
         self.reporter.activity.set_step(step);
-        let depth = self.sampling.depth(step == config.train.steps, self.commands.is_tracing());
+        let depth =
+            self.sampling.depth(step == config.train.steps, !self.commands.traces.is_empty());
         self.probes.recorder().begin_step(depth)?;
         let totals = self.run_passes(self.has_unsaved_updates())?;
 
@@ -52,11 +52,8 @@ impl Trainer<'_> {
         let (loss, norm) = (sums.loss / sums.labels, sums.squares.sqrt() * scale);
         let skipped = !(loss.is_finite() && norm.is_finite());
         let lr = config.optimizer.lr_at(self.counters.updates, config.train.steps);
-        let clip = if config.train.clip > 0.0 {
-            (config.train.clip / (norm + 1e-6)).min(1.0)
-        } else {
-            1.0
-        };
+        let limit = config.train.clip;
+        let clip = if limit > 0.0 { (limit / (norm + 1e-6)).min(1.0) } else { 1.0 };
         let updated: Vec<_> = sums.touched.iter().map(|&touched| touched && !skipped).collect();
         let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
         self.updating = true;
@@ -65,7 +62,7 @@ impl Trainer<'_> {
         // A command may pause the run, so report this step first. If `memory` or `numerics` hooks
         // did not run in this step, the report and the command both wait for the next step.
         let wanted = sums.flops_changed || sums.commands > self.commands.handled;
-        let reported = depth.sampled || (wanted && !sums.looks_deep);
+        let reported = depth.sampled || (wanted && !sums.has_sampled_hooks);
         let sample = reported.then(|| {
             self.commands.due = sums.commands;
             let gradient_scale = if scale.is_finite() { scale } else { 1.0 };
@@ -97,8 +94,7 @@ impl Trainer<'_> {
 
     /// The reciprocal of the step's number of labels, assuming that no label is ignored.
     fn loss_scale(&self) -> f64 {
-        let per_sample = self.config.data.as_ref().map_or(1, |data| data.seq_len);
-        (f64::from(self.config.train.global_batch) * f64::from(per_sample)).recip()
+        (f64::from(self.config.train.global_batch) * f64::from(self.config.seq_len())).recip()
     }
 
     /// Runs the passes. With `recover`, a data or model failure is deferred to the step's end.
@@ -127,20 +123,18 @@ impl Trainer<'_> {
     fn prefetch(&mut self) {
         let (config, coords) = (self.config, self.coords);
         let reads_data = coords.stage == 0 || coords.stage + 1 == coords.stages;
-        if self.hardware.gpu().is_some()
-            && reads_data
-            && self.counters.step + 1 < config.train.steps
+        if self.hardware.gpu.is_some() && reads_data && self.counters.step + 1 < config.train.steps
         {
             let position = self.counters.samples + u64::from(config.train.global_batch);
             self.probes.phase(Phase::Data, None);
-            self.loader.prefetch(executor::samples(config, coords, position, 0));
+            self.loader.prefetch(samples(config, coords, position, 0));
             self.probes.phase(Phase::Optimizer, None);
         }
     }
 
     /// Syncs the GPU so that the heartbeat reports the wait; reading a tensor would block silently.
     pub(super) fn wait_for_gpu(&self) -> Result<()> {
-        let Some(gpu) = self.hardware.gpu() else { return Ok(()) };
+        let Some(gpu) = &self.hardware.gpu else { return Ok(()) };
         self.reporter.activity.set_waiting((self.groups.world.size > 1).then_some(Wait::Gpu));
         gpu.finish()?;
         self.reporter.activity.set_waiting(None);
@@ -154,19 +148,16 @@ impl Trainer<'_> {
         self.wait_for_gpu()?;
         let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
-        let mut values = vec![column(0), column(1)];
         let leads = self.coords.rank() == 0;
         let commands =
             if leads { self.commands.handled + self.reporter.commands.len() as u64 } else { 0 };
         let (sample_next, op_details_next) = self.sampling.next_sampling(sampled);
         let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
-        values.extend([squares, commands as f64]);
-        let looks_deep = self.probes.recorder().has_deep_hooks();
-        values.extend(
-            [leads && sample_next, leads && op_details_next, flops_changed, looks_deep]
-                .map(f64::from),
-        );
-        values.extend([self.failure.is_some(), leads && self.last_save_is_old()].map(f64::from));
+        let mut values = vec![column(0), column(1), squares, commands as f64];
+        let has_sampled_hooks = self.probes.recorder().has_sampled_hooks;
+        values.extend([sample_next, op_details_next].map(|wanted| f64::from(leads && wanted)));
+        let (failed, save_due) = (self.failure.is_some(), leads && self.last_save_is_old());
+        values.extend([flops_changed, has_sampled_hooks, failed, save_due].map(f64::from));
         let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
@@ -184,7 +175,7 @@ impl Trainer<'_> {
             sample_next: sums[4] > 0.0,
             op_details_next: sums[5] > 0.0,
             flops_changed: sums[6] > 0.0,
-            looks_deep: sums[7] > 0.0,
+            has_sampled_hooks: sums[7] > 0.0,
             failed: sums[8] > 0.0,
             save_due: sums[9] > 0.0,
             touched: sums[10..].iter().map(|&ranks| ranks > 0.0).collect(),
@@ -194,11 +185,12 @@ impl Trainer<'_> {
     /// Whether each parameter is below a `numerics` hook. Empty if there is no such hook.
     fn watched_parameters(&self) -> Vec<bool> {
         let tree = &self.partition.tree;
-        if !self.probes.recorder().hooks.any(Kind::Numerics) {
+        if !self.probes.recorder().hooks.any(HookKind::Numerics) {
             return Vec::new();
         }
-        let hooked =
-            |&node: &usize| tree.lineage(node).any(|above| self.probes.has(above, Kind::Numerics));
+        let hooked = |&node: &usize| {
+            tree.lineage(node).any(|above| self.probes.has(above, HookKind::Numerics))
+        };
         tree.parameters.iter().map(|parameter| parameter.nodes.iter().any(hooked)).collect()
     }
 }

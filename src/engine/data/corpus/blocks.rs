@@ -15,8 +15,7 @@ use super::order::{mix, permute};
 use super::read::{self, OpenFile, Passage, Reader};
 use super::summary::Records;
 use super::unpack::{RECORD_END, Unpacked};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, unreadable};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Blocks {
@@ -46,7 +45,9 @@ impl Blocks {
     }
 
     pub fn records(&self) -> Records {
-        self.text.texts.iter().map(|text| text.records).sum()
+        let records = || self.text.texts.iter().map(|text| text.records);
+        let taken = records().map(|it| it.taken).sum();
+        Records { taken, skipped: records().map(|it| it.skipped).sum() }
     }
 
     /// Opens the block at `place` in the shuffled order, with a reader for each file that it spans.
@@ -100,12 +101,8 @@ impl Blocks {
             let whole = part.strip_suffix(&[RECORD_END]).filter(|_| is_records);
             let text =
                 String::from_utf8(whole.unwrap_or(part).into()).map_err(|_| first_fault(file))?;
-            passages.push(Passage {
-                text,
-                line: None,
-                starts_record,
-                ends_record: whole.is_some(),
-            });
+            let ends_record = whole.is_some();
+            passages.push(Passage { text, line: None, starts_record, ends_record });
             starts_record = true;
         }
         Ok(Excerpt { passages: passages.into_iter(), bytes_read: 0 })
@@ -132,9 +129,8 @@ fn first_fault(file: &DataFile) -> Failure {
         while reader.read()?.is_some() {}
         Ok(())
     };
-    read_all()
-        .err()
-        .unwrap_or_else(|| bad_file(&file.path, "changed during the run; start it again"))
+    let changed = || bad_input(&file.path, "changed during the run; start it again");
+    read_all().err().unwrap_or_else(changed)
 }
 
 struct Excerpt {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::crashed;
 use super::recipe::{Extent, Recipe};
+use super::threads::crashed;
 use crate::engine::data::OnEvent;
 use crate::error::Failure;
 use crate::protocol::{Event, Progress};

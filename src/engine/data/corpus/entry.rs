@@ -12,8 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::files::DataFile;
 use crate::config::{cache_dir, cache_failure};
-use crate::engine::data::unreadable;
-use crate::error::Failure;
+use crate::error::{Failure, unreadable};
 
 /// The cache's version. Raise it whenever the same files would give other pieces or tokens.
 const VERSION: u32 = 2;

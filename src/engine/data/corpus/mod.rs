@@ -12,6 +12,7 @@ mod recipe;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod tokens;
 mod unpack;
 
@@ -87,13 +88,4 @@ impl Samples {
         let sample = self.order.sample_at(position, samples.max(1));
         self.reader.read(sample * seq_len, seq_len + 1, tokens)
     }
-}
-
-fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(16)
-}
-
-/// Turns a worker's panic into an error, since third-party readers may panic on a damaged file.
-fn crashed<T>(_: Box<dyn std::any::Any + Send>) -> Result<T, Failure> {
-    Err(Failure::usage("data.path: a file is damaged, or the tokenizer is; write them again"))
 }

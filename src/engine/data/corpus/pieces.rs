@@ -8,8 +8,8 @@
 use super::files::{DataFile, Kind};
 use super::read::Reader;
 use crate::config::text::line_at;
-use crate::engine::data::{Codec, bad_file, bad_line};
-use crate::error::Failure;
+use crate::engine::data::Codec;
+use crate::error::{Failure, bad_input, bad_line};
 
 const PIECE_BYTES: usize = 1 << 15;
 /// The limit on a piece's size, since a tokenizer needs some hundred times its input in memory.
@@ -75,7 +75,7 @@ impl<'a> Encoder<'a> {
         let refusal = |offset: usize, problem: String| {
             let own = &piece.text.as_bytes()[piece.context..];
             let within = match piece.file.kind() {
-                Kind::Text => line_at(own, offset.saturating_sub(piece.context)) as u64 - 1,
+                Kind::Text => line_at(own, offset.saturating_sub(piece.context)) - 1,
                 _ => 0,
             };
             fault(piece.file, piece.line.map(|line| line + within), problem)
@@ -225,7 +225,7 @@ impl<'a> Pieces<'a> {
 fn fault(file: &DataFile, line: Option<u64>, problem: String) -> Failure {
     match line {
         Some(line) => bad_line(&file.path, line, problem),
-        None => bad_file(&file.path, problem),
+        None => bad_input(&file.path, problem),
     }
 }
 

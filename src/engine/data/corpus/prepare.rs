@@ -1,22 +1,23 @@
 //! Makes the chosen files ready for the first step, and logs what they hold.
 
 use std::sync::Arc;
-use std::thread;
 
 use super::blocks::Blocks;
 use super::cache::Cache;
 use super::files::{DataFile, Kind, Selection};
 use super::order::Order;
-use super::recipe::Recipe;
-use super::summary::{self, Records};
+use super::recipe::{Extent, Recipe};
+use super::summary::{self, Records, counted};
+use super::threads::in_threads;
 use super::tokens::{TokenFile, TokenReader};
 use super::unpack::Unpacked;
-use super::{Corpus, Store, crashed, read};
+use super::{Corpus, Store, read};
 use crate::config::{Config, Data};
 use crate::engine::data::OnEvent;
 use crate::engine::data::tokenizer::Tokenizer;
 use crate::error::Failure;
 use crate::protocol::Event;
+use crate::units;
 
 /// How much is done before training starts: a few seconds' work. A change to these or to the
 /// blocks' size changes the shuffled order, and so what a resumed run reads.
@@ -63,10 +64,10 @@ impl Preparation<'_> {
         tokenizer: Result<Tokenizer, Failure>,
     ) -> Result<Corpus, Failure> {
         let names = summary::files(&selection.root, &selection.files);
-        let sizes = selection.files.iter().map(|file| (file.path.file_name(), file.bytes));
-        let listing: String = sizes
-            .map(|(name, bytes)| format!("{} {bytes}\n", name.unwrap_or_default().display()))
-            .collect();
+        let name =
+            |file: &DataFile| file.path.file_name().unwrap_or_default().display().to_string();
+        let listing: String =
+            selection.files.iter().map(|file| format!("{} {}\n", name(file), file.bytes)).collect();
         let files_fingerprint = crc32c::crc32c(listing.as_bytes());
         let seed = self.data.shuffle.then_some(self.config.train.seed);
         let mut order = Order { seq_len: self.data.seq_len.into(), seed, first_window: u64::MAX };
@@ -83,7 +84,7 @@ impl Preparation<'_> {
         let mut reader = TokenReader::new(files.clone(), self.vocab);
         reader.read(0, reader.len().min(CHECKED_TOKENS), &mut Vec::new())?;
         self.require_sample(reader.len())?;
-        log(self.on_event, format!("{names}, {}", summary::counted(reader.len(), "token")));
+        log(self.on_event, format!("{names}, {}", counted(reader.len(), "token")));
         Ok(Store::Tokens(files))
     }
 
@@ -115,14 +116,14 @@ impl Preparation<'_> {
         let mut cache = Cache::open(recipe.clone())?;
         let extent = cache.wait_for(first, Some(self.on_event))?;
         self.require_sample(extent.tokens)?;
-        log(self.on_event, format!("{names}, {}", summary::contents(&recipe, &extent)));
+        log(self.on_event, format!("{names}, {}", contents(&recipe, &extent)));
         if recipe.files[0].kind() == Kind::Records {
             log(self.on_event, format!("each record ends with {end}"));
         }
         let (on_event, store) = (self.on_event.clone(), Store::Text(recipe.clone()));
         cache.after_writing(move |later| {
             if later.complete != extent.complete || later.records.skipped > extent.records.skipped {
-                log(&on_event, summary::contents(&recipe, &later));
+                log(&on_event, contents(&recipe, &later));
             }
         });
         Ok(store)
@@ -149,7 +150,7 @@ fn log(on_event: &OnEvent, line: String) {
 /// Whether the files hold at most `limit` bytes of text. Their sizes do not tell, since they may
 /// be compressed or have other fields.
 fn is_short(files: &[DataFile], field: &str, limit: u64) -> Result<bool, Failure> {
-    let measure = || {
+    let measure = |()| {
         let (mut bytes, mut records) = (0, Records::default());
         for file in files {
             let mut reader = read::open(file, field)?;
@@ -164,5 +165,30 @@ fn is_short(files: &[DataFile], field: &str, limit: u64) -> Result<bool, Failure
         }
         Ok(true)
     };
-    thread::scope(|scope| scope.spawn(measure).join().unwrap_or_else(crashed))
+    Ok(in_threads([()], measure)?[0])
+}
+
+/// The records and tokens of a corpus of text, as far as they are known.
+fn contents(recipe: &Recipe, extent: &Extent) -> String {
+    let share = extent.input.max(1) as f64 / recipe.input_bytes().max(1) as f64;
+    let total = |so_far: u64, noun: &str| match extent.complete {
+        true => counted(so_far, noun),
+        false => {
+            let estimate = (so_far as f64 / share.min(1.0)) as u64;
+            format!("about {} {noun}s (estimated)", units::count(estimate))
+        }
+    };
+    let known = recipe.blocks.as_ref().map(|blocks| blocks.records());
+    let Records { taken, skipped } = known.unwrap_or(extent.records);
+    let mut words = total(extent.tokens, "token");
+    if taken > 0 {
+        let records =
+            if known.is_some() { counted(taken, "record") } else { total(taken, "record") };
+        words = format!("{records}, {words}");
+    }
+    if skipped > 0 {
+        let so_far = if known.is_some() || extent.complete { "" } else { " so far" };
+        words += &format!("; skipped {} without text{so_far}", counted(skipped, "record"));
+    }
+    words
 }

@@ -1,7 +1,6 @@
 //! How a corpus of text becomes the stream of tokens in the cache.
 
 use std::os::unix::fs::FileExt;
-use std::thread;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,8 +10,8 @@ use super::files::DataFile;
 use super::pieces::{Encoder, Piece, Pieces};
 use super::read::{self, OpenFile};
 use super::summary::Records;
+use super::threads::{cores, in_threads};
 use super::tokens::{Dtype, TokenFile};
-use super::{cores, crashed};
 use crate::engine::data::tokenizer::Tokenizer;
 use crate::error::Failure;
 
@@ -167,12 +166,8 @@ impl Recipe {
             let mut bytes = Vec::new();
             pieces.iter().try_for_each(|piece| encoder.encode(piece, &mut bytes)).and(Ok(bytes))
         };
-        let shares: Result<Vec<Vec<u8>>, Failure> = thread::scope(|scope| {
-            let shares = batch.chunks(batch.len().div_ceil(threads).max(1));
-            let workers: Vec<_> = shares.map(|share| scope.spawn(move || encode(share))).collect();
-            workers.into_iter().map(|worker| worker.join().unwrap_or_else(crashed)).collect()
-        });
-        let bytes = shares?.concat();
+        let bytes =
+            in_threads(batch.chunks(batch.len().div_ceil(threads).max(1)), encode)?.concat();
         let offset = extent.tokens * encoder.width as u64;
         extent.tokens += (bytes.len() / encoder.width) as u64;
         for piece in batch.iter().filter(|piece| piece.ends_record) {

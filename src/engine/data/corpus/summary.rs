@@ -6,10 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::files::DataFile;
 use super::read;
-use super::recipe::{Extent, Recipe};
 use crate::error::Failure;
 use crate::text::printable;
-use crate::units;
 
 /// A corpus that starts with this many records without a text is not read to its end.
 const MAX_LEADING_SKIPS: u64 = 1_000_000;
@@ -42,15 +40,6 @@ impl Records {
     }
 }
 
-impl std::iter::Sum for Records {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            taken: sum.taken + part.taken,
-            skipped: sum.skipped + part.skipped,
-        })
-    }
-}
-
 /// Lists paths as `a.txt, b.txt`, or as the first few followed by `and 7 more`.
 pub fn some_of(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String {
     let more = paths.len().saturating_sub(NAMES_SHOWN);
@@ -64,31 +53,6 @@ pub fn some_of(paths: impl ExactSizeIterator<Item = impl AsRef<Path>>) -> String
 pub fn files(root: &Path, files: &[DataFile]) -> String {
     let names = files.iter().map(|file| file.path.strip_prefix(root).unwrap_or(&file.path));
     format!("{} ({})", counted(files.len() as u64, "file"), some_of(names))
-}
-
-/// The records and tokens of a corpus of text, as far as they are known.
-pub fn contents(recipe: &Recipe, extent: &Extent) -> String {
-    let share = extent.input.max(1) as f64 / recipe.input_bytes().max(1) as f64;
-    let total = |so_far: u64, noun: &str| match extent.complete {
-        true => counted(so_far, noun),
-        false => {
-            let estimate = (so_far as f64 / share.min(1.0)) as u64;
-            format!("about {} {noun}s (estimated)", units::count(estimate))
-        }
-    };
-    let known = recipe.blocks.as_ref().map(|blocks| blocks.records());
-    let Records { taken, skipped } = known.unwrap_or(extent.records);
-    let mut words = total(extent.tokens, "token");
-    if taken > 0 {
-        let records =
-            if known.is_some() { counted(taken, "record") } else { total(taken, "record") };
-        words = format!("{records}, {words}");
-    }
-    if skipped > 0 {
-        let so_far = if known.is_some() || extent.complete { "" } else { " so far" };
-        words += &format!("; skipped {} without text{so_far}", counted(skipped, "record"));
-    }
-    words
 }
 
 /// Formats a count with its noun, as in `1 file` or `1,234 tokens`.

@@ -1,18 +1,16 @@
 //! Files of tokens, read in place: .bin, .npy and the cache.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use npyz::{DType, Endianness, NpyHeader, Order, TypeChar};
 use serde::{Deserialize, Serialize};
 
 use super::files::{DataFile, Format};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, unreadable};
 
 const OPEN_FILES: usize = 64;
 /// The magic numbers that start the 256-integer header of llm.c's token files, with their types.
@@ -90,12 +88,12 @@ impl TokenFile {
             Format::Npy => npy_layout(&head),
             _ => bin_layout(&head, length, dtype, vocab),
         };
-        let (dtype, header, tokens) = layout.map_err(|problem| bad_file(path, problem))?;
+        let (dtype, header, tokens) = layout.map_err(|problem| bad_input(path, problem))?;
         let stated = tokens.saturating_mul(dtype.width as u64).saturating_add(header);
         if stated != length {
             let what = if length < stated { "is truncated" } else { "is too long" };
             let problem = format!("{what}: it has {length} bytes, but its header says {stated}");
-            return Err(bad_file(path, format!("{problem}; write or copy it again")));
+            return Err(bad_input(path, format!("{problem}; write or copy it again")));
         }
         Ok(Self { path: path.clone(), dtype, header, tokens })
     }
@@ -182,9 +180,14 @@ impl TokenReader {
             let first = file.tokens - (self.ends[index] - start);
             self.bytes.resize((stop - start) as usize * file.dtype.width, 0);
             let offset = file.header + first * file.dtype.width as u64;
-            opened(&mut self.open, index, &file.path)
-                .and_then(|handle| handle.read_exact_at(&mut self.bytes, offset))
-                .map_err(|error| unreadable(&file.path, error))?;
+            let failed = |error| unreadable(&file.path, error);
+            if !self.open.contains_key(&index) {
+                if self.open.len() >= OPEN_FILES {
+                    self.open.clear();
+                }
+                self.open.insert(index, File::open(&file.path).map_err(failed)?);
+            }
+            self.open[&index].read_exact_at(&mut self.bytes, offset).map_err(failed)?;
             let before = out.len();
             file.dtype.decode(&self.bytes, out);
             if let Some(at) = out[before..].iter().position(|token| *token as u64 >= self.vocab) {
@@ -195,24 +198,10 @@ impl TokenReader {
                     first + at as u64,
                     self.vocab
                 );
-                return Err(bad_file(&file.path, problem));
+                return Err(bad_input(&file.path, problem));
             }
             start = stop;
         }
         Ok(())
     }
-}
-
-fn opened<'a>(
-    open: &'a mut HashMap<usize, File>,
-    index: usize,
-    path: &Path,
-) -> std::io::Result<&'a File> {
-    if open.len() >= OPEN_FILES && !open.contains_key(&index) {
-        open.clear();
-    }
-    Ok(match open.entry(index) {
-        Entry::Occupied(entry) => entry.into_mut(),
-        Entry::Vacant(entry) => entry.insert(File::open(path)?),
-    })
 }

@@ -3,6 +3,7 @@
 //! Uncompressed UTF-8 text is read in place. The text of any other file is copied to the cache,
 //! which is a hundred times quicker than tokenising it.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
@@ -16,8 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
 use super::files::{DataFile, Kind};
+use super::read::{self, Stream};
 use super::summary::Records;
-use super::{cores, crashed, read};
+use super::threads::{cores, in_threads};
 use crate::engine::data::OnEvent;
 use crate::error::Failure;
 use crate::protocol::{Event, Progress};
@@ -87,7 +89,7 @@ impl Unpacked {
         on_event: &OnEvent,
     ) -> Result<Vec<FileText>, Failure> {
         let (next, shared) = (AtomicUsize::new(0), Shared::default());
-        let work = || {
+        let work = |_alive| {
             let indices = std::iter::repeat_with(|| next.fetch_add(1, Relaxed));
             let indices =
                 indices.take_while(|it| *it < files.len() && !shared.failed.load(Relaxed));
@@ -99,22 +101,18 @@ impl Unpacked {
             indices.map(write).collect::<Result<Vec<_>, Failure>>()
         };
         let total = Some(files.iter().map(|file| file.bytes).sum());
-        let mut texts = vec![FileText::default(); files.len()];
-        thread::scope(|scope| {
-            let (alive, ended) = bounded::<()>(0);
-            let start = |alive| scope.spawn(move || (work(), drop(alive)).0);
-            let workers: Vec<_> = std::iter::repeat_n(alive, cores()).map(start).collect();
+        let (alive, ended) = bounded::<()>(0);
+        let report = || {
             while ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
                 let (label, done) = ("reading the corpus".into(), shared.bytes_read.load(Relaxed));
                 on_event(Event::Progress(Progress { label, done, total }));
             }
-            let shares: Vec<_> =
-                workers.into_iter().map(|it| it.join().unwrap_or_else(crashed)).collect();
-            for share in shares {
-                share?.into_iter().for_each(|(index, text)| texts[index] = text);
-            }
-            Ok(texts)
-        })
+        };
+        let texts = thread::scope(|scope| {
+            scope.spawn(report);
+            in_threads(std::iter::repeat_n(alive, cores()), work)
+        });
+        Ok(BTreeMap::from_iter(texts?.concat()).into_values().collect())
     }
 
     fn write_file(
@@ -126,7 +124,7 @@ impl Unpacked {
     ) -> Result<FileText, Failure> {
         let mut text = FileText::default();
         if file.kind() == Kind::Text
-            && let Some(start) = read::plain_start(&file.path)?
+            && let Some(start) = Stream::open(&file.path)?.plain_start
         {
             shared.bytes_read.fetch_add(file.bytes, Relaxed);
             return Ok(FileText { in_place: Some(start), bytes: file.bytes - start, ..text });

@@ -56,8 +56,8 @@ pub fn spec(fields: &mut Fields) -> Result<ModelSpec, Failure> {
     if fields.raw("auto_map").is_some_and(Value::is_null) {
         fields.take("auto_map");
     }
-    fields.put("architectures", json!([class]));
-    let seq_len = seq_len(fields);
+    fields.json.insert("architectures".into(), json!([class]));
+    let seq_len = i64::from(fields.config.seq_len());
     if seq_len > spec.positions {
         let most = spec.positions;
         let problem =
@@ -65,10 +65,6 @@ pub fn spec(fields: &mut Fields) -> Result<ModelSpec, Failure> {
         return Err(fields.config.error("data.seq_len", problem));
     }
     Ok(spec)
-}
-
-fn seq_len(fields: &Fields) -> i64 {
-    fields.config.data.as_ref().map_or(1, |data| data.seq_len.into())
 }
 
 fn gpt2(fields: &mut Fields) -> Result<ModelSpec, Failure> {
@@ -80,7 +76,7 @@ fn gpt2(fields: &mut Fields) -> Result<ModelSpec, Failure> {
     ] {
         fields.size(alias, 1)?;
         if let Some(given) = fields.take(alias).filter(|_| !fields.is_overridden(key)) {
-            fields.put(key, given);
+            fields.json.insert(key.into(), given);
         }
     }
     let (width, heads) = (fields.bounded("n_embd", 768, MAX_WIDTH)?, fields.size("n_head", 12)?);
@@ -130,7 +126,7 @@ fn llama(fields: &mut Fields, relative: &Relative) -> Result<ModelSpec, Failure>
     let vocab = fields.size("vocab_size", relative.vocab)?;
     let layers = fields.bounded("num_hidden_layers", 32, MAX_LAYERS)?;
     let positions = fields.size("max_position_embeddings", relative.positions)?;
-    let rotary = rotary::read(fields, head_width, positions, seq_len(fields))?;
+    let rotary = rotary::read(fields, head_width, positions)?;
     let attention_bias = is_llama && fields.flag("attention_bias", false)?;
     Ok(ModelSpec {
         vocab,
@@ -179,7 +175,7 @@ fn window(fields: &mut Fields, relative: &Relative, layers: i64) -> Result<Optio
                 Some(mut kinds) => {
                     // An override of the layer count must leave a list that `transformers` accepts.
                     kinds.resize(layers as usize, kinds.last().cloned().unwrap_or_default());
-                    fields.put("layer_types", json!(kinds));
+                    fields.json.insert("layer_types".into(), json!(kinds));
                     kinds.iter().any(|kind| kind != "full_attention")
                 }
                 None => full.unwrap_or(28) < layers as u64,
@@ -191,7 +187,8 @@ fn window(fields: &mut Fields, relative: &Relative, layers: i64) -> Result<Optio
     if fields.raw("sliding_window").is_some_and(Value::is_null) || !slides {
         return Ok(None);
     }
-    let (window, seq_len) = (fields.size("sliding_window", 4096)?, seq_len(fields));
+    let (window, seq_len) =
+        (fields.size("sliding_window", 4096)?, i64::from(fields.config.seq_len()));
     if window < seq_len {
         let problem = format!(
             "a window ({window}) shorter than data.seq_len ({seq_len}) is not implemented; \

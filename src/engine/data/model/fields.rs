@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::config::{self, Config, text, value};
-use crate::error::Failure;
+use crate::error::{Failure, bad_line};
 
 /// Keys that `transformers` knows and that do not bear on training.
 const INERT: &[&str] = &[
@@ -32,7 +32,7 @@ const INERT: &[&str] = &[
 pub struct Fields<'a> {
     pub config: &'a Config,
     file: Option<(PathBuf, String)>,
-    json: Map<String, Value>,
+    pub json: Map<String, Value>,
     /// Keys that were in the file or have been asked for.
     known: BTreeSet<String>,
 }
@@ -44,7 +44,7 @@ impl<'a> Fields<'a> {
 
     pub fn read(path: &Path, config: &'a Config) -> Result<Self, Failure> {
         let text = text::read(path, text::CONFIG_BYTES)?;
-        let mut json = super::read_object(path, &text)?;
+        let mut json = read_object(path, &text)?;
         let known = json.keys().cloned().collect();
         for (key, given) in &config.model.config {
             match (json.get_mut(key), given) {
@@ -53,10 +53,6 @@ impl<'a> Fields<'a> {
             }
         }
         Ok(Self { config, file: Some((path.into(), text)), json, known })
-    }
-
-    pub fn into_json(self) -> Map<String, Value> {
-        self.json
     }
 
     pub fn is_overridden(&self, key: &str) -> bool {
@@ -87,10 +83,6 @@ impl<'a> Fields<'a> {
         self.json.get(key)
     }
 
-    pub fn put(&mut self, key: &str, value: Value) {
-        self.json.insert(key.into(), value);
-    }
-
     pub fn take(&mut self, key: &str) -> Option<Value> {
         self.known.insert(key.into());
         self.json.shift_remove(key).filter(|value| !value.is_null())
@@ -104,7 +96,7 @@ impl<'a> Fields<'a> {
     ) -> Result<Option<T>, Failure> {
         let Some(given) = self.raw(key).filter(|value| !value.is_null()) else { return Ok(None) };
         let parsed = parse(given).map_err(|problem| self.error(key, problem))?;
-        self.put(key, json!(parsed));
+        self.json.insert(key.into(), json!(parsed));
         Ok(Some(parsed))
     }
 
@@ -142,13 +134,24 @@ impl<'a> Fields<'a> {
 
     /// Refuses a key of `[model.config]` that nothing has read, since it is probably a typo.
     pub fn refuse_unknown_overrides(&self, family: &str) -> Result<(), Failure> {
-        let known = || self.known.iter().map(String::as_str).chain(INERT.iter().copied());
-        let Some(key) = self.config.model.config.keys().find(|key| known().all(|it| it != *key))
-        else {
-            return Ok(());
-        };
-        let remedy = config::nearest(key, known())
-            .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));
-        Err(self.error(key, format!("is no setting of a {family} model; {remedy}")))
+        let known: Vec<_> =
+            self.known.iter().map(String::as_str).chain(INERT.iter().copied()).collect();
+        unknown_key(&self.config.model.config, &known).map_or(Ok(()), |(key, remedy)| {
+            Err(self.error(key, format!("is no setting of a {family} model; {remedy}")))
+        })
     }
+}
+
+/// The first key of a table that is not known, and what to do about it.
+pub fn unknown_key<'a>(table: &'a Map<String, Value>, known: &[&str]) -> Option<(&'a str, String)> {
+    let key = table.keys().find(|key| !known.contains(&key.as_str()))?;
+    let near = config::nearest(key, known.iter().copied());
+    Some((key, near.map_or("remove it".into(), |near| format!("did you mean `{near}`?"))))
+}
+
+pub fn read_object(path: &Path, text: &str) -> Result<Map<String, Value>, Failure> {
+    serde_json::from_str(text).map_err(|error| {
+        let problem = format!("is not a JSON object ({error}); mend or replace it");
+        bad_line(path, error.line() as u64, problem)
+    })
 }

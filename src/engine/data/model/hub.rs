@@ -40,10 +40,8 @@ impl Hub {
         let client = builder.build_sync().map_err(|error| {
             format!("cannot set up the hub's client: {}; check HF_ENDPOINT", cause(&error))
         })?;
-        let is_on = |name: &&str| {
-            variable(name)
-                .is_some_and(|it| ["1", "ON", "YES", "TRUE"].contains(&&*it.to_uppercase()))
-        };
+        let is_true = |value: String| ["1", "ON", "YES", "TRUE"].contains(&&*value.to_uppercase());
+        let is_on = |name: &&str| variable(name).is_some_and(is_true);
         let switch = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(is_on);
         let (owner, name) = hf_hub::split_id(id);
         Ok(Self {
@@ -65,9 +63,7 @@ impl Hub {
         let mut attempts = 0;
         while attempts < ATTEMPTS {
             let Some((result, transfer)) = self.request(name) else {
-                let why =
-                    "the hub does not answer; check the network and HF_ENDPOINT, then try again";
-                return self.go_offline(name, why.into());
+                return self.go_offline(name, "the hub does not answer");
             };
             let path = match result {
                 Ok(path) => std::path::absolute(&path).unwrap_or(path),
@@ -97,39 +93,31 @@ impl Hub {
 
     /// After a failed request, the cache may still have the file.
     fn fall_back(&self, name: &str, error: HFError) -> Result<Option<PathBuf>, Failure> {
-        let cached = match &error {
+        match error {
             HFError::AuthRequired { .. } | HFError::Forbidden { .. } => {
                 let why = "the hub refuses it: it is gated, private or misspelt; check the id, \
                     accept the model's terms on its page, and set HF_TOKEN to a token that may read it";
-                return self.cached(name, why.into());
+                self.cached(name, why.into())
             }
             HFError::Io(error) => {
-                let why =
-                    format!("cannot be stored there ({error}); set HF_HOME to another folder");
-                self.cached(name, why)?
+                let (id, remedy) = (&self.id, "set HF_HOME to another folder");
+                let cached =
+                    self.cached(name, format!("cannot be stored there ({error}); {remedy}"))?;
+                let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
+                if cached.is_none() && !read_only.contains(&error.kind()) {
+                    let problem =
+                        format!("cannot store {name} of {id}: {error}; make room, or {remedy}");
+                    return Err(Failure::run(problem));
+                }
+                Ok(cached)
             }
-            _ => {
-                let remedy = "check the network and HF_ENDPOINT, then try again";
-                return self.go_offline(
-                    name,
-                    format!("the download failed ({}); {remedy}", cause(&error)),
-                );
-            }
-        };
-        let read_only = [ErrorKind::PermissionDenied, ErrorKind::ReadOnlyFilesystem];
-        match error {
-            HFError::Io(error) if cached.is_none() && !read_only.contains(&error.kind()) => {
-                Err(Failure::run(format!(
-                    "cannot store {name} of {}: {error}; make room, or set HF_HOME to another folder",
-                    self.id
-                )))
-            }
-            _ => Ok(cached),
+            _ => self.go_offline(name, &format!("the download failed ({})", cause(&error))),
         }
     }
 
     /// Uses only the cache from now on, so that the remaining files do not each wait for the hub.
-    fn go_offline(&self, name: &str, why: String) -> Result<Option<PathBuf>, Failure> {
+    fn go_offline(&self, name: &str, problem: &str) -> Result<Option<PathBuf>, Failure> {
+        let why = format!("{problem}; check the network and HF_ENDPOINT, then try again");
         let line = format!("using only the cached files of {}, because {why}", self.id);
         (self.on_event)(Event::Log(line));
         self.offline.replace(Some(why.clone()));
@@ -168,9 +156,8 @@ impl Hub {
         let (repository, file) = (self.repository.clone(), name.to_owned());
         std::thread::spawn(move || {
             let request = repository.download_file().filename(file);
-            let _ = sender.send(DownloadUpdate::End(
-                request.progress(ProgressForwarder(sender.clone())).send(),
-            ));
+            let result = request.progress(ProgressForwarder(sender.clone())).send();
+            let _ = sender.send(DownloadUpdate::End(result));
         });
         // The timeouts come from the same environment variables as in the Python client.
         let timeout = |name, default| {
@@ -181,9 +168,7 @@ impl Hub {
         loop {
             match updates.recv_timeout(limit).ok()? {
                 DownloadUpdate::End(result) => return Some((result, transfer)),
-                DownloadUpdate::Size(bytes) => {
-                    transfer.size = Some(bytes).filter(|bytes| *bytes > 0)
-                }
+                DownloadUpdate::Size(bytes) => transfer.size = (bytes > 0).then_some(bytes),
                 DownloadUpdate::Received(done) => {
                     transfer.is_new = true;
                     if shown.elapsed() > Duration::from_millis(100) && done > 0 {

@@ -58,12 +58,9 @@ fn matches_hash(path: &Path, size: u64) -> io::Result<Option<bool>> {
     Ok(match name.len() {
         _ if !name.bytes().all(|digit| digit.is_ascii_hexdigit()) => None,
         40 => {
-            let (mut git, mut plain) =
-                (Sha1::new_with_prefix(format!("blob {size}\0")), Sha1::new());
-            for_each_chunk(path, |chunk| {
-                [&mut git, &mut plain].into_iter().for_each(|it| it.update(chunk))
-            })?;
-            Some(is_name(&git.finalize()) || is_name(&plain.finalize()))
+            let mut hashes = [Sha1::new_with_prefix(format!("blob {size}\0")), Sha1::new()];
+            for_each_chunk(path, |chunk| hashes.iter_mut().for_each(|hash| hash.update(chunk)))?;
+            Some(hashes.into_iter().any(|hash| is_name(&hash.finalize())))
         }
         64 => {
             let mut hash = Sha256::new();

@@ -10,13 +10,14 @@ pub mod weights;
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use self::fields::Fields;
+pub use self::fields::read_object;
 use self::hub::Hub;
 use super::{ModelFiles, OnEvent};
 use crate::config::{Config, text};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input};
 
 const INDEX: &str = "model.safetensors.index.json";
 const INDEX_BYTES: u64 = 64 << 20;
@@ -42,13 +43,14 @@ impl<'a> ModelSource<'a> {
                 Location::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
             }
             Some(path) if Path::new(path).is_dir() => Location::Folder(path.into()),
-            Some(path) if Path::new(path).exists() => {
-                let remedy = "name the folder that holds config.json";
-                return Err(refusal(format!("{path} is a file; {remedy}")));
-            }
             Some(path) => {
-                let remedy = "name a folder, or a hub id such as distilbert/distilgpt2";
-                return Err(refusal(format!("{path} does not exist; {remedy}")));
+                let problem = match Path::new(path).exists() {
+                    true => "is a file; name the folder that holds config.json",
+                    false => {
+                        "does not exist; name a folder, or a hub id such as distilbert/distilgpt2"
+                    }
+                };
+                return Err(refusal(format!("{path} {problem}")));
             }
         };
         Ok(Self { config, location })
@@ -68,10 +70,8 @@ impl<'a> ModelSource<'a> {
 
     /// The error for a model that has no file called `name`.
     pub fn lacks(&self, key: &str, name: &str, remedy: &str) -> Failure {
-        let problem = match &self.location {
-            Location::Hub(hub) => hub.absence(name),
-            _ => None,
-        };
+        let problem =
+            if let Location::Hub(hub) = &self.location { hub.absence(name) } else { None };
         let source = self.config.model.source.as_deref().unwrap_or_default();
         self.config.error(key, problem.unwrap_or(format!("{source} has no {name}; {remedy}")))
     }
@@ -88,7 +88,7 @@ impl<'a> ModelSource<'a> {
             }
         };
         let spec = architecture::spec(&mut fields)?;
-        let config_json = fields.into_json();
+        let config_json = fields.json;
         let name = source.and_then(|source| source.rsplit('/').next());
         let name = name.or(config_json["model_type"].as_str()).unwrap_or_default().to_owned();
         Ok(ModelFiles { name, config_json, spec, weights: Vec::new(), companions: Vec::new() })
@@ -117,13 +117,6 @@ impl<'a> ModelSource<'a> {
     }
 }
 
-pub fn read_object(path: &Path, text: &str) -> Result<Map<String, Value>, Failure> {
-    serde_json::from_str(text).map_err(|error| {
-        let (name, line) = (path.display(), error.line());
-        Failure::usage(format!("{name}:{line}: is not a JSON object ({error}); mend or replace it"))
-    })
-}
-
 fn shard_names(index: &Path) -> Result<BTreeSet<String>, Failure> {
     let json = read_object(index, &text::read(index, INDEX_BYTES)?)?;
     let inside =
@@ -131,11 +124,7 @@ fn shard_names(index: &Path) -> Result<BTreeSet<String>, Failure> {
     let names = json.get("weight_map").and_then(Value::as_object).and_then(|map| {
         map.values().map(|name| name.as_str().filter(inside).map(str::to_owned)).collect()
     });
-    names.filter(|names: &BTreeSet<_>| !names.is_empty()).ok_or_else(|| {
-        Failure::usage(format!(
-            "{}: weight_map must map each weight to a file in the model's folder; \
-             fetch the model again",
-            index.display()
-        ))
-    })
+    let problem =
+        "weight_map must map each weight to a file in the model's folder; fetch the model again";
+    names.filter(|names: &BTreeSet<_>| !names.is_empty()).ok_or_else(|| bad_input(index, problem))
 }

@@ -4,17 +4,17 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, Value, json};
 
-use super::fields::Fields;
-use crate::config::{self, value};
+use super::fields::{Fields, unknown_key};
+use crate::config::value;
 use crate::error::Failure;
 
 const SCALINGS: [&str; 6] = ["default", "linear", "dynamic", "llama3", "yarn", "longrope"];
 const ORIGINAL: &str = "original_max_position_embeddings";
 #[rustfmt::skip]
-const PARAMETERS: [&str; 15] = [
+const PARAMETERS: [&str; 16] = [
     "rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", ORIGINAL,
     "attention_factor", "beta_fast", "beta_slow", "short_factor", "long_factor",
-    "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim",
+    "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim", "truncate",
 ];
 
 pub struct Rotary {
@@ -45,14 +45,9 @@ impl Parameters {
     }
 }
 
-pub fn read(
-    fields: &mut Fields,
-    head_width: i64,
-    positions: i64,
-    seq_len: i64,
-) -> Result<Rotary, Failure> {
+pub fn read(fields: &mut Fields, head_width: i64, positions: i64) -> Result<Rotary, Failure> {
     let (table, parameters) = gather(fields, positions)?;
-    let rotary = scale(&parameters, head_width as usize, positions, seq_len);
+    let rotary = scale(&parameters, head_width as usize, positions, fields.config.seq_len().into());
     let rotary = rotary.map_err(|(key, problem)| match fields.raw(key) {
         Some(_) => fields.error(key, problem),
         None => fields.error(&format!("{table}.{key}"), problem),
@@ -68,11 +63,7 @@ pub fn read(
 fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Parameters), Failure> {
     let mut table_at = |key| match fields.raw(key).cloned() {
         None | Some(Value::Null) => Ok(Map::new()),
-        Some(Value::Object(table)) => Ok(table),
-        Some(other) => {
-            let problem = format!("{} is not a table; write keys under it", value::quoted(&other));
-            Err(fields.error(key, problem))
-        }
+        Some(given) => value::table(&given).map_err(|problem| fields.error(key, problem)),
     };
     let (old, new) = (table_at("rope_scaling")?, table_at("rope_parameters")?);
     let mut name = if old.is_empty() { "rope_parameters" } else { "rope_scaling" };
@@ -84,7 +75,11 @@ fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Paramete
         match given.as_object() {
             None => table.clear(),
             Some(given) => {
-                refuse_unknown(fields, key, given)?;
+                if let Some((unknown, remedy)) = unknown_key(given, &PARAMETERS) {
+                    return Err(
+                        fields.error(&format!("{key}.{unknown}"), format!("unknown key; {remedy}"))
+                    );
+                }
                 if given.contains_key("type") {
                     table.remove("rope_type");
                 }
@@ -107,19 +102,11 @@ fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Paramete
     table.entry("rope_type").or_insert(kind);
     if fields.config.model.config.keys().any(|key| key.starts_with("rope_")) {
         fields.take("rope_scaling");
-        fields.put("rope_theta", table["rope_theta"].clone());
-        fields.put("rope_parameters", json!(table));
+        fields.json.insert("rope_theta".into(), table["rope_theta"].clone());
+        fields.json.insert("rope_parameters".into(), json!(table));
     }
     table.entry(ORIGINAL).or_insert(json!(positions));
     Ok((name, Parameters(table)))
-}
-
-fn refuse_unknown(fields: &Fields, name: &str, given: &Map<String, Value>) -> Result<(), Failure> {
-    let known = |key: &str| key == "truncate" || PARAMETERS.contains(&key);
-    let Some(key) = given.keys().find(|key| !known(key)) else { return Ok(()) };
-    let remedy = config::nearest(key, PARAMETERS)
-        .map_or("remove it".into(), |near| format!("did you mean `{near}`?"));
-    Err(fields.error(&format!("{name}.{key}"), format!("unknown key; {remedy}")))
 }
 
 fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Result<Rotary, Fault> {

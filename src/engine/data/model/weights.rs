@@ -7,8 +7,7 @@ use std::path::Path;
 use safetensors::tensor::Metadata;
 
 use crate::config::text::{LFS_MARK, LFS_PROBLEM};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, unreadable};
 
 /// The largest header that the safetensors format allows.
 const HEADER_BYTES: u64 = 100_000_000;
@@ -22,14 +21,14 @@ pub fn read_header(path: &Path) -> Result<(Metadata, u64), Failure> {
         let missing = end.saturating_sub(bytes.len() as u64);
         (&file).take(missing).read_to_end(bytes).map_err(|error| unreadable(path, error))
     };
-    let foreign = || bad_file(path, "is not a safetensors file; fetch or save the model again");
+    let foreign = || bad_input(path, "is not a safetensors file; fetch or save the model again");
     let truncated = |needed: u64| {
         let problem = format!("is truncated: it has {length} bytes and needs at least {needed}");
-        bad_file(path, format!("{problem}; fetch or copy it again"))
+        bad_input(path, format!("{problem}; fetch or copy it again"))
     };
     read_to(&mut bytes, LFS_MARK.len() as u64)?;
     if bytes == LFS_MARK {
-        return Err(bad_file(path, LFS_PROBLEM));
+        return Err(bad_input(path, LFS_PROBLEM));
     }
     let header = u64::from_le_bytes(*bytes.first_chunk().ok_or_else(|| truncated(8))?);
     if header > HEADER_BYTES {

@@ -5,8 +5,7 @@ use std::path::Path;
 use tokenizers::{Encoding, Token};
 
 use crate::config::text;
-use crate::engine::data::bad_file;
-use crate::error::Failure;
+use crate::error::{Failure, bad_input};
 
 pub const TOKENIZER_BYTES: u64 = 256 << 20;
 
@@ -27,7 +26,7 @@ impl Codec {
         };
         let refusal = |error| {
             let remedy = "use the tokenizer.json that a fast tokenizer's `save_pretrained` writes";
-            bad_file(path, format!("is not a tokenizer ({error}); {remedy}"))
+            bad_input(path, format!("is not a tokenizer ({error}); {remedy}"))
         };
         let json = text::read(path, TOKENIZER_BYTES)?;
         let mut tokenizer = tokenizers::Tokenizer::from_bytes(json).map_err(refusal)?;

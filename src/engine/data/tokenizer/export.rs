@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::codec::TOKENIZER_BYTES;
 use super::{Choice, FILE, SETTINGS, read_companion};
-use crate::config::{cache_dir, cache_failure, text};
+use crate::config::{cache_dir, store_in_cache, text};
 use crate::engine::data::model::ModelSource;
 use crate::engine::data::{Family, ModelFiles};
 use crate::error::Failure;
@@ -117,15 +117,5 @@ fn byte_tokenizer() -> Value {
 /// Stores a generated file in dstop's cache, which runs share, and returns its path.
 fn generated(name: &str, content: &str) -> Result<PathBuf, Failure> {
     let folder = cache_dir().join(format!("tokenizers/{:032x}", xxh3_128(content.as_bytes())));
-    let path = folder.join(name);
-    let store = || {
-        std::fs::create_dir_all(&folder)?;
-        let draft = tempfile::NamedTempFile::new_in(&folder)?;
-        std::fs::write(&draft, content)?;
-        Ok(draft.persist(&path).map(drop)?)
-    };
-    if !std::fs::read(&path).is_ok_and(|stored| stored == content.as_bytes()) {
-        store().map_err(|error| cache_failure(&folder, error))?;
-    }
-    Ok(path)
+    store_in_cache(&folder, name, content)
 }

@@ -44,7 +44,7 @@ const END_TOKENS: [&str; 11] = [
 ];
 
 /// What a process needs in order to tokenise as the run does.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tokenizer {
     /// The path of tokenizer.json; `None` makes each byte a token.
     file: Option<PathBuf>,
@@ -69,6 +69,7 @@ impl Tokenizer {
 }
 
 /// The tokenizer that `data.tokenizer` names, with all that an export needs of it.
+#[derive(Default)]
 pub struct Choice {
     pub tokenizer: Tokenizer,
     /// Whether this tokenizer equals the model's own, so that the model's token ids stay valid.
@@ -86,14 +87,7 @@ impl Choice {
         model: &ModelFiles,
     ) -> Result<Self, Failure> {
         if data.tokenizer == "bytes" {
-            let (tokenizer, companions) = (Tokenizer::bytes(), Vec::new());
-            return Ok(Self {
-                tokenizer,
-                is_models: false,
-                companions,
-                start: None,
-                padding: None,
-            });
+            return Ok(Self { tokenizer: Tokenizer::bytes(), ..Self::default() });
         }
         let file = find(config, data, source)?;
         let codec = Codec::load(Some(&file), model.spec.vocab as u64)?;

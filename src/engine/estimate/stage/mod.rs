@@ -4,12 +4,33 @@ mod walk;
 
 use std::ops::Range;
 
+use serde::Serialize;
+
 use super::layers::{Costs, element_bytes};
-use super::{Bytes, StageEstimate};
 use crate::config::Config;
-use crate::engine::parallel::zero::moment_count;
+use crate::engine::parallel::moment_count;
 use crate::engine::partition::{Partition, Unit};
 use crate::plan::shards::{ShardPlan, padded_piece};
+
+/// The estimate for one stage, with figures per rank.
+#[derive(Clone, Debug, Serialize)]
+pub struct StageEstimate {
+    /// The names of the stage's first and last layers.
+    pub layers: [String; 2],
+    pub bytes: Bytes,
+    /// Bytes sent and received.
+    pub traffic: u64,
+}
+
+/// A rank's memory, with the same fields as in a snapshot's `ranks`.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Bytes {
+    pub params: u64,
+    pub grads: u64,
+    pub optimizer: u64,
+    pub activations: u64,
+    pub peak: u64,
+}
 
 /// The bytes of one unit, a group of parameters that are gathered and reduced together.
 #[derive(Default)]

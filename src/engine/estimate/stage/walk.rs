@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::{Sizes, Stage, element_bytes, exchanged};
-use crate::engine::partition::layer_schedule::{LayerOp, layer_schedule};
+use crate::engine::partition::{LayerOp, layer_schedule};
 use crate::plan::cost::{Allocator, Block};
 use crate::plan::schedule::{Instruction, instructions};
 
@@ -114,11 +114,8 @@ impl Walk<'_> {
             });
             drop((kept, gradient));
             let flows_on = layer_op.layer > *first_backward;
-            gradient = self.allocator.take(if flows_on {
-                costs.layers[layer_op.layer - 1].output
-            } else {
-                0.0
-            });
+            let bytes = if flows_on { costs.layers[layer_op.layer - 1].output } else { 0.0 };
+            gradient = self.allocator.take(bytes);
             self.collect(layer_op);
             self.release_and_reduce(layer_op);
         }

@@ -13,12 +13,12 @@ namespace {
 
 using torch::autograd::variable_list;
 
-// Its edges lead to the input, the weight and the bias.
+// The layer's backward node. Its edges lead to the input, the weight and the bias.
 struct AffineBackward final : torch::autograd::Node {
-  // `rows` is kept only if the weight trains.
+  // `rows` is the flattened input, which only the weight's gradient needs.
   at::Tensor rows, weight;
   at::DimVector input_shape;
-  // The weight is [outputs, inputs].
+  // Whether the weight is [outputs, inputs] rather than [inputs, outputs].
   bool transposed = false;
 
   variable_list apply(variable_list&& gradients) override {

@@ -1,5 +1,5 @@
-// A faster CPU kernel for causal attention over short sequences, where libtorch's works out the
-// masked half too, in matrix products too small to pay for their calls.
+// A faster CPU kernel for causal attention over short sequences, where libtorch's computes the
+// masked scores too, in matrix products that are too small to be efficient.
 //
 // Sixteen queries are taken at a time, one in each lane, so a softmax never looks across lanes.
 #include "kernels.h"
@@ -18,7 +18,7 @@
 namespace {
 
 constexpr int64_t kBlock = 2 * kLanes;
-// Beyond this libtorch's products are large enough, and it skips most of the masked half.
+// The most tokens for this kernel. Beyond it libtorch's products are efficient, and skip most masked scores.
 constexpr int64_t kLongest = 512;
 
 // One head of a tensor of [batch, heads, tokens, width].
@@ -31,11 +31,11 @@ struct Rows {
 struct Head {
   int64_t tokens, padded, width;
   float scale;
-  // `padded` dense rows each.
+  // Packed copies of the head, with `padded` dense rows each.
   float *keys, *values, *key_gradients, *value_gradients;
-  // A block's rows, as they are and turned on their side: `kBlock` × `width` each.
-  float *queries, *turned_queries, *gradients, *turned_gradients, *results;
-  // A block's lanes for each key.
+  // Scratch space for a block of queries: `kBlock` × `width` each, or the transpose of that.
+  float *queries, *transposed_queries, *gradients, *transposed_gradients, *results;
+  // The block's attention weights and their gradients, with one row of `kBlock` for each key.
   float *weights, *weight_gradients;
 };
 
@@ -46,15 +46,15 @@ struct Head {
 
 namespace {
 
-// A matrix that is read one element at a time, and so may lie either way round.
-struct Left {
+// A matrix that is read one element at a time, and so may be row-major or column-major.
+struct StridedMatrix {
   const float* first;
   int64_t row_stride, column_stride;
 };
 
-// `out` = `left` · `right`, or `out` plus that. The last two are dense, with whole blocks of columns.
+// Stores or adds `left` · `right` in `out`. `out` and `right` are dense, with whole blocks of columns.
 template <bool accumulate>
-inline void multiply(float* out, Left left, const float* right, int64_t rows, int64_t depth, int64_t columns) {
+inline void multiply(float* out, StridedMatrix left, const float* right, int64_t rows, int64_t depth, int64_t columns) {
   for (int64_t row = 0; row < rows; row += 4) {
     for (int64_t column = 0; column < columns; column += kBlock) {
       float* const corner = out + row * columns + column;
@@ -88,8 +88,8 @@ void unpack(const Head& head, Rows rows, const float* dense, int64_t start, int6
   }
 }
 
-// Three rounds of interleaving transpose a square of 8 by 8.
-void turn(const Head& head, float* turned, const float* block) {
+// Transposes a block in squares of 8 by 8, each by three rounds of interleaving.
+void transpose_block(const Head& head, float* transposed, const float* block) {
   for (int64_t row = 0; row < kBlock; row += kLanes) {
     for (int64_t column = 0; column < head.width; column += kLanes) {
       Floats a[8], b[8];
@@ -106,7 +106,7 @@ void turn(const Head& head, float* turned, const float* block) {
         a[i] = __builtin_shuffle(b[j], b[j + 2], Ints{0, 1, 8, 9, 4, 5, 12, 13});
         a[i + 1] = __builtin_shuffle(b[j], b[j + 2], Ints{2, 3, 10, 11, 6, 7, 14, 15});
       }
-      float* const corner = turned + column * kBlock + row;
+      float* const corner = transposed + column * kBlock + row;
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
         store(corner + i * kBlock, __builtin_shuffle(a[i], a[i + 4], Ints{0, 1, 2, 3, 8, 9, 10, 11}));
@@ -117,11 +117,11 @@ void turn(const Head& head, float* turned, const float* block) {
 }
 
 // Leaves the block's softmax in `weights`, and gives the logarithms of its denominators if asked.
-void weigh(const Head& head, Rows queries, int64_t start, const Rows* log_sums) {
+void softmax(const Head& head, Rows queries, int64_t start, const Rows* log_sums) {
   const int64_t seen = start + kBlock;
   pack(head, head.queries, queries, start, seen);
-  turn(head, head.turned_queries, head.queries);
-  multiply<false>(head.weights, {head.keys, head.width, 1}, head.turned_queries, seen, head.width, kBlock);
+  transpose_block(head, head.transposed_queries, head.queries);
+  multiply<false>(head.weights, {head.keys, head.width, 1}, head.transposed_queries, seen, head.width, kBlock);
   for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
     const Ints positions = Ints{0, 1, 2, 3, 4, 5, 6, 7} + int32_t(start + lane);
     const int64_t visible = start + lane + kLanes;
@@ -134,7 +134,7 @@ void weigh(const Head& head, Rows queries, int64_t start, const Rows* log_sums) 
     }
 #pragma GCC unroll 4
     for (int64_t key = 0; key < visible; ++key) {
-      const Floats weight = decay(load(column + key * kBlock) - most);
+      const Floats weight = exp_or_zero(load(column + key * kBlock) - most);
       store(column + key * kBlock, weight);
       sum += weight;
     }
@@ -150,14 +150,14 @@ void weigh(const Head& head, Rows queries, int64_t start, const Rows* log_sums) 
 void attend(const Head& head, Rows queries, Rows outputs, Rows log_sums) {
   for (int64_t start = 0; start < head.tokens; start += kBlock) {
     const int64_t seen = start + kBlock;
-    weigh(head, queries, start, &log_sums);
+    softmax(head, queries, start, &log_sums);
     multiply<false>(head.results, {head.weights, 1, kBlock}, head.values, kBlock, seen, head.width);
     unpack(head, outputs, head.results, start, seen);
   }
 }
 
-// From the gradients of the softmax's results to those of the products that went into it.
-void unweigh(const Head& head, int64_t seen) {
+// Turns the gradients of the attention weights into those of the scores, in place.
+void softmax_backward(const Head& head, int64_t seen) {
   for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
     Floats mean{};
     for (int64_t i = lane; i < seen * kBlock; i += kBlock) {
@@ -173,12 +173,12 @@ void attend_backward(const Head& head, Rows queries, Rows gradients, Rows query_
   const int64_t width = head.width;
   for (int64_t start = 0; start < head.tokens; start += kBlock) {
     const int64_t seen = start + kBlock;
-    weigh(head, queries, start, nullptr);
+    softmax(head, queries, start, nullptr);
     pack(head, head.gradients, gradients, start, seen);
-    turn(head, head.turned_gradients, head.gradients);
+    transpose_block(head, head.transposed_gradients, head.gradients);
     multiply<true>(head.value_gradients, {head.weights, kBlock, 1}, head.gradients, seen, kBlock, width);
-    multiply<false>(head.weight_gradients, {head.values, width, 1}, head.turned_gradients, seen, width, kBlock);
-    unweigh(head, seen);
+    multiply<false>(head.weight_gradients, {head.values, width, 1}, head.transposed_gradients, seen, width, kBlock);
+    softmax_backward(head, seen);
     multiply<true>(head.key_gradients, {head.weight_gradients, kBlock, 1}, head.queries, seen, kBlock, width);
     multiply<false>(head.results, {head.weight_gradients, 1, kBlock}, head.keys, kBlock, seen, width);
     unpack(head, query_gradients, head.results, start, seen);
@@ -197,8 +197,8 @@ bool has_float_rows(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kFloat && tensor.dim() == 4 && tensor.numel() > 0 && tensor.stride(3) == 1;
 }
 
-bool is_ours(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double dropout, bool causal,
-             const Mask& mask) {
+bool is_supported(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, double dropout, bool causal,
+                  const Mask& mask) {
   if (!causal || dropout != 0 || (mask && mask->defined())) return false;
   if (!has_float_rows(query) || !has_float_rows(key) || !has_float_rows(value)) return false;
   return key.sizes() == value.sizes() && query.size(0) == key.size(0) && query.size(1) % key.size(1) == 0 &&
@@ -209,7 +209,7 @@ Rows rows_of(const at::Tensor& tensor, int64_t sample, int64_t head) {
   return {tensor.data_ptr<float>() + sample * tensor.stride(0) + head * tensor.stride(1), tensor.stride(2)};
 }
 
-// As libtorch lays its results out: a token's heads side by side.
+// Allocates a result in libtorch's layout, which has a token's heads side by side.
 at::Tensor empty_heads(at::IntArrayRef shape) {
   std::vector<int64_t> swapped = shape.vec();
   std::swap(swapped[1], swapped[2]);
@@ -224,7 +224,7 @@ void for_each_head(const at::Tensor& key, const at::Tensor& value, std::optional
   const int64_t padded = (tokens + kBlock - 1) / kBlock * kBlock;
   const int64_t whole = padded * width, block = kBlock * width, lanes = padded * kBlock;
   const at::Tensor scratch = at::empty({at::get_num_threads(), 4 * whole + 5 * block + 2 * lanes}, at::kFloat);
-  const auto take_turn = [&](char** numbers, const int64_t*, int64_t count) {
+  const auto run_heads = [&](char** numbers, const int64_t*, int64_t count) {
     float* free = scratch.data_ptr<float>() + at::get_thread_num() * scratch.stride(0);
     const auto take = [&](int64_t floats) { return std::exchange(free, free + floats); };
     const Head head{tokens,      padded,      width,       float(scale.value_or(1 / std::sqrt(width))),
@@ -238,15 +238,15 @@ void for_each_head(const at::Tensor& key, const at::Tensor& value, std::optional
       work(head, number / heads, number % heads);
     }
   };
-  // `at::parallel_for` is inline, and would be serial here, where OpenMP is off.
+  // Use a TensorIterator: `at::parallel_for` is inline, and so serial in this build without OpenMP.
   const at::Tensor numbers = at::arange(key.size(0) * heads, at::kLong);
-  at::TensorIteratorConfig().add_const_input(numbers).build().for_each(take_turn, /*grain_size=*/1);
+  at::TensorIteratorConfig().add_const_input(numbers).build().for_each(run_heads, /*grain_size=*/1);
 }
 
 std::tuple<at::Tensor, at::Tensor> attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                              double dropout, bool causal, const Mask& mask,
                                              std::optional<double> scale) {
-  if (!is_ours(query, key, value, dropout, causal, mask)) {
+  if (!is_supported(query, key, value, dropout, causal, mask)) {
     return at::cpu::_scaled_dot_product_flash_attention_for_cpu(query, key, value, dropout, causal, mask, scale);
   }
   const at::Tensor output = empty_heads(query.sizes()), log_sums = empty_heads(query.sizes().slice(0, 3));
@@ -263,7 +263,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_backward(
     const at::Tensor& gradient, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
     const at::Tensor& output, const at::Tensor& log_sums, double dropout, bool causal, const Mask& mask,
     std::optional<double> scale) {
-  if (!is_ours(query, key, value, dropout, causal, mask) || !has_float_rows(gradient) ||
+  if (!is_supported(query, key, value, dropout, causal, mask) || !has_float_rows(gradient) ||
       gradient.sizes() != query.sizes()) {
     return at::cpu::_scaled_dot_product_flash_attention_for_cpu_backward(gradient, query, key, value, output, log_sums,
                                                                          dropout, causal, mask, scale);

@@ -35,11 +35,12 @@ struct OpenOp {
 };
 thread_local OpenOp open_op;
 
-// A RecordFunction callback would do the same, but autograd copies those for every node it runs.
-struct Herald final : torch::autograd::FunctionPreHook {
+// Reports that a backward node starts. A RecordFunction callback could do that too, but autograd
+// copies those for every node that it runs.
+struct NodeStartHook final : torch::autograd::FunctionPreHook {
   const uint64_t sequence;
 
-  explicit Herald(const Node& node) : sequence(node.sequence_nr()) {}
+  explicit NodeStartHook(const Node& node) : sequence(node.sequence_nr()) {}
 
   variable_list operator()(const variable_list& gradients) override {
     callbacks.node(sequence);
@@ -74,13 +75,13 @@ void dstop_set_callbacks(Callbacks given) { callbacks = given; }
 
 Error dstop_backward(Tensors outputs, Tensors gradients) {
   return guarded([&] {
-    // On this thread for GPUs too, because the probes' state is the thread's.
+    // Run backward on this thread even for a GPU, because the probes' state is thread-local.
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     torch::autograd::backward(outputs.vector(), gradients.vector());
   });
 }
 
-// Null if the leaf has no gradient.
+// Moves a leaf's gradient out. Returns null if it has none.
 at::Tensor* dstop_take_gradient(const at::Tensor* leaf) {
   auto& gradient = leaf->mutable_grad();
   return gradient.defined() ? new at::Tensor(std::exchange(gradient, at::Tensor())) : nullptr;
@@ -99,7 +100,7 @@ void dstop_watch_ops(bool on) {
 
 Error dstop_watch_gradient(const at::Tensor* output, uint32_t module) {
   return guarded([&] {
-    // A hook on a leaf could outlive the step; one on a node goes with the graph.
+    // A hook on a leaf could outlive the step; a hook on a node is freed with the graph.
     if (!output->grad_fn()) return;
     output->register_hook([module](const at::Tensor& gradient) {
       if (gradient.defined()) callbacks.gradient(module, &gradient);
@@ -113,10 +114,10 @@ Error dstop_watch_graph(Tensors outputs, bool check_values) {
     for (const auto& output : outputs.vector()) unseen.push_back(output.grad_fn().get());
     while (!unseen.empty()) {
       Node* node = unseen.pop_back_val();
-      // AccumulateGrad has no edges, and stays with the module that made the gradient. Nothing but
-      // this loop adds pre-hooks, so a node that has one has been seen.
+      // AccumulateGrad has no edges, so its time goes to the module that made the gradient. Only
+      // this loop adds pre-hooks, so a node that has one has been visited.
       if (!node || node->num_outputs() == 0 || !node->pre_hooks().empty()) continue;
-      node->add_pre_hook(std::make_unique<Herald>(*node));
+      node->add_pre_hook(std::make_unique<NodeStartHook>(*node));
       if (check_values) {
         node->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
             [sequence = node->sequence_nr()](const variable_list& results, const variable_list&) {

@@ -12,6 +12,7 @@
 
 using c10d::ProcessGroupGloo;
 
+// The headers in gloo/ are stand-ins, so check that these classes have their real sizes.
 static_assert(sizeof(ProcessGroupGloo) == 0x1e8 && sizeof(ProcessGroupGloo::Options) == 0xb0);
 
 // Mirrors `Operation` in c10d.rs.
@@ -36,17 +37,17 @@ static Work start(c10d::Backend& group, Operation operation, at::Tensor output, 
   throw std::invalid_argument("unknown collective");
 }
 
-// Threads started while this lives do not preempt others when they wake. Gloo's network thread
+// Threads started while this guard lives do not preempt others when they wake. Gloo's network thread
 // spins on a lock that a sender holds, so one that preempts its sender wastes a whole time slice.
-struct PoliteThreads {
+struct BatchSchedulingGuard {
   const bool ordinary = sched_getscheduler(0) == SCHED_OTHER;
   const sched_param no_priority{};
 
-  PoliteThreads() {
+  BatchSchedulingGuard() {
     if (ordinary) sched_setscheduler(0, SCHED_BATCH, &no_priority);
   }
 
-  ~PoliteThreads() {
+  ~BatchSchedulingGuard() {
     if (ordinary) sched_setscheduler(0, SCHED_OTHER, &no_priority);
   }
 };
@@ -54,7 +55,7 @@ struct PoliteThreads {
 extern "C" {
 
 Error dstop_store_file(const char* path, Store** out) {
-  // -1: the supervisor removes the file, not the last rank to leave.
+  // With a worker count of -1 no rank removes the file, which is left to the supervisor.
   return guarded([&] { *out = new Store(c10::make_intrusive<c10d::FileStore>(path, -1)); });
 }
 
@@ -91,11 +92,11 @@ Error dstop_store_delete(Store* store, const char* key) {
 
 void dstop_store_free(Store* store) { delete store; }
 
-// Listens on the interface if one is named, else on the address.
+// Makes a Gloo group, which listens on the interface if one is named, or else on the address.
 Error dstop_group_gloo(Store* store, int rank, int size, const char* interface, const char* address, Group** out) {
   return guarded([&] {
-    const PoliteThreads polite;
-    auto options = ProcessGroupGloo::Options::create(kPatience);
+    const BatchSchedulingGuard batch_scheduling;
+    auto options = ProcessGroupGloo::Options::create(kCollectiveTimeout);
     options->devices.push_back(*interface ? ProcessGroupGloo::createDeviceForInterface(interface)
                                           : ProcessGroupGloo::createDeviceForHostname(address));
     *out = new Group(c10::make_intrusive<ProcessGroupGloo>(*store, rank, size, options));

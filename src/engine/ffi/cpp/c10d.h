@@ -9,5 +9,5 @@ using Store = c10::intrusive_ptr<c10d::Store>;
 using Group = c10::intrusive_ptr<c10d::Backend>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-// A timeout would break the group for good. The supervisor reports late and dead ranks instead.
-constexpr std::chrono::hours kPatience{24 * 7};
+// This timeout is long because reaching it breaks a group for good. The supervisor reports late ranks.
+constexpr std::chrono::hours kCollectiveTimeout{24 * 7};

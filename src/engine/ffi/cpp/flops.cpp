@@ -27,10 +27,11 @@ constexpr auto kKey = c10::DispatchKey::Fake;
 constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, kKey);
 
 using Arguments = c10::ArrayRef<c10::IValue>;
-// The results are given too, since a convolution's work follows from its output.
+// Gives an operation's FLOPs, or -1 if they are unknown. It gets the results too, since
+// a convolution's work follows from its output.
 using Formula = int64_t (*)(Arguments inputs, Arguments results);
 
-// [.., m, k] × [.., k, n], or a vector on the right.
+// The FLOPs of [.., m, k] × [.., k, n], where the right operand may also be a vector.
 int64_t product_of(const at::Tensor& left, const at::Tensor& right) {
   return 2 * left.numel() * (right.dim() > 1 ? right.size(-1) : 1);
 }
@@ -42,7 +43,7 @@ int64_t product(Arguments inputs, Arguments) {
 
 int64_t outer_product(Arguments, Arguments results) { return 2 * results[0].toTensor().numel(); }
 
-// An operand with two dimensions holds the groups' shares side by side.
+// In a grouped product, an operand with two dimensions holds all the groups side by side.
 int64_t grouped_product(Arguments inputs, Arguments) {
   const auto &left = inputs[0].toTensor(), &right = inputs[1].toTensor();
   return right.dim() == 2 ? 2 * left.size(-2) * left.size(-1) * right.size(-1) : product_of(left, right);
@@ -75,7 +76,7 @@ int64_t head_width(const at::Tensor& heads) {
   return heads.size(-1);
 }
 
-// Query, key and value are [batch, heads, length, width]; grouped keys change nothing.
+// Query, key and value are [batch, heads, length, width]; grouped-query attention costs the same.
 template <size_t first, int passes>
 int64_t attention(Arguments inputs, Arguments) {
   const auto& query = inputs[first].toTensor();
@@ -109,7 +110,7 @@ void count(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   const c10::SmallVector<c10::IValue, 12> inputs(arguments.begin(), arguments.end());
   const auto before = Clock::now();
   {
-    // Only the outermost counts: a convolution may run as a matrix product.
+    // Count only the outermost operation, since a convolution may run as a matrix product.
     const c10::impl::ExcludeDispatchKeyGuard outermost(kKey);
     op.redispatchBoxed(keys & kBelow, stack);
   }
@@ -119,7 +120,7 @@ void count(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   flop_counter.cost_ns += std::chrono::nanoseconds((before - start) + (Clock::now() - after)).count();
 }
 
-// Most counted calls are of these, and boxing their arguments would be most of what counting costs.
+// Counts mm and addmm without boxing their arguments, which would be most of the cost of counting.
 template <typename Op, size_t first, typename Schema = typename Op::schema>
 struct Unboxed;
 

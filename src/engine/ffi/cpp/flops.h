@@ -2,10 +2,10 @@
 
 #include <cstdint>
 
-// Running totals of one thread.
+// One thread's running FLOP totals. Mirrors `FlopCounter` in autograd.rs.
 struct FlopCounter {
   uint64_t flops;
-  // Heavy operations that have no formula.
+  // The number of heavy operations that had no formula.
   uint64_t uncounted;
   uint64_t cost_ns;
 };

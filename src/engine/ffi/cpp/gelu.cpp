@@ -22,7 +22,7 @@ struct Sigmoid {
 
   explicit Sigmoid(Floats x) {
     const Floats z = x * (kLinear + kCubic * x * x);
-    const Floats small = decay(z < 0 ? z : -z);
+    const Floats small = exp_or_zero(z < 0 ? z : -z);
     const Floats high = 1 / (1 + small), low = small * high;
     value = z < 0 ? low : high;
     complement = z < 0 ? high : low;
@@ -45,7 +45,7 @@ inline void lanes(float* out, const float* x, const float* gradient, int64_t cou
   memcpy(out, &result, 4 * count);
 }
 
-// The last few elements take the same path, so that no bit depends on how threads cut the work.
+// The last few elements take the vector path too, so that no bit depends on how threads split the work.
 template <Floats formula(Floats, Floats)>
 void run(float* out, const float* x, const float* gradient, int64_t count) {
   int64_t i = 0;
@@ -63,7 +63,7 @@ void (*const kBackward)(float*, const float*, const float*, int64_t) = run<backw
 
 namespace {
 
-bool is_ours(const at::Tensor& tensor, std::string_view approximate) {
+bool is_supported(const at::Tensor& tensor, std::string_view approximate) {
   return approximate == "tanh" && tensor.scalar_type() == at::kFloat && tensor.is_contiguous();
 }
 
@@ -78,12 +78,13 @@ at::Tensor apply(decltype(kForward) kernel, const at::Tensor& x, const at::Tenso
 }
 
 at::Tensor gelu(const at::Tensor& x, std::string_view approximate) {
-  return is_ours(x, approximate) ? apply(kForward, x, x) : at::cpu::gelu(x, approximate);
+  return is_supported(x, approximate) ? apply(kForward, x, x) : at::cpu::gelu(x, approximate);
 }
 
 at::Tensor gelu_backward(const at::Tensor& gradient, const at::Tensor& x, std::string_view approximate) {
-  const bool ours = is_ours(x, approximate) && is_ours(gradient, approximate) && x.sizes() == gradient.sizes();
-  return ours ? apply(kBackward, x, gradient) : at::cpu::gelu_backward(gradient, x, approximate);
+  const bool supported =
+      is_supported(x, approximate) && is_supported(gradient, approximate) && x.sizes() == gradient.sizes();
+  return supported ? apply(kBackward, x, gradient) : at::cpu::gelu_backward(gradient, x, approximate);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #if defined(__x86_64__)
 namespace {
 
-// libtorch warns of any kernel that replaces its own.
+// Hides libtorch's warning that one of its kernels has been replaced.
 struct Silence final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };

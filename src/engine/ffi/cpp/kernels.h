@@ -42,7 +42,7 @@ inline Floats exponential(Floats x) {
 }
 
 // eˣ for x ≤ 0, but 0 where it is so small that a product with it could be a slow denormal.
-inline Floats decay(Floats x) { return x < -40 ? Floats{} : exponential(x); }
+inline Floats exp_or_zero(Floats x) { return x < -40 ? Floats{} : exponential(x); }
 
 }  // namespace
 

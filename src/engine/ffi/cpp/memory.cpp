@@ -20,7 +20,7 @@ std::atomic<int64_t> peak{0};
 // Gloo's threads free buffers at times of their own, so activations are counted per thread.
 thread_local int64_t net_on_thread = 0;
 thread_local bool journalling = false;
-std::vector<Entry> journal;
+thread_local std::vector<Entry> journal;
 
 void note(const void* address, int64_t size) {
   const int64_t now = live.fetch_add(size, std::memory_order_relaxed) + size;
@@ -31,13 +31,13 @@ void note(const void* address, int64_t size) {
 
 struct alignas(64) Header {
   size_t size;
-  // 0 for a small block, which malloc serves.
+  // The length of the mapping, or 0 for a small block, which comes from malloc.
   size_t mapped;
   uint64_t freed_in;
 };
 
 // malloc either keeps large blocks for ever, which hides what ZeRO frees, or returns them at once
-// and pays page faults in every step. This keeps those that the last step used.
+// and pays page faults in every step. This cache keeps the blocks that the last step used.
 class BlockCache {
  public:
   Header* take(size_t bytes) {
@@ -106,7 +106,7 @@ class BlockCache {
   uint64_t round_ = 0;
 };
 
-// Never destroyed: tensors may outlive static destructors.
+// The cache is never destroyed, since tensors may outlive static destructors.
 BlockCache& cache = *new BlockCache;
 
 struct CountingAllocator final : c10::Allocator {
@@ -162,7 +162,6 @@ void dstop_memory_journal(bool on) {
 }
 
 void dstop_memory_drain(void* reader, void (*read)(void*, const void*, int64_t)) {
-  if (!journalling) return;
   for (const Entry& entry : journal) read(reader, entry.address, entry.size);
   journal.clear();
 }

@@ -1,5 +1,5 @@
-// What tch does not bind. No exception crosses into Rust: a function that can fail returns
-// null, or a message that the caller frees.
+// Helpers for the shim, which binds what tch does not. No exception crosses into Rust: a function
+// that can fail returns null, or else a message that the caller frees.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -35,5 +35,5 @@ struct Tensors {
   }
 };
 
-// Every allocation of the training device passes through here; a free has a negative size.
+// The callback for each allocation on the training device. A free has a negative size.
 using NoteAllocation = void (*)(const void* address, int64_t size);

@@ -15,7 +15,7 @@ struct Update {
 
 extern "C" {
 
-// Views that autograd has saved share the storage object, so they follow it to its new bytes.
+// Frees or reallocates a tensor's bytes. Views that autograd has saved share its storage, and so follow.
 Error dstop_set_resident(const at::Tensor* tensor, bool resident) {
   return guarded([&] {
     const c10::Storage& storage = tensor->storage();

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::JobInfo;
 use crate::config::Config;
 use crate::engine::ffi::c10d::Store;
-use crate::engine::job::Rendezvous;
+use crate::engine::job::{LocalRank, Rendezvous};
 use crate::error::Failure;
 
 /// How long the processes of a job wait for each other at the start.
@@ -79,12 +79,12 @@ impl RankEnvironment {
         })
     }
 
-    pub fn rendezvous(&self, job_info: &JobInfo) -> Rendezvous {
-        Rendezvous::Tcp {
-            host: self.host.clone(),
-            port: self.port,
-            attempt: job_info.attempt.clone(),
-        }
+    /// This rank's place on its host, and where it meets the other ranks.
+    pub fn placement(&self, job_info: &JobInfo) -> (LocalRank, Rendezvous) {
+        let JobInfo { neighbours, core_sharers, attempt, .. } = job_info.clone();
+        let (index, count) = (self.local_rank, self.local_ranks.unwrap_or(neighbours));
+        let rendezvous = Rendezvous::Tcp { host: self.host.clone(), port: self.port, attempt };
+        (LocalRank { index, count, core_sharers }, rendezvous)
     }
 }
 

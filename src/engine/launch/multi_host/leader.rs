@@ -24,10 +24,8 @@ const UNREACHABLE: Duration = Duration::from_secs(300);
 /// How long members get to hear of the end, before the store goes away with this process.
 const SHUTDOWN_WAIT: Duration = Duration::from_millis(1500);
 
-pub enum RelayEvent {
-    Joined(JobInfo),
-    Broken(Failure),
-}
+/// Rank 0's share of the job once all members have joined, or why the job cannot go on.
+type RelayEvent = Result<JobInfo, Failure>;
 
 /// The handle of the relay's thread. Dropping it waits briefly for members to receive the result.
 pub struct Leader {
@@ -71,7 +69,7 @@ impl Leader {
         };
         thread::spawn(move || {
             if let Err(error) = relay.run() {
-                relay.notify(RelayEvent::Broken(error.into()));
+                relay.notify(Err(error.into()));
             }
             let _ = finish.send(());
         });
@@ -100,7 +98,7 @@ impl Relay {
                 self.job_info()?;
             } else if !all_joined && began.elapsed() > JOIN_TIMEOUT {
                 let message = format!("{} did not join within 10 minutes", self.missing());
-                self.notify(RelayEvent::Broken(Failure::run(message)));
+                self.notify(Err(Failure::run(message)));
             } else if !all_joined && !told && began.elapsed() > Duration::from_secs(10) {
                 told = true;
                 self.link
@@ -147,7 +145,7 @@ impl Relay {
     fn job_info(&mut self) -> anyhow::Result<()> {
         let difference = |(rank, member): (&u32, &Member)| differ(&self.own, *rank, &member.join);
         if let Some(refusal) = self.members.iter().find_map(difference) {
-            self.notify(RelayEvent::Broken(refusal));
+            self.notify(Err(refusal));
             return Ok(());
         }
         let mut hosts = BTreeMap::<&str, Vec<&Join>>::new();
@@ -156,12 +154,10 @@ impl Relay {
         }
         let job_info = |join: &Join| {
             let neighbours = &hosts[join.host.as_str()];
+            let masks = neighbours.iter().map(|it| &it.cpu_mask[..]);
             JobInfo {
                 neighbours: neighbours.len() as u32,
-                core_sharers: core_sharers(
-                    &join.cpu_mask,
-                    neighbours.iter().map(|it| &it.cpu_mask[..]),
-                ),
+                core_sharers: core_sharers(&join.cpu_mask, masks),
                 run_dir: self.run_dir.clone(),
                 attempt: self.own.token.clone(),
             }
@@ -171,7 +167,7 @@ impl Relay {
         for (member, job_info) in self.members.values_mut().zip(others) {
             member.down.push(&Down::JobInfo(job_info))?;
         }
-        self.notify(RelayEvent::Joined(own));
+        self.notify(Ok(own));
         Ok(())
     }
 
@@ -202,8 +198,8 @@ impl Relay {
         }
     }
 
-    fn notify(&self, events: RelayEvent) {
-        let _ = self.events.send(events);
+    fn notify(&self, event: RelayEvent) {
+        let _ = self.events.send(event);
         self.link.wake();
     }
 }

@@ -10,9 +10,9 @@ use signal_hook::consts::SIGINT;
 
 use super::pipe::Pipe;
 use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, poll_interval};
-use crate::engine::job::{Job, LocalRank};
-use crate::engine::launch::process::{RankProcess, announce_stop};
-use crate::engine::launch::{Preparing, finished, prepare, signals};
+use crate::engine::job::Job;
+use crate::engine::launch::process::{RankProcess, announce_stop, stop_signals};
+use crate::engine::launch::{Preparing, finished, prepare};
 use crate::engine::train::{Launch, Prepared, out_of_memory};
 use crate::error::{Failure, RunResult};
 use crate::host::process::receive_signals;
@@ -40,13 +40,13 @@ struct Member {
 
 pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
     let (claim, listener) = Registry::open()?.claim_unlisted()?;
-    let signals = receive_signals(signals::stopping());
+    let signals = receive_signals(stop_signals());
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
     let (up, up_queue) = bounded(256);
     let (down_sender, down) = unbounded();
-    let (relay_place, join) = (environment.clone(), Join::new(&job));
+    let (relay_environment, join) = (environment.clone(), Join::new(&job));
     thread::spawn(move || {
-        if let Err(error) = relay(&relay_place, join, &up_queue, &down_sender) {
+        if let Err(error) = relay(&relay_environment, join, &up_queue, &down_sender) {
             let lost = |_| Failure::run("lost contact with rank 0's host; its output may say why");
             let _ = down_sender.send(Err(error.downcast().unwrap_or_else(lost)));
         }
@@ -78,8 +78,8 @@ pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
                     member.job_info = Some(job_info);
                     member.preparing = Some(prepare(member.job.clone(), Arc::new(drop), || ()));
                 }
-                Down::RankCommand(order) => {
-                    let _ = member.stream.get().map(|stream| wire::write(stream, &order));
+                Down::RankCommand(command) => {
+                    let _ = member.stream.get().map(|stream| wire::write(stream, &command));
                 }
             },
             recv(signals) -> signal => {
@@ -121,18 +121,11 @@ impl Member {
 
     fn spawn(&mut self, prepared: Prepared) -> RunResult {
         let Some(job_info) = &self.job_info else { return Ok(()) };
-        let (process, output) = RankProcess::spawn(&Launch {
-            socket: self.claim.socket.clone(),
-            rank: self.environment.rank,
-            local: LocalRank {
-                index: self.environment.local_rank,
-                count: self.environment.local_ranks.unwrap_or(job_info.neighbours),
-                core_sharers: job_info.core_sharers,
-            },
-            rendezvous: self.environment.rendezvous(job_info),
-            job: self.job.clone(),
-            prepared,
-        })?;
+        let (local, rendezvous) = self.environment.placement(job_info);
+        let (socket, rank, job) =
+            (self.claim.socket.clone(), self.environment.rank, self.job.clone());
+        let launch = Launch { socket, rank, local, rendezvous, job, prepared };
+        let (process, output) = RankProcess::spawn(&launch)?;
         self.process = Some(process);
         let up = self.up.clone();
         thread::spawn(move || {

@@ -9,8 +9,8 @@ pub struct Group {
     pub rank: usize,
     pub size: usize,
     /// The Gloo backend; `None` in a group of one rank.
-    gloo: Option<Backend>,
-    nccl: Option<Backend>,
+    pub(super) gloo: Option<Backend>,
+    pub(super) nccl: Option<Backend>,
 }
 
 /// An operation under way. Its tensor must not be touched until it is finished.
@@ -49,14 +49,6 @@ impl Pending {
 pub struct PeerLost(anyhow::Error);
 
 impl Group {
-    pub fn new(rank: usize, size: usize, gloo: Backend, nccl: Option<Backend>) -> Self {
-        Self { rank, size, gloo: Some(gloo), nccl }
-    }
-
-    pub fn alone() -> Self {
-        Self { rank: 0, size: 1, gloo: None, nccl: None }
-    }
-
     /// Adds up a few numbers over the group, and waits for the result.
     pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
         if self.size == 1 {

@@ -66,8 +66,8 @@ impl Groups {
     ) -> Result<Self> {
         let network = Network::open(rendezvous)?;
         let RankCoords { stage, stages, replica, replicas } = coords;
-        let world = network.group("world", coords.rank(), stages * replicas, None)?;
-        hardware.sharing = GpuSharing::find(&world, hardware.gpu().map(|gpu| &**gpu))?;
+        let world = network.connect("world", coords.rank(), stages * replicas, None, None)?;
+        hardware.sharing = GpuSharing::find(&world, hardware.gpu.as_deref())?;
         let hardware = &*hardware;
         let nccl = hardware.sharing.clash.is_none().then_some(hardware);
         let link = |boundary: u32| -> Result<Link> {
@@ -77,25 +77,23 @@ impl Groups {
             };
             Ok(Link::new(from(0)?, from(1)?, hardware.device, stages))
         };
-        let tied = plan.entries.iter().map(|entry| &entry.stages).filter(|tied| tied.len() > 1);
-        let tie = |tied: &Vec<u32>| {
-            let place = tied.iter().position(|&holder| holder == stage)? as u32;
-            let group =
-                network.group(&format!("tie/{tied:?}/{replica}"), place, tied.len() as u32, nccl);
-            Some(group.map(|group| (tied.clone(), group)))
-        };
-        Ok(Self {
-            replicas: network.group(&format!("replicas/{stage}"), replica, replicas, nccl)?,
-            stages: network.group(&format!("stages/{replica}"), stage, stages, None)?,
+        let group = |name: String, rank, size, nccl| network.connect(&name, rank, size, nccl, None);
+        let mut groups = Self {
+            replicas: group(format!("replicas/{stage}"), replica, replicas, nccl)?,
+            stages: group(format!("stages/{replica}"), stage, stages, None)?,
             previous: stage.checked_sub(1).map(link).transpose()?,
             next: (stage + 1 < stages).then(|| link(stage)).transpose()?,
-            ties: tied
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .filter_map(tie)
-                .collect::<Result<_>>()?,
+            ties: BTreeMap::new(),
             world,
-        })
+        };
+        let ties = plan.entries.iter().map(|entry| &entry.stages).filter(|tied| tied.len() > 1);
+        for tied in BTreeSet::from_iter(ties) {
+            let Some(place) = tied.iter().position(|&holder| holder == stage) else { continue };
+            let tie =
+                group(format!("tie/{tied:?}/{replica}"), place as u32, tied.len() as u32, nccl)?;
+            groups.ties.insert(tied.clone(), tie);
+        }
+        Ok(groups)
     }
 }
 
@@ -125,10 +123,6 @@ impl Network {
         })
     }
 
-    fn group(&self, name: &str, rank: u32, size: u32, nccl: Option<&Hardware>) -> Result<Group> {
-        self.connect(name, rank, size, nccl, None)
-    }
-
     /// Connects a group. With a `sender`, it is a pair that carries only that rank's messages.
     fn connect(
         &self,
@@ -139,20 +133,18 @@ impl Network {
         sender: Option<usize>,
     ) -> Result<Group> {
         if size == 1 {
-            return Ok(Group::alone());
+            return Ok(Group { rank: 0, size: 1, gloo: None, nccl: None });
         }
         let (rank, size) = (rank as usize, size as usize);
         let store = |backend| self.store.within(&format!("dstop-groups/{name}/{backend}"));
         let gloo = Backend::gloo(&store("gloo")?, rank, size, &self.interface, &self.address)
             .context("the ranks could not connect; across hosts, set GLOO_SOCKET_IFNAME to the interface that joins them")?;
-        let Some((device, gpu)) = nccl.and_then(|it| Some((it.device, it.gpu()?))) else {
-            return Ok(Group::new(rank, size, gloo, None));
-        };
-        let nccl = gpu.nccl(&store("nccl")?, rank, size, self.one_host)?;
-        let group = Group::new(rank, size, gloo, Some(nccl));
+        let mut group = Group { rank, size, gloo: Some(gloo), nccl: None };
+        let Some(Hardware { device, gpu: Some(gpu), .. }) = nccl else { return Ok(group) };
+        group.nccl = Some(gpu.nccl(&store("nccl")?, rank, size, self.one_host)?);
         // Use NCCL once now. It connects at first use and may then wait for the whole GPU, which in
         // mid-step could deadlock on a queued send that waits for the peer.
-        let token = Tensor::zeros([1], (Kind::Float, device));
+        let token = Tensor::zeros([1], (Kind::Float, *device));
         let first_use = match sender {
             None => group.all_reduce(&token),
             Some(sender) if sender == rank => group.send(&token, 1 - rank),

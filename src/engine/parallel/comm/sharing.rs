@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Group;
@@ -23,11 +23,10 @@ impl GpuSharing {
         let on_gpu = world.exchange(f64::from(gpu.is_some()))?;
         let first_that = |wanted| on_gpu.iter().position(|&on_gpu| on_gpu == wanted);
         if let (Some(with), Some(without)) = (first_that(1.0), first_that(0.0)) {
-            return Err(Failure::usage(format!(
-                "rank {with} has a GPU and rank {without} sees none; give every rank one, or set \
-                 train.device = \"cpu\""
-            ))
-            .into());
+            let remedy = "give every rank one, or set train.device = \"cpu\"";
+            bail!(Failure::usage(format!(
+                "rank {with} has a GPU and rank {without} sees none; {remedy}"
+            )));
         }
         let Some(identity) = gpu.map(Gpu::identity).transpose()? else {
             return Ok(Self::default());

@@ -5,7 +5,7 @@ use tch::Tensor;
 
 use super::weight::part;
 use super::{Weight, Zero};
-use crate::engine::partition::layer_schedule::UnitUse;
+use crate::engine::partition::UnitUse;
 use crate::engine::probes::Wait;
 use crate::protocol::Phase;
 
@@ -24,11 +24,11 @@ impl Zero {
         if self.plan.parts == 1 {
             return self.start_gather(unit).map(drop);
         }
-        let probes = self.probes.clone();
-        probes.moved(
-            node,
-            probes.wait(Wait::Gather, Phase::Gather, node, || self.start_gather(unit))?,
-        );
+        let bytes = self
+            .probes
+            .clone()
+            .wait(Wait::Gather, Phase::Gather, node, || self.start_gather(unit))?;
+        self.probes.moved(node, bytes);
         Ok(())
     }
 

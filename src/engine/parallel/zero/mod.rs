@@ -8,22 +8,21 @@ mod reduce;
 mod update;
 mod weight;
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-pub use update::{StepNorms, moment_count};
-pub use weight::{OptimizerState, Weight};
+pub use update::StepNorms;
+pub use weight::{OptimizerState, Weight, moment_count};
 
 use super::comm::{Groups, Pending, RankCoords};
 use super::device::Hardware;
+use crate::config::HookKind;
 use crate::engine::ffi::tensors::{element_bytes, storage_bytes};
 use crate::engine::nn::Weights;
-use crate::engine::partition::layer_schedule::LayerOp;
-use crate::engine::partition::{Partition, Unit};
-use crate::engine::probes::Probes;
-use crate::engine::probes::hooks::Kind as Hook;
+use crate::engine::partition::{LayerOp, Partition, Unit};
+use crate::engine::probes::{Probes, Squares};
 use crate::plan::shards::ShardPlan;
 use crate::protocol::Bytes;
 
@@ -41,10 +40,19 @@ pub struct Zero {
     probes: Probes,
     /// The all-gathers under way, by unit.
     arriving: HashMap<usize, Pending>,
-    reducing: VecDeque<(usize, Pending)>,
+    /// The reduce under way, and its unit. There is only one, since it holds a whole gradient.
+    reducing: Option<(usize, Pending)>,
     /// By unit: the step's reduced gradients, flat.
     reduced: HashMap<usize, Tensor>,
-    norms: update::Norms,
+    norms: Norms,
+}
+
+/// Sums of squares over this rank's shares, by parameter.
+#[derive(Default)]
+struct Norms {
+    gradients: BTreeMap<usize, f64>,
+    /// The sums for a weight and for its update.
+    changes: Vec<(usize, [Squares; 2])>,
 }
 
 impl Weights for Zero {
@@ -69,12 +77,9 @@ impl Zero {
             let shape = &partition.tree.parameters[id].shape;
             Ok((id, Weight::new(shape, id, &plan, (coords.replica, coords.replicas), hardware)?))
         };
+        let ids = units.iter().flat_map(|unit| &unit.parameters);
         Ok(Self {
-            weights: units
-                .iter()
-                .flat_map(|unit| &unit.parameters)
-                .map(weight)
-                .collect::<Result<_>>()?,
+            weights: ids.map(weight).collect::<Result<_>>()?,
             plan,
             units,
             level: if coords.replicas > 1 { level } else { 0 },
@@ -83,9 +88,9 @@ impl Zero {
             groups,
             probes,
             arriving: HashMap::new(),
-            reducing: VecDeque::new(),
+            reducing: None,
             reduced: HashMap::new(),
-            norms: update::Norms::default(),
+            norms: Norms::default(),
         })
     }
 
@@ -144,13 +149,13 @@ impl Zero {
         for unit in &self.units {
             let trains = unit.parameters.iter().any(|&id| self.plan.entries[id].trainable);
             for (place, &(_, node)) in unit.users.iter().enumerate() {
-                hooks.set(node, Hook::Gather, self.sharded);
-                hooks.set(node, Hook::Release, self.sharded);
+                hooks.set(node, HookKind::Gather, self.sharded);
+                hooks.set(node, HookKind::Release, self.sharded);
                 *reduces.entry(node).or_default() |=
                     place == 0 && trains && self.coords.replicas > 1;
             }
         }
-        reduces.into_iter().for_each(|(node, reduces)| hooks.set(node, Hook::Reduce, reduces));
+        reduces.into_iter().for_each(|(node, reduces)| hooks.set(node, HookKind::Reduce, reduces));
     }
 
     pub fn before(&mut self, layer_op: &LayerOp) -> Result<()> {
@@ -162,7 +167,8 @@ impl Zero {
             self.request(*need)?;
         }
         for need in &layer_op.needs {
-            probes.fire(need.node, Hook::Gather, || self.receive(need.unit, Some(need.node)))?;
+            probes
+                .fire(need.node, HookKind::Gather, || self.receive(need.unit, Some(need.node)))?;
         }
         Ok(())
     }
@@ -170,10 +176,10 @@ impl Zero {
     pub fn after(&mut self, layer_op: &LayerOp) -> Result<()> {
         let probes = self.probes.clone();
         for need in &layer_op.release {
-            probes.fire(need.node, Hook::Release, || self.release(need.unit))?;
+            probes.fire(need.node, HookKind::Release, || self.release(need.unit))?;
         }
         for need in &layer_op.reduce {
-            probes.fire(need.node, Hook::Reduce, || self.start_reduce(need.unit))?;
+            probes.fire(need.node, HookKind::Reduce, || self.start_reduce(need.unit))?;
         }
         Ok(())
     }
@@ -194,22 +200,14 @@ impl Zero {
                 && weight.leaf.requires_grad();
             *(if beside_bf16 { &mut optimizer } else { &mut params }) += master;
             params += storage_bytes(&weight.padded);
-            optimizer += weight
-                .state
-                .iter()
-                .flat_map(|state| &state.moments)
-                .map(storage_bytes)
-                .sum::<u64>();
+            let moments = weight.state.iter().flat_map(|state| &state.moments);
+            optimizer += moments.map(storage_bytes).sum::<u64>();
             if self.coords.replicas == 1 {
                 grads += weight.gradient.as_ref().map_or(0, storage_bytes);
             }
         }
-        Bytes {
-            params: Some(params),
-            grads: Some(grads),
-            optimizer: Some(optimizer),
-            ..Bytes::default()
-        }
+        let [params, grads, optimizer] = [params, grads, optimizer].map(Some);
+        Bytes { params, grads, optimizer, ..Bytes::default() }
     }
 
     fn for_each_weight(&mut self, unit: usize, mut act: impl FnMut(&mut Weight)) {

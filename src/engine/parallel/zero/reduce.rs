@@ -8,13 +8,11 @@ use tch::{Kind, Tensor};
 use super::Zero;
 use super::weight::part;
 use crate::engine::ffi::autograd::take_gradient;
-use crate::engine::partition::layer_schedule::LayerOp;
+use crate::engine::partition::LayerOp;
 use crate::engine::probes::Wait;
-use crate::plan::shards::padded_piece;
+use crate::plan::shards::{Entry, padded_piece};
 use crate::protocol::Phase;
 
-/// The limit on reduces under way, since each holds a unit's whole gradient until it finishes.
-const MOST_UNFINISHED: usize = 1;
 /// For a tied weight of this many elements or more, the wait for the other stage is timed apart.
 const LARGE_TIE: usize = 1 << 20;
 
@@ -54,15 +52,12 @@ impl Zero {
     /// A unit's trainable parameters, each with its width in a row.
     fn columns(&self, unit: usize) -> Vec<(usize, i64)> {
         let entries = self.units[unit].parameters.iter().map(|&id| (id, &self.plan.entries[id]));
-        let column = |(id, elements)| (id, padded_piece(elements, self.gradient_rows()) as i64);
-        entries
-            .filter(|(_, entry)| entry.trainable)
-            .map(|(id, entry)| column((id, entry.elements)))
-            .collect()
+        let width = |entry: &Entry| padded_piece(entry.elements, self.gradient_rows()) as i64;
+        entries.filter(|(_, entry)| entry.trainable).map(|(id, entry)| (id, width(entry))).collect()
     }
 
     pub(super) fn start_reduce(&mut self, unit: usize) -> Result<()> {
-        self.finish_reduces_beyond(MOST_UNFINISHED - 1)?;
+        self.finish_reduce()?;
         let (probes, node) = (self.probes.clone(), self.anchor(unit));
         probes.wait(Wait::Reduce, Phase::Reduce, node, || {
             let rows = self.pack(unit);
@@ -72,7 +67,7 @@ impl Zero {
                 _ => (group.all_reduce(&rows)?, 2),
             };
             probes.moved(node, rounds * 2 * 4 * rows.numel() as u64 * (replicas - 1) / replicas);
-            self.reducing.push_back((unit, pending));
+            self.reducing = Some((unit, pending));
             Ok(())
         })
     }
@@ -92,29 +87,21 @@ impl Zero {
         if blocks.len() == 1 { blocks.remove(0) } else { Tensor::cat(&blocks, 1) }
     }
 
-    fn finish_reduces_beyond(&mut self, count: usize) -> Result<()> {
-        while self.reducing.len() > count {
-            let Some((unit, pending)) = self.reducing.pop_front() else { break };
-            self.probes.clone().wait(
-                Wait::Reduce,
-                Phase::Reduce,
-                self.anchor(unit),
-                || -> Result<()> {
-                    let flat = pending.finish()?.flatten(0, -1);
-                    match self.reduced.get_mut(&unit) {
-                        Some(sum) => *sum += flat,
-                        None => drop(self.reduced.insert(unit, flat)),
-                    }
-                    Ok(())
-                },
-            )?;
-        }
-        Ok(())
+    fn finish_reduce(&mut self) -> Result<()> {
+        let Some((unit, pending)) = self.reducing.take() else { return Ok(()) };
+        self.probes.wait(Wait::Reduce, Phase::Reduce, self.anchor(unit), || {
+            let flat = pending.finish()?.flatten(0, -1);
+            match self.reduced.get_mut(&unit) {
+                Some(sum) => *sum += flat,
+                None => drop(self.reduced.insert(unit, flat)),
+            }
+            Ok(())
+        })
     }
 
     /// Ends the step's reductions. Afterwards each weight has the gradient of its owned piece.
     pub fn finish_gradients(&mut self) -> Result<()> {
-        self.finish_reduces_beyond(0)?;
+        self.finish_reduce()?;
         for (&unit, flat) in &self.reduced {
             let mut offset = 0;
             for (id, width) in self.columns(unit) {

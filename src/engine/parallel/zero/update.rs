@@ -4,52 +4,18 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::Result;
-use tch::{Kind, Tensor};
 
-use super::{OptimizerState, Weight, Zero};
-use crate::config::{Optimizer, OptimizerKind};
+use super::{Norms, OptimizerState, Weight, Zero};
+use crate::config::{HookKind, Optimizer, OptimizerKind};
 use crate::engine::ffi::tensors::{self, Rule, Target, Update};
 use crate::engine::partition::Partition;
-use crate::engine::probes::ParameterNorms;
-use crate::engine::probes::hooks::Kind as Hook;
-use crate::engine::probes::squares::{Squares, SquaresById};
-
-/// Sums of squares over this rank's shares, by parameter.
-#[derive(Default)]
-pub struct Norms {
-    gradients: BTreeMap<usize, f64>,
-    weights: BTreeMap<usize, Squares>,
-    updates: BTreeMap<usize, Squares>,
-}
+use crate::engine::probes::{ParameterNorms, Squares, SquaresById};
 
 /// The norms of a finished step, some of which may still be on their way from the GPU.
 pub struct StepNorms {
     gradients: BTreeMap<usize, f64>,
     weights: SquaresById,
     updates: SquaresById,
-}
-
-impl Norms {
-    fn note(&mut self, id: usize, [weight, update]: [Squares; 2]) {
-        self.weights.insert(id, weight);
-        self.updates.insert(id, update);
-    }
-}
-
-pub fn moment_count(optimizer: &Optimizer) -> usize {
-    match optimizer.kind {
-        OptimizerKind::Sgd => usize::from(optimizer.momentum != 0.0),
-        OptimizerKind::AdamW | OptimizerKind::Adam => 2,
-    }
-}
-
-impl OptimizerState {
-    pub fn new(master: &Tensor, optimizer: &Optimizer) -> Self {
-        Self {
-            moments: (0..moment_count(optimizer)).map(|_| master.zeros_like()).collect(),
-            updates: Tensor::zeros([0; 0], (Kind::Float, master.device())),
-        }
-    }
 }
 
 impl Zero {
@@ -65,12 +31,7 @@ impl Zero {
     pub fn global_squares(&mut self, by_parameter: SquaresById) -> f64 {
         self.norms.gradients = by_parameter.finish();
         let counted = |id: usize| self.plan.entries[id].stages[0] == self.coords.stage;
-        self.norms
-            .gradients
-            .iter()
-            .filter(|(id, _)| counted(**id))
-            .map(|(_, squares)| squares)
-            .sum()
+        self.norms.gradients.iter().filter(|(id, _)| counted(**id)).map(|it| it.1).sum()
     }
 
     /// Updates the parameters that got a gradient on some rank; the others and their moments are
@@ -94,7 +55,7 @@ impl Zero {
                 if touched[id] {
                     before.push((id, share.copy(), share));
                 } else {
-                    self.norms.note(id, [Squares::of(&share), Squares::Known(0.0)]);
+                    self.norms.changes.push((id, [Squares::of(&share), Squares::Known(0.0)]));
                 }
             }
             watching_ns += start.elapsed().as_nanos() as u64;
@@ -102,9 +63,9 @@ impl Zero {
             self.step(&ids, optimizer, lr, gradient_divisor)?;
 
             let start = Instant::now();
-            for (id, old, new) in before {
-                self.norms.note(id, Squares::with_change(old, &new));
-            }
+            let changes =
+                before.into_iter().map(|(id, old, new)| (id, Squares::with_change(old, &new)));
+            self.norms.changes.extend(changes);
             watching_ns += start.elapsed().as_nanos() as u64;
             if !self.sharded && !ids.is_empty() {
                 self.publish(unit, self.anchor(unit))?;
@@ -118,18 +79,12 @@ impl Zero {
             self.receive(last, self.anchor(last))?;
         }
         if !watched.is_empty() {
-            self.probes.recorder().hooks.share_among_all(Hook::Numerics, watching_ns);
+            self.probes.recorder().hooks.share_among_all(HookKind::Numerics, watching_ns);
         }
         Ok(())
     }
 
-    fn step(
-        &mut self,
-        ids: &[usize],
-        optimizer: &Optimizer,
-        lr: f64,
-        gradient_divisor: f64,
-    ) -> Result<()> {
+    fn step(&mut self, ids: &[usize], optimizer: &Optimizer, lr: f64, divisor: f64) -> Result<()> {
         for id in ids {
             let weight = self.weights.get_mut(id).expect("a unit's parameters are held");
             weight.state.get_or_insert_with(|| OptimizerState::new(&weight.master, optimizer));
@@ -138,12 +93,8 @@ impl Zero {
             let target = |id: &usize| {
                 let weight = self.weights.get(id).filter(|weight| !weight.owned.is_empty())?;
                 let (gradient, state) = (weight.gradient.as_ref()?, weight.state.as_ref()?);
-                let target = Target {
-                    weight: &weight.master,
-                    gradient,
-                    moments: &state.moments,
-                    count: &state.updates,
-                };
+                let (moments, count) = (&state.moments, &state.updates);
+                let target = Target { weight: &weight.master, gradient, moments, count };
                 (self.plan.entries[*id].decays == decays).then_some(target)
             };
             let update = Update {
@@ -158,7 +109,7 @@ impl Zero {
                 eps: optimizer.eps,
                 momentum: optimizer.momentum,
                 weight_decay: if decays { optimizer.weight_decay } else { 0.0 },
-                gradient_divisor,
+                gradient_divisor: divisor,
             };
             tensors::update(&update, &ids.iter().filter_map(target).collect::<Vec<_>>())?;
         }
@@ -166,7 +117,9 @@ impl Zero {
     }
 
     pub fn take_norms(&mut self) -> StepNorms {
-        let Norms { gradients, weights, updates } = std::mem::take(&mut self.norms);
+        let Norms { gradients, changes } = std::mem::take(&mut self.norms);
+        let (weights, updates): (Vec<_>, Vec<_>) =
+            changes.into_iter().map(|(id, [weight, update])| ((id, weight), (id, update))).unzip();
         let (weights, updates) = (SquaresById::start(weights), SquaresById::start(updates));
         StepNorms { gradients, weights, updates }
     }
@@ -190,11 +143,8 @@ impl Zero {
             let sum = |all: &BTreeMap<usize, f64>| {
                 ids.iter().filter_map(|id| all.get(id).copied()).reduce(|a, b| a + b)
             };
-            ParameterNorms {
-                gradient: sum(&gradients),
-                weight: sum(&weights),
-                update: sum(&updates),
-            }
+            let [gradient, weight, update] = [&gradients, &weights, &updates].map(sum);
+            ParameterNorms { gradient, weight, update }
         }
     }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
+use crate::config::{Optimizer, OptimizerKind};
 use crate::engine::ffi::tensors::{set_resident, storage_bytes};
-use crate::engine::parallel::device::Hardware;
+use crate::engine::parallel::Hardware;
 use crate::plan::shards::{ShardPlan, padded_piece, piece};
 
 pub struct Weight {
@@ -54,14 +55,12 @@ impl Weight {
         let leaf = padded.narrow(0, 0, elements as i64).view(shape).data();
         set_resident(&padded, false)?;
         let owned = plan.owned(id, replica);
+        let owned_length = (owned.end - owned.start) as i64;
         Ok(Self {
             leaf: leaf.set_requires_grad(plan.entries[id].trainable),
             padded,
             resident: false,
-            master: Tensor::f_empty(
-                [(owned.end - owned.start) as i64],
-                (Kind::Float, hardware.device),
-            )?,
+            master: Tensor::f_empty([owned_length], (Kind::Float, hardware.device))?,
             master_is_view: false,
             owned,
             share: piece(elements, replicas, replica),
@@ -101,14 +100,28 @@ impl Weight {
 
     /// Whether a tensor is a view of the whole weight.
     pub fn backs(&self, tensor: &Tensor) -> bool {
-        let start = || self.padded.data_ptr() as u64;
-        self.resident
-            && (start()..start() + storage_bytes(&self.padded))
-                .contains(&(tensor.data_ptr() as u64))
+        let offset = || (tensor.data_ptr() as u64).wrapping_sub(self.padded.data_ptr() as u64);
+        self.resident && offset() < storage_bytes(&self.padded)
     }
 }
 
 /// A range of a flat tensor whose first element has the index `first`.
 pub fn part(flat: &Tensor, range: &Range<u64>, first: u64) -> Tensor {
     flat.narrow(0, (range.start - first) as i64, (range.end - range.start) as i64)
+}
+
+pub fn moment_count(optimizer: &Optimizer) -> usize {
+    match optimizer.kind {
+        OptimizerKind::Sgd => usize::from(optimizer.momentum != 0.0),
+        OptimizerKind::AdamW | OptimizerKind::Adam => 2,
+    }
+}
+
+impl OptimizerState {
+    pub fn new(master: &Tensor, optimizer: &Optimizer) -> Self {
+        Self {
+            moments: (0..moment_count(optimizer)).map(|_| master.zeros_like()).collect(),
+            updates: Tensor::zeros([0; 0], (Kind::Float, master.device())),
+        }
+    }
 }

@@ -8,8 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::names::Name;
 use crate::config::text::{LFS_MARK, LFS_PROBLEM};
 use crate::engine::data::corpus::read::{self, ARROW_FILE_MARK};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, unreadable};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DataFile {
@@ -30,31 +29,23 @@ pub enum Format {
     Npy,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Kind {
+    #[strum(to_string = "plain text")]
     Text,
     Records,
     Tokens,
-}
-
-impl std::fmt::Display for Kind {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        out.write_str(match self {
-            Self::Text => "plain text",
-            Self::Records => "records",
-            Self::Tokens => "tokens",
-        })
-    }
 }
 
 impl DataFile {
     pub fn identify(path: PathBuf, field: &str) -> Result<Self, Failure> {
         let metadata = path.metadata().map_err(|error| unreadable(&path, error))?;
         if !metadata.is_file() {
-            return Err(bad_file(&path, "is a pipe or a device; save its contents to a file"));
+            return Err(bad_input(&path, "is a pipe or a device; save its contents to a file"));
         }
         if path.to_str().is_none() {
-            return Err(bad_file(&path, "has a name that is not UTF-8; rename it"));
+            return Err(bad_input(&path, "has a name that is not UTF-8; rename it"));
         }
         Ok(Self { format: format(&path, field)?, bytes: metadata.len(), path })
     }
@@ -76,16 +67,16 @@ fn format(path: &Path, field: &str) -> Result<Format, Failure> {
     let Name { extension, is_compressed, .. } = Name::of(path);
     let foreign = [(&b"PK\x03\x04"[..], "a zip archive"), (b"%PDF-", "a PDF")];
     if let Some((_, what)) = foreign.iter().find(|(mark, _)| head.starts_with(mark)) {
-        return Err(bad_file(path, format!("is {what}; extract the text first")));
+        return Err(bad_input(path, format!("is {what}; extract the text first")));
     }
     Ok(match extension.as_str() {
-        _ if head.starts_with(LFS_MARK) => return Err(bad_file(path, LFS_PROBLEM)),
+        _ if head.starts_with(LFS_MARK) => return Err(bad_input(path, LFS_PROBLEM)),
         _ if head.starts_with(b"\x93NUMPY") => Format::Npy,
         _ if head.starts_with(b"PAR1\x15") => Format::Parquet,
         _ if head.starts_with(ARROW_FILE_MARK) => Format::Arrow,
         "bin" | "npy" | "parquet" | "arrow" | "feather" if is_compressed => {
             let problem = "is read in place, so cannot be compressed; decompress it first";
-            return Err(bad_file(path, problem));
+            return Err(bad_input(path, problem));
         }
         "bin" => Format::Bin,
         "npy" => Format::Npy,

@@ -4,71 +4,19 @@ mod format;
 mod names;
 mod walk;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 pub use self::format::{DataFile, Format, Kind};
-use self::names::{Name, Split};
-use self::walk::{Found, Glob};
+use self::names::{Name, Reason, Split};
+use self::walk::{Found, Glob, LeftOut};
 use super::summary::some_of;
 use crate::config::{Config, Data, text};
 use crate::engine::data::OnEvent;
 use crate::error::Failure;
 use crate::protocol::Event;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Reason {
-    OtherSplit,
-    Link,
-    NotData,
-    Temporary,
-    System,
-    Hidden,
-    Empty,
-}
-
-impl Reason {
-    fn words(self) -> &'static str {
-        match self {
-            Self::OtherSplit => "not the training split",
-            Self::Link => "a link that repeats or loops",
-            Self::NotData => "not data",
-            Self::Temporary => "a backup or a temporary file",
-            Self::System => "a system file",
-            Self::Hidden => "hidden",
-            Self::Empty => "empty",
-        }
-    }
-}
-
-/// Relative paths, by the reason for leaving them out.
-#[derive(Default)]
-struct LeftOut(BTreeMap<Reason, Vec<PathBuf>>);
-
-impl LeftOut {
-    fn add(&mut self, reason: Reason, path: PathBuf) {
-        self.0.entry(reason).or_default().push(path);
-    }
-
-    fn take(
-        &mut self,
-        reason: Reason,
-        files: &mut Vec<Found>,
-        mut applies: impl FnMut(&Found) -> bool,
-    ) {
-        files.extract_if(.., |file| applies(file)).for_each(|file| self.add(reason, file.path));
-    }
-
-    fn lines(&mut self) -> Vec<String> {
-        let line = |(reason, paths): (&Reason, &mut Vec<PathBuf>)| {
-            paths.sort();
-            format!("left out {} ({})", some_of(paths.iter()), reason.words())
-        };
-        self.0.iter_mut().map(line).collect()
-    }
-}
 
 pub struct Selection {
     /// The folder that file names in messages are relative to.
@@ -100,22 +48,26 @@ pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Select
     } else {
         return Err(refusal(format!("{name} does not exist; name a file, a folder or a glob")));
     };
-    let mut left_out = LeftOut::default();
-    let mut found = walk::walk(root, &glob, &mut left_out)?;
+    let left_out = &mut LeftOut::new();
+    let found = &mut walk::walk(root, &glob, left_out)?;
     let is_documentation = |file: &Found| Name::of(&file.path).is_documentation();
     if is_folder || !found.iter().all(is_documentation) {
-        left_out.take(Reason::NotData, &mut found, is_documentation);
+        leave_out(left_out, Reason::NotData, found, is_documentation);
     }
-    left_out.take(Reason::NotData, &mut found, |file| is_bookkeeping(&root.join(&file.path)));
+    leave_out(left_out, Reason::NotData, found, |file| is_bookkeeping(&root.join(&file.path)));
     if is_folder {
-        keep_training_split(root, &mut found, &mut left_out);
+        keep_training_split(root, found, left_out);
     }
-    left_out.take(Reason::Empty, &mut found, |file| file.is_empty);
+    leave_out(left_out, Reason::Empty, found, |file| file.is_empty);
     let mut seen = HashSet::new();
-    left_out.take(Reason::Link, &mut found, |file| file.id.is_some_and(|id| !seen.insert(id)));
-    let files = identify(root, &mut found, &data.field, &mut left_out)?;
+    leave_out(left_out, Reason::Link, found, |file| file.id.is_some_and(|id| !seen.insert(id)));
+    let files = identify(root, found, &data.field, left_out)?;
 
-    let lines = left_out.lines();
+    left_out.sort();
+    let line = |same: &[(Reason, PathBuf)]| {
+        format!("left out {} ({})", some_of(same.iter().map(|it| &it.1)), same[0].0)
+    };
+    let lines: Vec<_> = left_out.chunk_by(|one, next| one.0 == next.0).map(line).collect();
     let Some(first) = files.first() else {
         let why: String = lines.iter().map(|line| format!("; {line}")).collect();
         return Err(refusal(format!("{name} has no files{why}; name a file, a folder or a glob")));
@@ -136,6 +88,15 @@ pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Select
     });
     lines.into_iter().chain(note).for_each(|line| on_event(Event::Log(format!("data: {line}"))));
     Ok(Selection { root: root.into(), files })
+}
+
+fn leave_out(
+    left_out: &mut LeftOut,
+    reason: Reason,
+    files: &mut Vec<Found>,
+    mut applies: impl FnMut(&Found) -> bool,
+) {
+    left_out.extend(files.extract_if(.., |file| applies(file)).map(|file| (reason, file.path)));
 }
 
 fn is_certainly(file: &Found, split: Split) -> bool {
@@ -165,10 +126,10 @@ fn keep_training_split(root: &Path, found: &mut Vec<Found>, left_out: &mut LeftO
     let has_splits = !held_out.is_empty() || root.join("dataset_dict.json").exists();
     if has_splits && found.iter().any(|file| is_certainly(file, Split::Training)) {
         // A file of no split, such as `all.jsonl`, may well hold the held-out records too.
-        left_out.take(Reason::OtherSplit, found, |file| !is_training(file));
+        leave_out(left_out, Reason::OtherSplit, found, |file| !is_training(file));
     } else if !found.iter().all(is_held_out) {
         let is_other = |file: &Found| !is_training(file) && held_out.contains(&file.id);
-        left_out.take(Reason::OtherSplit, found, is_other);
+        leave_out(left_out, Reason::OtherSplit, found, is_other);
     }
 }
 
@@ -188,7 +149,7 @@ fn identify(
         name.is_some_and(|name| name.split == Split::Training && name.is_certain)
     };
     if files.iter().any(|file| file.kind() != Kind::Text) || others().any(is_training_file) {
-        left_out.take(Reason::NotData, found, is_accessory);
+        leave_out(left_out, Reason::NotData, found, is_accessory);
     }
     for file in found.iter().filter(|file| is_accessory(file)) {
         files.push(identify(file)?);

@@ -2,7 +2,23 @@
 
 use std::path::Path;
 
-use super::Reason;
+/// Why a file is left out of the corpus.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum Reason {
+    #[strum(to_string = "not the training split")]
+    OtherSplit,
+    #[strum(to_string = "a link that repeats or loops")]
+    Link,
+    #[strum(to_string = "not data")]
+    NotData,
+    #[strum(to_string = "a backup or a temporary file")]
+    Temporary,
+    #[strum(to_string = "a system file")]
+    System,
+    Hidden,
+    Empty,
+}
 
 const COMPRESSIONS: [&str; 6] = [".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"];
 const DATA_EXTENSIONS: &str = "jsonl ndjson json csv tsv parquet arrow feather bin npy";
@@ -68,10 +84,9 @@ impl Name {
 }
 
 /// The reason to skip a file or folder of this name, or `None` if it may be data.
-pub fn litter(name: &str) -> Option<Reason> {
+pub fn reason_to_skip(name: &str) -> Option<Reason> {
     let name = name.to_lowercase();
     let extension = name.rsplit_once('.').map_or("", |(_, extension)| extension);
-    let starts = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
     if name.starts_with('.') {
         Some(Reason::Hidden)
     } else if SYSTEM_NAMES.contains(&&*name) || name.ends_with("zone.identifier") {
@@ -86,7 +101,7 @@ pub fn litter(name: &str) -> Option<Reason> {
     } else if listed(METADATA_NAMES, &name)
         || listed(METADATA_EXTENSIONS, extension)
         || listed(PICTURE_EXTENSIONS, extension)
-        || starts(&["_committed_", "_started_"])
+        || ["_committed_", "_started_"].iter().any(|start| name.starts_with(start))
     {
         Some(Reason::NotData)
     } else {

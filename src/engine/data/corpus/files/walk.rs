@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use glob::Pattern;
 use rustix::io::Errno;
 
-use super::{LeftOut, Reason, names};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use super::names::{self, Reason};
+use crate::error::{Failure, bad_input, unreadable};
 
 const MAX_FILES: usize = 1_000_000;
 const MAX_DEPTH: usize = 32;
 
 /// The device and inode, which all links to a file share.
 pub type FileId = (u64, u64);
+
+/// The relative paths that are left out, each with the reason.
+pub type LeftOut = Vec<(Reason, PathBuf)>;
 
 pub struct Found {
     /// The path relative to the root.
@@ -73,15 +75,13 @@ pub fn walk(root: &Path, glob: &Glob, left_out: &mut LeftOut) -> Result<Vec<Foun
         let path = root.join(&relative);
         if relative.iter().count() > MAX_DEPTH || found.len() + queue.len() > MAX_FILES {
             let limits = format!("{MAX_FILES} files or {MAX_DEPTH} levels of folders");
-            return Err(bad_file(
-                &path,
-                format!("is past the limit of {limits}; narrow data.path"),
-            ));
+            let problem = format!("is past the limit of {limits}; narrow data.path");
+            return Err(bad_input(&path, problem));
         }
         match path.metadata() {
             Ok(folder) if folder.is_dir() => {
                 if leads_back(root, &relative) || !entered.insert((id(&folder), states.clone())) {
-                    left_out.add(Reason::Link, relative);
+                    left_out.push((Reason::Link, relative));
                     continue;
                 }
                 for (name, is_link, is_file) in entries(&path)? {
@@ -90,8 +90,8 @@ pub fn walk(root: &Path, glob: &Glob, left_out: &mut LeftOut) -> Result<Vec<Foun
                     if next.is_empty() || (is_file && !next.contains(&glob.0.len())) {
                         continue;
                     }
-                    match names::litter(&name).filter(|_| !glob.asks_for(&states, &name)) {
-                        Some(reason) => left_out.add(reason, child),
+                    match names::reason_to_skip(&name).filter(|_| !glob.asks_for(&states, &name)) {
+                        Some(reason) => left_out.push((reason, child)),
                         None if is_link => queue.push_back((child, next)),
                         None => queue.push_front((child, next)),
                     }
@@ -99,7 +99,7 @@ pub fn walk(root: &Path, glob: &Glob, left_out: &mut LeftOut) -> Result<Vec<Foun
             }
             _ if !states.contains(&glob.0.len()) => {}
             Err(error) if Errno::from_io_error(&error) == Some(Errno::LOOP) => {
-                left_out.add(Reason::Link, relative);
+                left_out.push((Reason::Link, relative));
             }
             file => {
                 let is_empty = file.as_ref().is_ok_and(|file| file.is_file() && file.len() == 0);

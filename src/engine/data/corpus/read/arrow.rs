@@ -10,9 +10,8 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatchReader, downcast_dictionary_array};
 use arrow_ipc::reader::{FileReader, StreamReader};
 
-use super::{Passage, Reader, no_field, not_text, utf8_cell};
-use crate::engine::data::unreadable;
-use crate::error::Failure;
+use super::reader::{Passage, Reader, no_field, not_text, utf8_cell};
+use crate::error::{Failure, unreadable};
 
 pub const FILE_MARK: &[u8] = b"ARROW1\0\0";
 

@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use csv::{ByteRecord, ReaderBuilder};
 use regex::bytes::RegexBuilder;
 
+use super::reader::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG, no_field};
 use super::stream::Stream;
-use super::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG, no_field};
 use crate::engine::data::corpus::files::{DataFile, Format};
-use crate::engine::data::{bad_line, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_line, unreadable};
 
 /// The separator and the quoting are judged from this much of the file.
 const HEAD_BYTES: u64 = 1 << 20;

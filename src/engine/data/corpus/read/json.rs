@@ -1,19 +1,21 @@
 //! JSON records: objects one after another, on one line each or on several, or in one array.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::{Captures, Regex};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
+use super::reader::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG};
 use super::stream::Stream;
-use super::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG};
-use crate::config::text::{line_at, non_finite_to_null, parse_json};
+use crate::config::text::line_at;
 use crate::config::value::quoted;
-use crate::engine::data::{bad_line, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_line, unreadable};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Layout {
@@ -120,7 +122,7 @@ impl Json {
     /// Parses the field from the latest record; `None` if the record lacks it.
     fn value(&self, line: u64) -> Result<Option<Value>, Failure> {
         let json = std::str::from_utf8(&self.record).map_err(|error| {
-            let within = line_at(&self.record, error.valid_up_to()) as u64;
+            let within = line_at(&self.record, error.valid_up_to());
             bad_line(&self.path, line + within - 1, NOT_UTF8)
         })?;
         let parse = |json: &str| {
@@ -133,18 +135,13 @@ impl Json {
             let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
             let problem = if error.is_data() {
                 format!("is no record ({cause}); write each as {{{:?}: …}}", self.field)
-            } else if parse_json::<IgnoredAny>(json).is_ok() {
+            } else if serde_json::from_str::<IgnoredAny>(&non_finite_to_null(json)).is_ok() {
                 format!("{:?} is no valid text ({cause}); mend or drop the record", self.field)
             } else {
                 format!("is not JSON ({cause}, column {}); mend or drop the record", error.column())
             };
             bad_line(&self.path, line + (error.line() as u64).saturating_sub(1), problem)
         })
-    }
-
-    fn fields(&self) -> Option<Vec<String>> {
-        let json = std::str::from_utf8(&self.record).ok()?;
-        Some(parse_json::<BTreeMap<String, IgnoredAny>>(json).ok()?.into_keys().collect())
     }
 }
 
@@ -190,7 +187,18 @@ pub fn starts_with_record(path: &Path, field: Option<&str>) -> Result<bool, Fail
 /// The names of the fields of the file's first record.
 pub fn first_fields(path: &Path) -> Option<Vec<String>> {
     let mut json = Json::open(path, "").ok()?;
-    json.next_record().ok()?.and_then(|_| json.fields())
+    json.next_record().ok()??;
+    let record = non_finite_to_null(std::str::from_utf8(&json.record).ok()?);
+    Some(serde_json::from_str::<BTreeMap<String, IgnoredAny>>(&record).ok()?.into_keys().collect())
+}
+
+/// Replaces Python's `NaN`, `Infinity` and `-Infinity` outside strings with `null`.
+fn non_finite_to_null(json: &str) -> Cow<'_, str> {
+    static STRING_OR_NON_FINITE: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""(?:[^"\\]|\\.)*"|NaN|-?Infinity"#).expect("it is valid"));
+    STRING_OR_NON_FINITE.replace_all(json, |found: &Captures| {
+        if found[0].starts_with('"') { found[0].to_owned() } else { "null".into() }
+    })
 }
 
 /// Takes one field of an object; a dotted name reaches into nested objects. The other fields are

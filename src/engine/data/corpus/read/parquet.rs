@@ -7,10 +7,9 @@ use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use parquet::schema::types::Type;
 
-use super::{Passage, Reader, no_field, not_text, utf8_cell};
+use super::reader::{Passage, Reader, no_field, not_text, utf8_cell};
 use crate::engine::data::corpus::files::DataFile;
-use crate::engine::data::unreadable;
-use crate::error::Failure;
+use crate::error::{Failure, unreadable};
 
 pub struct Parquet {
     file: DataFile,

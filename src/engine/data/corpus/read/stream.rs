@@ -7,15 +7,15 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8};
 
 use crate::config::text::{ZERO_BYTES, decoded};
-use crate::engine::data::{bad_file, unreadable};
-use crate::error::Failure;
+use crate::error::{Failure, bad_input, unreadable};
 
 pub struct Stream {
     pub bytes: BufReader<Box<dyn Read>>,
     /// A handle for reading the position, which shares its offset with the one that `bytes` reads.
     file: File,
-    /// The offset at which the text starts, if the file is uncompressed UTF-8.
-    plain_start: Option<u64>,
+    /// The offset at which the text starts, if the file is uncompressed UTF-8 and so can be read
+    /// from any offset.
+    pub plain_start: Option<u64>,
 }
 
 impl Stream {
@@ -31,7 +31,7 @@ impl Stream {
         if text_head.contains(&0) {
             let remedy =
                 "unpack it if it is an archive, or name it .bin or .npy if it holds tokens";
-            return Err(bad_file(path, format!("{ZERO_BYTES}, {remedy}")));
+            return Err(bad_input(path, format!("{ZERO_BYTES}, {remedy}")));
         }
         let bytes: Box<dyn Read> = Box::new(decoded(Cursor::new(head).chain(rest)));
         let plain_start = (encoding == UTF_8 && !is_compressed).then_some(mark as u64);
@@ -48,11 +48,6 @@ impl Read for Stream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.bytes.read(buffer)
     }
-}
-
-/// Where a file's text starts, if it is uncompressed UTF-8 and so can be read from any offset.
-pub fn plain_start(path: &Path) -> Result<Option<u64>, Failure> {
-    Ok(Stream::open(path)?.plain_start)
 }
 
 /// Returns a reader of the decompressed content, and whether the file was compressed.

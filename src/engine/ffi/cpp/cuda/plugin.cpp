@@ -1,5 +1,5 @@
-// Everything that links libtorch_cuda. Loaded only where a driver exists, since it costs each
-// process 340 MiB.
+// Everything that links libtorch_cuda. This plug-in is loaded only where a driver exists, since it
+// costs each process 340 MiB.
 #define USE_C10D_NCCL
 
 #include <ATen/Context.h>
@@ -16,7 +16,7 @@
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
 
-// cuDNN opens these by name as it runs, and finds the wheel's copies only if they are loaded.
+// cuDNN opens NVRTC by name as it runs, and finds the wheel's copy only if that is already loaded.
 static void load_runtime_compiler() {
   Dl_info c10_cuda;
   if (!dladdr(reinterpret_cast<void*>(&c10::cuda::device_count), &c10_cuda)) return;
@@ -39,9 +39,9 @@ extern "C" {
 Error dstop_cuda_start(int index, NoteAllocation note, void** stream) {
   return guarded([&] {
     load_runtime_compiler();
-    // Flash attention is part of libtorch, and needs nothing compiled at run time.
+    // Prefer libtorch's flash attention to cuDNN's, which compiles kernels at run time.
     at::globalContext().setSDPUseCuDNN(false);
-    // cuDNN would round fp32 convolutions to TF32, which is neither what "fp32" says nor its peak.
+    // cuDNN would round fp32 convolutions to TF32, which has less precision and another peak rate.
     at::globalContext().setAllowTF32CuDNN(false);
     at::globalContext().lazyInitDevice(c10::DeviceType::CUDA);
     c10::cuda::set_device(index);
@@ -72,7 +72,7 @@ Error dstop_group_nccl(Store* store, int rank, int size, bool one_host, Group** 
   return guarded([&] {
     if (one_host) setenv("NCCL_SOCKET_IFNAME", "lo", 1);
     auto options = c10d::ProcessGroupNCCL::Options::create();
-    options->timeout = kPatience;
+    options->timeout = kCollectiveTimeout;
     *out = new Group(c10::make_intrusive<c10d::ProcessGroupNCCL>(*store, rank, size, options));
   });
 }

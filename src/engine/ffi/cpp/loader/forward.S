@@ -10,7 +10,7 @@ dstop_shim_start:
     .incbin SHIM
 dstop_shim_end:
 
-// Jumps through a slot, which at first leads to first_call.
+// Defines a function that jumps through a slot, which holds first_call until it is bound.
 .macro FORWARD name
     .section .text.\name, "ax"
     .globl \name
@@ -26,7 +26,7 @@ dstop_shim_end:
     .asciz "\name"
 .endm
 
-// Binds the slot in %r11 and goes on to its target, with the argument registers as they came.
+// Binds the slot in %r11 and jumps to its target, with the argument registers unchanged.
     .text
 first_call:
     .irp register, rdi, rsi, rdx, rcx, r8, r9, rax

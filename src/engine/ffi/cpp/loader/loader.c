@@ -28,7 +28,7 @@ static void fail(const char* cause) {
 }
 
 static void load(void) {
-  // Never closed: the loader knows a library by its path, which another file must not get.
+  // This file is never closed: dlopen identifies a library by its path, so it must not be reused.
   const int file = memfd_create("dstop-shim", MFD_CLOEXEC);
   for (const char* next = dstop_shim_start; next < dstop_shim_end;) {
     const ssize_t written = write(file, next, dstop_shim_end - next);

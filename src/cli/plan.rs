@@ -1,18 +1,19 @@
-//! An estimate as text and as JSON.
+//! `dstop plan`: an estimate as text or as JSON.
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::cli::table;
-use crate::config::{Config, Precision};
+use super::flags::PlanArgs;
+use super::output::{print, table};
+use crate::config::{self, Config, Workload};
 use crate::engine::data;
-use crate::engine::estimate::{Estimate, Flops, MemoryBudget, StageEstimate};
+use crate::engine::estimate::{Bytes, Estimate, Flops, MemoryBudget, StageEstimate};
 use crate::error::Failure;
 use crate::text::printable;
 use crate::units::{bytes, count, flop};
 
-pub struct Report<'a> {
-    config: &'a Config,
+struct Report {
+    config: Config,
     name: String,
     gpu: bool,
     budget: Option<MemoryBudget>,
@@ -20,15 +21,17 @@ pub struct Report<'a> {
     layouts: Vec<Estimate>,
 }
 
-impl<'a> Report<'a> {
-    pub fn new(config: &'a Config, memory: Option<u64>) -> Result<Self, Failure> {
-        let (model, (gpu, here)) = (data::describe(config)?, MemoryBudget::here(config));
-        let own = Estimate::of(&model.spec, config, gpu)?;
-        let layouts = Estimate::of_all_layouts(&model.spec, config, gpu)?;
-        let budget = memory.map(MemoryBudget::Given).or(here);
-        Ok(Self { config, name: model.name, gpu, budget, own, layouts })
-    }
+pub fn run(args: &PlanArgs) -> Result<(), Failure> {
+    let config = config::load(Some(&args.config), &args.set, Workload::Configured)?;
+    let (model, (gpu, here)) = (data::describe(&config)?, MemoryBudget::here(&config));
+    let own = Estimate::of(&model.spec, &config, gpu)?;
+    let layouts = Estimate::of_all_layouts(&model.spec, &config, gpu)?;
+    let budget = args.memory.map(MemoryBudget::Given).or(here);
+    let report = Report { config, name: model.name, gpu, budget, own, layouts };
+    print(&if args.json { report.json()? } else { report.text() })
+}
 
+impl Report {
     fn device(&self) -> &'static str {
         if self.gpu { "cuda" } else { "cpu" }
     }
@@ -38,8 +41,8 @@ impl<'a> Report<'a> {
     }
 
     /// The settings come first, so that the answer is what stays on the screen.
-    pub fn text(&self) -> String {
-        let settings = table::render(["SETTING", "VALUE", "FROM"], self.settings());
+    fn text(&self) -> String {
+        let settings = table(["SETTING", "VALUE", "FROM"], self.settings());
         let notes = self.config.notes.iter().map(|note| format!("note: {}\n", printable(note)));
         let mut parts = vec![settings + &notes.collect::<String>(), self.summary(), self.stages()];
         if self.layouts.len() > 1 {
@@ -50,7 +53,7 @@ impl<'a> Report<'a> {
     }
 
     fn settings(&self) -> Vec<[String; 3]> {
-        let here = crate::config::current_dir().map(|here| format!("\"{}/", here.display()));
+        let here = config::current_dir().map(|here| format!("\"{}/", here.display()));
         let mut rows = self.config.listing();
         for [_, value, _] in &mut rows {
             if let Some(relative) = here.as_ref().ok().and_then(|here| value.strip_prefix(here)) {
@@ -62,7 +65,7 @@ impl<'a> Report<'a> {
 
     fn summary(&self) -> String {
         let (own, train) = (&self.own, &self.config.train);
-        let precision = if train.precision == Precision::Bf16 { "bf16" } else { "fp32" };
+        let (precision, seq_len) = (train.precision, self.config.seq_len());
         let trained = match own.trainable < own.params {
             true => format!(" ({} trained)", count(own.trainable)),
             false => String::new(),
@@ -72,7 +75,6 @@ impl<'a> Report<'a> {
         let passes = passes.iter().filter(|pass| pass.0 > 0);
         let passes: Vec<_> =
             passes.map(|(flops, pass)| format!("{} {pass}", flop(*flops as f64))).collect();
-        let seq_len = self.config.data.as_ref().map_or(0, |data| data.seq_len);
         let mut text = format!(
             "{} · {} parameters{trained} · {} {precision} · {}\n\
              A step   {} samples of {seq_len} tokens, {} × {} on each replica\n\
@@ -105,25 +107,15 @@ impl<'a> Report<'a> {
             let short =
                 stage.layers.each_ref().map(|it| it.split_once('.').map_or(&**it, |it| it.1));
             let layers = if short[0] == short[1] { short[0].into() } else { short.join("…") };
-            let held = stage.bytes;
-            let [params, grads, state, activations, peak, traffic] = [
-                held.params,
-                held.grads,
-                held.optimizer,
-                held.activations,
-                held.peak,
-                stage.traffic,
-            ]
-            .map(bytes);
+            let Bytes { params, grads, optimizer, activations, peak } = stage.bytes;
+            let [params, grads, state, activations, peak, traffic] =
+                [params, grads, optimizer, activations, peak, stage.traffic].map(bytes);
             [ranks, layers, params, grads, state, activations, peak, traffic]
         };
         let rows = (0..).step_by(replicas as usize).zip(&self.own.stages).map(row).collect();
         let headings =
             ["RANKS", "LAYERS", ">PARAMS", ">GRADS", ">OPTIM", ">ACTIV", ">PEAK", ">TRAFFIC"];
-        format!(
-            "Estimates for each rank, with its traffic in a step:\n{}",
-            table::render(headings, rows)
-        )
+        format!("Estimates for each rank, with its traffic in a step:\n{}", table(headings, rows))
     }
 
     fn comparison(&self) -> String {
@@ -136,17 +128,8 @@ impl<'a> Report<'a> {
             let grid = format!("{mark:1} {}×{}", parallel.pipeline, parallel.data);
             let zero = estimate.sharding().replace("by ", "");
             let fits = self.fits(estimate).map_or("?", |fits| if fits { "yes" } else { "no" });
-            [
-                grid,
-                zero,
-                params,
-                state,
-                activations,
-                peak,
-                traffic,
-                percent(estimate.bubble),
-                fits.into(),
-            ]
+            let bubble = percent(estimate.bubble);
+            [grid, zero, params, state, activations, peak, traffic, bubble, fits.into()]
         };
         let headings = [
             "  GRID", "ZeRO", ">PARAMS", ">OPTIM", ">ACTIV", ">PEAK", ">TRAFFIC", ">BUBBLE", "FITS",
@@ -154,7 +137,7 @@ impl<'a> Report<'a> {
         let mut text = format!(
             "Layouts of {} ranks (stages × replicas), each by its fullest rank:\n{}",
             self.config.ranks(),
-            table::render(headings, self.layouts.iter().map(row).collect())
+            table(headings, self.layouts.iter().map(row).collect())
         );
         let smaller = self.layouts.iter().filter(|it| it.micro_batch < self.own.micro_batch);
         let mut smaller: Vec<_> = smaller.map(|it| (it.parallel.data, it.micro_batch)).collect();
@@ -174,11 +157,8 @@ impl<'a> Report<'a> {
         let (needed, fits) =
             (budget.needed(&self.own, 0..self.config.ranks()), budget.fits(&self.own));
         let verb = if fits { "fits" } else { "does not fit" };
-        let mut text = format!(
-            "This layout {verb} in {}: it needs about {}.\n",
-            budget.describe(),
-            bytes(needed)
-        );
+        let (room, needed) = (budget.describe(), bytes(needed));
+        let mut text = format!("This layout {verb} in {room}: it needs about {needed}.\n");
         if !self.config.model.recompute && !self.layouts.iter().any(|other| budget.fits(other)) {
             text += "To hold fewer activations, try --set model.recompute=true.\n";
         }
@@ -189,7 +169,7 @@ impl<'a> Report<'a> {
         text
     }
 
-    pub fn json(&self) -> Result<String, Failure> {
+    fn json(&self) -> Result<String, Failure> {
         /// The JSON output. It is no `Value`, which cannot hold FLOPs that pass 64 bits.
         #[derive(Serialize)]
         struct Document {
