@@ -55,12 +55,6 @@ const ENGINE_PARTS: &[(&str, &str)] = &[
 const AGENT_PACKAGES: [&str; 7] =
     ["runtime", "health", "model", "probes", "tracking", "integrations", "report"];
 
-/// Folders whose files still import each other in a cycle. Each is to be taken off this list.
-const WITH_CYCLES: &[&str] = &[
-    // The engine and what starts it.
-    "cli", "config", "engine", "redact",
-];
-
 fn rust_imports() -> Graph {
     rust_graph(&read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "rs"))
 }
@@ -131,8 +125,7 @@ fn the_agents_packages_import_only_lower_ones() {
 
 #[test]
 fn no_rust_files_import_each_other_in_a_cycle() {
-    let mut found = cycles(&rust_imports());
-    found.retain(|cycle| !WITH_CYCLES.contains(&cycle.split(['/', ' ']).next().unwrap()));
+    let found = cycles(&rust_imports());
     assert!(found.is_empty(), "\n{}", found.join("\n"));
 }
 

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use crate::error::Failure;
 use crate::export::grid;
+use crate::text::printable;
 
 /// A heading that starts with `>` is that of a right-aligned column.
 pub fn table<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>) -> String {
@@ -33,6 +34,19 @@ pub fn no_engine() -> Failure {
 
 pub fn has_terminal() -> bool {
     io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+/// Prints one line of a list of checks.
+pub fn print_check_line(mark: &str, subject: &str, text: &str) -> Result<(), Failure> {
+    print(&format!("{mark:<5} {subject:<36} {}\n", printable(text)))
+}
+
+/// Prints a check's outcome, and returns 1 if it is a failure.
+pub fn print_check(subject: &str, outcome: Result<String, Failure>) -> Result<usize, Failure> {
+    match outcome {
+        Ok(text) => print_check_line("ok", subject, &text).and(Ok(0)),
+        Err(failure) => print_check_line("FAIL", subject, &failure.message).and(Ok(1)),
+    }
 }
 
 #[cfg(test)]

@@ -102,7 +102,7 @@ fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
     let unit = micro * replicas;
     let global = global.unwrap_or(16u64.next_multiple_of(unit));
     if !global.is_multiple_of(unit) {
-        let choices = nearest_multiples(global, unit);
+        let choices = value::nearest_multiples(global, unit);
         let problem = format!(
             "{global} is not a multiple of micro_batch × replicas ({micro} × {replicas} = {unit}); \
              use {choices}"
@@ -111,12 +111,6 @@ fn settle_batch(settings: &mut Settings) -> Result<(), Failure> {
     }
     settings.fall_back("train.micro_batch", micro)?;
     settings.fall_back("train.global_batch", global)
-}
-
-/// The multiples of `unit` nearest to `size`, as in `252 or 266`.
-pub fn nearest_multiples(size: u64, unit: u64) -> String {
-    let (below, above) = (size / unit * unit, size.next_multiple_of(unit));
-    if below == 0 { above.to_string() } else { format!("{below} or {above}") }
 }
 
 fn check(config: &mut Config) -> Result<(), Failure> {

@@ -142,3 +142,9 @@ fn is_hub_id(text: &str) -> bool {
     };
     text.split('/').count() <= 2 && text.split('/').all(name)
 }
+
+/// The multiples of `unit` nearest to `size`, as in `252 or 266`.
+pub fn nearest_multiples(size: u64, unit: u64) -> String {
+    let (below, above) = (size / unit * unit, size.next_multiple_of(unit));
+    if below == 0 { above.to_string() } else { format!("{below} or {above}") }
+}

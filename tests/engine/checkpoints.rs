@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::support::{ENDLESS, Sandbox, findings, module, wait_for};
 use crate::trained::{DROPOUT, GRID, Trained, flags, llama, read, strs, train};
 
-/// Every part of the state matters here: moments, schedule, dropout and the shuffled data.
+/// Settings under which all saved state matters: moments, schedule, dropout and the shuffled data.
 fn settings(more: &str) -> String {
     format!(
         "{DROPOUT} data.shuffle=true optimizer.lr=0.003 optimizer.schedule=cosine optimizer.warmup_steps=2 train.steps=6 {more}"

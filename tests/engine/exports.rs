@@ -9,7 +9,7 @@ use crate::trained::{read, train};
 fn a_run_its_checkpoints_and_one_of_them_all_export_what_the_flag_does() {
     let sandbox = Sandbox::tiny();
     train(&sandbox, &format!("checkpoint.dir=saved {}", crate::trained::GRID));
-    // Nothing but the checkpoint is needed.
+    // An export needs nothing but the checkpoint.
     fs::remove_file(sandbox.path("train.toml")).unwrap();
     for (index, run) in ["dstop-runs/train", "saved", "saved/step-4"].into_iter().enumerate() {
         let dir = format!("copy-{index}");

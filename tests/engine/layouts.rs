@@ -10,7 +10,7 @@ const LAYOUTS: [&str; 10] = [
     "parallel.data=2 parallel.zero=3",
     "parallel.data=2 parallel.zero=3 parallel.reshard=step",
     "parallel.pipeline=2 parallel.schedule=gpipe",
-    // More stages than micro-batches, and layers that do not divide.
+    // This layout has more stages than micro-batches, and layers that do not divide evenly.
     "parallel.pipeline=5",
     "parallel.pipeline=2 parallel.data=2 parallel.zero=1",
     GRID,
@@ -91,7 +91,7 @@ fn bf16_keeps_updates_that_are_too_small_for_it() {
         let rounded = train(&sandbox, &format!("{small} {layout} train.precision=bf16"));
         rounded.assert_like(&exact, 2e-3, layout);
         assert_ne!(rounded.column("loss"), exact.column("loss"));
-        // These start at 1, where bf16's steps are 0.004 and more.
+        // These weights start at 1, where bf16's steps are 0.004 and more.
         let (before, after) =
             (&start.weights["model.norm.weight"], &rounded.weights["model.norm.weight"]);
         assert!(

@@ -5,7 +5,7 @@ use crate::trained::{case, counts, flops, read};
 
 #[test]
 fn the_gradient_tail_cannot_go_missing() {
-    // Each turn puts another slot last, the one with no gradient among them.
+    // Each rotation puts another of the boundary's tensors last, even the one with no gradient.
     let serial = case("tuple-0", "");
     for turn in 0..5 {
         case(&format!("tuple-{turn}"), "parallel.pipeline=3").assert_like(&serial, 1e-6, "a tuple");
@@ -27,7 +27,7 @@ fn a_nan_gradient_crosses_like_any_other_and_skips_the_step_everywhere() {
     assert_eq!(hit.column("grad_norm")[1], "NaN");
     assert_eq!(hit.column("lr")[1], hit.column("lr")[2], "the schedule waits");
     assert_eq!(findings(&hit.snapshot, "non_finite").len(), 1);
-    // Three steps and one replay.
+    // The count covers three steps and one replay.
     assert_eq!(calls(&hit), calls(&case("healthy", &format!("{layout} train.steps=4"))));
     let after = |steps| case("nan-backward", &format!("{layout} train.steps={steps}")).weights;
     assert_eq!(after(2), after(1));
@@ -87,7 +87,7 @@ fn a_weight_tied_across_stages_stays_equal_and_counts_and_is_saved_once() {
         r#"--set=profile.hooks=["numerics:**"]"#,
     ];
     let snapshot = sandbox.train_case("tied", &settings);
-    // Each stage measures its own copy.
+    // Each stage measures its own copy of the tied weight.
     let norm = |path| module(&snapshot, path)["numerics"]["weight_norm"].as_f64().unwrap();
     assert_eq!([norm("head"), norm("")], [norm("lookup"); 2]);
     let saved = |rank| read(&sandbox.path(&format!("saved/step-20/rank-{rank}.safetensors")));

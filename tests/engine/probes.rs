@@ -15,9 +15,9 @@ fn memory_is_charged_to_the_module_that_holds_it() {
         case("memory-hog", r#"profile.hooks=["memory:**"] parallel.pipeline=2"#).snapshot;
     let memory = |path, what| module(&snapshot, path)["memory"][what].as_u64().unwrap();
     let row_block = 2 * 64 * 4;
-    // The exponentials, their mean, and the output.
+    // The module holds the exponentials, their mean and its output.
     assert_eq!(memory("c.site", "activations"), (4096 + 2) * row_block);
-    // Its product is freed at once; the tanh that follows is the parent's.
+    // The child's product is freed at once; the tanh that follows is the parent's.
     assert_eq!([memory("a.linear", "activations"), memory("a.linear", "peak")], [0, row_block]);
     assert_eq!([memory("a", "activations"), memory("a", "peak")], [row_block, 2 * row_block]);
     assert!(
@@ -63,7 +63,7 @@ fn numerics_are_right_on_sharded_modules() {
 #[test]
 fn time_goes_to_the_module_that_spent_it_and_the_step_adds_up() {
     let snapshot = case("slow-stage", "parallel.pipeline=2").snapshot;
-    // It sleeps 40 ms for each of 4 micro-batches.
+    // The module sleeps 40 ms for each of 4 micro-batches.
     let forward = |path| number(&module(&snapshot, path)["time_ns"]["forward"]);
     assert!(
         forward("c.site") >= 160e6

@@ -130,7 +130,7 @@ fn a_failure_of_the_data_or_the_model_leaves_the_weights_of_the_step_before() {
 #[test]
 fn a_bad_token_late_in_the_corpus_ends_the_run_with_its_weights_saved() {
     let sandbox = Sandbox::tiny();
-    // The first million are checked before training. A step takes 512 × 32 tokens.
+    // The first million tokens are checked before training. A step takes 512 × 32 tokens.
     let (good_steps, mut tokens) = (65, [7, 0].repeat(1 << 21));
     tokens[2 * (good_steps * 512 * 32 + 1000) + 1] = 9;
     sandbox.write("tokens.bin", tokens);

@@ -246,7 +246,7 @@ fn unsharding_what_will_not_fit_is_refused_with_the_sizes() {
         "parallel.data=2 parallel.zero=3 model.config.n_embd=512 train.global_batch=4",
     );
     run.ctl(&["pause"]).ok();
-    // This empties the allocator's cache, which would otherwise count as room.
+    // Empty the allocator's cache, which would otherwise count as free memory.
     run.ctl(&["reshard"]).ok();
     let (hooks, pid) = (run.hooks(), rank_pids(&run.snapshot())[1]);
     let pages: u64 = std::fs::read_to_string(format!("/proc/{pid}/statm"))

@@ -10,7 +10,7 @@ use crate::support::{Sandbox, module};
 
 pub type Weights = BTreeMap<String, Vec<f32>>;
 
-/// Adam and clipping both hide a wrongly scaled gradient.
+/// Plain SGD without clipping, since Adam and clipping both hide a wrongly scaled gradient.
 pub const PLAIN_SGD: &str = "optimizer.type=sgd optimizer.lr=0.1 train.clip=0";
 pub const GRID: &str = "parallel.data=2 parallel.pipeline=2 parallel.zero=3";
 pub const DROPOUT: &str =
@@ -113,7 +113,7 @@ impl Trained {
     }
 }
 
-/// Forward and backward.
+/// A module's FLOPs in the forward and the backward pass.
 #[track_caller]
 pub fn flops(snapshot: &Value, path: &str) -> [u64; 2] {
     ["forward", "backward"].map(|pass| module(snapshot, path)["flops"][pass].as_u64().unwrap())

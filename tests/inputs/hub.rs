@@ -1,4 +1,4 @@
-//! Against a stand-in for the hub on loopback.
+//! Downloads and the cache, tested against a stand-in for the hub on loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};

@@ -1,7 +1,7 @@
 //! Drives the dstop binary as a user would. Include it with
 //! `#[path = "../support/mod.rs"] mod support;`.
 
-// Each test binary uses its own part of this.
+// Each test binary uses only some of these helpers.
 #![allow(dead_code)]
 
 pub mod custom;
@@ -61,7 +61,7 @@ pub const GRID: [&str; 3] =
 /// A temporary folder with a list of live runs of its own.
 pub struct Sandbox {
     folder: tempfile::TempDir,
-    /// Apart from the folder, because a socket's path must be short.
+    /// The folder for sockets. It is separate because a socket's path must be short.
     runtime: tempfile::TempDir,
 }
 
@@ -98,7 +98,7 @@ impl Sandbox {
         }
     }
 
-    /// With `TINY_CONFIG` as train.toml, and its corpus.
+    /// A sandbox with `TINY_CONFIG` as train.toml, and its corpus.
     pub fn tiny() -> Self {
         let sandbox = Self::new();
         let line = |n: u32| format!("{n} times {} is {}.\n", n % 7, n * (n % 7));
@@ -196,7 +196,7 @@ impl Sandbox {
 }
 
 impl Drop for Sandbox {
-    /// A run behind a screen belongs to no process group of the test's.
+    /// Ends the live runs, since one behind a screen is in none of the test's process groups.
     fn drop(&mut self) {
         if fs::read_dir(self.runtime_dir()).is_ok_and(|mut runs| runs.next().is_some()) {
             self.live_runs().into_iter().for_each(|(_, pid)| signal(pid, Signal::KILL));
@@ -290,7 +290,7 @@ impl Run<'_> {
         wait_for("the run's end", || self.process.try_wait().unwrap()).code()
     }
 
-    /// As a terminal sends Ctrl-C: to every process of the run.
+    /// Signals every process of the run, as a terminal does for Ctrl-C.
     pub fn signal_group(&self, signal: Signal) {
         let _ = kill_process_group(Pid::from_child(&self.process), signal);
     }
@@ -367,7 +367,7 @@ pub fn findings<'a>(snapshot: &'a Value, kind: &str) -> Vec<&'a Value> {
     snapshot["findings"].as_array().unwrap().iter().filter(|row| row["kind"] == kind).collect()
 }
 
-/// In the order of the ranks.
+/// The process ids of a snapshot's ranks, in order.
 pub fn rank_pids(snapshot: &Value) -> Vec<u32> {
     let ranks = snapshot["ranks"].as_array().unwrap();
     ranks.iter().map(|rank| rank["pid"].as_u64().unwrap() as u32).collect()
@@ -377,7 +377,7 @@ pub fn signal(pid: u32, signal: Signal) {
     let _ = kill_process(Pid::from_raw(pid as i32).unwrap(), signal);
 }
 
-/// A zombie counts as dead: in a container nobody may be there to reap it.
+/// Whether a process runs. A zombie counts as dead, since a container may never reap it.
 pub fn alive(pid: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))

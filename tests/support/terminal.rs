@@ -8,7 +8,7 @@ use portable_pty::{Child, CommandBuilder, MasterPty, PtySize, native_pty_system}
 use super::{DSTOP, Sandbox, wait_for};
 
 pub struct Terminal {
-    /// The master and the keyboard, until the terminal vanishes.
+    /// The pseudo-terminal's master and the writer for its keys, until the terminal is closed.
     ends: Option<(Box<dyn MasterPty + Send>, Box<dyn Write + Send>)>,
     child: Box<dyn Child + Send + Sync>,
     emulator: Arc<Mutex<vt100::Parser>>,

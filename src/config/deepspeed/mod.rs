@@ -158,7 +158,7 @@ impl Merger<'_> {
                 "the global batch ({global}, from {}) is not a multiple of accumulation × replicas \
                  ({accumulation} × {replicas}); use {}",
                 self.settings.origin(SIZES[0]),
-                super::resolve::nearest_multiples(global, passes)
+                value::nearest_multiples(global, passes)
             ))),
             (None, micro) => {
                 self.settings.fall_back(SIZES[1], 2)?;

@@ -14,7 +14,7 @@ pub fn install() -> Result<()> {
     unsafe { check(dstop_use_fast_kernels()) }
 }
 
-/// The kernels take fp32 alone, so the same call in fp64 is libtorch's.
+/// The kernels take only fp32, so the same call in fp64 gives libtorch's result to compare with.
 #[cfg(test)]
 mod tests {
     use std::sync::Once;

@@ -18,7 +18,7 @@ impl Weights for NoWeights {
     }
 }
 
-/// The product fails unless its input is square.
+/// The shared module squares a matrix, and so fails unless its input is square.
 fn one_module_under_three_parents() -> Rc<Partition> {
     let shared = Module::new("Square").forward(|_, x| x.mm(x));
     let parent = || {

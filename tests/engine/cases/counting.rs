@@ -22,7 +22,7 @@ pub fn model(case: &str) -> Option<Model> {
         }
         "tied" | "untied" => vocabulary(case == "tied"),
         "two-linears" => {
-            // The figure takes in the gradient of the first one's input.
+            // The expected count includes the gradient of the first layer's input.
             let bias = Module::new("Bias")
                 .param("bias", random(&[8]))
                 .forward(|call, x| x + call.param("bias"));
@@ -102,7 +102,7 @@ fn operations() -> Module {
     ])
 }
 
-/// A vocabulary of 100 and a width of 16, on 8 tokens a sample.
+/// A language model with a vocabulary of 100 and a width of 16, on 8 tokens a sample.
 fn vocabulary(tied: bool) -> Model {
     let table = random(&[100, 16]);
     let head = Module::new("Head")

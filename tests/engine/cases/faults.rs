@@ -8,12 +8,12 @@ use dstop::tch::{Kind, Tensor};
 
 use super::{FLOAT, chain, inputs_only, regression, rows, square};
 
-/// The sample at which a fault that strikes once does so.
+/// The sample at which a one-time fault happens.
 const BAD_SAMPLE: u64 = 10;
 const DELAY: Duration = Duration::from_millis(40);
 
 pub fn model(case: &str) -> Model {
-    // Each gets the hidden state and the micro-batch's positions.
+    // Each layer gets the hidden state and the micro-batch's positions.
     let fault: fn(&Tensor, &Tensor) -> Tensor = match case {
         "healthy" | "slow-data" | "bad-data" | "failing-data" => |x, _| x.shallow_clone(),
         "slow-stage" => |x, _| slowly(x, true),
@@ -23,7 +23,7 @@ pub fn model(case: &str) -> Model {
             x.unsqueeze(0).expand([4096, -1, -1], false).exp().mean_dim(0, false, Kind::Float).log()
         },
         "nan-forward" => |x, positions| x / positions.ne(BAD_SAMPLE as i64).unsqueeze(1),
-        // The root of 0 is finite, and its slope is not.
+        // The square root of 0 is finite, but its derivative is not.
         "nan-backward" => {
             |x, positions| x + (x * 0.0 + positions.ne(BAD_SAMPLE as i64).unsqueeze(1)).sqrt()
         }

@@ -35,7 +35,7 @@ fn square(width: i64) -> Module {
         .forward(|call, x| x.matmul(call.param("weight")))
 }
 
-/// One row for each sample, which follows from its position.
+/// A batch with one row for each sample, whose values follow from the sample's position.
 fn rows(positions: &Range<u64>, width: i64) -> Tensor {
     let (start, end) = (positions.start as i64 * width, positions.end as i64 * width);
     Tensor::arange_start(start, end, FLOAT).sin().view([-1, width])
@@ -45,7 +45,7 @@ fn inputs_only(inputs: Vec<Tensor>) -> Result<Batch, DataError> {
     Ok(Batch::new(inputs, Vec::new()))
 }
 
-/// Its loss is the mean, over the rows of the first output, of their sum of squares.
+/// A model whose loss is the mean, over the rows of the first output, of their sum of squares.
 fn regression(
     root: Module,
     data: impl Fn(Range<u64>) -> Result<Batch, DataError> + 'static,

@@ -1,4 +1,4 @@
-//! Models that sharding and pipelines have got wrong.
+//! Models that are easy to get wrong under sharding or a pipeline.
 
 use dstop::nn::{Batch, Init, Model, Module, Param};
 use dstop::tch::{Kind, Tensor};
@@ -66,7 +66,7 @@ fn first_step_only() -> Module {
         })
 }
 
-/// The first layer hands on a view of its weight, which ZeRO-3 then frees.
+/// The first layer returns a view of its weight, which ZeRO-3 then frees.
 fn weight_as_output() -> Module {
     let give = Module::new("Give").param("weight", random(&[8])).forward_many(|call, inputs| {
         vec![inputs[0].shallow_clone(), call.param("weight").view([1, 8])]

@@ -5,7 +5,7 @@ use std::thread;
 use crate::error::Failure;
 
 pub fn cores() -> usize {
-    thread::available_parallelism().map_or(1, usize::from).min(16)
+    (crate::host::resources::cores() as usize).min(16)
 }
 
 /// Turns a worker's panic into an error, since third-party readers may panic on a damaged file.

@@ -101,8 +101,8 @@ impl Relay {
                 self.notify(Err(Failure::run(message)));
             } else if !all_joined && !told && began.elapsed() > Duration::from_secs(10) {
                 told = true;
-                self.link
-                    .event(None, Event::Log(format!("waiting for {} to join", self.missing())));
+                let line = format!("waiting for {} to join", self.missing());
+                self.link.event(None, Event::Log(line));
             }
             self.exchange(&store).context("lost contact with the job's store")?;
             let mut pause = poll_interval(self.environment.world);

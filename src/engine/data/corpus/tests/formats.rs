@@ -48,7 +48,7 @@ fn npy(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
 
 #[test]
 fn text_reads_the_same_in_every_encoding_and_compression() {
-    // Long enough for characters and surrogate pairs to straddle every kind of block.
+    // The text is long enough for characters and surrogate pairs to straddle every kind of block.
     let text = "é 🙂 注\r\n.".repeat(12_000);
     let (plain, marked) = (text.as_bytes(), format!("\u{feff}{text}"));
     for (name, content) in [

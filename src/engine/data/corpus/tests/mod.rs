@@ -15,7 +15,7 @@ use crate::engine::data::OnEvent;
 use crate::engine::data::tests::{Scratch, assert_refused};
 use crate::protocol::Event;
 
-/// `data` is more keys of that table.
+/// Prepares a corpus. `data` holds more keys for the `[data]` table.
 fn corpus(scratch: &Scratch, vocab: u32, data: &str) -> Result<Corpus, Failure> {
     let model = format!("model_type = 'gpt2', vocab_size = {vocab}, eos_token_id = 0");
     let toml =
@@ -43,7 +43,7 @@ fn logged(
     Ok((corpus, lines.lock().unwrap().clone()))
 }
 
-/// Makes a corpus of a few kilobytes as long as one of gigabytes usually is.
+/// A head start so short that a few kilobytes take the path of a corpus of gigabytes.
 const SHORT_START: HeadStart = HeadStart { whole_bytes: 1000, tokens: 10_000 };
 
 /// Every token of a corpus.

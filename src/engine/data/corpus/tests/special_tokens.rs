@@ -5,7 +5,7 @@ use crate::engine::data::{Family, Inputs};
 
 const WORDS: [&str; 8] = ["<pad>", "<s>", "a", "b", "<stop>", "</s>", "<unk>", "c"];
 
-/// Splits at spaces. `template` is what it makes of a text, as in `<s> $A`.
+/// A tokenizer that splits at spaces. `template` is what it makes of a text, as in `<s> $A`.
 fn tokenizer(words: &[&str], template: &str) -> String {
     let vocab: serde_json::Map<_, _> =
         words.iter().zip(0..).map(|(word, id)| (word.to_string(), json!(id))).collect();
