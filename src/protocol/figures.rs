@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Real;
+use super::long_list::long_list;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -52,10 +53,13 @@ pub struct Sample {
     /// The phases, which sum to `time_ns`. Empty for a step that the Python agent only counted.
     pub phases: BTreeMap<Phase, u64>,
     /// The spans, in order and not overlapping.
+    #[serde(deserialize_with = "long_list")]
     pub spans: Vec<Span>,
     /// Every module that has a user hook or traffic on this rank, called or not.
+    #[serde(deserialize_with = "long_list")]
     pub modules: Vec<ModuleSample>,
     /// A cost for each hook of the inventory; `None` where calls cannot be seen.
+    #[serde(deserialize_with = "long_list")]
     pub hooks: Vec<Option<HookCost>>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,

@@ -7,6 +7,7 @@ mod event;
 mod fact;
 mod figures;
 mod finding;
+mod long_list;
 mod model;
 mod process;
 mod rank;

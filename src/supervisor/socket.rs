@@ -8,11 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded, unbounded};
-use rustix::net::RecvFlags;
 use serde::Serialize;
 
 use super::link::{Inbound, PeerId, SupervisorLink};
-use super::source_reader::{Socket, SourceReader};
+use super::source_reader::SourceReader;
 use crate::error::Failure;
 use crate::protocol::Event;
 use crate::transport::registry;
@@ -41,14 +40,14 @@ pub fn listen(listener: UnixListener, sources: SourceReader, link: SupervisorLin
 fn serve(stream: UnixStream, sources: SourceReader, link: SupervisorLink) {
     thread::spawn(move || {
         let stream = Arc::new(stream);
-        let mut reader = Reader::new(Socket(stream.clone(), RecvFlags::empty()), MESSAGE_LIMIT);
+        let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
         match reader.read() {
             Ok(Some(Opening::Hello(hello))) => {
                 let (peer, rank, reading) = (PeerId::next(), hello.rank, link.reading());
                 let (orders, outbox) = unbounded();
-                write_all(stream, outbox);
+                write_all(stream.clone(), outbox);
                 link.send(Inbound::Source { peer, hello, orders });
-                sources.add(peer, rank, reader, reading);
+                sources.add(peer, rank, stream.clone(), reader, reading);
             }
             Ok(Some(Opening::Client { version: CLIENT_VERSION })) => {
                 let peer = greet_client(&stream, &link);

@@ -89,7 +89,34 @@ table_patch! {
         bytes: Replace<Bytes>,
         peak_at: Replace<Option<Moment>>,
         phases: Replace<BTreeMap<Phase, u64>>,
-        timeline: Replace<Option<Lane>>,
+        timeline: LanePatch,
+    }
+}
+
+/// A rank's new lane. Spans are most of what many ranks change, so they travel without field names.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct LanePatch(Option<Lane>, Vec<(Phase, Option<u32>, u64, u64)>);
+
+impl Patch for LanePatch {
+    type Value = Option<Lane>;
+
+    fn between(old: &Option<Lane>, new: &Option<Lane>) -> Option<Self> {
+        let spans = new.iter().flat_map(|lane| &lane.spans);
+        let spans = spans.map(|it| (it.phase, it.micro_batch, it.start_ns, it.time_ns));
+        let lane = new.as_ref().map(|lane| Lane { spans: Vec::new(), ..*lane });
+        (old != new).then(|| Self(lane, spans.collect()))
+    }
+
+    fn apply(&self, value: &mut Option<Lane>) -> Option<()> {
+        let span = |&(phase, micro_batch, start_ns, time_ns)| Span {
+            phase,
+            micro_batch,
+            start_ns,
+            time_ns,
+        };
+        let spans = self.1.iter().map(span).collect();
+        *value = self.0.as_ref().map(|lane| Lane { spans, ..*lane });
+        Some(())
     }
 }
 

@@ -18,6 +18,8 @@ pub const CLIENT_VERSION: u32 = 2;
 pub const MESSAGE_LIMIT: usize = 64 << 20;
 /// The longest line from a supervisor, which may hold a whole snapshot.
 pub const ANSWER_LIMIT: usize = 512 << 20;
+/// The most that one read takes from a stream.
+pub const BUFFER_BYTES: usize = 64 << 10;
 
 /// The first line on a supervisor's socket.
 #[derive(Debug, Serialize, Deserialize)]
@@ -67,47 +69,68 @@ pub enum WireError {
     Io(#[from] io::Error),
 }
 
-pub struct Reader<R> {
-    stream: BufReader<R>,
+/// Gathers messages from the pieces in which a stream delivers them.
+pub struct Decoder {
+    /// The start of a line whose end has not arrived.
     line: Vec<u8>,
     limit: usize,
 }
 
-impl<R: Read> Reader<R> {
-    pub fn new(stream: R, limit: usize) -> Self {
-        Self { stream: BufReader::with_capacity(64 << 10, stream), line: Vec::new(), limit }
-    }
-
-    /// Reads a message; `None` at the end. A line cut short by its sender's death is ignored.
-    /// After an error of the stream, such as `WouldBlock`, the next call goes on with the same line.
-    pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
-        let most = (self.limit + 1).saturating_sub(self.line.len()) as u64;
-        match (&mut self.stream).take(most).read_until(b'\n', &mut self.line) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
-            other => other?,
-        };
-        if self.line.last() != Some(&b'\n') {
-            return if self.line.len() > self.limit {
-                Err(WireError::TooLong(self.limit))
-            } else {
-                Ok(None)
-            };
+impl Decoder {
+    /// Takes `bytes` up to the end of their first line. Returns `None` if they hold no such end.
+    pub fn next<T: DeserializeOwned>(&mut self, bytes: &mut &[u8]) -> Result<Option<T>, WireError> {
+        let end = memchr::memchr(b'\n', bytes);
+        let piece = &bytes[..end.unwrap_or(bytes.len())];
+        *bytes = bytes.get(piece.len() + 1..).unwrap_or_default();
+        if self.line.len() + piece.len() > self.limit {
+            return Err(WireError::TooLong(self.limit));
         }
+        // A line that came in one piece is parsed where it lies.
+        if end.is_none() || self.is_in_mid_line() {
+            self.line.extend_from_slice(piece);
+        }
+        let Some(_) = end else { return Ok(None) };
+        let line = if self.is_in_mid_line() { &self.line } else { piece };
         // Checking a whole line's UTF-8 is faster than the parser's check of each string.
-        let text = str::from_utf8(&self.line).map_err(serde::de::Error::custom);
+        let text = str::from_utf8(line).map_err(serde::de::Error::custom);
         let message = text.and_then(serde_json::from_str);
         self.line.clear();
         self.line.shrink_to(4 << 20);
         message.map(Some).map_err(WireError::Malformed)
     }
 
-    /// The bytes that have been taken from the stream, but not yet given as a message.
-    pub fn buffered(&self) -> &[u8] {
-        self.stream.buffer()
+    pub fn is_in_mid_line(&self) -> bool {
+        !self.line.is_empty()
+    }
+}
+
+pub struct Reader<R> {
+    pub stream: BufReader<R>,
+    pub decoder: Decoder,
+}
+
+impl<R: Read> Reader<R> {
+    pub fn new(stream: R, limit: usize) -> Self {
+        let decoder = Decoder { line: Vec::new(), limit };
+        Self { stream: BufReader::with_capacity(BUFFER_BYTES, stream), decoder }
     }
 
-    pub fn stream_mut(&mut self) -> &mut R {
-        self.stream.get_mut()
+    /// Reads a message; `None` at the end. A line cut short by its sender's death is ignored.
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<Option<T>, WireError> {
+        loop {
+            let mut bytes = match self.stream.fill_buf() {
+                Ok([]) => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => return Ok(None),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                other => other?,
+            };
+            let (length, message) = (bytes.len(), self.decoder.next(&mut bytes));
+            let used = length - bytes.len();
+            self.stream.consume(used);
+            if !matches!(message, Ok(None)) {
+                return message;
+            }
+        }
     }
 }
 
@@ -207,7 +230,7 @@ mod tests {
     fn an_endless_line_is_refused_at_the_limit() {
         let mut reader = Reader::new(io::repeat(b' '), 1000);
         assert!(matches!(reader.read::<Event>(), Err(WireError::TooLong(1000))));
-        assert_eq!(reader.line.len(), 1001);
+        assert!(reader.decoder.line.len() <= 1000);
         let exact = format!("{:1000}\n", "\"done\"");
         assert_eq!(Reader::new(exact.as_bytes(), 1000).read().unwrap(), Some(Event::Done));
     }

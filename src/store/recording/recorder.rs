@@ -22,7 +22,7 @@ use crate::store::v2::{KEYFRAME, Keyframe};
 pub const FILE_NAME: &str = "recording.jsonl";
 const QUEUE: usize = 4096;
 /// Lets the lines of many ranks gather, so that each does not cost a wake-up and a write.
-const PAUSE_AFTER_FLUSH: Duration = Duration::from_millis(2);
+const PAUSE_AFTER_FLUSH: Duration = Duration::from_millis(25);
 
 /// The limits on a recording's size, in bytes.
 #[derive(Clone, Copy)]
