@@ -118,7 +118,7 @@ fn the_agents_packages_import_only_lower_ones() {
             assert!(level(file).is_none_or(is_lower), "{file} uses {used}");
         }
     }
-    for package in AGENT_PACKAGES.iter().filter(|package| **package != "health") {
+    for package in AGENT_PACKAGES {
         assert!(graph.contains_key(&format!("dstop_agent/{package}")), "{package} is missing");
     }
 }

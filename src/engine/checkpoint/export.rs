@@ -180,7 +180,7 @@ pub fn from_ranks(
     run_id: &str,
     state: RankState,
 ) -> Result<Result<(), Failure>> {
-    let RankState { tree, zero, coords, world } = state;
+    let RankState { tree, zero, grid, world } = state;
     let share =
         |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
     // Sort by name, as a checkpoint's manifest does, so that both exports give the same file.
@@ -188,14 +188,14 @@ pub fn from_ranks(
     ids.sort_by_key(|&id| tree.parameters[id].name());
     let entries = ids.iter().map(|&id| (id, &zero.plan.entries[id]));
     let mut written = Ok(());
-    if coords.rank() == 0 {
-        let shares = entries.flat_map(|entry| (0..coords.replicas).map(move |it| (entry, it)));
+    if grid.rank() == 0 {
+        let shares = entries.flat_map(|entry| (0..grid.replicas).map(move |it| (entry, it)));
         let mut values = shares.map(|((id, entry), replica)| {
-            let holder = coords.rank_at(entry.stages[0], replica) as usize;
+            let holder = grid.rank_at(entry.stages[0], replica) as usize;
             if holder == 0 {
                 return Ok(share(id));
             }
-            let range = piece(entry.elements, coords.replicas, replica);
+            let range = piece(entry.elements, grid.replicas, replica);
             let empty =
                 Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
             world.receive(&empty, holder)?.finish()
@@ -206,7 +206,7 @@ pub fn from_ranks(
         // Receive the remaining shares even if writing failed, since their senders are blocked.
         values.try_for_each(|unwritten| unwritten.map(drop))?;
     } else {
-        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == coords.stage) {
+        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == grid.stage) {
             drop(world.send(&share(id), 0)?.finish()?);
         }
     }

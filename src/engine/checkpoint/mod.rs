@@ -19,7 +19,7 @@ pub use self::load::{Pretrained, fill_at_random};
 pub use self::save::save;
 use super::data::ModelFiles;
 use super::nn::Tree;
-use super::parallel::{Group, RankCoords, Zero};
+use super::parallel::{Group, RankGrid, Zero};
 use crate::error::Failure;
 
 /// One rank's part of the training state, and the group of all ranks that hold the rest.
@@ -27,7 +27,7 @@ use crate::error::Failure;
 pub struct RankState<'a> {
     pub tree: &'a Tree,
     pub zero: &'a Zero,
-    pub coords: RankCoords,
+    pub grid: RankGrid,
     pub world: &'a Group,
 }
 

@@ -30,7 +30,7 @@ pub fn save(
     state: RankState,
 ) -> Result<Result<PathBuf, Failure>> {
     let partial = destination.dir.join(".dstop-partial");
-    let leads = state.coords.rank() == 0;
+    let leads = state.grid.rank() == 0;
     let mut outcome = write_rank_files(&partial, state)?.map(|checksums| {
         manifest.checksums.extend((0..).map(rank_file).zip(checksums));
     });
@@ -47,7 +47,7 @@ pub fn save(
 /// Returns each file's checksum. A rank on a host that does not share rank 0's disk sends its file
 /// to rank 0, so that the checkpoint is whole in one place.
 fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>, Failure>> {
-    let (world, rank) = (state.world, state.coords.rank());
+    let (world, rank) = (state.world, state.grid.rank());
     // A rank that sees the marker shares rank 0's disk. The name is new for each save, so that a
     // stale folder on another host cannot match.
     let marker = partial.join(format!(".{}", world.exchange((unix_ns() >> 12) as f64)?[0]));
@@ -92,10 +92,10 @@ fn write_rank_files(partial: &Path, state: RankState) -> Result<Result<Vec<u32>,
 
 /// Writes this rank's shares as a safetensors file, and returns the file's checksum.
 fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
-    let RankState { tree, zero, coords, .. } = state;
+    let RankState { tree, zero, grid, .. } = state;
     let mut pieces = Vec::new();
     // A weight that is tied across stages is saved by the first of them.
-    let is_saved_here = |id: usize| zero.plan.entries[id].stages[0] == coords.stage;
+    let is_saved_here = |id: usize| zero.plan.entries[id].stages[0] == grid.stage;
     for (&id, weight) in
         zero.weights.iter().filter(|(id, it)| is_saved_here(**id) && !it.share.is_empty())
     {
@@ -107,7 +107,7 @@ fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
         for (index, moment) in state.moments.iter().enumerate() {
             add(&format!("moment{index}"), weight.share.start, weight.share_of(moment));
         }
-        if coords.replica == 0 {
+        if grid.replica == 0 {
             add("updates", 0, state.updates.view([1]));
         }
     }

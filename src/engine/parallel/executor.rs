@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use tch::{Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::comm::{Direction, Groups, Label, RankCoords};
+use super::comm::{Direction, Groups, Label, RankGrid};
 use super::zero::Zero;
 use crate::config::{Config, HookKind};
 use crate::engine::data::{Loader, to_device};
@@ -36,7 +36,7 @@ pub struct Saved {
 pub struct Executor<'a> {
     pub partition: &'a Partition,
     pub config: &'a Config,
-    pub coords: RankCoords,
+    pub grid: RankGrid,
     pub groups: &'a Groups,
     pub zero: &'a mut Zero,
     pub loader: &'a mut Loader,
@@ -63,9 +63,9 @@ pub struct PassFailure {
 }
 
 /// The positions of a micro-batch's samples, in the step whose first sample is at `position`.
-pub fn samples(config: &Config, coords: RankCoords, position: u64, micro: u32) -> Range<u64> {
+pub fn samples(config: &Config, grid: RankGrid, position: u64, micro: u32) -> Range<u64> {
     let size = u64::from(config.train.micro_batch);
-    let start = position + u64::from(coords.replica * config.micro_batches() + micro) * size;
+    let start = position + u64::from(grid.replica * config.micro_batches() + micro) * size;
     start..start + size
 }
 
@@ -305,6 +305,6 @@ impl Executor<'_> {
     }
 
     fn samples(&self, micro: u32) -> Range<u64> {
-        samples(self.config, self.coords, self.position, micro)
+        samples(self.config, self.grid, self.position, micro)
     }
 }

@@ -142,7 +142,7 @@ impl Trainer<'_> {
 
     /// Attaches or detaches hooks on those of `nodes` that this rank's stage runs.
     pub(super) fn set_user_hooks(&self, kind: HookKind, nodes: &[usize], attached: bool) {
-        let runs = |node: usize| self.partition.node_stages[node].contains(&self.coords.stage);
+        let runs = |node: usize| self.partition.node_stages[node].contains(&self.grid.stage);
         for &node in nodes.iter().filter(|&&node| runs(node)) {
             self.probes.recorder().hooks.set(node, kind, attached);
         }

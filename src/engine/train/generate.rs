@@ -29,7 +29,7 @@ impl Trainer<'_> {
             self.unshard(0)?;
         }
         // Sharded weights need every replica; whole ones need only the first.
-        let takes_part = self.zero.sharded || self.coords.replica == 0;
+        let takes_part = self.zero.sharded || self.grid.replica == 0;
         let tokens = if takes_part { self.continue_text(prompt?, request) } else { Ok(Vec::new()) };
         let tokens = recoverable(tokens)?;
         self.groups.world.sum(&[0.0])?;
@@ -69,7 +69,7 @@ impl Trainer<'_> {
     fn continue_text(&mut self, mut unseen: Vec<i64>, request: &Generate) -> Result<Vec<i64>> {
         let _no_grad = tch::no_grad_guard();
         tch::manual_seed(unix_ns() as i64);
-        let layers = self.partition.stages[self.coords.stage as usize].clone();
+        let layers = self.partition.stages[self.grid.stage as usize].clone();
         let (units, plan, parallel) = (&self.zero.units, &self.zero.plan, &self.config.parallel);
         let forward = [Instruction::Forward(0)];
         let (_, layer_ops) =
@@ -79,7 +79,7 @@ impl Trainer<'_> {
         let inputs = self.launch.prepared.inputs.as_ref().filter(|_| has_end);
         let groups = self.groups.clone();
         let party = if self.zero.sharded { &groups.world } else { &groups.stages };
-        let picks = groups.next.is_none() && self.coords.replica == 0;
+        let picks = groups.next.is_none() && self.grid.replica == 0;
         let (mut cache, mut tokens) = (Cache::default(), Vec::new());
         while tokens.len() < request.tokens as usize {
             let outputs = self.pass(&layer_ops, &unseen, &cache)?;
@@ -90,7 +90,7 @@ impl Trainer<'_> {
             let told =
                 party.sum(&[*token.as_ref().unwrap_or(&0) as f64, f64::from(token.is_err())])?;
             if let Err(error) = token {
-                let rank = self.coords.rank();
+                let rank = self.grid.rank();
                 bail!(Failure::run(format!("generating failed on rank {rank}: {error:#}")));
             }
             let token = told[0] as i64;

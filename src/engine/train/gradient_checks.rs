@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Trainer;
-use crate::engine::parallel::RankCoords;
+use crate::engine::parallel::RankGrid;
 use crate::engine::probes::Origin;
 use crate::error::Failure;
 use crate::protocol::{Event, Fact, IdleModule, NonFiniteOrigin};
@@ -53,14 +53,14 @@ impl Trainer<'_> {
         self.run_passes(false)?;
         let origin = self.probes.recorder().end_nonfinite_search();
         let order = |origin: Origin| {
-            let RankCoords { stage, stages, .. } = self.coords;
+            let RankGrid { stage, stages, .. } = self.grid;
             let depth = if origin.backward { stages - 1 - stage } else { stage };
             let pass = u64::from(origin.backward) << 32 | u64::from(origin.micro_batch);
             (pass * u64::from(stages) + u64::from(depth)) as f64
         };
         let orders = self.groups.world.exchange(origin.map_or(f64::MAX, order))?;
         let first = (0..orders.len()).min_by(|&a, &b| orders[a].total_cmp(&orders[b]));
-        if first == Some(self.coords.rank() as usize) {
+        if first == Some(self.grid.rank() as usize) {
             let origin = origin.map(|Origin { backward, micro_batch, module }| {
                 let module = module.map(|node| self.partition.path(node).into());
                 NonFiniteOrigin { module, backward, micro_batch }

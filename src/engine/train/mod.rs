@@ -27,7 +27,7 @@ use super::checkpoint::Companions;
 use super::checkpoint::folders::Destination;
 use super::checkpoint::manifest::Counters;
 use super::data::{Codec, Loader};
-use super::parallel::{Groups, Hardware, PassFailure, RankCoords, Zero};
+use super::parallel::{Groups, Hardware, PassFailure, RankGrid, Zero};
 use super::partition::{LayerSchedule, Partition};
 use super::probes::Probes;
 use crate::config::Config;
@@ -38,7 +38,7 @@ struct Trainer<'a> {
     launch: &'a Launch,
     config: &'a Config,
     reporter: &'a Reporter,
-    coords: RankCoords,
+    grid: RankGrid,
     hardware: Hardware,
     partition: Rc<Partition>,
     groups: Rc<Groups>,
@@ -106,7 +106,7 @@ impl Trainer<'_> {
 
     /// Sends an event from rank 0 only, for things that every rank knows.
     fn send_once(&self, event: Event) {
-        if self.coords.rank() == 0 {
+        if self.grid.rank() == 0 {
             self.reporter.send(event);
         }
     }

@@ -12,7 +12,7 @@ use crate::engine::checkpoint::export::Target;
 use crate::engine::checkpoint::folders;
 use crate::engine::ffi::panics::caught;
 use crate::engine::ffi::{LIBTORCH_VERSION, exit_now};
-use crate::engine::parallel::{PassFailure, PeerLost, RankCoords};
+use crate::engine::parallel::{PassFailure, PeerLost, RankGrid};
 use crate::error::Failure;
 use crate::host::unix_ns;
 use crate::protocol::{self, Cause, Event, Hello, Source, State};
@@ -113,7 +113,7 @@ impl Trainer<'_> {
 
 fn hello(launch: &Launch) -> Hello {
     let config = &launch.job.config;
-    let coords = RankCoords::new(launch.rank, config);
+    let grid = RankGrid::new(launch.rank, config);
     let mut verbs = vec![
         "attach",
         "detach",
@@ -127,7 +127,7 @@ fn hello(launch: &Launch) -> Hello {
         "trace",
         "stop",
     ];
-    if config.parallel.zero == 3 && coords.replicas > 1 {
+    if config.parallel.zero == 3 && grid.replicas > 1 {
         verbs.extend(["unshard", "reshard"]);
     }
     if launch.prepared.inputs.is_some() {
@@ -138,11 +138,7 @@ fn hello(launch: &Launch) -> Hello {
         source: Source::Engine,
         rank: launch.rank,
         world: config.ranks(),
-        coords: protocol::RankCoords {
-            pipeline: coords.stage,
-            data: coords.replica,
-            ..Default::default()
-        },
+        coords: grid.coords(),
         pid: std::process::id(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         clock_ns: unix_ns(),

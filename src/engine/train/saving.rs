@@ -102,7 +102,7 @@ impl Trainer<'_> {
 
     fn rank_state(&self) -> RankState<'_> {
         let (tree, world) = (&self.partition.tree, &self.groups.world);
-        RankState { tree, zero: &self.zero, coords: self.coords, world }
+        RankState { tree, zero: &self.zero, grid: self.grid, world }
     }
 
     fn manifest(&self) -> Manifest {

@@ -15,7 +15,7 @@ use crate::engine::checkpoint::pieces::{self, Pieces};
 use crate::engine::checkpoint::{Pretrained, fill_at_random, resume};
 use crate::engine::data::Loader;
 use crate::engine::ffi::memory;
-use crate::engine::parallel::{Groups, Hardware, RankCoords, Zero};
+use crate::engine::parallel::{Groups, Hardware, RankGrid, Zero};
 use crate::engine::partition::layer_schedule;
 use crate::engine::probes::Probes;
 use crate::error::Failure;
@@ -25,7 +25,7 @@ use crate::protocol::{Event, Progress, RunInfo};
 impl<'a> Trainer<'a> {
     pub(super) fn start(launch: &'a Launch, reporter: &'a Reporter) -> Result<Self> {
         let (config, prepared) = (&launch.job.config, &launch.prepared);
-        let coords = RankCoords::new(launch.rank, config);
+        let grid = RankGrid::new(launch.rank, config);
         let mut hardware = Hardware::open(config, launch.local)?;
         // A program's own data source may draw from libtorch's generator as it is made.
         tch::manual_seed(config.train.seed as i64);
@@ -37,20 +37,20 @@ impl<'a> Trainer<'a> {
         let mut plan = partition.shard_plan(config)?;
         let manifest = prepared.checkpoint.as_deref().map(Manifest::read).transpose()?;
         manifest.iter().for_each(|manifest| manifest.restore_trainable(config, tree, &mut plan));
-        let groups = Rc::new(Groups::join(&launch.rendezvous, coords, &plan, &mut hardware)?);
+        let groups = Rc::new(Groups::join(&launch.rendezvous, grid, &plan, &mut hardware)?);
         reporter.send(Event::Device(hardware.describe()?));
         let probes =
             Probes::new(partition.clone(), hardware.gpu.as_ref(), reporter.activity.clone());
         let level = config.parallel.zero;
         let zero =
-            Zero::new(&partition, plan, level, coords, &hardware, groups.clone(), probes.clone())?;
+            Zero::new(&partition, plan, level, grid, &hardware, groups.clone(), probes.clone())?;
         let counters = manifest.as_ref().map(|manifest| manifest.counters);
         let mut trainer = Self {
             launch,
             config,
             reporter,
-            coords,
-            loader: Loader::new(data, (hardware.kind, hardware.device), coords.stage == 0),
+            grid,
+            loader: Loader::new(data, (hardware.kind, hardware.device), grid.stage == 0),
             hardware,
             groups,
             probes,
@@ -95,7 +95,7 @@ impl<'a> Trainer<'a> {
         let uses = |layer: usize| {
             self.partition.layers[layer].uses.iter().map(|&node| self.partition.path(node))
         };
-        let stages = self.partition.stages.iter().filter(|_| self.coords.stages > 1);
+        let stages = self.partition.stages.iter().filter(|_| self.grid.stages > 1);
         for (stage, layers) in stages.enumerate() {
             let ends = uses(layers.start).next().zip(uses(layers.end - 1).next_back());
             lines.extend(ends.map(|(first, last)| format!("stage {stage} runs {first} to {last}")));
@@ -113,7 +113,7 @@ impl<'a> Trainer<'a> {
                 steps[0], steps[rank]
             )));
         }
-        pieces::verify(dir, manifest, self.coords.rank(), self.config.ranks())?;
+        pieces::verify(dir, manifest, self.grid.rank(), self.config.ranks())?;
         let settings = resume::settings(self.config, self.launch.prepared.inputs.as_ref());
         manifest.changes(&settings).into_iter().for_each(|line| self.send_once(Event::Log(line)));
         Ok(Pieces::open(dir, manifest)?)
@@ -144,7 +144,7 @@ impl<'a> Trainer<'a> {
             }
             done += 4 * weight.master.numel() as u64;
             let due = shown.unwrap_or(began).elapsed() > Duration::from_millis(100);
-            if self.coords.rank() == 0 && (due || done == total && shown.is_some()) {
+            if self.grid.rank() == 0 && (due || done == total && shown.is_some()) {
                 shown = Some(Instant::now());
                 let (label, total) = ("loading weights".into(), Some(total));
                 self.reporter.send(Event::Progress(Progress { label, done, total }));
@@ -155,7 +155,7 @@ impl<'a> Trainer<'a> {
 
     /// Rebuilds all that follows from the shard plan, once every rank is known to have the same.
     pub(super) fn follow_plan(&mut self) -> Result<()> {
-        let (plan, parallel, coords) = (&self.zero.plan, &self.config.parallel, self.coords);
+        let (plan, parallel, grid) = (&self.zero.plan, &self.config.parallel, self.grid);
         // The top 52 bits fit a float exactly.
         let digests = self.groups.world.exchange((plan.digest() >> 12) as f64)?;
         if let Some(rank) = digests.iter().position(|&digest| digest != digests[0]) {
@@ -163,16 +163,16 @@ impl<'a> Trainer<'a> {
             bail!("ranks 0 and {rank} have different shard plans; {remedy}");
         }
         self.first_backward_layer = self.partition.first_backward_layer(plan);
-        let layers = self.partition.stages[coords.stage as usize].clone();
+        let layers = self.partition.stages[grid.stage as usize].clone();
         let backward = layers.start.max(self.first_backward_layer)..layers.end;
         let micro_batches = self.config.micro_batches();
-        let list = instructions(parallel.schedule, coords.stage, coords.stages, micro_batches);
+        let list = instructions(parallel.schedule, grid.stage, grid.stages, micro_batches);
         self.layer_schedule =
             layer_schedule(&list, layers.clone(), backward, &self.zero.units, plan, parallel);
 
         let edge = |layer: usize| self.partition.layers[layer].uses[0];
         let (first, last) = (edge(layers.start), edge(layers.end - 1));
-        let (has_previous, has_next) = (coords.stage > 0, coords.stage + 1 < coords.stages);
+        let (has_previous, has_next) = (grid.stage > 0, grid.stage + 1 < grid.stages);
         let wanted = [
             (first, HookKind::Receive, has_previous),
             (last, HookKind::Send, has_next),

@@ -103,7 +103,7 @@ impl Trainer<'_> {
             loss_scale: self.loss_scale(),
             partition: &self.partition,
             config: self.config,
-            coords: self.coords,
+            grid: self.grid,
             groups: &self.groups,
             zero: &mut self.zero,
             loader: &mut self.loader,
@@ -121,13 +121,13 @@ impl Trainer<'_> {
     /// Reads the next step's first micro-batch while the GPU is still busy with this step. The
     /// later ones need no help, since the host then runs ahead of the GPU.
     fn prefetch(&mut self) {
-        let (config, coords) = (self.config, self.coords);
-        let reads_data = coords.stage == 0 || coords.stage + 1 == coords.stages;
+        let (config, grid) = (self.config, self.grid);
+        let reads_data = grid.stage == 0 || grid.stage + 1 == grid.stages;
         if self.hardware.gpu.is_some() && reads_data && self.counters.step + 1 < config.train.steps
         {
             let position = self.counters.samples + u64::from(config.train.global_batch);
             self.probes.phase(Phase::Data, None);
-            self.loader.prefetch(samples(config, coords, position, 0));
+            self.loader.prefetch(samples(config, grid, position, 0));
             self.probes.phase(Phase::Optimizer, None);
         }
     }
@@ -148,7 +148,7 @@ impl Trainer<'_> {
         self.wait_for_gpu()?;
         let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
-        let leads = self.coords.rank() == 0;
+        let leads = self.grid.rank() == 0;
         let commands =
             if leads { self.commands.handled + self.reporter.commands.len() as u64 } else { 0 };
         let (sample_next, op_details_next) = self.sampling.next_sampling(sampled);
@@ -162,7 +162,7 @@ impl Trainer<'_> {
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
         // Under a pipeline, this is where later stages wait for the first to finish.
-        let phase = if self.coords.stages > 1 { Phase::Idle } else { Phase::Reduce };
+        let phase = if self.grid.stages > 1 { Phase::Idle } else { Phase::Reduce };
         let sums = match self.groups.world.size {
             1 => values,
             _ => self.probes.wait(Wait::StepEnd, phase, None, || self.groups.world.sum(&values))?,

@@ -19,20 +19,25 @@ use crate::config::Config;
 use crate::engine::ffi::c10d::{Backend, Store};
 use crate::engine::job::Rendezvous;
 use crate::plan::shards::ShardPlan;
+use crate::protocol::RankCoords;
 
-/// A rank's place in the grid of pipeline stages and replicas.
+/// The grid of pipeline stages and replicas, and this rank's place in it.
 #[derive(Clone, Copy)]
-pub struct RankCoords {
+pub struct RankGrid {
     pub stage: u32,
     pub stages: u32,
     pub replica: u32,
     pub replicas: u32,
 }
 
-impl RankCoords {
+impl RankGrid {
     pub fn new(rank: u32, config: &Config) -> Self {
         let (stages, replicas) = (config.parallel.pipeline, config.parallel.data);
         Self { stage: rank / replicas, stages, replica: rank % replicas, replicas }
+    }
+
+    pub fn coords(self) -> RankCoords {
+        RankCoords { pipeline: self.stage, data: self.replica, ..RankCoords::default() }
     }
 
     pub fn rank(self) -> u32 {
@@ -60,13 +65,13 @@ impl Groups {
     /// Joins this rank's groups. All ranks join in the same order, which prevents deadlock.
     pub fn join(
         rendezvous: &Rendezvous,
-        coords: RankCoords,
+        grid: RankGrid,
         plan: &ShardPlan,
         hardware: &mut Hardware,
     ) -> Result<Self> {
         let network = Network::open(rendezvous)?;
-        let RankCoords { stage, stages, replica, replicas } = coords;
-        let world = network.connect("world", coords.rank(), stages * replicas, None, None)?;
+        let RankGrid { stage, stages, replica, replicas } = grid;
+        let world = network.connect("world", grid.rank(), stages * replicas, None, None)?;
         hardware.sharing = GpuSharing::find(&world, hardware.gpu.as_deref())?;
         let hardware = &*hardware;
         let nccl = hardware.sharing.clash.is_none().then_some(hardware);

@@ -66,7 +66,7 @@ impl Zero {
             let model = &self.weights[&ids[0]].padded;
             let width = weights().map(|weight| piece_length(weight, parts)).sum();
             let rows = Tensor::f_empty([parts, width], (model.kind(), model.device()))?;
-            let (own_row, mut offset) = (rows.get(self.coords.replica.into()), 0);
+            let (own_row, mut offset) = (rows.get(self.grid.replica.into()), 0);
             for weight in weights() {
                 own_row.narrow(0, offset, weight.master.numel() as i64).copy_(&weight.master);
                 offset += piece_length(weight, parts);

@@ -16,7 +16,7 @@ use tch::{Kind, Tensor};
 pub use update::StepNorms;
 pub use weight::{OptimizerState, Weight, moment_count};
 
-use super::comm::{Groups, Pending, RankCoords};
+use super::comm::{Groups, Pending, RankGrid};
 use super::device::Hardware;
 use crate::config::HookKind;
 use crate::engine::ffi::tensors::{element_bytes, storage_bytes};
@@ -35,7 +35,7 @@ pub struct Zero {
     pub level: u8,
     /// ZeRO-3's hooks are on, and weights are whole only while they are needed.
     pub sharded: bool,
-    coords: RankCoords,
+    grid: RankGrid,
     groups: Rc<Groups>,
     probes: Probes,
     /// The all-gathers under way, by unit.
@@ -67,24 +67,24 @@ impl Zero {
         partition: &Partition,
         plan: ShardPlan,
         level: u8,
-        coords: RankCoords,
+        grid: RankGrid,
         hardware: &Hardware,
         groups: Rc<Groups>,
         probes: Probes,
     ) -> Result<Self> {
-        let units = partition.units(&plan, coords.stage);
+        let units = partition.units(&plan, grid.stage);
         let weight = |&id: &usize| {
             let shape = &partition.tree.parameters[id].shape;
-            Ok((id, Weight::new(shape, id, &plan, (coords.replica, coords.replicas), hardware)?))
+            Ok((id, Weight::new(shape, id, &plan, (grid.replica, grid.replicas), hardware)?))
         };
         let ids = units.iter().flat_map(|unit| &unit.parameters);
         Ok(Self {
             weights: ids.map(weight).collect::<Result<_>>()?,
             plan,
             units,
-            level: if coords.replicas > 1 { level } else { 0 },
+            level: if grid.replicas > 1 { level } else { 0 },
             sharded: true,
-            coords,
+            grid,
             groups,
             probes,
             arriving: HashMap::new(),
@@ -151,8 +151,7 @@ impl Zero {
             for (place, &(_, node)) in unit.users.iter().enumerate() {
                 hooks.set(node, HookKind::Gather, self.sharded);
                 hooks.set(node, HookKind::Release, self.sharded);
-                *reduces.entry(node).or_default() |=
-                    place == 0 && trains && self.coords.replicas > 1;
+                *reduces.entry(node).or_default() |= place == 0 && trains && self.grid.replicas > 1;
             }
         }
         reduces.into_iter().for_each(|(node, reduces)| hooks.set(node, HookKind::Reduce, reduces));
@@ -202,7 +201,7 @@ impl Zero {
             params += storage_bytes(&weight.padded);
             let moments = weight.state.iter().flat_map(|state| &state.moments);
             optimizer += moments.map(storage_bytes).sum::<u64>();
-            if self.coords.replicas == 1 {
+            if self.grid.replicas == 1 {
                 grads += weight.gradient.as_ref().map_or(0, storage_bytes);
             }
         }

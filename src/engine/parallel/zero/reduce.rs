@@ -46,7 +46,7 @@ impl Zero {
 
     /// The rows of a packed gradient: one for each replica from ZeRO stage 2 on, or else one.
     fn gradient_rows(&self) -> u32 {
-        if self.level >= 2 { self.coords.replicas } else { 1 }
+        if self.level >= 2 { self.grid.replicas } else { 1 }
     }
 
     /// A unit's trainable parameters, each with its width in a row.
@@ -61,7 +61,7 @@ impl Zero {
         let (probes, node) = (self.probes.clone(), self.anchor(unit));
         probes.wait(Wait::Reduce, Phase::Reduce, node, || {
             let rows = self.pack(unit);
-            let (group, replicas) = (&self.groups.replicas, u64::from(self.coords.replicas));
+            let (group, replicas) = (&self.groups.replicas, u64::from(self.grid.replicas));
             let (pending, rounds) = match self.level {
                 2.. => (group.reduce_scatter(&rows)?, 1),
                 _ => (group.all_reduce(&rows)?, 2),
@@ -111,7 +111,7 @@ impl Zero {
                 offset += width;
             }
         }
-        if self.coords.replicas == 1 {
+        if self.grid.replicas == 1 {
             self.weights.values_mut().for_each(|weight| weight.gradient = weight.unreduced.take());
         }
         self.reduce_ties()

@@ -30,7 +30,7 @@ impl Zero {
     /// This rank's part of the squared global norm, in which a tied weight counts once.
     pub fn global_squares(&mut self, by_parameter: SquaresById) -> f64 {
         self.norms.gradients = by_parameter.finish();
-        let counted = |id: usize| self.plan.entries[id].stages[0] == self.coords.stage;
+        let counted = |id: usize| self.plan.entries[id].stages[0] == self.grid.stage;
         self.norms.gradients.iter().filter(|(id, _)| counted(**id)).map(|it| it.1).sum()
     }
 
@@ -136,7 +136,7 @@ impl Zero {
             let counted = |id: &usize| {
                 let mut holders = self.plan.entries[*id].stages.iter();
                 holders.find(|stage| partition.node_stages[node].contains(stage))
-                    == Some(&self.coords.stage)
+                    == Some(&self.grid.stage)
             };
             let ids: Vec<_> =
                 partition.tree.parameters_below(node).into_iter().filter(counted).collect();
