@@ -21,7 +21,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if args.csv {
         print(&export::module_csv(&stored.last_snapshot())?)
     } else if has_terminal() {
-        Ok(ui::run(stored.into_feed()).map(drop)?)
+        Ok(ui::run(stored.into_feed(), ui::Role::Owner).map(drop)?)
     } else {
         print(&export::module_table(&stored.last_snapshot(), None))
     }

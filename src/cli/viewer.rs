@@ -19,7 +19,7 @@ use crate::profile::Snapshot;
 use crate::protocol::{ClientRequest, Command, State};
 use crate::supervisor::launcher::RunKind;
 use crate::text::{printable, say};
-use crate::ui::{self, Exit};
+use crate::ui::{self, Exit, Role};
 
 /// A `stop` whose ticket no screen uses, since its answer is the run's end.
 const STOP: ClientRequest = ClientRequest::Command { ticket: u64::MAX, command: Command::Stop };
@@ -41,7 +41,7 @@ pub(super) fn view(stream: UnixStream, started: Option<RunKind>) -> Option<RunRe
     // Ranks may yet refuse the run while they load, and that should read like any other error.
     let after_loading = started == Some(RunKind::Ranks);
     let exit = match first_snapshot(&feed, &watch, &signals, after_loading) {
-        Some(first) => show(feed, first, started.is_some()),
+        Some(first) => show(feed, first, started.map_or(Role::Visitor, |_| Role::Owner)),
         None => {
             drop(feed);
             Ok(Exit::Ended)
@@ -121,19 +121,15 @@ fn rewrite_line(text: &str) {
     let _ = io::stdout().write_all(line.as_bytes()).and_then(|()| io::stdout().flush());
 }
 
-fn show(feed: Feed, first: Arc<Snapshot>, own: bool) -> Result<Exit, Failure> {
+fn show(feed: Feed, first: Arc<Snapshot>, role: Role) -> Result<Exit, Failure> {
     let (sender, updates) = bounded(1);
     let rest = feed.updates;
     thread::spawn(move || {
         [Update::Snapshot(first)].into_iter().chain(rest).all(|update| sender.send(update).is_ok())
     });
     let feed = Feed { updates, ..feed };
-    match panic::catch_unwind(AssertUnwindSafe(
-        || if own { ui::run(feed) } else { ui::visit(feed) },
-    )) {
-        Ok(exit) => Ok(exit?),
-        Err(_) => Err(Failure::run("the screen failed")),
-    }
+    let exit = panic::catch_unwind(AssertUnwindSafe(|| ui::run(feed, role)));
+    Ok(exit.map_err(|_| Failure::run("the screen failed"))??)
 }
 
 fn await_end(watch: &Watch) -> Option<RunResult> {

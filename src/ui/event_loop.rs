@@ -22,16 +22,7 @@ use crate::store::write_snapshot;
 const TICK: Duration = Duration::from_millis(250);
 
 /// Takes over the terminal until the user leaves, and restores it on every way out.
-pub fn run(feed: Feed) -> anyhow::Result<Exit> {
-    show(feed, Role::Owner)
-}
-
-/// Like `run`, for a run that another command started: Ctrl-C only closes the screen.
-pub fn visit(feed: Feed) -> anyhow::Result<Exit> {
-    show(feed, Role::Visitor)
-}
-
-fn show(feed: Feed, role: Role) -> anyhow::Result<Exit> {
+pub fn run(feed: Feed, role: Role) -> anyhow::Result<Exit> {
     let tty = Tty::take()?;
     let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, stdout()));
     // `Terminal`'s destructor prints, and panics if the terminal is gone. `Tty` cleans up instead.

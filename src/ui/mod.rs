@@ -13,5 +13,5 @@ mod theme;
 mod views;
 mod widgets;
 
-pub use event_loop::{run, visit};
-pub use state::Exit;
+pub use event_loop::run;
+pub use state::{Exit, Role};

@@ -67,7 +67,7 @@ impl Change {
     }
 
     /// The absolute size of the change, or 0 if it is within the noise.
-    fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         if self.within_noise { 0 } else { self.before.abs_diff(self.after) }
     }
 }

@@ -66,27 +66,18 @@ pub struct Total {
 
 impl Costs {
     pub fn new(hooks: &[HookRow]) -> Self {
-        Self {
-            totals: totals(hooks),
-            largest_share: hooks.iter().filter_map(|hook| hook.share).fold(0.0, f64::max),
-        }
-    }
-}
-
-fn totals(hooks: &[HookRow]) -> Vec<Total> {
-    let mut totals: Vec<Total> = Vec::new();
-    for HookRow { info, share, .. } in hooks {
-        let name = if info.owner == Owner::User { &info.kind } else { owner(info.owner).0 };
-        match totals.iter_mut().find(|total| total.name == name) {
-            Some(total) => {
+        let mut totals: Vec<Total> = Vec::new();
+        for &HookRow { ref info, share, .. } in hooks {
+            let name = if info.owner == Owner::User { &info.kind } else { owner(info.owner).0 };
+            if let Some(total) = totals.iter_mut().find(|total| total.name == name) {
                 total.count += 1;
-                total.share = total.share.into_iter().chain(*share).reduce(|a, b| a + b);
-            }
-            None => {
-                totals.push(Total { owner: info.owner, name: name.into(), count: 1, share: *share })
+                total.share = total.share.into_iter().chain(share).reduce(|a, b| a + b);
+            } else {
+                totals.push(Total { owner: info.owner, name: name.into(), count: 1, share });
             }
         }
+        totals.sort_by_key(|total| total.owner);
+        let largest_share = hooks.iter().filter_map(|hook| hook.share).fold(0.0, f64::max);
+        Self { totals, largest_share }
     }
-    totals.sort_by_key(|total| total.owner);
-    totals
 }

@@ -2,54 +2,13 @@
 
 use crossterm::event::KeyCode;
 
+use super::conditions::Condition;
 use super::{Action, RunAction};
-use crate::client::feed::Origin;
 use crate::protocol::State;
-use crate::ui::state::{App, Controls, Dialog, View};
+use crate::ui::state::{App, Controls, View};
 
 /// Stands for Ctrl-C in the table.
 pub const CTRL_C: KeyCode = KeyCode::Char('\u{3}');
-
-/// Where on the screen a key works.
-#[derive(Clone, Copy)]
-pub enum KeyContext {
-    Always,
-    /// Any view with no dialog open. The variants down to `In` also need no dialog to be open.
-    Views,
-    Tree,
-    /// The tree, or a module's detail.
-    Figures,
-    Sortable,
-    Filterable,
-    /// Wherever a module is selected.
-    Module,
-    Openable,
-    /// Wherever there is something to go back from.
-    Inside,
-    Detail,
-    In(Controls),
-    /// The views and the help.
-    Scrollable,
-    Help,
-    Dialog,
-    Quit,
-    Form,
-    Fields,
-    Samples,
-}
-
-/// What the source must offer for a key to exist at all.
-#[derive(Clone, Copy)]
-pub enum Requirement {
-    Nothing,
-    Running,
-    Verb(&'static str),
-    Kind(&'static str),
-    AnyKind,
-    From(Origin),
-    /// A live run or a recording.
-    Stream,
-}
 
 pub struct Section {
     pub title: &'static str,
@@ -60,51 +19,17 @@ pub struct Binding {
     /// The keys, or none for the row that stands for the views' own keys.
     pub keys: &'static [(KeyCode, Action)],
     pub help: &'static str,
-    pub context: KeyContext,
-    pub need: Requirement,
+    /// Where on the screen the keys work.
+    pub context: Condition,
+    /// What the source must offer for the keys to exist at all.
+    pub need: Condition,
     /// The key's label in the footer, and its priority when room is short.
     pub hint: Option<(&'static str, u8)>,
 }
 
 impl Binding {
     pub fn is_offered(&self, app: &App) -> bool {
-        match self.need {
-            Requirement::Nothing => true,
-            Requirement::Running => app.is_running(),
-            Requirement::Verb(verb) => app.takes(verb),
-            Requirement::Kind(kind) => app.attaches(kind),
-            Requirement::AnyKind => app.takes("attach") && !app.latest.kinds.is_empty(),
-            Requirement::From(origin) => app.origin == origin,
-            Requirement::Stream => app.origin != Origin::Snapshot,
-        }
-    }
-
-    pub fn works(&self, app: &App) -> bool {
-        let form =
-            matches!(app.dialog, Some(Dialog::Filter(_) | Dialog::Attach(_) | Dialog::Generate));
-        let sortable = app.shows_tree() || app.shows(Controls::Hooks);
-        let here = match (self.context, &app.dialog) {
-            (KeyContext::Always, _)
-            | (KeyContext::Views, None)
-            | (KeyContext::Scrollable, None | Some(Dialog::Help(_)))
-            | (KeyContext::Help, Some(Dialog::Help(_)))
-            | (KeyContext::Dialog, Some(_))
-            | (KeyContext::Quit, Some(Dialog::Quit))
-            | (KeyContext::Fields, Some(Dialog::Attach(_) | Dialog::Generate))
-            | (KeyContext::Samples, Some(Dialog::Generate)) => true,
-            (KeyContext::Form, _) => form,
-            (KeyContext::Tree, None) => app.shows_tree(),
-            (KeyContext::Figures, None) => app.shows_tree() || app.detail,
-            (KeyContext::Sortable, None) => sortable,
-            (KeyContext::Filterable, None) => sortable || app.shows(Controls::Log),
-            (KeyContext::Module, None) => app.module().is_some(),
-            (KeyContext::Openable, None) => !app.detail && app.module().is_some(),
-            (KeyContext::Inside, None) => !app.shows(Controls::Modules) || !app.filter().is_empty(),
-            (KeyContext::Detail, None) => app.detail,
-            (KeyContext::In(controls), None) => app.shows(controls),
-            _ => false,
-        };
-        here && self.is_offered(app)
+        (self.need)(app)
     }
 
     pub fn keys(&self, views: &[View]) -> Vec<(KeyCode, Action)> {

@@ -30,5 +30,6 @@ pub fn hints(app: &App) -> impl Iterator<Item = (String, &'static str, u8)> {
 }
 
 fn working(app: &App) -> impl Iterator<Item = &'static Binding> {
-    SECTIONS.iter().flat_map(|section| section.bindings).filter(|binding| binding.works(app))
+    let bindings = SECTIONS.iter().flat_map(|section| section.bindings);
+    bindings.filter(|binding| (binding.context)(app) && binding.is_offered(app))
 }

@@ -2,6 +2,7 @@
 
 mod action;
 mod binding;
+mod conditions;
 mod dispatch;
 mod table;
 

@@ -4,7 +4,6 @@ use crossterm::event::KeyEvent;
 
 use super::form::turn;
 use super::{App, Controls, Dialog, Effect, Field, Form, HookSort, Motion, Scroll, Sort, View};
-use crate::protocol::ClientRequest;
 use crate::ui::keys::{self, Action};
 
 impl App {
@@ -132,7 +131,7 @@ impl App {
 
     fn set_filter(&mut self, filter: String) {
         match self.view.controls {
-            Controls::Hooks => self.inventory.set_filter(&filter),
+            Controls::Hooks => self.inventory.adjust(|inventory| inventory.filter = filter),
             Controls::Log => (self.log_filter, self.held_log) = (filter, None),
             _ => self.outline.set_filter(&filter),
         }
@@ -156,10 +155,6 @@ impl App {
         if self.outline.is_flat() {
             self.outline.cursor.go(Motion::First);
         }
-    }
-
-    fn seek(&mut self, frame: Option<usize>) {
-        self.effects.extend(frame.map(|frame| Effect::Send(ClientRequest::Seek(frame))));
     }
 }
 

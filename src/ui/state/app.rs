@@ -200,10 +200,13 @@ impl App {
     /// Returns whether anything on screen has changed.
     pub fn tick(&mut self) -> bool {
         let playing = self.replay.playing;
-        if let Some(frame) = self.replay.advance() {
-            self.effects.push(Effect::Send(ClientRequest::Seek(frame)));
-        }
+        let frame = self.replay.advance();
+        self.seek(frame);
         self.notices.age() || playing != self.replay.playing
+    }
+
+    pub(super) fn seek(&mut self, frame: Option<usize>) {
+        self.effects.extend(frame.map(|frame| Effect::Send(ClientRequest::Seek(frame))));
     }
 
     pub fn take_effects(&mut self) -> Vec<Effect> {

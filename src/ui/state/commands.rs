@@ -68,11 +68,8 @@ impl App {
             RunAction::Trace => {
                 let ticket = self.notices.open("trace the next steps".into(), 1, false)[0];
                 let file = self.file(format!("trace-{}.json", self.latest.step));
-                self.effects.push(Effect::Send(ClientRequest::Trace {
-                    ticket,
-                    file,
-                    steps: TRACE_STEPS,
-                }));
+                let request = ClientRequest::Trace { ticket, file, steps: TRACE_STEPS };
+                self.effects.push(Effect::Send(request));
             }
             RunAction::Write => {
                 let name = format!("snapshot-{}.json", self.snapshot.step);

@@ -28,7 +28,7 @@ pub struct Inventory {
     pub cursor: Cursor,
     pub sort: HookSort,
     pub reversed: bool,
-    filter: String,
+    pub(super) filter: String,
 }
 
 impl Inventory {
@@ -59,10 +59,6 @@ impl Inventory {
 
     pub fn filter(&self) -> &str {
         &self.filter
-    }
-
-    pub fn set_filter(&mut self, filter: &str) {
-        self.adjust(|inventory| inventory.filter = filter.into());
     }
 
     /// Keeps the selected hook listed after it is detached.

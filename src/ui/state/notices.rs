@@ -12,6 +12,7 @@ pub enum Notice<'a> {
 }
 
 /// One key's commands, which are answered one by one and reported together.
+#[derive(Default)]
 struct PendingAction {
     label: String,
     tickets: Vec<u64>,
@@ -34,14 +35,8 @@ impl Notices {
     pub fn open(&mut self, label: String, requests: usize, local: bool) -> Vec<u64> {
         let tickets: Vec<_> = (self.issued..).take(requests).collect();
         self.issued += requests as u64;
-        let answers = Vec::new();
-        self.pending.push(PendingAction {
-            label,
-            tickets: tickets.clone(),
-            local,
-            answers,
-            refusal: None,
-        });
+        let action = PendingAction { label, tickets: tickets.clone(), local, ..Default::default() };
+        self.pending.push(action);
         tickets
     }
 

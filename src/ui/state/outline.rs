@@ -262,10 +262,7 @@ impl Outline {
         let count = match self.sort {
             Sort::Model => return Some(-(module as f64)),
             Sort::Rate => return achieved(figures().flops, figures().time_ns),
-            Sort::Change => self
-                .change(module)?
-                .time
-                .map(|time| if time.within_noise { 0 } else { time.before.abs_diff(time.after) }),
+            Sort::Change => self.change(module)?.time.map(|time| time.size()),
             Sort::Time => figures().total_ns(),
             Sort::Flops => figures().total_flops(),
             Sort::Params => Some(figures().params),
