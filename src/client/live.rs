@@ -93,11 +93,8 @@ pub fn open(stream: UnixStream) -> (Feed, Watch) {
             let snapshot = &mirror.snapshot;
             _ = latest.lock().map(|mut latest| *latest = snapshot.clone());
             if update_sender.send(Update::Snapshot(snapshot.clone())).is_ok() {
-                _ = periods.send(if snapshot.steps.is_empty() {
-                    REFRESH_WHILE_LOADING
-                } else {
-                    REFRESH
-                });
+                let is_loading = snapshot.steps.is_empty();
+                _ = periods.send(if is_loading { REFRESH_WHILE_LOADING } else { REFRESH });
             }
         };
         let _ = end.send(ending);

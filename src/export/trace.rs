@@ -10,7 +10,7 @@ use super::grid::module_name;
 use crate::error::Failure;
 use crate::fs::write_atomically;
 use crate::profile::Profile;
-use crate::protocol::TraceSpan;
+use crate::protocol::{RankCoords, TraceSpan};
 use crate::text::printable;
 
 /// `spans` holds what each rank has sent as `Event::Trace`.
@@ -48,12 +48,8 @@ pub fn write_trace(
 
 fn labels(rank: u32, profile: &Profile) -> [Value; 3] {
     let place = profile.hello(rank).map(|hello| {
-        format!(
-            " (stage {}, replica {}, {})",
-            hello.coords.pipeline,
-            hello.coords.data,
-            printable(&hello.host)
-        )
+        let RankCoords { pipeline, data, .. } = hello.coords;
+        format!(" (stage {pipeline}, replica {data}, {})", printable(&hello.host))
     });
     [
         ("process_name", json!({"name": format!("rank {rank}{}", place.unwrap_or_default())})),

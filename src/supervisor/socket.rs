@@ -25,10 +25,9 @@ const CLIENT_BACKLOG: usize = 256;
 pub fn listen(listener: UnixListener, sources: SourceReader, link: SupervisorLink) {
     thread::spawn(move || {
         for stream in listener.incoming() {
+            let (sources, link) = (sources.clone(), link.clone());
             match stream {
-                Ok(stream) if registry::is_own(&stream) => {
-                    serve(stream, sources.clone(), link.clone())
-                }
+                Ok(it) if registry::is_own(&it) => _ = thread::spawn(|| serve(it, sources, link)),
                 Ok(_) => {}
                 // The process is most likely out of descriptors, so wait for some to close.
                 Err(_) => thread::sleep(Duration::from_millis(100)),
@@ -38,29 +37,26 @@ pub fn listen(listener: UnixListener, sources: SourceReader, link: SupervisorLin
 }
 
 fn serve(stream: UnixStream, sources: SourceReader, link: SupervisorLink) {
-    thread::spawn(move || {
-        let stream = Arc::new(stream);
-        let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
-        match reader.read() {
-            Ok(Some(Opening::Hello(hello))) => {
-                let (peer, rank, reading) = (PeerId::next(), hello.rank, link.reading());
-                let (orders, outbox) = unbounded();
-                write_all(stream.clone(), outbox);
-                link.send(Inbound::Source { peer, hello, orders });
-                sources.add(peer, rank, stream.clone(), reader, reading);
-            }
-            Ok(Some(Opening::Client { version: CLIENT_VERSION })) => {
-                let peer = greet_client(&stream, &link);
-                read_requests(peer, reader, &link);
-            }
-            Ok(Some(Opening::Client { .. })) => {
-                let refusal = "another version of dstop started this run; use that one to reach it";
-                let _ = wire::write(&*stream, &ClientResponse::Ended(Err(Failure::run(refusal))));
-            }
-            Ok(None) => {}
-            Err(error) => link.event(None, Event::Log(format!("refused a connection: {error}"))),
+    let stream = Arc::new(stream);
+    let mut reader = Reader::new(&*stream, MESSAGE_LIMIT);
+    match reader.read() {
+        Ok(Some(Opening::Hello(hello))) => {
+            let (peer, rank, reading) = (PeerId::next(), hello.rank, link.reading());
+            let (orders, outbox) = unbounded();
+            write_all(stream.clone(), outbox);
+            link.send(Inbound::Source { peer, hello, orders });
+            sources.add(peer, rank, stream.clone(), reader, reading);
         }
-    });
+        Ok(Some(Opening::Client { version: CLIENT_VERSION })) => {
+            read_requests(greet_client(&stream, &link), reader, &link);
+        }
+        Ok(Some(Opening::Client { .. })) => {
+            let refusal = "another version of dstop started this run; use that one to reach it";
+            let _ = wire::write(&*stream, &ClientResponse::Ended(Err(Failure::run(refusal))));
+        }
+        Ok(None) => {}
+        Err(error) => link.event(None, Event::Log(format!("refused a connection: {error}"))),
+    }
 }
 
 /// Serves the screen that started this supervisor, which is a client from the first moment.

@@ -17,8 +17,9 @@ const MOST_OPEN_ORDERS: usize = 256;
 /// Some of a job's ranks may run on other hosts, so commands wait only this long for the rest.
 const JOB_GATHERING: Duration = Duration::from_secs(10);
 
+#[derive(Default)]
 pub struct Sources {
-    kind: RunKind,
+    is_job: bool,
     ranks: HashMap<PeerId, u32>,
     connected: BTreeMap<u32, ConnectedRank>,
     world: u32,
@@ -57,17 +58,7 @@ impl Request {
 
 impl Sources {
     pub fn new(kind: RunKind) -> Self {
-        Self {
-            kind,
-            ranks: HashMap::new(),
-            connected: BTreeMap::new(),
-            world: 0,
-            last_hello: None,
-            gathered: false,
-            with_inventory: BTreeSet::new(),
-            open: VecDeque::new(),
-            next_id: 1,
-        }
+        Self { is_job: kind == RunKind::Job, next_id: 1, ..Self::default() }
     }
 
     /// The error says why the source was turned away.
@@ -167,7 +158,7 @@ impl Sources {
     pub fn advance(&mut self) -> Vec<Request> {
         self.gathered |= self.last_hello.is_some_and(|at| {
             self.connected.len() >= self.world as usize
-                || (self.kind == RunKind::Job && at.elapsed() > JOB_GATHERING)
+                || (self.is_job && at.elapsed() > JOB_GATHERING)
         });
         if !self.gathered || self.open.is_empty() {
             return Vec::new();
@@ -178,12 +169,9 @@ impl Sources {
             let lacks =
                 |source: &&ConnectedRank| !source.verbs.iter().any(|offered| offered == verb);
             if let Some(source) = self.connected.values().find(lacks) {
-                let why = match (self.kind, verb) {
-                    (RunKind::Ranks, "unshard" | "reshard") => {
-                        ", which needs ZeRO-3 and two replicas or more"
-                    }
-                    _ => "",
-                };
+                let is_zero_3 = !self.is_job && matches!(verb, "unshard" | "reshard");
+                let why =
+                    if is_zero_3 { ", which needs ZeRO-3 and two replicas or more" } else { "" };
                 let verbs = source.verbs.join(", ");
                 let refusal = format!("this run does not offer `{verb}`{why}; it offers: {verbs}");
                 request.outcomes.insert(0, Err(Failure::run(refusal)));

@@ -83,10 +83,9 @@ pub fn supervise(
         socket::adopt(screen.socket, link.clone());
     }
     socket::listen(listener, source_reader, link.clone());
-    supervisor.gpu_variables = Some({
-        let link = link.clone();
-        gpus::watch(move |event| link.send(Inbound::Event { rank: None, event }))
-    });
+    let readings = link.clone();
+    let send = move |event| readings.send(Inbound::Event { rank: None, event });
+    supervisor.gpu_variables = Some(gpus::watch(send));
 
     let ending = supervisor.run(&inbox);
     supervisor.drain(&inbox, &link);
