@@ -112,7 +112,7 @@ impl Executor<'_> {
         }
         caught(|| work(self)).or_else(|error| {
             let Some(failure) = &mut self.failure else { return Err(error) };
-            **failure = Some(PassFailure { error, node: self.probes.running_module() });
+            **failure = Some(PassFailure { error, node: self.probes.activity.module() });
             self.skipping = true;
             // Memory may have run out, and the collectives that remain need some.
             self.in_flight.clear();

@@ -44,7 +44,7 @@ use crate::protocol::Phase;
 #[derive(Clone)]
 pub struct Probes {
     recorder: Rc<RefCell<Recorder>>,
-    activity: Arc<Activity>,
+    pub activity: Arc<Activity>,
 }
 
 impl Probes {
@@ -62,10 +62,6 @@ impl Probes {
 
     pub fn has(&self, node: usize, kind: HookKind) -> bool {
         self.recorder().hooks.has(node, kind)
-    }
-
-    pub fn running_module(&self) -> Option<usize> {
-        self.activity.module()
     }
 
     pub fn phase(&self, phase: Phase, micro_batch: Option<u32>) {

@@ -19,30 +19,19 @@ pub struct NonFiniteSearch {
 }
 
 impl NonFiniteSearch {
-    pub fn inspect(&mut self, attribution: Attribution, module: Option<usize>, tensors: &[Tensor]) {
-        if self.would_be_first(attribution) && tensors.iter().any(is_bad) {
-            self.blame(attribution, module);
-        }
-    }
-
-    pub fn blame(&mut self, attribution: Attribution, module: Option<usize>) {
-        if self.would_be_first(attribution) {
-            let (backward, micro_batch) = order(attribution);
+    /// Blames `module` if no earlier origin is known and `is_bad`, which is asked only then.
+    pub fn blame_if(&mut self, at: Attribution, module: Option<usize>, is_bad: impl Fn() -> bool) {
+        // All forward passes count as earlier than backward, whatever the schedule.
+        let (backward, micro_batch) = (at.phase == Phase::Backward, at.micro_batch.unwrap_or(0));
+        let is_later =
+            |first: Origin| (first.backward, first.micro_batch) > (backward, micro_batch);
+        if self.first.is_none_or(is_later) && is_bad() {
             self.first = Some(Origin { backward, micro_batch, module });
         }
     }
-
-    fn would_be_first(&self, attribution: Attribution) -> bool {
-        self.first.is_none_or(|first| order(attribution) < (first.backward, first.micro_batch))
-    }
 }
 
-/// The sort key for origins: all forward passes come before backward, whatever the schedule.
-fn order(attribution: Attribution) -> (bool, u32) {
-    (attribution.phase == Phase::Backward, attribution.micro_batch.unwrap_or(0))
-}
-
-fn is_bad(tensor: &Tensor) -> bool {
+pub fn is_bad(tensor: &Tensor) -> bool {
     if !tensor.is_floating_point() {
         return false;
     }

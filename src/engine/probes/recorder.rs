@@ -12,15 +12,15 @@ use tch::Tensor;
 use super::Activity;
 use super::allocations::Allocations;
 use super::hooks::{Registry, runs_in_every_step, tensor_probe};
-use super::nonfinite_origin::{NonFiniteSearch, Origin};
-use super::op_details::OpDetails;
+use super::nonfinite_origin::{NonFiniteSearch, Origin, is_bad};
+use super::op_details::{OpDetails, describe};
 use super::segments::{Attribution, Timeline};
 use super::tensor_probe::TensorProbe;
 use crate::config::HookKind;
 use crate::engine::ffi::autograd::{self, FlopCounter, Observer};
 use crate::engine::ffi::cuda::Gpu;
 use crate::engine::partition::{Layer, Partition};
-use crate::protocol::{Memory, Pass, Phase};
+use crate::protocol::{Memory, Op, Pass, Phase};
 
 /// How closely a step is watched. FLOPs and times are taken in every step.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -208,7 +208,7 @@ impl Recorder {
     /// Blames a module, or the data, if these tensors are the first to be non-finite.
     pub fn inspect(&mut self, module: Option<usize>, tensors: &[Tensor]) {
         if let Some(nonfinite_search) = &mut self.nonfinite_search {
-            nonfinite_search.inspect(self.attribution, module, tensors);
+            nonfinite_search.blame_if(self.attribution, module, || tensors.iter().any(is_bad));
         }
     }
 
@@ -263,7 +263,7 @@ impl Recorder {
         self.overheads[node].fired += 1;
         self.overheads[node].fired_when_sampled += u64::from(self.depth.sampled);
         if self.depth.op_details && self.owners[node] == Some(node) {
-            self.op_details.note_inputs(node, inputs);
+            self.op_details.of(node).inputs = inputs.iter().map(describe).collect();
         }
         self.attribute_to(node);
     }
@@ -271,7 +271,7 @@ impl Recorder {
     pub(super) fn exit(&mut self, node: usize, outputs: &[Tensor]) {
         self.inspect(Some(node), outputs);
         if self.depth.op_details && self.owners[node] == Some(node) {
-            self.op_details.note_outputs(node, outputs);
+            self.op_details.of(node).outputs = outputs.iter().map(describe).collect();
         }
         if self.tensor_probes.iter().any(|(kind, _)| self.hooks.has(node, *kind))
             && let Some(output) = outputs.iter().find(|output| output.is_floating_point())
@@ -354,7 +354,8 @@ impl Observer for Recorder {
             let start = Instant::now();
             // On a GPU, `time_ns` is only the time to queue the operation, so it is left out.
             let time_ns = self.gpu.is_none().then_some(time_ns);
-            self.op_details.note_op(module, pass, name, flops, time_ns);
+            let op = Op { name: name.into(), pass, calls: 1, flops, time_ns };
+            Op::add_all(&mut self.op_details.of(module).ops, &[op]);
             self.overheads[module].switching_ns += start.elapsed().as_nanos() as u64;
         }
     }
@@ -366,7 +367,7 @@ impl Observer for Recorder {
     fn bad_node(&mut self, sequence: u64) {
         let module = self.maker(sequence);
         if let Some(nonfinite_search) = &mut self.nonfinite_search {
-            nonfinite_search.blame(self.attribution, module);
+            nonfinite_search.blame_if(self.attribution, module, || true);
         }
     }
 }

@@ -61,11 +61,9 @@ impl Trainer<'_> {
     /// Answers the `step` and `trace` commands that are still waiting when the run ends.
     pub(super) fn answer_pending_commands(&mut self) {
         let traces = std::mem::take(&mut self.commands.traces).into_iter().map(|trace| trace.0);
+        let answer = Answer::new(format!("the run ended at step {}", self.counters.step));
         for id in self.commands.stepping.take().into_iter().chain(traces) {
-            self.reply(
-                id,
-                Ok(Answer::new(format!("the run ended at step {}", self.counters.step))),
-            );
+            self.reply(id, Ok(answer.clone()));
         }
     }
 

@@ -4,10 +4,11 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
 use crate::engine::ffi::exit_now;
 use crate::engine::probes::Activity;
@@ -19,7 +20,7 @@ const BACKLOG: usize = 64;
 
 pub struct Reporter {
     events: Sender<Event>,
-    written: Receiver<()>,
+    writer: JoinHandle<()>,
     pub commands: Receiver<RankCommand>,
     pub activity: Arc<Activity>,
 }
@@ -30,23 +31,21 @@ impl Reporter {
         let stream = UnixStream::connect(socket).context("the supervisor cannot be reached")?;
         let (events, unsent) = unbounded();
         let (received, commands) = unbounded();
-        let (finished, written) = bounded::<()>(0);
         let activity = Arc::<Activity>::default();
         let (reading, watched) = (stream.try_clone()?, activity.clone());
-        std::thread::Builder::new().name("reporter".into()).spawn(move || {
+        let writer = Builder::new().name("reporter".into()).spawn(move || {
             if write_events(stream, &unsent, &watched).is_err() {
                 exit_now(1);
             }
-            drop(finished);
         })?;
-        std::thread::Builder::new().name("commands".into()).spawn(move || {
+        Builder::new().name("commands".into()).spawn(move || {
             let lines = BufReader::new(reading).lines().map_while(Result::ok);
             for command in lines.map_while(|line| serde_json::from_str(&line).ok()) {
                 let _ = received.send(command);
             }
             exit_now(1)
         })?;
-        Ok(Self { events, written, commands, activity })
+        Ok(Self { events, writer, commands, activity })
     }
 
     pub fn send(&self, event: Event) {
@@ -60,7 +59,7 @@ impl Reporter {
     /// Returns once every event has been written.
     pub fn close(self) {
         drop(self.events);
-        let _ = self.written.recv();
+        let _ = self.writer.join();
     }
 }
 

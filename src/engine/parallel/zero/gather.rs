@@ -24,10 +24,8 @@ impl Zero {
         if self.plan.parts == 1 {
             return self.start_gather(unit).map(drop);
         }
-        let bytes = self
-            .probes
-            .clone()
-            .wait(Wait::Gather, Phase::Gather, node, || self.start_gather(unit))?;
+        let probes = self.probes.clone();
+        let bytes = probes.wait(Wait::Gather, Phase::Gather, node, || self.start_gather(unit))?;
         self.probes.moved(node, bytes);
         Ok(())
     }
