@@ -110,11 +110,17 @@ def python_agent(options: Options) -> None:
     subprocess.run([*command, *options.workloads], check=True)
 
 
+def python_memory(_: Options) -> None:
+    script = str(Path(__file__).with_name("python_memory.py"))
+    subprocess.run([sys.executable, "-B", script, f"--dstop={DSTOP}"], check=True)
+
+
 PARTS: dict[str, Callable[[Options], None]] = {
     "steps": steps,
     "hooks": hook_costs,
     "generate": generate,
     "python-agent": python_agent,
+    "python-memory": python_memory,
     "screen": lambda _: scale.screen(),
     "large-screen": lambda _: scale.large_screen(),
     "long-run": lambda _: scale.long_run(),

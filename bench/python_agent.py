@@ -20,6 +20,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,15 +44,18 @@ PACE = struct.Struct("qd")
 
 @contextmanager
 def agent_taken_out() -> Iterator[None]:
-    """Removes the agent's patches, except for a few calls a step that pass straight through."""
+    """Stops the agent's sampling, and removes all but the few patches that run once a step."""
     switch = importlib.import_module("dstop_agent.runtime.guard").switch
+    sampler: Any = importlib.import_module("dstop_agent.health.heartbeat")
     module: Any = torch.nn.Module
-    watched = module.__call__
+    watched, is_back = module.__call__, threading.Event()
     switch.on, module.__call__ = False, watched.__wrapped__
+    sampler.sleep = lambda seconds: is_back.wait()
     try:
         yield
     finally:
-        switch.on, module.__call__ = True, watched
+        switch.on, module.__call__, sampler.sleep = True, watched, time.sleep
+        is_back.set()
 
 
 class Trainer:

@@ -27,6 +27,22 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     safe.into()
 }
 
+/// `1 stage`, `2 stages`.
+pub fn counted(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// `rank 3`, or `ranks 0-2, 5`. The numbers are in ascending order.
+pub fn rank_list(ranks: impl IntoIterator<Item = u32>) -> String {
+    let ranks = Vec::from_iter(ranks);
+    let runs = ranks.chunk_by(|&a, &b| a.checked_add(1) == Some(b)).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => Vec::from_iter(run.iter().map(u32::to_string)).join(", "),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", Vec::from_iter(runs).join(", "))
+}
+
 fn is_command(character: char) -> bool {
     let line_break_or_direction = matches!(
         character,

@@ -1,6 +1,6 @@
-"""Fine-tunes distilgpt2 in tmux and draws the manual's pictures from that run.
+"""Draws the manual's pictures in tmux: from a fine-tune of distilgpt2, and from a job that hangs.
 
-Usage: python3 docs/img/make.py target/release/dstop
+Usage: PYTHON docs/img/make.py target/release/dstop, with a Python that has torch.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -92,8 +93,8 @@ class Terminal:
             lambda screen: any(int(n) >= step for n in re.findall(r"step (\d+)/", screen)),
         )
 
-    def picture(self, name: str, rows: int, expected: str) -> None:
-        self.tmux("resize-window", "-x", COLUMNS, "-y", rows)
+    def picture(self, name: str, rows: int, expected: str, columns: int = COLUMNS) -> None:
+        self.tmux("resize-window", "-x", columns, "-y", rows)
         self.wait(f"`{expected}`", lambda screen: expected in screen)
         time.sleep(1)
         screen = self.tmux("capture-pane", "-epN")
@@ -101,7 +102,7 @@ class Terminal:
         prefix = f"{self.folder}/"
         screen = re.sub(rf"{re.escape(prefix)}([^\s\x1b]*)", r"\1" + " " * len(prefix), screen)
         screen = re.sub(rf"\b{re.escape(socket.gethostname())}\b", "localhost", screen)
-        (HERE / f"{name}.svg").write_text(render(screen, COLUMNS, rows), encoding="utf-8")
+        (HERE / f"{name}.svg").write_text(render(screen, columns, rows), encoding="utf-8")
         print(f"drew {name}.svg", flush=True)
 
 
@@ -133,41 +134,51 @@ def tour(terminal: Terminal, steps: int) -> None:
     os.kill(rank, signal.SIGSTOP)
     try:
         terminal.press("6")
-        terminal.picture("findings", 12, "! stall")
+        terminal.picture("findings", 12, "✗ stall")
     finally:
         os.kill(rank, signal.SIGCONT)
     terminal.press("7")
     terminal.picture("log", 12, "Output")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("dstop", type=Path, help="the binary")
-    parser.add_argument("--steps", type=int, default=60, help="steps before the first picture")
-    arguments = parser.parse_args()
+def tour_of_a_hang(terminal: Terminal) -> None:
+    terminal.wait("the stall", lambda screen: "! stalled" in screen)
+    terminal.press("6")
+    terminal.picture("stall", 24, "✗ stall", columns=100)
+    terminal.press("9")
+    terminal.picture("stacks", 28, "still for", columns=100)
+
+
+def draw(dstop: Path, command: list[object], pictures: Callable[[Terminal], None]) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         (folder / "train.toml").write_text(CONFIG)
         shutil.copy(HERE.parents[1] / "assets/demo.txt", folder / "corpus.txt")
-        terminal = Terminal(arguments.dstop.resolve(), folder)
-        terminal.tmux(
-            "new-session",
-            "-d",
-            "-x",
-            COLUMNS,
-            "-y",
-            42,
-            terminal.dstop,
-            "train.toml",
-            "--name",
-            NAME,
-        )
+        shutil.copy(HERE / "hang.py", folder / "train.py")
+        terminal = Terminal(dstop.resolve(), folder)
+        terminal.tmux("new-session", "-d", "-x", COLUMNS, "-y", 42, terminal.dstop, *command)
         try:
             terminal.tmux("set-option", "status", "off")
-            tour(terminal, arguments.steps)
+            pictures(terminal)
         finally:
             terminal.run(terminal.dstop, "ctl", NAME, "stop", check=False)
             terminal.tmux("kill-server")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dstop", type=Path, help="the binary")
+    parser.add_argument("--steps", type=int, default=60, help="steps before the first picture")
+    parser.add_argument("--only", choices=["engine", "hang"], help="draw only this run's pictures")
+    arguments = parser.parse_args()
+    if arguments.only != "hang":
+        draw(arguments.dstop, ["train.toml", "--name", NAME], lambda it: tour(it, arguments.steps))
+    if arguments.only != "engine":
+        torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=4", "--local-addr=127.0.0.1"]
+        torchrun += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=store"]
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+        job = [sys.executable, *torchrun, "train.py"]
+        draw(arguments.dstop, ["run", "--name", NAME, "--", *job], tour_of_a_hang)
 
 
 if __name__ == "__main__":

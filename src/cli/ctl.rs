@@ -12,9 +12,10 @@ use super::flags::output_file;
 use super::output::{print, table};
 use crate::client::connection::Client;
 use crate::error::Failure;
+use crate::export::stacks;
 use crate::fs::{is_stdout, is_stream, write_atomically};
-use crate::profile::HookRow;
-use crate::protocol::{Answer, ClientRequest, Command, Generate, TRACE_STEPS};
+use crate::profile::{HookRow, Snapshot};
+use crate::protocol::{Answer, ClientRequest, Command, Generate, Source, TRACE_STEPS};
 use crate::store::write_snapshot;
 use crate::text::printable;
 use crate::transport::registry::Registry;
@@ -40,6 +41,8 @@ pub struct Args {
 enum Verb {
     /// List every hook
     Hooks,
+    /// Show every rank's Python stack, with equal ones grouped
+    Stacks,
     /// Attach a hook to the modules that match
     Attach {
         /// flops, time, memory or numerics
@@ -107,6 +110,7 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
     let command = match verb {
         Verb::Hooks if json => return print(&format!("{:#}\n", json!(connect()?.hooks()?))),
         Verb::Hooks => return print(&hook_table(connect()?.hooks()?)),
+        Verb::Stacks => return print_stacks(&*connect()?.snapshot()?, json),
         Verb::Snapshot { file } => {
             write_snapshot(&output_file(&file)?, &*connect()?.snapshot()?)?;
             return print_written(&file, json);
@@ -132,6 +136,22 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Stop => Command::Stop,
     };
     print_answer(&connect()?.request(&ClientRequest::Command { ticket: 0, command })?, json)
+}
+
+fn print_stacks(snapshot: &Snapshot, json: bool) -> Result<(), Failure> {
+    if snapshot.source == Some(Source::Engine) {
+        return Err(Failure::run(
+            "this run does not offer `stacks`, since its ranks run no Python",
+        ));
+    }
+    let text = match &snapshot.stacks[..] {
+        groups if json => return print(&format!("{:#}\n", json!(groups))),
+        [] => "no process of the job has imported torch yet".into(),
+        groups => {
+            Vec::from_iter(stacks::lines(groups).iter().map(|line| printable(line))).join("\n")
+        }
+    };
+    print(&(text + "\n"))
 }
 
 fn trace(client: Client, file: &Path, steps: u32) -> Result<(), Failure> {

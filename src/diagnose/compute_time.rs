@@ -15,10 +15,11 @@ pub struct ComputeTime {
 }
 
 impl ComputeTime {
-    /// In a Python job, the backward pass also holds the wait for the slowest rank's gradients.
-    pub fn of(replica: &Replica) -> Self {
+    /// In a sharded Python job, the backward pass also holds the wait for the slowest rank.
+    pub fn of(replica: &Replica, waits_apart: bool) -> Self {
         let phases: &[Phase] = match replica.rank.hello.source {
             Source::Engine => &[Phase::Forward, Phase::Backward, Phase::Recompute],
+            Source::Python if waits_apart => &[Phase::Forward, Phase::Backward, Phase::Recompute],
             Source::Python => &[Phase::Forward],
         };
         let Estimate { mean, error } = replica.period.per_step(phases);

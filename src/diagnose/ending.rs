@@ -1,8 +1,8 @@
 //! Whether the ranks have ended, and which of them is to blame if they failed.
 
 use signal_hook::consts::SIGKILL;
-use signal_hook::low_level::signal_name;
 
+use super::wording;
 use crate::error::{Failure, RunResult};
 use crate::profile::{Liveness, Process, Profile};
 use crate::protocol::{Activity, Cause, Exit, State};
@@ -25,15 +25,26 @@ pub fn ending(profile: &Profile, ranks: u32, memory_remedy: &str) -> Option<RunR
     let liveness @ Liveness { processes, tick_ns, .. } = profile.liveness();
     let is_gone = |process: &Process| process.exit.is_some() && !process.connected;
     let over = (0..ranks).all(|rank| processes.get(&rank).is_some_and(is_gone));
-    let troubled =
-        processes.iter().filter_map(|(&rank, it)| Some((trouble(it)?, rank, it.ended_ns)));
-    let Some((trouble, rank, _)) = troubled.clone().min() else { return over.then_some(Ok(())) };
-    let since_ns = troubled.filter_map(|(.., ended_ns)| ended_ns).min()?;
+    let Some(rank) = culprit(liveness) else { return over.then_some(Ok(())) };
+    let troubled = processes.values().filter(|it| trouble(it).is_some());
+    let since_ns = troubled.filter_map(|it| it.ended_ns).min()?;
     // The last output of a rank that never connected may still be on its way.
     let all_heard = over && profile.ranks().len() >= ranks as usize;
-    let rank = silent_rank(liveness).filter(|_| trouble == Trouble::PeerLost).unwrap_or(rank);
     (all_heard || tick_ns.abs_diff(since_ns) >= GRACE_NS)
         .then(|| Err(describe(profile, rank, memory_remedy)))
+}
+
+fn culprit(liveness: &Liveness) -> Option<u32> {
+    let troubled = liveness.processes.iter().filter_map(|(&rank, it)| Some((trouble(it)?, rank)));
+    let (trouble, rank) = troubled.min()?;
+    Some(silent_rank(liveness).filter(|_| trouble == Trouble::PeerLost).unwrap_or(rank))
+}
+
+/// The rank of the engine that has made the run fail, unless the user's input did.
+pub fn blamed_rank(profile: &Profile) -> Option<(u32, &Process)> {
+    profile.failure.as_ref().filter(|failure| failure.code != 2)?;
+    let rank = culprit(profile.liveness())?;
+    Some((rank, &profile.liveness().processes[&rank]))
 }
 
 fn trouble(process: &Process) -> Option<Trouble> {
@@ -66,12 +77,11 @@ fn describe(profile: &Profile, rank: u32, remedy: &str) -> Failure {
     let location = location(process);
     let output: String = process.output.iter().map(|line| format!("\n  {line}")).collect();
     let output = if output.is_empty() { output } else { format!("; its last output:{output}") };
-    let mut out_of_memory = process.cause == Some(Cause::OutOfMemory);
+    let out_of_memory = process.ran_out_of_memory();
     let message = match (&process.failure, process.exit) {
         (Some(usage @ Failure { code: 2, .. }), _) => return usage.clone(),
         (Some(failure), _) => format!("{who} failed {location}: {failure}"),
         (_, Some(Exit::OutOfMemory)) => {
-            out_of_memory = true;
             format!("{who} ran out of memory {location}, and the kernel killed it (SIGKILL)")
         }
         (_, Some(Exit::Signal(SIGKILL))) => {
@@ -81,7 +91,7 @@ fn describe(profile: &Profile, rank: u32, remedy: &str) -> Failure {
             ));
         }
         (_, Some(Exit::Signal(signal))) => {
-            let name = signal_name(signal).map_or(format!("signal {signal}"), String::from);
+            let name = wording::signal(signal);
             format!("{who} was killed by {name} {location}{output}")
         }
         (_, Some(Exit::Code(code))) => format!("{who} exited with code {code} {location}{output}"),

@@ -3,8 +3,9 @@
 
 use std::collections::BTreeMap;
 
+use super::checksums::ReplicaPair;
 use crate::profile::{Period, Profile, Rank};
-use crate::protocol::{Fact, Phase, Source};
+use crate::protocol::{Checksum, Fact, HotLine, Phase, Source};
 
 /// Fewer steps than this say too little about a run.
 pub const FEWEST_STEPS: u64 = 8;
@@ -53,6 +54,35 @@ impl<'a> Evidence<'a> {
         }));
         periods.dedup_by_key(|stages| stages.values().flatten().map(|it| it.period.steps()).max());
         Self { profile, facts: profile.facts(), periods }
+    }
+
+    pub fn facts_of(&self, rank: u32) -> impl Iterator<Item = &'a Fact> {
+        self.facts.iter().filter(move |it| it.0 == rank).map(|it| it.1)
+    }
+
+    /// The bytes that the host has left.
+    pub fn free_memory(&self) -> Option<u64> {
+        self.facts
+            .iter()
+            .find_map(|it| if let Fact::FreeMemory(free) = it.1 { Some(*free) } else { None })
+    }
+
+    /// The lines that take a rank's time in a phase, with their time per step, longest first.
+    pub fn hot_lines(&self, rank: u32, phase: Phase) -> Vec<HotLine> {
+        self.profile.hot_lines(rank).into_iter().filter(|line| line.phase == phase).collect()
+    }
+
+    /// Pairs each rank with the first of its replicas on this host.
+    pub fn replica_pairs(&self) -> impl Iterator<Item = ReplicaPair<'a>> {
+        let mut firsts = BTreeMap::new();
+        self.profile.ranks().iter().filter_map(move |(&rank, own)| {
+            let group = own.checksums.last()?.first_replica?;
+            let &mut (other_rank, other) = firsts.entry(group).or_insert((rank, own));
+            let twin =
+                |it: &'a Checksum| Some((it, other.checksums.iter().find(|o| o.step == it.step)?));
+            let checks = own.checksums.iter().filter_map(twin).collect();
+            (other_rank != rank).then_some(ReplicaPair { rank, other_rank, checks })
+        })
     }
 
     /// Picks the remedy for this kind of run, since a Python job has no train.toml to change.

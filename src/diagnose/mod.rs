@@ -1,15 +1,23 @@
 //! Draws every finding, and the blame for a failed run, from a profile. No I/O and no clock, so a
 //! replay gives what the live run gave.
 
+mod checksums;
 mod compute_time;
 mod ending;
 mod evidence;
+mod first_cause;
+mod late_ranks;
+mod past;
 mod rules;
+mod standstill;
 #[cfg(test)]
 mod tests;
+mod wording;
 
 pub use ending::ending;
-pub use rules::{findings, late_ranks};
+pub use late_ranks::late_ranks;
+pub use past::FindingAges;
+pub use rules::findings;
 
 use crate::profile::{Profile, Snapshot};
 

@@ -4,9 +4,11 @@ mod csv;
 pub mod diff;
 mod grid;
 pub mod plain;
+pub mod stacks;
 mod table;
 pub mod tensorboard;
 mod trace;
+pub mod verdict;
 
 pub use self::csv::module_csv;
 pub use grid::grid;

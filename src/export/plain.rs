@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::profile::Snapshot;
-use crate::protocol::{Finding, Progress, RunInfo};
+use crate::protocol::{Progress, RunInfo};
 use crate::units;
 
 /// `step 412/2000  loss 3.2140  612 ms/step  142 tok/s  70.1 GFLOP/s  eta 14m 05s`.
@@ -41,11 +41,6 @@ pub fn progress_line(progress: &Progress) -> String {
         None if progress.done > 0 => format!("{label}  {done}"),
         None => label.clone(),
     }
-}
-
-pub fn finding_line(finding: &Finding) -> String {
-    let remedy = finding.remedy.as_ref().map_or(String::new(), |remedy| format!(" → {remedy}"));
-    format!("finding ({}): {}{remedy}", finding.kind, finding.message)
 }
 
 pub fn opening_line(run: &RunInfo) -> String {

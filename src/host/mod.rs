@@ -2,7 +2,9 @@
 
 pub mod gpus;
 pub mod process;
-#[cfg(feature = "engine")]
+pub mod process_tree;
+pub mod python_stacks;
+#[cfg_attr(not(target_os = "linux"), path = "resources_unknown.rs")]
 pub mod resources;
 mod visible_gpus;
 

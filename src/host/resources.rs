@@ -54,6 +54,12 @@ fn memory_stat(cgroup: &Path, name: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' ')?.parse().ok())
 }
 
+/// The memory that this process holds, without mapped files.
+pub fn resident_memory() -> Option<u64> {
+    let pages = Process::myself().ok()?.statm().ok()?;
+    Some(pages.resident.saturating_sub(pages.shared) * procfs::page_size())
+}
+
 /// The address space that is left under `ulimit -v`.
 pub fn available_address_space() -> Option<u64> {
     let limit = rustix::process::getrlimit(rustix::process::Resource::As).current?;

@@ -131,6 +131,10 @@ impl Liveness {
 }
 
 impl Process {
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.cause == Some(Cause::OutOfMemory) || self.exit == Some(Exit::OutOfMemory)
+    }
+
     pub fn has_reported_its_end(&self) -> bool {
         self.done || self.failure.is_some()
     }

@@ -1,8 +1,10 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
+mod health;
 mod hook_layout;
 mod hooks;
 mod liveness;
+mod memory_series;
 mod module_layout;
 mod modules;
 mod numerics;
@@ -22,8 +24,10 @@ mod totals;
 mod tree;
 mod window;
 
+pub use health::Health;
 pub use hooks::Inventory;
 pub use liveness::{Liveness, Process};
+pub use memory_series::MemorySeries;
 pub use rank::{Counts, Rank};
 pub use reducer::Profile;
 pub use series::Series;

@@ -6,17 +6,19 @@ use std::mem::discriminant;
 use std::sync::Arc;
 
 use super::hooks::Inventory;
+use super::memory_series::MemorySeries;
 use super::series::push_bounded;
 use super::timings::{Period, RECENT_NS, RECENT_STEPS, Timings};
 use super::tree::Tree;
 use super::window::{Tick, Window};
 use crate::protocol::{
-    Device, Fact, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes, Phase,
-    Report, Sample, Source, Status, Step,
+    Checksum, Device, Fact, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes,
+    Phase, Report, Sample, Source, Status, Step,
 };
 
 /// How far a rank's reports may run ahead of the slowest rank's before its oldest are lost.
 const STEPS_AHEAD: usize = 4096;
+const CHECKSUMS: usize = 64;
 const FACTS_OF_A_KIND: usize = 32;
 
 /// The exact figures of one step.
@@ -49,6 +51,9 @@ pub struct Rank {
     pub details: Vec<ModuleDetail>,
     /// The facts, each with the arrival time of the first fact in its chain of replacements.
     pub facts: Vec<(u64, Fact)>,
+    pub memory: MemorySeries,
+    /// The first checksum, and the latest ones.
+    pub checksums: Vec<Checksum>,
     pub dropped: u64,
     pub ended: bool,
 }
@@ -71,6 +76,8 @@ impl Rank {
             timings: Timings::default(),
             details: Vec::new(),
             facts: Vec::new(),
+            memory: MemorySeries::default(),
+            checksums: Vec::new(),
             dropped: 0,
             ended: false,
         }
@@ -234,6 +241,15 @@ impl Rank {
             Some((_, old)) => *old = fact.clone(),
             None => self.facts.extend(has_room.then(|| (at_ns, fact.clone()))),
         }
+    }
+
+    pub fn add_checksum(&mut self, checksum: Checksum) {
+        // A process that starts over has other weights.
+        self.checksums.retain(|old| old.step < checksum.step);
+        if self.checksums.len() >= CHECKSUMS {
+            self.checksums.remove(1);
+        }
+        self.checksums.push(checksum);
     }
 
     pub fn set_details(&mut self, mut details: Vec<ModuleDetail>) {

@@ -27,7 +27,8 @@ impl Profile {
             stats::ratio(total? * 1e9, steps.iter().map(|step| step.time_ns as f64).sum())
         };
         let counted = modules.iter().any(|row| row.info.path.is_empty() && row.flops.is_some());
-        let flops_per_s = step_ns
+        let training_ns = stats::mean(steps.iter().map(|step| step.training_ns() as f64));
+        let flops_per_s = training_ns
             .filter(|_| counted)
             .and_then(|step| stats::ratio(self.mean_work() * 1e9, step.mean as f64));
         let all_phases: f64 = phases.values().map(|phase| phase.mean as f64).sum();

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::iter::repeat;
 use std::sync::{Arc, OnceLock};
 
+use super::health::Health;
 use super::hook_layout::HookLayout;
 use super::hooks::Inventory;
 use super::liveness::{Liveness, MAX_RANKS};
@@ -13,7 +14,7 @@ use super::tree::Tree;
 use super::{Bucket, LogLine, Rank, Totals, stats};
 use crate::error::Failure;
 use crate::protocol::{
-    Event, Fact, Gpu, Hello, Progress, Record, RunInfo, Source, State, Status, Step,
+    Event, Fact, Gpu, Hello, HotLine, Progress, Record, RunInfo, Source, State, Status, Step,
 };
 
 const LOG_LINES: usize = 500;
@@ -39,6 +40,11 @@ pub struct Profile {
     pub setup_since: u64,
     pub series: Series,
     pub liveness: Liveness,
+    pub health: Health,
+    /// When the run began, unless a recording does not say.
+    pub began_ns: Option<u64>,
+    /// When the first step began.
+    pub trained_since_ns: Option<u64>,
     pub log: VecDeque<LogLine>,
     pub gpus: VecDeque<Vec<Gpu>>,
     /// The tree last sent, which the next rank to send an equal one shares.
@@ -53,9 +59,13 @@ pub struct Profile {
 impl Profile {
     pub fn apply(&mut self, record: &Record) {
         self.liveness.apply(record);
-        if matches!(record.event, Event::Activity(_) | Event::Tick | Event::Heartbeats(_)) {
+        if let Event::Positions(positions) = &record.event {
+            self.health.positions.clone_from(positions);
+        }
+        if !record.event.is_recorded() || matches!(record.event, Event::Heartbeats(_)) {
             return;
         }
+        self.began_ns = self.began_ns.or((self.at_ns == 0).then_some(record.at_ns));
         self.at_ns = record.at_ns;
         match record.event {
             Event::Hello(_) | Event::Hooks(_) => {
@@ -76,6 +86,11 @@ impl Profile {
                 let text = text[..text.floor_char_boundary(LOG_LINE_BYTES)].to_owned();
                 push_bounded(&mut self.log, LogLine { at_ns: record.at_ns, rank, text }, LOG_LINES);
             }
+            (Event::Fact(fact), rank) if rank.is_none_or(|it| !self.ranks.contains_key(&it)) => {
+                self.health.note(rank.unwrap_or(0), record.at_ns, fact);
+            }
+            (Event::Excerpt { source, excerpt }, None) => self.health.add_excerpt(source, excerpt),
+            (Event::Past(finding), None) => self.health.add_past(finding),
             (event, Some(rank)) => self.apply_to_rank(rank, event),
             (Event::Status(status), None) => self.state = status.state,
             (Event::Done, None) => (self.state, self.progress) = (State::Finished, None),
@@ -129,9 +144,24 @@ impl Profile {
     /// The facts, each with the rank that sent it, earliest first.
     pub fn facts(&self) -> Vec<(u32, &Fact)> {
         let ranks = self.ranks.iter();
-        let mut all: Vec<_> = ranks.flat_map(|(id, it)| repeat(*id).zip(&it.facts)).collect();
-        all.sort_by_key(|(_, (at_ns, _))| at_ns);
-        all.into_iter().map(|(id, (_, fact))| (id, fact)).collect()
+        let all = ranks.flat_map(|(id, it)| repeat(*id).zip(&it.facts));
+        let mut all: Vec<_> = all.map(|(id, (at_ns, fact))| (id, *at_ns, fact)).collect();
+        all.extend(self.health.facts.iter().map(|(rank, at_ns, fact)| (*rank, *at_ns, fact)));
+        all.sort_by_key(|&(_, at_ns, _)| at_ns);
+        all.into_iter().map(|(id, _, fact)| (id, fact)).collect()
+    }
+
+    /// The lines that take a rank's time, each with its time per step, longest first in each phase.
+    pub fn hot_lines(&self, rank: u32) -> Vec<HotLine> {
+        let facts = self.ranks.get(&rank).into_iter().flat_map(|rank| &rank.facts);
+        let lines = facts.flat_map(|(_, fact)| match fact {
+            Fact::HotLines { steps, lines, .. } => lines
+                .iter()
+                .map(|it| HotLine { time_ns: it.time_ns / steps.max(&1), ..it.clone() })
+                .collect(),
+            _ => Vec::new(),
+        });
+        lines.collect()
     }
 
     pub fn hello(&self, rank: u32) -> Option<&Hello> {
@@ -192,8 +222,13 @@ impl Profile {
                 restarted = rank.report(report, self.step);
                 if !report.steps.is_empty() {
                     self.progress = None;
+                    let steps_ns =
+                        report.steps.iter().map(|it| it.time_ns).fold(0, u64::saturating_add);
+                    self.trained_since_ns.get_or_insert(self.at_ns.saturating_sub(steps_ns));
                 }
             }
+            Event::Memory(reading) => rank.memory.push(*reading),
+            Event::Checksum(checksum) => rank.add_checksum(*checksum),
             Event::Fact(fact) => rank.note(fact, self.at_ns),
             Event::Done | Event::Failed(_) => rank.ended = true,
             _ => {}

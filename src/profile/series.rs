@@ -1,6 +1,6 @@
 //! The completed steps: the latest in full, and the whole run in buckets.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use super::{Bucket, Range, Totals, stats};
 use crate::protocol::{Phase, RankCoords, Real, Step};
@@ -15,10 +15,17 @@ pub struct Series {
     pub history: Vec<Bucket>,
     /// The steps of the present setup that have left `steps`.
     pub evicted: Totals,
+    /// The time of all steps so far, by phase.
+    pub spent: BTreeMap<Phase, u64>,
 }
 
 impl Series {
     pub fn push(&mut self, step: Step, end_of_warm_up: u64) {
+        let undivided = step.phases.is_empty().then_some((&Phase::Other, &step.time_ns));
+        for (&phase, &time_ns) in step.phases.iter().chain(undivided) {
+            let sum = self.spent.entry(phase).or_default();
+            *sum = sum.saturating_add(time_ns);
+        }
         let bucket = bucket_of(&step);
         let width = self.history.first().map_or(0, |first| first.steps);
         match self.history.last_mut() {

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
 use crate::protocol::{
-    Bytes, Device, Finding, Gpu, HookInfo, Memory, ModuleInfo, Moment, Numerics, Op, Passes, Phase,
-    Progress, RankCoords, Real, RunInfo, Source, Span, State, Step, Traffic,
+    Bytes, Device, Finding, Frame, Gpu, HookInfo, HotLine, Memory, MemoryReading, ModuleInfo,
+    Moment, Numerics, Op, Passes, Phase, Progress, RankCoords, Real, RunInfo, Source, Span, State,
+    Step, StepPoint, Traffic, WorkerStack,
 };
 
 pub const SCHEMA: &str = "dstop.snapshot/1";
@@ -56,6 +57,17 @@ pub struct Snapshot {
     pub hooks: Vec<HookRow>,
     pub ranks: Vec<RankRow>,
     pub findings: Vec<Finding>,
+    /// The Python stacks of the living ranks, with equal ones grouped and the odd one first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stacks: Vec<StackGroup>,
+    /// The first rank's lines that take the most time per step, estimated from samples of its stack.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub hot_lines: Vec<HotLine>,
+    /// The memory over the whole run, thinned, of the rank that holds the most.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<MemoryReading>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time_spent: Option<TimeSpent>,
     /// The last 500 lines of output.
     pub log: Vec<LogLine>,
     /// How many samples the ranks dropped rather than wait for the supervisor.
@@ -195,6 +207,11 @@ pub struct RankRow {
     pub device: Option<Device>,
     pub plan_hash: Option<String>,
     pub bytes: Bytes,
+    /// The latest reading of the rank's memory, and the most that any has found resident.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<MemoryReading>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peak_resident: Option<u64>,
     pub peak_at: Option<Moment>,
     /// The rank's time per step in each phase, as a mean over recent steps.
     pub phases: BTreeMap<Phase, u64>,
@@ -218,4 +235,40 @@ pub struct LogLine {
     pub at_ns: u64,
     pub rank: Option<u32>,
     pub text: String,
+}
+
+/// Ranks that have the same stack.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct StackGroup {
+    pub ranks: Vec<u32>,
+    #[serde(flatten)]
+    pub point: StepPoint,
+    /// The operation in which the ranks wait for others.
+    pub waiting: Option<String>,
+    /// The time since the last of these ranks moved.
+    pub still_ns: u64,
+    /// The stack, outermost frame first.
+    pub frames: Vec<Frame>,
+    /// The text of the innermost line in the user's own code, or in a worker's if there is one.
+    pub code: Option<String>,
+    /// The workers of the loader for which the ranks wait.
+    pub workers: Vec<WorkerStack>,
+    /// Why a stack is missing.
+    pub unreadable: Option<String>,
+}
+
+/// Where the time of the whole run went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct TimeSpent {
+    /// The time from the start of the run to its last event.
+    pub total_ns: u64,
+    /// The time before the first step.
+    pub start_up_ns: u64,
+    /// The time of all steps by phase, as a mean over ranks. Pauses and whatever follows the last
+    /// step are the rest of the total.
+    pub phases: BTreeMap<Phase, u64>,
+    /// The first rank's time in Python's garbage collection, which is a part of the above.
+    pub garbage_ns: Option<u64>,
 }

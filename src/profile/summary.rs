@@ -6,8 +6,10 @@ use super::hook_layout::HookLayout;
 use super::module_layout::ModuleLayout;
 use super::rank::Rank;
 use super::window::Tick;
-use super::{Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, modules};
-use crate::protocol::Finding;
+use super::{
+    Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, TimeSpent, modules,
+};
+use crate::protocol::{Fact, Finding, MemoryReading};
 
 impl Profile {
     pub fn snapshot_with(&self, findings: Vec<Finding>) -> Snapshot {
@@ -41,6 +43,10 @@ impl Profile {
             hooks: self.hook_rows(),
             ranks: self.rank_rows(),
             findings,
+            stacks: self.health.stacks(),
+            hot_lines: self.ranks.keys().next().map_or(Vec::new(), |&rank| self.hot_lines(rank)),
+            memory: self.memory_of_fullest_rank(),
+            time_spent: self.time_spent(),
             log: self.log.iter().cloned().collect(),
             dropped: self.ranks.values().map(|rank| rank.dropped).fold(0, u64::saturating_add),
             hardware,
@@ -68,6 +74,26 @@ impl Profile {
         let complete = self.all_ranks_present();
         let layout = self.module_layout.get_or_init(|| ModuleLayout::new(&self.ranks, complete));
         modules::rows(layout, &self.ranks, complete)
+    }
+
+    fn memory_of_fullest_rank(&self) -> Vec<MemoryReading> {
+        let level = |it: &MemoryReading| (it.allocator.map(|it| it.allocated), it.resident);
+        let fullest = self.ranks.values().max_by_key(|rank| rank.memory.recent.back().map(level));
+        fullest.map_or(Vec::new(), |rank| rank.memory.all().copied().collect())
+    }
+
+    fn time_spent(&self) -> Option<TimeSpent> {
+        let (began_ns, trained_since_ns) = (self.began_ns?, self.trained_since_ns?);
+        let garbage_ns = self.first_rank()?.facts.iter().find_map(|(_, fact)| match fact {
+            Fact::HotLines { garbage_ns, .. } => Some(*garbage_ns),
+            _ => None,
+        });
+        Some(TimeSpent {
+            total_ns: self.at_ns.saturating_sub(began_ns),
+            start_up_ns: trained_since_ns.saturating_sub(began_ns),
+            phases: self.series.spent.clone(),
+            garbage_ns,
+        })
     }
 
     fn hardware(&self) -> Hardware {
@@ -107,6 +133,8 @@ impl Profile {
                 device: rank.device.clone(),
                 plan_hash: rank.status.plan_hash.clone(),
                 bytes: rank.latest.as_ref().map(|sample| sample.bytes).unwrap_or_default(),
+                memory: rank.memory.recent.back().copied(),
+                peak_resident: rank.memory.peak_resident,
                 peak_at: rank.latest.as_ref().and_then(|sample| sample.peak_at.clone()),
                 phases: rank.phases(),
                 timeline: shown.filter(|tick| !tick.spans.is_empty()).map(|tick| Lane {

@@ -128,9 +128,6 @@ impl Window {
     pub fn module_times(&self, work: Option<Passes>) -> impl Iterator<Item = (Passes, Vec<u64>)> {
         let is_alike = |tick: &Tick| work.zip(tick.work).is_none_or(|(a, b)| a == b);
         let ticks: Vec<_> = self.ticks.iter().map(|it| (&it.times[..], is_alike(it))).collect();
-        // With many ranks the times are out of the cache. A short loop waits for them all at once.
-        let lines = ticks.iter().flat_map(|(times, _)| times.iter().step_by(2).take(16));
-        std::hint::black_box(lines.fold(0, |bits, time| bits | time[0]));
         (0..self.timed.len()).map(move |column| {
             let outdated = self.outdated.get(column).copied().unwrap_or(0);
             let (mut totals, mut sums) =

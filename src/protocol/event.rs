@@ -6,8 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Bytes, Cause, Exit, Fact, Gpu, Heartbeats, HookInfo, ModuleDetail, ModuleInfo,
-    Outcome, RankCoords, Sample, Step, TraceSpan,
+    Activity, Bytes, Cause, Checksum, Excerpt, Exit, Fact, Finding, Gpu, Heartbeats, HookInfo,
+    MemoryReading, ModuleDetail, ModuleInfo, Outcome, Position, RankCoords, Sample, Step,
+    TraceSpan,
 };
 use crate::error::Failure;
 
@@ -51,6 +52,17 @@ pub enum Event {
     /// A tick and the heartbeats before it, as a recording holds them where they show a stall.
     Heartbeats(Heartbeats),
     Fact(Fact),
+    Memory(MemoryReading),
+    Checksum(Checksum),
+    /// From the launcher, once a second. Not recorded.
+    Positions(Vec<Position>),
+    /// From the launcher: the lines around a `FILE:LINE` that a fact names.
+    Excerpt {
+        source: String,
+        excerpt: Excerpt,
+    },
+    /// From the supervisor: a finding whose symptom has gone.
+    Past(Box<Finding>),
     Gpus(Vec<Gpu>),
     Log(String),
     Reply {
@@ -67,6 +79,12 @@ pub enum Event {
     Disconnected,
     /// The rank's process has ended, as the launcher saw.
     Exited(Exit),
+}
+
+impl Event {
+    pub fn is_recorded(&self) -> bool {
+        !matches!(self, Self::Activity(_) | Self::Tick | Self::Positions(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

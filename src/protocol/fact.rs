@@ -3,28 +3,89 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Activity, HookInfo, Real};
+use super::{
+    Activity, Ending, FailedAllocation, Frame, HookInfo, HotLine, NonFinite, Position, Real,
+    Recompiled, Retained, SlowStep, SyncLine,
+};
 
 /// A fact stands until the same rank sends one that `replaces` it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     /// The gradient norm was not finite. There is no `origin` if every pass was finite.
-    SkippedStep { step: u64, has_labels: bool, origin: Option<NonFiniteOrigin> },
+    SkippedStep {
+        step: u64,
+        has_labels: bool,
+        origin: Option<NonFiniteOrigin>,
+    },
     /// `module` had the first non-finite output, which only the `numerics` hook can tell.
-    NonFiniteLoss { step: u64, loss: Real, module: Option<String> },
+    NonFiniteLoss {
+        step: u64,
+        loss: Real,
+        module: Option<String>,
+    },
     /// How many trainable tensors get no gradient, and the first few modules that hold them.
-    IdleParameters { tensors: usize, modules: Vec<IdleModule> },
+    IdleParameters {
+        tensors: usize,
+        modules: Vec<IdleModule>,
+    },
+    /// The same for the tensors that get gradients, are in no optimizer and do not change.
+    UnoptimizedParameters {
+        tensors: usize,
+        modules: Vec<IdleModule>,
+    },
+    NonFinite(NonFinite),
+    /// No gradient was cleared before this many updates in a row. `source` is the update's line.
+    StaleGradients {
+        step: u64,
+        updates: u64,
+        source: Option<Frame>,
+    },
+    EvalMode(TrainedInEvalMode),
+    OutOfMemory(Box<FailedAllocation>),
+    Retained(Retained),
+    /// The lines that took the most time in this many steps, and all garbage collection so far.
+    HotLines {
+        steps: u64,
+        lines: Vec<HotLine>,
+        garbage_ns: u64,
+    },
+    SlowSteps {
+        usual_ns: u64,
+        steps: Vec<SlowStep>,
+    },
+    /// The lines that made the host wait for the GPU most often in one step.
+    HostSyncs {
+        step: u64,
+        micro_batches: u64,
+        lines: Vec<SyncLine>,
+    },
+    Recompiles(Vec<Recompiled>),
+    /// From the launcher: every rank's position while none moves, and an empty list afterwards.
+    Standstill(Vec<Position>),
+    /// From the launcher: the ranks that have ended, and the workers that have failed.
+    Endings(Vec<Ending>),
+    /// From the launcher: the bytes that the host or the job's container has left.
+    FreeMemory(u64),
     /// The last attempt to save.
-    Checkpoint { step: u64, error: Option<String> },
+    Checkpoint {
+        step: u64,
+        error: Option<String>,
+    },
     /// For each place that holds the same foreign hook more than once, that hook.
     DuplicateHooks(Vec<CountedHook>),
     /// The newest hook of each place whose foreign hooks keep growing in number.
     GrowingHooks(Vec<CountedHook>),
     /// How many of DeepSpeed's hooks have vanished, and from how many modules.
-    LostZeroHooks { hooks: u64, modules: u64, first_module: Option<String> },
+    LostZeroHooks {
+        hooks: u64,
+        modules: u64,
+        first_module: Option<String>,
+    },
     /// The Python agent has turned itself off after an error of its own.
-    AgentOff { reason: String },
+    AgentOff {
+        reason: String,
+    },
 }
 
 impl Fact {
@@ -53,8 +114,22 @@ pub struct NonFiniteOrigin {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct IdleModule {
     pub module: String,
+    /// The first few of the module's `tensors`.
     pub parameters: Vec<String>,
+    #[serde(default)]
+    pub tensors: usize,
     pub steps: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TrainedInEvalMode {
+    pub module: String,
+    pub step: u64,
+    /// The line that put the module into that mode.
+    pub source: Option<Frame>,
+    /// The number of layers that act differently in that mode, and the first of them.
+    pub layers: u64,
+    pub first_layer: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -72,17 +147,6 @@ pub enum Cause {
     /// A collective or a message broke off, so the fault is likely another rank's.
     PeerLost,
     OutOfMemory,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-    /// SIGKILL, at a time when the kernel killed a process for want of memory.
-    OutOfMemory,
-    /// The rank's host has stopped answering.
-    Unreachable,
 }
 
 /// The state of the step under way at one tick of the supervisor.

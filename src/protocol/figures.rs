@@ -33,6 +33,15 @@ pub struct Step {
 }
 
 impl Step {
+    /// The step's time without evaluating, saving and compiling, which train nothing.
+    pub fn training_ns(&self) -> u64 {
+        let asides = [Phase::Evaluation, Phase::Checkpoint, Phase::Compile];
+        asides
+            .iter()
+            .filter_map(|phase| self.phases.get(phase))
+            .fold(self.time_ns, |rest, &ns| rest.saturating_sub(ns))
+    }
+
     /// The step as it would have been without the agent's overhead.
     pub fn without_overhead(&self) -> Self {
         let (mut step, overhead_ns) = (self.clone(), self.overhead_ns.unwrap_or(0));
@@ -240,6 +249,10 @@ phases! {
     Reduce = "reduce",
     /// The rank waits for another pipeline stage.
     Idle = "idle",
+    /// The job evaluates its model between two updates.
+    Evaluation = "evaluation",
+    Checkpoint = "checkpoint",
+    Compile = "compile",
     Other = "other",
 }
 

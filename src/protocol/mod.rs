@@ -2,26 +2,32 @@
 //! value a line. A recording stores these events, so they may gain optional fields but never
 //! change the meaning of one.
 
+mod checks;
 mod command;
 mod event;
 mod fact;
 mod figures;
 mod finding;
+mod health;
 mod long_list;
 mod model;
 mod process;
 mod rank;
 mod real;
+mod stack;
 
+pub use checks::*;
 pub use command::*;
 pub use event::*;
 pub use fact::*;
 pub use figures::*;
 pub use finding::*;
+pub use health::*;
 pub use model::*;
 pub use process::*;
 pub use rank::*;
 pub use real::Real;
+pub use stack::*;
 
 /// The version of these messages, which a source names in its hello.
 pub const VERSION: u32 = 1;

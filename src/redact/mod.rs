@@ -13,7 +13,7 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
-use self::names::MARK;
+pub use self::names::MARK;
 use crate::error::Failure;
 use crate::protocol::Event;
 

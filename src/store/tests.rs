@@ -105,7 +105,12 @@ fn the_events_and_the_keyframe_each_give_the_runs_snapshot() {
             }
         }
         // A stall's full length is in the keyframe alone, since most heartbeats are left out.
-        assert_eq!(open(recording).findings, open(snapshot).findings);
+        let replayed = open(recording).findings;
+        // Later rules may find more in the same facts.
+        for stored in open(snapshot).findings {
+            let same = replayed.iter().find(|it| it.subject() == stored.subject()).unwrap();
+            assert_eq!((&same.message, &same.remedy), (&stored.message, &stored.remedy));
+        }
     }
 }
 

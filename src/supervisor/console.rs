@@ -1,6 +1,6 @@
 //! What a headless run prints. A reader that falls behind loses lines and holds nothing up.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, Write};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -9,9 +9,9 @@ use crossbeam_channel::{Sender, bounded};
 
 use super::journal::Journal;
 use super::launcher::RunKind;
-use crate::export::plain;
+use crate::export::{plain, verdict};
 use crate::profile::Snapshot;
-use crate::protocol::{Event, Record, State};
+use crate::protocol::{Event, Fact, Finding, Record, State};
 use crate::text::printable;
 
 pub struct Console {
@@ -68,6 +68,7 @@ impl Console {
                 let prefix = rank.map_or(String::new(), |rank| format!("[rank {rank}] "));
                 text.lines().for_each(|line| self.print(format!("{prefix}{line}")));
             }
+            (Event::Fact(Fact::HotLines { .. } | Fact::FreeMemory(_)), _) => {}
             (Event::Fact(_) | Event::Status(_), _) => self.next_look = Instant::now(),
             _ => {}
         }
@@ -89,7 +90,18 @@ impl Console {
 
     /// Returns the thread that is still printing the last lines.
     pub fn close(mut self, snapshot: &Snapshot, well: bool) -> JoinHandle<()> {
+        // A Python job's failure is printed last, with its cause.
+        let cause = verdict::cause(snapshot).filter(|_| !well);
+        self.findings.extend(cause.map(key));
         self.report(snapshot);
+        verdict::lines(snapshot).into_iter().for_each(|line| self.print(line));
+        let is_listed = |kind: &String| snapshot.findings.iter().any(|it| it.kind == *kind);
+        let gone: BTreeSet<_> =
+            self.findings.iter().map(|it| &it.0).filter(|it| !is_listed(it)).collect();
+        if !gone.is_empty() {
+            let kinds = Vec::from_iter(gone.into_iter().cloned()).join(", ");
+            self.print(format!("findings that did not last: {kinds}"));
+        }
         if well {
             self.print(plain::closing_line(snapshot));
         }
@@ -109,14 +121,16 @@ impl Console {
         if !std::mem::replace(&mut self.paused, paused) && paused {
             self.print("paused".into());
         }
-        for finding in &snapshot.findings {
-            if self.findings.insert((finding.kind.clone(), finding.module.clone(), finding.rank)) {
-                self.print(plain::finding_line(finding));
+        for finding in snapshot.findings.iter().filter(|finding| !finding.past) {
+            if self.findings.insert(key(finding)) {
+                let mut lines = verdict::in_full(finding);
+                lines[0].insert_str(0, &format!("finding ({}): ", finding.kind));
+                lines.into_iter().for_each(|line| self.print(line));
             }
         }
         // Other findings are printed once, but every stall is printed, and so is its end.
         let is_stall = |kind: &String| kind == "stall";
-        if !snapshot.findings.iter().any(|finding| is_stall(&finding.kind))
+        if !snapshot.findings.iter().any(Finding::is_standstill)
             && self.findings.extract_if(|(kind, ..)| is_stall(kind)).count() > 0
         {
             self.print("the stall is over".into());
@@ -133,4 +147,8 @@ impl Console {
             self.print(line);
         }
     }
+}
+
+fn key(finding: &Finding) -> (String, Option<String>, Option<u32>) {
+    (finding.kind.clone(), finding.module.clone(), finding.rank)
 }

@@ -49,7 +49,9 @@ impl Supervisor<'_> {
             }
             self.next_tick = now + TICK;
             self.record(None, Event::Tick);
-            if let Some(ending) = self.launcher.poll(self.journal.profile()) {
+            let ending = self.launcher.poll(self.journal.profile());
+            self.record_launchers_events();
+            if let Some(ending) = ending {
                 return ending;
             }
             self.answer();
@@ -125,14 +127,18 @@ impl Supervisor<'_> {
         }
     }
 
+    pub fn record_launchers_events(&mut self) {
+        self.launcher.take_events().into_iter().for_each(|(rank, event)| self.record(rank, event));
+    }
+
     pub fn record(&mut self, rank: Option<u32>, mut event: Event) {
         redact::event(&mut event);
         let record = stamp(rank, event);
-        let lines = self.journal.add(&record);
+        let events = self.journal.add(&record);
         if let Some(console) = &mut self.console {
             console.observe(&record);
         }
-        lines.into_iter().for_each(|line| self.record(None, Event::Log(line)));
+        events.into_iter().for_each(|event| self.record(None, event));
     }
 
     fn take(&mut self, peer: PeerId, request: ClientRequest) {

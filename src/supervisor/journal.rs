@@ -7,12 +7,15 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use crate::config::ModuleTable;
+use crate::diagnose::FindingAges;
 use crate::fs::write_atomically;
 use crate::host::unix_ns;
 use crate::profile::{Profile, Snapshot};
-use crate::protocol::{Event, Record};
+use crate::protocol::{Event, Fact, Finding, Record};
 use crate::store::recording::Recorder;
 use crate::{diagnose, export};
+
+const COMPARE_EVERY_NS: u64 = 5_000_000_000;
 
 #[derive(Default)]
 pub struct Journal {
@@ -25,6 +28,10 @@ pub struct Journal {
     snapshot: Option<Arc<Snapshot>>,
     /// The ranks that were late at the last tick.
     pub late_ranks: Vec<Option<u32>>,
+    finding_ages: FindingAges,
+    /// When the findings were last compared with the ones before, and whether a rank was late then.
+    compared_ns: u64,
+    was_stalled: bool,
 }
 
 impl Journal {
@@ -32,11 +39,12 @@ impl Journal {
         Self { recorder: Some(Recorder::start(dir)), ..Self::default() }
     }
 
-    /// Returns lines for the run's log.
-    pub fn add(&mut self, record: &Record) -> Vec<String> {
+    /// Returns the events that follow from this one: lines for the log, and past findings.
+    pub fn add(&mut self, record: &Record) -> Vec<Event> {
         self.profile.apply(record);
         let changed = match record.event {
             Event::Activity(_) => false,
+            Event::Positions(_) => self.profile.health.standstill().is_empty(),
             Event::Tick => {
                 let before = replace(&mut self.late_ranks, diagnose::late_ranks(&self.profile));
                 !(before.is_empty() && self.late_ranks.is_empty())
@@ -56,7 +64,24 @@ impl Journal {
         if let Some(table) = self.table.take_if(|table| self.profile.step() >= table.step) {
             lines.extend(self.deliver(table).lines().map(String::from));
         }
-        lines
+        let past = self.past_findings(record).into_iter().map(|it| Event::Past(it.into()));
+        lines.into_iter().map(Event::Log).chain(past).collect()
+    }
+
+    /// Compares the findings with the last ones now and then, and at once when a stall may change.
+    fn past_findings(&mut self, record: &Record) -> Vec<Finding> {
+        let is_stalled = !self.late_ranks.is_empty();
+        let is_due = match record.event {
+            Event::Tick if is_stalled || self.was_stalled => true,
+            Event::Tick => record.at_ns.abs_diff(self.compared_ns) >= COMPARE_EVERY_NS,
+            Event::Fact(Fact::Standstill(_)) => true,
+            _ => false,
+        };
+        if !is_due {
+            return Vec::new();
+        }
+        (self.compared_ns, self.was_stalled) = (record.at_ns, is_stalled);
+        self.finding_ages.update(&diagnose::findings(&self.profile), record.at_ns)
     }
 
     /// Returns the table itself, or where it went.

@@ -40,6 +40,11 @@ pub trait Launcher {
     /// Called once everything that this source sent has been observed.
     fn disconnected(&mut self, _rank: u32) {}
 
+    /// The launcher's own observations since the last call, each with its rank.
+    fn take_events(&mut self) -> Vec<(Option<u32>, Event)> {
+        Vec::new()
+    }
+
     /// Called five times a second, when a child process ends, and after `SupervisorLink::wake`.
     fn poll(&mut self, profile: &Profile) -> Option<RunResult>;
 }

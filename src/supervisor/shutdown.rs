@@ -11,6 +11,7 @@ use super::launcher::{RunKind, SupervisorLink};
 use super::link::Inbound;
 use super::run_dir::RunDir;
 use crate::error::{Failure, RunResult};
+use crate::export::verdict;
 use crate::protocol::{Answer, Event};
 use crate::redact;
 use crate::store::write_snapshot;
@@ -41,6 +42,7 @@ impl Supervisor<'_> {
         snapshot_file: Option<PathBuf>,
         inbox: &Receiver<Inbound>,
     ) -> RunResult {
+        self.record_launchers_events();
         self.answer();
         let mut how_it_ended = String::new();
         if let Err(failure) = &mut ending {
@@ -55,6 +57,12 @@ impl Supervisor<'_> {
             self.record(None, Event::Log(complaint));
         }
         let snapshot = self.journal.snapshot();
+        if let (Err(failure), Some(cause), RunKind::Job) =
+            (&mut ending, verdict::cause(&snapshot), self.kind)
+        {
+            // The job's own output ends with its launcher's noise, so the cause goes below it.
+            failure.message += &format!("\nfirst cause: {}", verdict::in_full(cause).join("\n"));
+        }
         let refused = self.kind == RunKind::Ranks
             && snapshot.steps.is_empty()
             && !run_dir.holds_checkpoints()

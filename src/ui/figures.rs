@@ -4,6 +4,7 @@ use ratatui::text::Span;
 
 use super::theme::{BAD, dim, plain, strong};
 use crate::protocol::Passes;
+pub use crate::text::counted;
 use crate::units;
 
 /// Picks one figure from those of all passes.
@@ -49,11 +50,6 @@ pub fn per_second(value: f64) -> String {
 
 pub fn flop_rate(flops_per_s: f64) -> String {
     format!("{}/s", units::flop(flops_per_s))
-}
-
-/// `1 stage`, `2 stages`.
-pub fn counted(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 pub fn module_name(path: &str) -> &str {

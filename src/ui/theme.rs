@@ -50,6 +50,9 @@ pub fn phase_colour(phase: Phase) -> Color {
         Phase::Optimizer => Color::Green,
         Phase::Gather => Color::Yellow,
         Phase::Reduce => Color::Magenta,
+        Phase::Evaluation => Color::LightGreen,
+        Phase::Checkpoint => Color::LightYellow,
+        Phase::Compile => Color::Gray,
         Phase::Idle | Phase::Other => Color::Reset,
     }
 }

@@ -31,6 +31,11 @@ fn the_agent() {
 }
 
 #[test]
+fn diagnosis() {
+    pytest(&["diagnosis"]);
+}
+
+#[test]
 fn with_transformers_and_deepspeed() {
     pytest(&["libraries"]);
 }

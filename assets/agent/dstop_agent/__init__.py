@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from .health import endings
+from .health.endings import endings
 from .health.link import link
 from .runtime.imports import after_import
 
@@ -26,7 +26,7 @@ def _start(socket: str, version: str) -> None:
     from contextlib import suppress
 
     try:
-        link.open()
+        endings.dump_faults()
         if tuple(int(part) for part in version.split(".")[:2]) < OLDEST_TORCH:
             raise RuntimeError(f"it needs torch 2.4 or later, and the job has {version}")
         from . import agent, patches

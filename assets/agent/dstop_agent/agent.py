@@ -7,25 +7,31 @@ import os
 import sys
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from threading import get_ident
 from time import monotonic, perf_counter_ns, sleep
 from typing import Any
 
 import torch
 
+from .checks.all import ALL_CHECKS
+from .checks.check import Checks
 from .commands import Commands
+from .health.endings import endings
+from .health.heartbeat import heartbeat
 from .integrations.cuda_graphs import CudaGraphs
 from .integrations.data_parallel import Replicas
 from .model.models import Models
-from .model.tree import KINDS
+from .model.tree import KINDS, Node
 from .probes import dispatch, host, memory
 from .probes.numerics import Numerics
 from .probes.timeline import Mark, Timeline
 from .report import figures
+from .report.position import Position
 from .report.reporter import Reporter
 from .runtime import tensors
 from .runtime.connection import Connection
-from .runtime.guard import guarded, may_query_events, switch
+from .runtime.guard import guarded, is_out_of_memory, may_query_events, switch
 from .tracking.backward import Backward
 from .tracking.sampling import Sampler
 from .tracking.step import Step
@@ -42,7 +48,7 @@ class Agent:
         self._socket = socket
         self.models = Models()
         self.tracker = Tracker(self.models, self._before_call)
-        self.backward = Backward(self.tracker)
+        self.backward = Backward(self.tracker, partial(self.check, "before_backward"))
         self.updates = Updates(self.tracker, self._end_step)
         #: What libraries have reported about the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
@@ -59,12 +65,44 @@ class Agent:
         self._unread: deque[Step] = deque()
         self._first_step = 1
         self._plain_overhead_ns = 0
-        switch.when_off = self._turned_off
+        self.checks = Checks(check(self.tracker, self._connection) for check in ALL_CHECKS)
+        self._position = Position(self.tracker, self._unread_marks)
+        heartbeat.locate, heartbeat.describe = self._position.locate, self._position.describe
+        endings.locate = self._locate_last_error
+        switch.when_off, switch.on_job_error = self._turned_off, guarded(self._job_raised)
         os.register_at_fork(after_in_child=self._forked)
 
-    def _before_call(self) -> None:
+    def check(self, moment: str, *args: Any) -> None:
+        """Runs the checks, which must add nothing to a CUDA graph."""
+        if not self.tracker.step.is_capture:
+            self.checks.run(moment, *args)
+
+    def _connection(self) -> Connection | None:
+        return self._peers[0].connection if self._peers else None
+
+    def _unread_marks(self) -> list[Mark]:
+        steps = [*self._unread.copy(), self.tracker.step]
+        return [
+            mark for step in steps if not step.is_capture for mark in step.timeline.unread_marks()
+        ]
+
+    def _job_raised(self, error: Exception) -> None:
+        if not isinstance(error, StopIteration) and (
+            not self.tracker.thread or self.tracker.is_ours()
+        ):
+            self._position.note_error(error)
+            self.checks.run("on_error", error)
+
+    def _locate_last_error(self, error: BaseException, stack: Any) -> dict[str, Any]:
+        self.checks.run("on_error", error)
+        return {**self._position.of_error(error, stack), "out_of_memory": is_out_of_memory(error)}
+
+    def _before_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.wake()
         self.updates.after_update_by_hand()
+        if torch.is_grad_enabled():
+            self.tracker.end_evaluation()
+            self.check("before_call", node, args, kwargs)
         step = self.tracker.step
         if step.memory is not None and step.memory.base is None:
             step.memory.base = sum(self._held().values())
@@ -73,6 +111,7 @@ class Agent:
         if self._kernels is not None:
             return
         self._kernels = dispatch.Kernels(self.tracker)
+        heartbeat.start()
         self._devices.update()
         self._first_step = host.steps_done_before(self._socket) + 1
         self._begin_step(self._first_step)
@@ -90,7 +129,7 @@ class Agent:
                 self.models.set_hooks(False, "time", "**")
             hello = host.hello(kinds)
             try:
-                connection = Connection(self._socket, hello, self._activity)
+                connection = Connection(self._socket, hello)
             except OSError:
                 switch.turn_off()
                 return None
@@ -106,16 +145,6 @@ class Agent:
             return host.steps_done_before(self._socket)
         return self.tracker.step.number - 1
 
-    def _activity(self) -> dict[str, Any]:
-        """Runs on the connection's thread."""
-        tracker = self.tracker
-        node = tracker.here
-        return {
-            "step": tracker.step.number,
-            "module": node and node.path,
-            "waiting": tracker.waiting,
-        }
-
     def _held(self) -> dict[str, int]:
         return memory.held_bytes(self.models.nodes, list(self.updates.optimizers))
 
@@ -128,8 +157,6 @@ class Agent:
         sampled, detailed = self._sampler.choose(number)
         traced = self._peers is not None and number <= self._peers[1].trace_until
         sampled |= traced
-        if self._kernels is not None:
-            self._kernels.see_allocations("memory" in kinds)
         step = tracker.step = Step(number, Timeline(self._devices, sampled, after))
         step.is_sampled, step.is_traced = sampled, traced
         tracker.flop_cache.begin_step(step, "flops" in kinds, sampled)
@@ -140,6 +167,14 @@ class Agent:
             step.numerics = Numerics() if "numerics" in kinds else None
             step.shapes = {} if detailed and kinds else None
         tracker.overhead_kind = next((kind for kind in KINDS if kind in kinds), "flops")
+        self.checks.run("begin_step", step)
+        copies = step.on_new_tensors is not None
+        if self._kernels is not None:
+            self._kernels.see_allocations(
+                "all" if "memory" in kinds else "copies" if copies else None
+            )
+        if step.is_seen_throughout:
+            dispatch.intercept(True)
 
     def _end_step(self) -> None:
         tracker = self.tracker
@@ -179,7 +214,12 @@ class Agent:
             tracker.run_numerics(None, step.numerics.after_update)
         if step.memory is not None:
             step.memory.close()
-        tracker.phase, tracker.owner = "other", None
+        if step.is_seen_throughout:
+            dispatch.intercept(False)
+        began = perf_counter_ns()
+        self.checks.run("end_step", step)
+        tracker.charge(None, tracker.overhead_kind, began)
+        tracker.phase, tracker.owner, tracker.is_evaluating = "other", None, False
         step.timeline.mark("other", None, 0, step.overhead_ns)
         step.copies_done = tensors.events_after_copies()
         tracker.owners.end_step()
@@ -195,7 +235,7 @@ class Agent:
         self.tracker.dispatch_overhead_ns = host.dispatch_overhead_ns()
         if self._kernels is not None:
             self._kernels.add_heavy_ops()
-        self.run_info.setdefault("sharding", host.sharding(self.models.nodes, self.models.wrappers))
+        self.run_info.setdefault("sharding", self.models.sharding())
         reporter.run(**self.run_info)
 
     def _describe_devices(self, step: Step, reporter: Reporter) -> bool:
@@ -233,7 +273,7 @@ class Agent:
 
     def _report_step(self, step: Step, reporter: Reporter, commands: Commands) -> None:
         began = perf_counter_ns()
-        reporter.step(step)
+        self.checks.read(step, reporter.step(step))
         commands.reported(step.number)
         if step.is_sampled:
             cost = max(step.overhead_ns - self._plain_overhead_ns, 0) + step.gpu_overhead_ns()
@@ -249,6 +289,7 @@ class Agent:
         self.updates.after_update_by_hand()
         if self._peers is not None:
             self._report(wait=True)
+            self.checks.run("at_exit")
             if hasattr(sys, "last_value"):  # The job crashed, perhaps because a hook was lost.
                 self._peers[0].structure(self.updates.optimizers)
         switch.turn_off()
@@ -259,7 +300,7 @@ class Agent:
         self._unread.clear()
         with suppress(Exception):
             if self._kernels is not None:
-                self._kernels.see_allocations(False)
+                self._kernels.see_allocations(None)
         if self._peers is None:
             return
         connection = self._peers[0].connection

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .agent import Agent
+from .probes.host import rank_and_world
 from .runtime.guard import guarded
 from .runtime.imports import after_import
 from .runtime.wrapping import around
@@ -21,6 +22,10 @@ def _deepspeed(agent: Agent, module: Any) -> None:
 
     def backward(engine: Any, loss: Any, *args: Any, **kwargs: Any) -> None:
         updates.has_optimizer = True
+        agent.tracker.scales_loss = bool(engine.fp16_enabled())
+        agent.models.is_data_parallel = (
+            engine.dp_world_size == engine.world_size == rank_and_world()[1]
+        )
         if (numerics := agent.tracker.step.numerics) is not None and engine.fp16_enabled():
             numerics.loss_scale = getattr(engine.optimizer, "loss_scale", None)
         divides = kwargs.get("scale_wrt_gas", True)

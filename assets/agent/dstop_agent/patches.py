@@ -18,8 +18,10 @@ from torch.optim.optimizer import (
 
 from . import libraries
 from .agent import Agent
-from .integrations import collectives
-from .runtime.guard import fail, guarded, shield_from, shielded, switch
+from .health.heartbeat import heartbeat
+from .health.link import link
+from .integrations import collectives, phases
+from .runtime.guard import fail, guarded, is_capturing, shield_from, shielded, switch
 from .runtime.imports import after_import
 from .runtime.wrapping import around
 from .tracking.tracker import Place
@@ -33,7 +35,10 @@ def install(agent: Agent) -> None:
     agent.replicas.install()
     agent.cuda_graphs.install(agent.wake)
     collectives.install(agent.tracker)
+    phases.install(agent.tracker)
     libraries.install(agent)
+    agent.checks.run("install")
+    _process_group()
     after_import("torch._dynamo.eval_frame", guarded(lambda module: _compiled(agent, module)))
 
 
@@ -43,8 +48,14 @@ def _module_calls(agent: Agent) -> None:
 
     @functools.wraps(call)
     def watched_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not (tracker.watching and switch.on):
+        if is_dynamo_compiling():
             return call(self, *args, **kwargs)
+        if not (tracker.watching and switch.on):
+            try:
+                return call(self, *args, **kwargs)
+            except Exception as error:
+                switch.on_job_error(error)
+                raise
         entered = output = None
         is_copy = tracker.step.is_replicated and "_is_replica" in self.__dict__
         follower: Any = replicas if is_copy else tracker
@@ -52,14 +63,15 @@ def _module_calls(agent: Agent) -> None:
             entered = follower.enter(self, args, kwargs)
         except Exception as error:
             fail(error)
-        if entered is None:
-            return call(self, *args, **kwargs)
         try:
             output = call(self, *args, **kwargs)
             return output
+        except Exception as error:
+            switch.on_job_error(error)
+            raise
         finally:
             try:
-                if switch.on:
+                if entered is not None and switch.on:
                     follower.leave(entered, output)
             except Exception as error:
                 fail(error)
@@ -78,6 +90,7 @@ def _backward(agent: Agent) -> None:
     def end(running: Any, result: Any) -> None:
         agent.backward.end(running)
         if running.ends_micro_batch:
+            agent.check("after_backward")
             agent.updates.after_backward()
 
     around(torch.autograd, "_engine_run_backward", begin, end)
@@ -85,8 +98,17 @@ def _backward(agent: Agent) -> None:
 
 def _updates(agent: Agent) -> None:
     tracker, updates = agent.tracker, agent.updates
-    register_optimizer_step_pre_hook(guarded(lambda optimizer, *_: updates.begin(optimizer)))
-    register_optimizer_step_post_hook(guarded(lambda optimizer, *_: updates.end(optimizer)))
+
+    def updating(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        updates.begin(optimizer, any(map(callable, [*args[1:], kwargs.get("closure")])))
+
+    def updated(optimizer: Any, *arguments: Any) -> None:
+        if tracker.is_ours() and not (tracker.passes or is_capturing()):
+            agent.check("after_update", optimizer)
+        updates.end(optimizer)
+
+    register_optimizer_step_pre_hook(guarded(updating))
+    register_optimizer_step_post_hook(guarded(updated))
 
     def made_optimizer(*args: Any, **kwargs: Any) -> None:
         updates.has_optimizer = True
@@ -99,6 +121,7 @@ def _updates(agent: Agent) -> None:
         tracker.step.note_norm(norm)
 
     def scaling(scaler: Any, outputs: Any) -> None:
+        tracker.scales_loss |= scaler.is_enabled()
         if agent.backward.announced is None and tracker.is_ours():
             agent.backward.announced = (outputs, None)
         if tracker.step.numerics is not None and scaler.is_enabled():
@@ -131,6 +154,23 @@ def _data(agent: Agent) -> None:
     # Each epoch's `iter` starts the workers.
     around(torch.utils.data.DataLoader, "__iter__", begin, end)
     around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", begin, end)
+
+
+def _process_group() -> None:
+    """Makes a process known as a rank before it waits for the others, where it may hang."""
+
+    def begin(*args: Any, **kwargs: Any) -> bool:
+        if (rank := kwargs.get("rank", args[4] if len(args) > 4 else -1)) >= 0:
+            link.send({"rank": rank})
+        heartbeat.start()
+        return True
+
+    def end(token: bool, result: None) -> None:
+        if torch.distributed.is_initialized():
+            link.send({"rank": torch.distributed.get_rank()})
+
+    if torch.distributed.is_available():
+        around(torch.distributed, "init_process_group", begin, end)
 
 
 def _compiled(agent: Agent, eval_frame: Any) -> None:

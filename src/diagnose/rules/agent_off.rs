@@ -1,7 +1,8 @@
 //! A rank of a Python job is no longer watched.
 
-use super::{Evidence, Finding, finding};
-use crate::protocol::Fact;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::finding;
+use crate::protocol::{Fact, Finding};
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = (u32, &'a String)> {
     evidence.facts.iter().filter_map(|&(rank, fact)| match fact {

@@ -1,7 +1,8 @@
 //! The last checkpoint could not be written.
 
-use super::{Evidence, Finding, finding};
-use crate::protocol::Fact;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::finding;
+use crate::protocol::{Fact, Finding};
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(u64, &'a str)> {
     evidence.facts.iter().find_map(|&(_, fact)| match fact {

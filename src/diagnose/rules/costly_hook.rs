@@ -1,14 +1,18 @@
 //! One kind of user hook takes much of the step.
 
-use super::{Evidence, Finding, finding, percent};
-use crate::diagnose::evidence::{CONFIDENCE, FEWEST_STEPS, Replica};
+use crate::diagnose::evidence::{CONFIDENCE, Evidence, FEWEST_STEPS, Replica};
+use crate::diagnose::wording::{finding, percent};
 use crate::profile::stats::Estimate;
+use crate::protocol::Finding;
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(&'a str, f64)> {
     let share = |replica: Replica, kind: &'a str| {
-        let costs = replica.rank.window.current().map(|tick| tick.hook_ns.iter().find(|it| *it.0 == *kind));
-        let costs: Vec<_> = costs.map(|cost| (cost.map_or(0.0, |&(_, ns)| ns as f64), 1.0)).collect();
-        let (enough, cost) = (costs.len() as u64 >= FEWEST_STEPS, Estimate::of_ratio(costs.iter().copied()));
+        let costs =
+            replica.rank.window.current().map(|tick| tick.hook_ns.iter().find(|it| *it.0 == *kind));
+        let costs: Vec<_> =
+            costs.map(|cost| (cost.map_or(0.0, |&(_, ns)| ns as f64), 1.0)).collect();
+        let (enough, cost) =
+            (costs.len() as u64 >= FEWEST_STEPS, Estimate::of_ratio(costs.iter().copied()));
         let step_ns = replica.rank.recent().step_ns().filter(|_| enough)?;
         cost.exceeds(0.1 * step_ns, CONFIDENCE).then_some((kind, cost.mean / step_ns))
     };

@@ -1,7 +1,8 @@
 //! The same foreign hook, registered more than once in one place.
 
-use super::{Evidence, Finding, finding, quote_hook, quote_module};
-use crate::protocol::{CountedHook, Fact};
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::{finding, quote_hook, quote_module};
+use crate::protocol::{CountedHook, Fact, Finding};
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = &'a CountedHook> {
     evidence.facts.iter().flat_map(|&(_, fact)| match fact {

@@ -1,8 +1,9 @@
 //! A pipeline whose schedule leaves its stages idle. Other rules cover other causes of idling.
 
-use super::{Evidence, Finding, finding, percent};
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::{finding, percent};
 use crate::profile::stats;
-use crate::protocol::Phase;
+use crate::protocol::{Finding, Phase};
 
 /// The idle share as measured and by the schedule, the stages and the micro-batches.
 type Bubble = (f64, f64, u32, u32);

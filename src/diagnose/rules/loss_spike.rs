@@ -1,8 +1,9 @@
 //! A loss far above those just before it.
 
-use super::{Evidence, Finding, finding};
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::finding;
 use crate::profile::stats;
-use crate::protocol::Step;
+use crate::protocol::{Finding, Step};
 
 /// The least and the most earlier steps from which a step's usual loss is taken.
 const FEWEST_BEFORE: usize = 20;

@@ -1,10 +1,9 @@
 //! One rule a file, named after its kind of finding. Its `check` gives the symptoms, in any type
 //! that can be iterated, and its `describe` puts one of them into words.
 
-pub use self::stall::late_ranks;
 use super::evidence::Evidence;
 use crate::profile::Profile;
-use crate::protocol::{Finding, HookInfo};
+use crate::protocol::Finding;
 
 /// The most findings of one kind. The earliest are kept, since later faults tend to follow them.
 const FINDINGS_OF_A_KIND: usize = 32;
@@ -13,7 +12,7 @@ macro_rules! rules {
     ($($kind:ident,)*) => {
         $(mod $kind;)*
 
-        pub fn findings(profile: &Profile) -> Vec<Finding> {
+        fn present(profile: &Profile) -> Vec<Finding> {
             let evidence = Evidence::new(profile);
             [$({
                 let symptoms = $kind::check(&evidence).into_iter();
@@ -23,23 +22,49 @@ macro_rules! rules {
     };
 }
 
-// Findings are listed in this order.
+// Findings of equal severity are listed in this order.
 rules! {
-    non_finite,
+    crash,
+    out_of_memory,
+    collective_mismatch,
     stall,
+    non_finite,
+    memory_growth,
     checkpoint_failed,
+    replicas_differ,
+    same_data,
+    not_updated,
     no_gradient,
+    stale_gradients,
+    eval_mode,
     agent_off,
     duplicate_hook,
     hook_growth,
     zero_hooks_lost,
     loss_spike,
     straggler,
+    recompile,
+    slow_steps,
     unbalanced_stages,
     large_bubble,
     slow_gathers,
     waiting_on_data,
+    outside_model,
+    host_syncs,
     costly_hook,
+}
+
+/// The findings, worst first, and then those that are past.
+pub fn findings(profile: &Profile) -> Vec<Finding> {
+    let mut findings = present(profile);
+    findings.sort_by_key(|finding| finding.severity);
+    for finding in &mut findings {
+        finding.excerpt =
+            finding.source.as_ref().and_then(|it| profile.health.excerpts.get(it)).cloned();
+    }
+    let has_gone = |past: &&Finding| findings.iter().all(|it| it.subject() != past.subject());
+    let past: Vec<_> = profile.health.past_findings.iter().filter(has_gone).cloned().collect();
+    [findings, past].concat()
 }
 
 /// Keeps only the last of the findings that are about the same module and rank.
@@ -52,22 +77,4 @@ fn distinct(kind: &str, found: impl Iterator<Item = Finding>) -> Vec<Finding> {
         }
     }
     kept
-}
-
-/// A finding about no particular module or rank. The kind is filled in from the rule's name.
-fn finding(message: String, remedy: impl Into<String>) -> Finding {
-    Finding { kind: String::new(), module: None, rank: None, message, remedy: Some(remedy.into()) }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
-fn quote_module(path: &str) -> String {
-    if path.is_empty() { "the model".into() } else { format!("`{path}`") }
-}
-
-fn quote_hook(hook: &HookInfo) -> String {
-    let source = hook.source.as_ref().map_or(String::new(), |source| format!(" ({source})"));
-    format!("`{}`{source}", hook.function.as_deref().unwrap_or_default())
 }

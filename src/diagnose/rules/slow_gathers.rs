@@ -1,7 +1,8 @@
 //! Much of the step goes to gathering sharded weights.
 
-use super::{Evidence, Finding, finding, percent};
-use crate::protocol::Phase;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::{finding, percent};
+use crate::protocol::{Finding, Phase};
 
 pub fn check(evidence: &Evidence) -> Option<f64> {
     evidence.periods.iter().find_map(|stages| {

@@ -1,51 +1,109 @@
-//! A step that takes far too long: which rank is late, and who waits for it.
+//! No rank moves: which rank is late, where it is, and who waits for it.
 
-use std::collections::BTreeMap;
-
-use super::{Evidence, Finding, Profile, finding};
-use crate::protocol::{Activity, Heartbeats};
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::first_cause::left_early;
+use crate::diagnose::late_ranks::{is_silent, late_ranks, waiters};
+use crate::diagnose::standstill::{Standstill, describe_side, stack_of_wait};
+use crate::diagnose::wording::{at_point, error};
+use crate::protocol::{Finding, Frame, Heartbeats, Position};
+use crate::text::rank_list;
 use crate::units::duration;
 
-/// How far past its usual time a step may go, on top of a quarter of that time.
-const GRACE_NS: u64 = 3_000_000_000;
-/// A rank is silent after this long, which is ten heartbeats.
-const SILENCE_NS: u64 = 2_000_000_000;
-const MOST_NAMED: usize = 8;
-
-type Heartbeat = (u32, u64, Option<Activity>);
-
-pub fn check(evidence: &Evidence) -> Vec<Option<u32>> {
-    late_ranks(evidence.profile)
+pub enum Symptom<'a> {
+    /// A late rank of the engine; `None` means that all wait for each other.
+    EngineRank(Option<u32>),
+    Job(Standstill<'a>),
 }
 
-/// The late ranks; `None` means that all wait for each other. Cheap enough for every tick.
-pub fn late_ranks(profile: &Profile) -> Vec<Option<u32>> {
-    let Heartbeats { taken_ns, usual_ns, ranks, .. } = &profile.liveness().heartbeats;
-    if *taken_ns < usual_ns.map_or(0, |usual| usual.saturating_mul(5) / 4) + GRACE_NS {
-        return Vec::new();
-    }
-    let those = |test: fn(&Heartbeat) -> bool| -> Vec<_> {
-        ranks.iter().filter(|it| test(it)).map(|it| Some(it.0)).take(MOST_NAMED).collect()
+pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = Symptom<'a>> {
+    let profile = evidence.profile;
+    // Ranks that all wait, but not alike, are a `collective_mismatch`.
+    let is_stall = |it: &Standstill| {
+        !it.late.is_empty() || (it.sides.len() == 1 && left_early(profile).next().is_none())
     };
-    let silent = those(is_silent);
-    if !silent.is_empty() || usual_ns.is_none() || those(|it| waiting(it).is_some()).is_empty() {
-        return silent;
+    let job = Standstill::of(profile).filter(is_stall).map(Symptom::Job);
+    late_ranks(profile).into_iter().map(Symptom::EngineRank).chain(job)
+}
+
+pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
+    let Standstill { mut late, sides, usual_ns } = match symptom {
+        Symptom::EngineRank(rank) => {
+            return of_engine(rank, &evidence.profile.liveness().heartbeats);
+        }
+        Symptom::Job(standstill) => standstill,
+    };
+    let usual = usual_ns.map_or(String::new(), |it| format!(" (a step takes {})", duration(it)));
+    // Of several late ranks, the one with the rarest stack is the likeliest cause.
+    let alike =
+        |it: &Position, all: &[&Position]| all.iter().filter(|o| o.stack == it.stack).count();
+    let Some(&first) = late.iter().min_by_key(|it| alike(it, &late)) else {
+        let (waiter, side) = (sides[0][0], describe_side(&sides[0]));
+        let message =
+            format!("No rank here has moved for {}{usual}: {side}.", duration(waiter.still_ns));
+        let remedy = "No rank on this host is late: look at the other hosts and the network, or \
+                      for a rank that never started.";
+        let finding = error(message, remedy).with_stack(stack_of_wait(waiter));
+        return Finding { step: waiter.point.step, ..finding };
+    };
+    late.retain(|it| it.rank != first.rank);
+    let (doing, remedy) = doing(first);
+    let point = first.on_gpu.as_ref().unwrap_or(&first.point);
+    // A silent rank cannot say its step, nor report the last ones that it finished.
+    let reported = evidence.profile.ranks().get(&first.rank).map(|it| it.step);
+    let place = match (reported.filter(|_| first.point.step.is_none()), &first.point.module) {
+        (Some(step), None) => format!("after step {step}"),
+        (Some(step), Some(_)) => format!("after step {step}, {}", at_point(&first.point)),
+        (None, _) => at_point(&first.point),
+    };
+    let (rank, time) = (first.rank, duration(first.still_ns));
+    let mut message = format!("Rank {rank} has not moved for {time}{usual}, {place}: {doing}.");
+    if !late.is_empty() {
+        message += &format!(" Also stuck: {}.", rank_list(late.iter().map(|it| it.rank)));
     }
-    let busy = those(|it| waiting(it).is_none());
-    if busy.is_empty() { vec![None] } else { busy }
+    if !sides.is_empty() {
+        let sides: Vec<_> = sides.iter().take(3).map(|side| describe_side(side)).collect();
+        message += &format!(" Meanwhile {}.", sides.join("; "));
+    }
+    let stack = first.workers.first().map_or(&first.stack, |worker| &worker.stack);
+    let finding = error(message, remedy).on(rank, point).with_stack(stack);
+    Finding { step: first.point.step, ..finding }
 }
 
-/// Whether a rank has gone quiet. A source that sends no heartbeats never counts as silent.
-fn is_silent((_, quiet_ns, activity): &Heartbeat) -> bool {
-    activity.is_some() && *quiet_ns > SILENCE_NS
+fn doing(position: &Position) -> (String, &'static str) {
+    let line = |stack: &[Frame]| match Frame::source_in(stack) {
+        Some(line) => format!(" at {}", line.short()),
+        None => position.unreadable.as_ref().map_or(String::new(), |why| format!(" ({why})")),
+    };
+    let at = line(&position.stack);
+    let is_busy = position.idle_ns < position.still_ns / 2;
+    let (state, remedy) = match is_busy {
+        true => ("computes", "Look for a loop that never ends there."),
+        false => {
+            ("is blocked", "Find what that line waits for: a lock, a queue, a disk or a server.")
+        }
+    };
+    match (position.workers.first(), &position.on_gpu) {
+        _ if position.is_suspended => (
+            format!("its process is stopped{at}"),
+            "Continue it with SIGCONT, or detach the debugger.",
+        ),
+        (Some(worker), _) => {
+            let (pid, at) = (worker.pid, line(&worker.stack));
+            (format!("it waits for its loader, whose worker (pid {pid}) {state}{at}"), remedy)
+        }
+        (_, Some(gpu)) => (
+            format!("it waits{at} for its GPU, which is still {}", at_point(gpu)),
+            "A kernel does not end: run with CUDA_LAUNCH_BLOCKING=1 to stop at its line.",
+        ),
+        _ if position.is_silent => {
+            (format!("it {state} in native code that holds Python's lock{at}"), remedy)
+        }
+        _ => (format!("it {state}{at}"), remedy),
+    }
 }
 
-fn waiting((.., activity): &Heartbeat) -> Option<&str> {
-    activity.as_ref()?.waiting.as_deref()
-}
-
-pub fn describe(rank: Option<u32>, evidence: &Evidence) -> Finding {
-    let Heartbeats { step, taken_ns, usual_ns, ranks } = &evidence.profile.liveness().heartbeats;
+fn of_engine(rank: Option<u32>, heartbeats: &Heartbeats) -> Finding {
+    let Heartbeats { step, taken_ns, usual_ns, ranks } = heartbeats;
     let late = ranks.iter().find(|it| Some(it.0) == rank);
     let (cause, remedy) = match late {
         Some(late @ (rank, quiet_ns, _)) if is_silent(late) => (
@@ -62,21 +120,5 @@ pub fn describe(rank: Option<u32>, evidence: &Evidence) -> Finding {
     let (taken, waiters) = (duration(*taken_ns), waiters(ranks));
     let message = format!("{cause}: step {step} has taken {taken}{usual}{waiters}");
     let module = late.and_then(|(.., activity)| activity.as_ref()?.module.clone());
-    Finding { module, rank, ..finding(message, remedy) }
-}
-
-/// Says who waits where: `; rank 0 waits in gather; ranks 2, 3 wait in receive`.
-fn waiters(ranks: &[Heartbeat]) -> String {
-    let mut by_operation = BTreeMap::<_, Vec<_>>::new();
-    for heartbeat in ranks.iter().filter(|it| !is_silent(it)) {
-        if let Some(operation) = waiting(heartbeat) {
-            by_operation.entry(operation).or_default().push(heartbeat.0.to_string());
-        }
-    }
-    let clause = |(operation, ranks): (&str, Vec<String>)| match ranks.len() {
-        1 => format!("; rank {} waits in {operation}", ranks[0]),
-        ..=MOST_NAMED => format!("; ranks {} wait in {operation}", ranks.join(", ")),
-        many => format!("; {many} ranks wait in {operation}"),
-    };
-    by_operation.into_iter().map(clause).collect()
+    Finding { module, rank, step: Some(*step), ..error(message, remedy) }
 }

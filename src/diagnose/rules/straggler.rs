@@ -1,14 +1,19 @@
 //! A rank that computes for longer than the other replicas, which must wait for it.
 
-use super::{Evidence, Finding, finding};
+use std::collections::HashMap;
+
 use crate::diagnose::compute_time::ComputeTime;
-use crate::diagnose::evidence::Replica;
+use crate::diagnose::evidence::{Evidence, Replica};
+use crate::diagnose::wording::finding;
+use crate::profile::Rank;
+use crate::protocol::{Finding, Phase};
 use crate::units::duration;
 
 /// Returns the straggler, its compute time, and the median of the other replicas' times.
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
+    let is_ddp = evidence.profile.run().sharding.as_deref() == Some("DDP");
     let slowest = |replicas: &[Replica<'a>]| {
-        let mut times: Vec<_> = replicas.iter().map(ComputeTime::of).collect();
+        let mut times: Vec<_> = replicas.iter().map(|it| ComputeTime::of(it, is_ddp)).collect();
         let place = (0..times.len()).max_by(|&a, &b| times[a].mean.total_cmp(&times[b].mean))?;
         let (slow, replica) = (times.remove(place), replicas[place]);
         let others = ComputeTime::median(&times)?;
@@ -25,14 +30,45 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
 
 pub fn describe((replica, slow, others): (Replica, f64, f64), evidence: &Evidence) -> Finding {
     let (id, pid, host) = (replica.id, replica.rank.hello.pid, &replica.rank.hello.host);
+    let gap_ns = slow - others;
+    let module = slow_module(replica, evidence, gap_ns);
+    let lines = evidence.hot_lines(id, Phase::Forward);
+    let line = lines.first().filter(|line| line.time_ns as f64 > gap_ns / 2.0);
     let (factor, slow, others) = (slow / others, duration(slow as u64), duration(others as u64));
-    let message = format!(
+    let mut message = format!(
         "Rank {id} (pid {pid} on {host}) computes for {slow} a step, {factor:.1} times the \
          {others} of the other replicas, which wait for it."
     );
+    message.extend(module.map(|path| format!(" Most of the gap is in `{path}`.")));
     let engine = "Look for another process on its device, or throttling. If ranks share cores, \
                   lower train.threads.";
     let python =
         "Look for another process on its device, throttling, or longer samples on that rank.";
-    Finding { rank: Some(id), ..finding(message, evidence.remedy(engine, python)) }
+    let finding = finding(message, evidence.remedy(engine, python));
+    Finding { rank: Some(id), module: module.map(Into::into), ..finding }
+        .at(line.map(|it| &it.source))
+}
+
+/// The lowest module that has most of the gap, and is slowed far more than the model as a whole.
+fn slow_module<'a>(slow: Replica<'a>, evidence: &Evidence<'a>, gap_ns: f64) -> Option<&'a str> {
+    let times = |rank: &'a Rank| -> HashMap<_, _> {
+        let paths = rank.window.timed.iter().map(|&it| &rank.tree.modules[it as usize].path[..]);
+        paths
+            .zip(rank.window.module_times(None))
+            .map(|(path, (time, _))| (path, time.total() as f64))
+            .collect()
+    };
+    let work = slow.rank.hello.coords.work();
+    let peers = evidence
+        .profile
+        .ranks()
+        .iter()
+        .filter(|(id, it)| **id != slow.id && it.hello.coords.work() == work);
+    let (own, usual) = (times(slow.rank), times(peers.map(|it| it.1).next()?));
+    let has_gap = |(path, &time): (&&'a str, &f64)| {
+        let usual_ns = *usual.get(path)?;
+        let is_local = usual_ns < usual.get("").copied().unwrap_or(f64::MAX) / 2.0;
+        (time - usual_ns > 0.6 * gap_ns && is_local).then_some(*path)
+    };
+    own.iter().filter_map(has_gap).max_by_key(|path| (path.len(), *path))
 }

@@ -1,8 +1,10 @@
 //! A pipeline stage that computes for much longer than the lightest.
 
-use super::{Evidence, Finding, finding};
 use crate::diagnose::compute_time::ComputeTime;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::finding;
 use crate::profile::Rank;
+use crate::protocol::Finding;
 use crate::units::duration;
 
 /// A rank of the heaviest stage and one of the lightest, each with its time.
@@ -12,7 +14,7 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Imbalance<'a>> {
     evidence.periods.iter().find_map(|stages| {
         // The quickest replica represents its stage, so that a straggler is not reported twice.
         let quickest = stages.values().filter_map(|replicas| {
-            let times = replicas.iter().map(|replica| (replica, ComputeTime::of(replica)));
+            let times = replicas.iter().map(|replica| (replica, ComputeTime::of(replica, false)));
             times.min_by(|a, b| a.1.mean.total_cmp(&b.1.mean))
         });
         let mut stages: Vec<_> = quickest.collect();
@@ -48,7 +50,9 @@ fn costliest_layer(rank: &Rank) -> Option<(&str, u64)> {
     // A list of layers is no layer itself, even if all of it lies on one stage.
     let is_list = |path: &str| rank.tree.find(&format!("{path}.0")).is_some();
     timed
-        .filter(|(module, _)| module.stages == [rank.hello.coords.pipeline] && !is_list(&module.path))
+        .filter(|(module, _)| {
+            module.stages == [rank.hello.coords.pipeline] && !is_list(&module.path)
+        })
         .map(|(module, (time, _))| (module.path.as_str(), time.total()))
         .max_by_key(|&(_, time_ns)| time_ns)
 }

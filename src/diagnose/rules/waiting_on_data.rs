@@ -1,7 +1,8 @@
 //! Much of the step goes to waiting for the next batch.
 
-use super::{Evidence, Finding, finding, percent};
-use crate::protocol::Phase;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::{finding, percent};
+use crate::protocol::{Finding, Phase};
 
 pub fn check(evidence: &Evidence) -> Option<(u32, f64)> {
     evidence.periods.iter().find_map(|stages| {
@@ -16,5 +17,6 @@ pub fn describe((rank, share): (u32, f64), evidence: &Evidence) -> Finding {
     let engine = "Put data.path on a local disk or tokenise it beforehand; in a data source of \
                   your own, prepare batches on another thread.";
     let python = "Raise the DataLoader's num_workers, or prepare the samples beforehand.";
-    Finding { rank: Some(rank), ..finding(message, evidence.remedy(engine, python)) }
+    let finding = Finding { rank: Some(rank), ..finding(message, evidence.remedy(engine, python)) };
+    finding.at(evidence.hot_lines(rank, Phase::Data).first().map(|line| &line.source))
 }

@@ -1,7 +1,8 @@
 //! DeepSpeed's ZeRO-3 has lost hooks, so weights stay gathered, or are never gathered.
 
-use super::{Evidence, Finding, finding, quote_module};
-use crate::protocol::Fact;
+use crate::diagnose::evidence::Evidence;
+use crate::diagnose::wording::{finding, quote_module};
+use crate::protocol::{Fact, Finding};
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = (u64, u64, &'a str)> {
     evidence.facts.iter().filter_map(|&(_, fact)| match fact {

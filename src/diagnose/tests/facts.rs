@@ -38,7 +38,7 @@ fn each_fact_gives_its_finding() {
         ),
         (
             json!({"idle_parameters": {"tensors": 5, "modules": [idle]}}),
-            ("no_gradient", Some("h.0"), None),
+            ("no_gradient", Some("h.0"), Some(1)),
             "No gradient has reached h.0.a, h.0.b for 3 steps or more, though trainable (5 such \
              tensors in all).",
         ),

@@ -1,6 +1,8 @@
+mod checks;
 mod ending;
 mod facts;
 mod figures;
+mod job;
 mod stall;
 
 use crate::profile::{Profile, Snapshot};

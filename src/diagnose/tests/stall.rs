@@ -31,12 +31,20 @@ fn a_silent_rank_is_named_with_its_waiters_until_the_step_ends() {
 }
 
 #[test]
-fn a_busy_rank_is_late_only_past_the_usual_time_and_if_awaited() {
+fn a_busy_rank_is_late_if_awaited_past_the_usual_time() {
     let mut job = in_step_5(State::Training, 20);
     assert_eq!(after(&mut job, 25, ["reduce", "reduce", BUSY]), []);
     let [stall] = &after(&mut job, 4, ["reduce", "reduce", BUSY])[..] else { panic!() };
     assert!(stall.rank == Some(2) && stall.message.ends_with("ranks 0, 1 wait in reduce"));
-    assert_eq!(after(&mut in_step_5(State::Training, 1), 60, [BUSY; 3]), []);
+}
+
+#[test]
+fn ranks_that_nobody_waits_for_are_late_after_three_usual_steps_or_ten_seconds() {
+    for (step_seconds, in_time) in [(1, 8), (20, 58)] {
+        let mut job = in_step_5(State::Training, step_seconds);
+        assert_eq!(after(&mut job, in_time, [BUSY; 3]), []);
+        assert_eq!(after(&mut job, 2, [BUSY; 3])[0].subject(), ("stall", Some("h.1"), Some(0)));
+    }
 }
 
 #[test]

@@ -90,6 +90,7 @@ impl Trainer<'_> {
         let modules = by_module.take(MOST_IDLE_MODULES).map(|ids| IdleModule {
             module: self.partition.path(parameters[ids[0]].nodes[0]).into(),
             parameters: ids.iter().map(|&id| parameters[id].name().into()).collect(),
+            tensors: ids.len(),
             steps: self.gradient_checks.idle[ids[0]].0,
         });
         let (tensors, modules) = (idle.len(), modules.collect());

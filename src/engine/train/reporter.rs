@@ -12,9 +12,11 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
 use crate::engine::ffi::exit_now;
 use crate::engine::probes::Activity;
-use crate::protocol::{Event, RankCommand};
+use crate::host::resources::resident_memory;
+use crate::protocol::{Event, MemoryReading, RankCommand};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
+const MEMORY_EVERY: Duration = Duration::from_secs(1);
 /// Beyond this many unsent events, samples are dropped. Replies and errors never are.
 const BACKLOG: usize = 64;
 
@@ -72,11 +74,21 @@ fn write_events(
     // The hello comes before any heartbeat.
     let mut event = unsent.recv()?;
     let mut next_beat = Instant::now() + HEARTBEAT;
+    let mut next_reading = Instant::now();
     loop {
         line.clear();
         serde_json::to_writer(&mut line, &event)?;
         line.push(b'\n');
         stream.write_all(&line)?;
+        // A report comes at the end of a step, so the memory is about that between steps.
+        if let Event::Report(report) = &event
+            && let Some(last) = report.steps.last().filter(|_| Instant::now() >= next_reading)
+        {
+            next_reading = Instant::now() + MEMORY_EVERY;
+            let (step, resident) = (last.step, resident_memory());
+            event = Event::Memory(MemoryReading { step, resident, allocator: None });
+            continue;
+        }
         event = match unsent.recv_deadline(next_beat) {
             Ok(event) => event,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

@@ -7,6 +7,8 @@ use std::{env, io};
 
 use include_dir::{Dir, include_dir};
 
+use crate::protocol::Frame;
+
 /// Tells the agent where the supervisor listens, and so marks every process of the job.
 pub const SOCKET_VARIABLE: &str = "DSTOP_AGENT_SOCKET";
 
@@ -22,6 +24,11 @@ pub fn install(folder: &Path, socket: &Path, command: &mut Command) -> io::Resul
     }
     command.env("PYTHONPATH", path).env(SOCKET_VARIABLE, socket);
     Ok(())
+}
+
+/// Leaves the agent's own frames out of a stack that was not made by the agent.
+pub fn without_agent(frames: impl IntoIterator<Item = Frame>) -> Vec<Frame> {
+    frames.into_iter().filter(|frame| !frame.file.contains("/dstop_agent/")).collect()
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::ExitStatus;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
 use signal_hook::low_level::signal_name;
 
 use crate::error::Failure;
@@ -42,7 +42,7 @@ pub fn failure_of(who: &str, exit: Exit) -> Failure {
             (128 + signal, format!("was ended by {name}"))
         }
         Exit::Code(code) => (code, format!("exited with code {code}")),
-        Exit::OutOfMemory | Exit::Unreachable => (1, "was killed".into()),
+        Exit::OutOfMemory | Exit::Unreachable => (128 + SIGKILL, "was killed".into()),
     };
     Failure { code: code as u8, message: format!("{who} {how}") }
 }

@@ -1,9 +1,15 @@
 //! Starts the user's command with the Python agent in it, and passes signals on to it.
 
 mod agent;
+mod excerpts;
 mod exit;
+mod faults;
+mod inspector;
+mod links;
 mod log_writer;
+mod monitor;
 mod output;
+mod positions;
 mod processes;
 mod signals;
 
@@ -16,14 +22,15 @@ use std::process::{self, Child, Command, ExitStatus, Stdio};
 
 pub use log_writer::run_if_log_writer;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use signal_hook::consts::{SIGUSR1, SIGUSR2};
 
-use self::processes::Processes;
+use self::monitor::Monitor;
 use self::signals::{GroupSignalDetector, signal_descendants};
 use crate::error::{Failure, RunResult};
 use crate::host::process::{adopt_orphans, ignores_signal};
 use crate::plan::peak::peak_flops;
 use crate::profile::Profile;
-use crate::protocol::{Device, Event, PeakOrigin, RunInfo};
+use crate::protocol::{Device, Event, PeakOrigin, RunInfo, State};
 use crate::redact;
 use crate::supervisor::launcher::{Launcher, RunContext, Stop};
 
@@ -55,7 +62,7 @@ struct Running {
     output: Option<PathBuf>,
     /// The job's own link to the supervisor's socket.
     socket: PathBuf,
-    processes: Processes,
+    monitor: Monitor,
     /// The command's exit status. After `stop`, its ranks may outlive it.
     status: Option<ExitStatus>,
 }
@@ -136,7 +143,7 @@ impl Launcher for PythonJob {
                 )
             })
             .map_err(|error| unwritable(&context.private, error))?;
-        let processes = Processes::listen(&socket.with_file_name(unique + "h"))
+        let monitor = Monitor::listen(&socket.with_file_name(unique + "h"))
             .map_err(|error| unwritable(&context.private, error))?;
         let mut output = None;
         if !context.headless {
@@ -148,15 +155,8 @@ impl Launcher for PythonJob {
         }
         let group_signals = GroupSignalDetector::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
-        self.running = Some(Running {
-            child,
-            context,
-            group_signals,
-            output,
-            socket,
-            processes,
-            status: None,
-        });
+        self.running =
+            Some(Running { child, context, group_signals, output, socket, monitor, status: None });
         Ok(())
     }
 
@@ -173,11 +173,13 @@ impl Launcher for PythonJob {
         }
         if why == Stop::Verb {
             adopt_orphans();
-            running.processes.forget_ended();
         }
+        running.monitor.receive();
+        running.monitor.processes.is_stopping |= !matches!(why, Stop::Signal(SIGUSR1 | SIGUSR2));
         let job = Pid::from_child(&running.child);
         // A job that a script has started in the background ignores SIGINT.
-        let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw());
+        let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw())
+            && !running.monitor.is_stuck_in_native_code;
         if why == Stop::Verb && !running.context.headless && interruptible {
             // Send SIGINT as the terminal would, so that the job's handler can save its work.
             self.stopped_with = Some(Signal::INT);
@@ -209,7 +211,11 @@ impl Launcher for PythonJob {
             _ => {}
         }
         match (event, &mut self.running) {
-            (Event::Hello(hello), Some(running)) => running.processes.set_rank(hello.pid, rank),
+            (Event::Hello(hello), Some(running)) => {
+                running.monitor.receive();
+                running.monitor.processes.set_rank(hello.pid, rank);
+            }
+            (Event::Fact(fact), Some(running)) => running.monitor.add_excerpts(fact),
             (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
                 self.precision.clone_from(precision);
             }
@@ -233,10 +239,15 @@ impl Launcher for PythonJob {
         }
     }
 
-    fn poll(&mut self, _: &Profile) -> Option<RunResult> {
+    fn take_events(&mut self) -> Vec<(Option<u32>, Event)> {
+        self.running.as_mut().map(|it| std::mem::take(&mut it.monitor.events)).unwrap_or_default()
+    }
+
+    fn poll(&mut self, profile: &Profile) -> Option<RunResult> {
         let running = self.running.as_mut()?;
         let ended = running.child.try_wait().ok().flatten();
-        running.processes.receive();
+        running.monitor.receive();
+        running.monitor.look(running.child.id(), profile.state() == State::Paused);
         let status = ended?;
         if let (None, Some(signal)) = (running.status.replace(status), self.stopped_with) {
             // A shell script passes no signal on to the Python that it runs.
@@ -244,16 +255,17 @@ impl Launcher for PythonJob {
             signal_descendants(&running.socket, signal);
         }
         let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
-        if asked.is_some() && !running.processes.collect_ranks() {
+        if asked.is_some() && !running.monitor.processes.collect_ranks() {
             return None;
         }
-        let Running { context, output, processes, .. } = self.running.take()?;
+        let exit = exit::of_status(status);
+        running.monitor.command_ended(running.child.id(), exit);
+        let Running { context, output, monitor, .. } = self.running.as_ref()?;
         if self.stopped_with.is_none() && status.success() && !self.has_source {
             context.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
-        let exit = exit::of_status(status);
         let is_answer = asked.is_some() && exit::is_answer_to_stop(exit, self.words());
-        let mut failure = match processes.failed_rank().filter(|_| is_answer) {
+        let mut failure = match monitor.processes.failed_while_stopping().filter(|_| is_answer) {
             Some((rank, exit)) => exit::failure_of(&format!("while it stopped, rank {rank}"), exit),
             None if is_answer || status.success() => return Some(Ok(())),
             None => exit::failure_of("the job", exit),

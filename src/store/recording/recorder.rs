@@ -94,7 +94,7 @@ impl Recorder {
             return complaint(self.writer.take()?);
         }
         let heartbeats = self.heartbeats_before(record, profile);
-        let own = (!matches!(record.event, Event::Activity(_) | Event::Tick)).then_some(record);
+        let own = record.event.is_recorded().then_some(record);
         for record in heartbeats.iter().chain(own) {
             let Some(line) = self.line(record) else { continue };
             self.until_keyframe = self.until_keyframe.saturating_sub(line.len() as u64);
@@ -152,7 +152,7 @@ impl Recorder {
                 let timed = !sample.phases.is_empty();
                 (if timed { &mut self.samples } else { &mut self.counts }, sample.step)
             }
-            Event::Details(_) => (&mut self.details, 0),
+            Event::Details(_) | Event::Memory(_) => (&mut self.details, 0),
             Event::Log(_) => (&mut self.log, 0),
             _ => return Some(json_line("", record, "")),
         };

@@ -80,7 +80,7 @@ fn a_replay_steps_both_ways_and_ends_with_the_live_snapshot() {
 
 #[test]
 fn a_keyframe_anywhere_stands_in_for_all_before_it() {
-    for (job, findings) in [(eventful(22), 1), (stalls_and_a_crash(), 2)] {
+    for (job, findings) in [(eventful(22), 1), (stalls_and_a_crash(), 3)] {
         let (mut live, mut restored) = (Profile::default(), Profile::default());
         for record in &job.records {
             live.apply(record);

@@ -1,15 +1,18 @@
 //! A run so far. In a recording it stands in for all the events before it.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::parts::{Counts, Liveness, Timings, Totals, Window};
 use crate::error::Failure;
-use crate::profile::{self, Bucket, Inventory, LogLine, Profile, Rank, Series, Tree};
+use crate::profile::{
+    self, Bucket, Health, Inventory, LogLine, MemorySeries, Profile, Rank, Series, Tree,
+};
 use crate::protocol::{
-    Device, Fact, Gpu, Hello, HookInfo, ModuleDetail, ModuleInfo, Progress, RunInfo, Sample, State,
-    Status, Step,
+    Checksum, Device, Excerpt, Fact, Finding, Gpu, Hello, HookInfo, MemoryReading, ModuleDetail,
+    ModuleInfo, Phase, Progress, RunInfo, Sample, State, Status, Step,
 };
 
 /// The first line of a recording names this format.
@@ -36,6 +39,13 @@ pub struct Keyframe {
     inventories: Vec<Vec<HookInfo>>,
     ranks: Vec<StoredRank>,
     liveness: Liveness,
+    began_ns: Option<u64>,
+    trained_since_ns: Option<u64>,
+    spent: BTreeMap<Phase, u64>,
+    /// The facts that belong to no connected rank: the rank, the time and the fact.
+    job_facts: Vec<(u32, u64, Fact)>,
+    excerpts: BTreeMap<String, Excerpt>,
+    past_findings: Vec<Finding>,
     log: Vec<LogLine>,
     gpus: Vec<Vec<Gpu>>,
 }
@@ -58,6 +68,11 @@ struct StoredRank {
     details: Vec<ModuleDetail>,
     #[serde(default)]
     facts: Vec<(u64, Fact)>,
+    /// The recent readings, those of the whole run, and the peak.
+    #[serde(default)]
+    memory: (VecDeque<MemoryReading>, Vec<MemoryReading>, Option<u64>),
+    #[serde(default)]
+    checksums: Vec<Checksum>,
     dropped: u64,
     ended: bool,
 }
@@ -81,6 +96,12 @@ impl From<&Profile> for Keyframe {
             timings: rank.timings.clone().into(),
             details: rank.details.clone(),
             facts: rank.facts.clone(),
+            memory: (
+                rank.memory.recent.clone(),
+                rank.memory.whole_run.clone(),
+                rank.memory.peak_resident,
+            ),
+            checksums: rank.checksums.clone(),
             dropped: rank.dropped,
             ended: rank.ended,
         };
@@ -100,6 +121,12 @@ impl From<&Profile> for Keyframe {
             trees: trees.iter().map(|tree| tree.modules.clone()).collect(),
             inventories: inventories.iter().map(|inventory| inventory.hooks.clone()).collect(),
             liveness: profile.liveness.clone().into(),
+            began_ns: profile.began_ns,
+            trained_since_ns: profile.trained_since_ns,
+            spent: profile.series.spent.clone(),
+            job_facts: profile.health.facts.clone(),
+            excerpts: profile.health.excerpts.clone(),
+            past_findings: profile.health.past_findings.clone(),
             log: profile.log.iter().cloned().collect(),
             gpus: profile.gpus.iter().cloned().collect(),
         }
@@ -134,6 +161,9 @@ impl From<Keyframe> for Profile {
             (rank.device, rank.status) = (stored.device, stored.status);
             (rank.step, rank.ahead) = (stored.step, stored.ahead.into());
             (rank.facts, rank.dropped, rank.ended) = (stored.facts, stored.dropped, stored.ended);
+            let (recent, whole_run, peak_resident) = stored.memory;
+            rank.memory = MemorySeries { recent, whole_run, peak_resident };
+            rank.checksums = stored.checksums;
             (stored.rank, rank)
         };
         let mut profile = Self {
@@ -150,6 +180,15 @@ impl From<Keyframe> for Profile {
                 steps: keyframe.steps.into(),
                 history: keyframe.history,
                 evicted: keyframe.evicted.into(),
+                spent: keyframe.spent,
+            },
+            began_ns: keyframe.began_ns,
+            trained_since_ns: keyframe.trained_since_ns,
+            health: Health {
+                facts: keyframe.job_facts,
+                excerpts: keyframe.excerpts,
+                past_findings: keyframe.past_findings,
+                positions: Vec::new(),
             },
             liveness: keyframe.liveness.into(),
             log: keyframe.log.into(),

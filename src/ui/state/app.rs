@@ -290,7 +290,8 @@ impl App {
             let cursor = self.cursors.entry(view.key).or_default();
             let same =
                 before.get(cursor.at()).and_then(|was| rows.iter().position(|it| it.id == was.id));
-            cursor.place(same, rows.len());
+            // A selection at the top stays there, since a new first row is the most urgent.
+            cursor.place(same.filter(|_| cursor.at() > 0), rows.len());
         }
         self.digest = Arc::new(self.digest.next(self.latest.clone()));
         self.outline.refresh(self.digest.clone());

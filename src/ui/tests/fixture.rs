@@ -72,12 +72,18 @@ pub fn engine() -> Snapshot {
             rank: Some(1),
             message: "Stages are idle for 36% of the step; with 2 stages and 2 micro-batches the least is 33%.".into(),
             remedy: Some("Lower train.micro_batch.".into()),
+            ..Finding::default()
         }],
         log: [(None, "run tune started"), (Some(0), "loaded 4 blocks"), (Some(3), "\x1b[31m注意\x1b[0m")].map(log).into(),
         modules,
         ranks,
         ..Snapshot::default()
     }
+}
+
+/// The same run with no finding, whose line would name a module on every view.
+pub fn healthy() -> Snapshot {
+    Snapshot { findings: Vec::new(), ..engine() }
 }
 
 /// A Python job on a GPU: foreign hooks, and no loss, phases, bytes or control over training.
@@ -272,6 +278,8 @@ pub fn rank(rank: u32) -> RankRow {
             peak_origin: Some(PeakOrigin::Measured),
         }),
         plan_hash: None,
+        memory: None,
+        peak_resident: None,
         bytes: Bytes {
             params: mib(100),
             grads: mib(100),

@@ -34,7 +34,7 @@ fn arrows_fold_and_depth_keys_open_whole_levels() {
 
 #[test]
 fn a_filter_finds_folded_modules_and_keeps_the_selection_when_cleared() {
-    let mut screen = Screen::new(fixture::engine());
+    let mut screen = Screen::new(fixture::healthy());
     assert_eq!(screen.press("/gelu\rG").selected(), "transformer.h.3.mlp.act");
     screen.line_with("/gelu (4)");
     screen.lacks("lm_head");
@@ -118,7 +118,7 @@ fn replay_keys_add_up_before_the_answer_and_play_stops_at_the_end() {
 #[test]
 fn the_tree_starts_as_deep_as_fits_but_always_shows_the_layers() {
     for (blocks, height, overflows) in [(4, 24, false), (6, 48, false), (32, 24, true)] {
-        let snapshot = Snapshot { modules: fixture::modules(blocks), ..fixture::engine() };
+        let snapshot = Snapshot { modules: fixture::modules(blocks), ..fixture::healthy() };
         let mut screen = Screen::of(Origin::Live, snapshot, 80, height);
         screen.line_with("h.3");
         assert_eq!(!screen.text().contains("lm_head"), overflows, "{blocks} blocks");

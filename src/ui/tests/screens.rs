@@ -8,7 +8,11 @@ use crate::error::Failure;
 use crate::profile::Snapshot;
 use crate::protocol::{Op, Pass, Phase, Progress, State};
 
-fn at_both_sizes(name: &str, snapshot: &Snapshot, arrange: impl Fn(&mut Screen) -> &mut Screen) {
+pub fn at_both_sizes(
+    name: &str,
+    snapshot: &Snapshot,
+    arrange: impl Fn(&mut Screen) -> &mut Screen,
+) {
     let text = |(width, height)| {
         arrange(&mut Screen::of(Origin::Live, snapshot.clone(), width, height)).text()
     };
@@ -86,7 +90,7 @@ fn loading_and_failure_are_in_the_header() {
 
 #[test]
 fn unknown_is_a_dash_and_zero_is_a_zero() {
-    let mut snapshot = fixture::engine();
+    let mut snapshot = fixture::healthy();
     let head = fixture::module(&mut snapshot, "lm_head");
     (head.flops, head.time_ns) = (None, None);
     let mut screen = Screen::new(snapshot);
@@ -112,12 +116,12 @@ fn a_lane_with_no_measured_waits_is_not_called_busy() {
 
 #[test]
 fn a_baseline_tells_change_from_noise() {
-    let mut later = fixture::engine();
+    let mut later = fixture::healthy();
     let head = fixture::module(&mut later, "lm_head");
     head.flops.as_mut().unwrap().backward /= 2;
     head.time_ns.as_mut().unwrap().backward /= 2;
     fixture::module(&mut later, "transformer").time_ns.as_mut().unwrap().forward += 8_000_000;
-    let mut screen = Screen::new(fixture::engine());
+    let mut screen = Screen::new(fixture::healthy());
     screen.press("b").show(later).line_with("vs step 412");
     assert!(screen.line_with("lm_head").contains("-33%   -33%"));
     assert!(screen.line_with("transformer").contains("=  ~0.5%"));
@@ -154,9 +158,9 @@ fn no_color_leaves_every_word_in_place() {
 
 #[test]
 fn a_baseline_follows_its_modules_when_the_tree_changes() {
-    let mut later = Snapshot { modules: fixture::modules(2), ..fixture::engine() };
+    let mut later = Snapshot { modules: fixture::modules(2), ..fixture::healthy() };
     fixture::module(&mut later, "lm_head").flops.as_mut().unwrap().backward /= 2;
-    let mut screen = Screen::new(fixture::engine());
+    let mut screen = Screen::new(fixture::healthy());
     screen.press("b").show(later).press("G");
     assert!(screen.line_with("lm_head").contains("-33%      ="));
 }

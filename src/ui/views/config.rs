@@ -11,7 +11,7 @@ use crate::ui::theme::{ACCENT, bold, dim, plain, tint};
 use crate::ui::widgets::lines::{beside, blank, hanging, heading, join, left, spaced};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{GUTTER, WIDE, Line, row};
+use crate::ui::widgets::{GUTTER, Line, WIDE, row};
 
 const RANKS_LISTED: usize = 64;
 

@@ -1,23 +1,31 @@
 //! What is wrong with the run, with the evidence and what to change.
 
 use ratatui::buffer::Buffer;
+use ratatui::style::Color;
 
-use crate::protocol::Finding;
+use super::source;
+use crate::profile::Snapshot;
+use crate::protocol::{Finding, Severity};
 use crate::ui::figures::module_name;
 use crate::ui::state::{App, ListRow, View};
-use crate::profile::Snapshot;
-use crate::ui::theme::{BAD, GOOD, WARNING, dim, inverse, plain, strong};
+use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, dim, inverse, plain, strong, tint};
 use crate::ui::widgets::lines::{blank, hanging, join, spaced};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::{Line, row};
 
 const LONGEST_LINE: usize = 120;
+const FRAMES_SHOWN: usize = 6;
 
-pub const VIEW: View = View { rows, alarms: |snapshot| snapshot.findings.len(), ..View::new("Findings", '6', draw) };
+pub const VIEW: View = View {
+    rows,
+    alarms: |snapshot| snapshot.findings.iter().filter(|it| !it.past).count(),
+    ..View::new("Findings", '6', draw)
+};
 
 fn rows(snapshot: &Snapshot) -> Vec<ListRow> {
-let row = |it: &Finding| ListRow { id: format!("{:?}", it.subject()), module: it.module.clone() };
-snapshot.findings.iter().map(row).collect()
+    let row =
+        |it: &Finding| ListRow { id: format!("{:?}", it.subject()), module: it.module.clone() };
+    snapshot.findings.iter().map(row).collect()
 }
 
 fn draw(app: &App, screen: &mut Buffer, area: Area) {
@@ -44,17 +52,33 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
     area.page(screen, spaced(entries), &app.scroll);
 }
 
+/// The mark and the colour of a finding. The mark alone tells the three sorts apart.
+pub fn badge(finding: &Finding) -> (String, Color) {
+    let name = finding.kind.replace('_', " ");
+    match finding.severity {
+        _ if finding.past => (format!("· {name} (past)"), Color::Reset),
+        Severity::Error => (format!("✗ {name}"), BAD),
+        Severity::Warning => (format!("! {name}"), WARNING),
+    }
+}
+
+/// The selected finding also shows its lines of source and its stack.
 fn entry(finding: &Finding, selected: bool, width: usize) -> Vec<Line> {
-    let grave = matches!(&finding.kind[..], "non_finite" | "stall");
-    let name = format!(" ! {} ", finding.kind.replace('_', " "));
-    let colour = if grave { BAD } else { WARNING };
+    let (name, colour) = badge(finding);
+    let name = format!(" {name} ");
     let mut title = vec![if selected { inverse(name, colour) } else { strong(name, colour) }];
     title.extend(finding.module.as_ref().map(|path| plain(module_name(path))));
     title.extend(finding.rank.map(|rank| dim(format!("rank {rank}"))));
+    title.extend(finding.short_source().map(|source| tint(source, ACCENT)));
     let mut lines = vec![join(title.into_iter().map(Line::from), blank(1))];
     lines.extend(hanging(row![blank(3)], &finding.message, plain("").style, width));
+    let excerpt = finding.excerpt.as_ref().filter(|_| selected);
+    lines.extend(excerpt.into_iter().flat_map(|excerpt| source::excerpt(excerpt, width)));
     if let Some(remedy) = &finding.remedy {
         lines.extend(hanging(row![strong("   → ", GOOD)], remedy, plain("").style, width));
+    }
+    if selected {
+        lines.extend(source::stack(&finding.stack, None, width).into_iter().take(FRAMES_SHOWN));
     }
     lines
 }

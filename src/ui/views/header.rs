@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::findings;
+use super::{findings, memory_levels};
 use crate::client::feed::Origin;
 use crate::profile::Snapshot;
-use crate::protocol::{PeakOrigin, Progress, State};
+use crate::protocol::{Finding, PeakOrigin, Progress, State};
 use crate::ui::figures::{counted, figure, flop_rate, per_second, percent, ratio, real};
 use crate::ui::state::{App, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, RULE, WARNING, bold, dim, inverse, plain, strong, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
-use crate::ui::widgets::lines::{blank, ends, fitting, hanging, join, labelled};
+use crate::ui::widgets::lines::{blank, clip, ends, fitting, hanging, join, labelled, tail};
 use crate::ui::widgets::{Line, row};
 use crate::units;
 
@@ -21,7 +21,7 @@ const TALL: usize = 32;
 /// The share of the step from which the hooks' cost stands out.
 const COSTLY_HOOKS: f64 = 0.1;
 
-/// The header's height, without a failure's message.
+/// The header's height, without a failure's message or the worst finding.
 pub fn height(width: usize, screen_height: usize) -> usize {
     3 + usize::from(width < ONE_LINE) + 2 * usize::from(screen_height >= TALL)
 }
@@ -51,7 +51,28 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
         }
         lines.extend(message);
     }
+    let worst =
+        snapshot.findings.first().filter(|it| !it.past && (app.detail || app.view.key != key));
+    lines.extend(worst.map(|finding| worst_finding(finding, width)));
     lines
+}
+
+/// One line that names the rank, the module and the line, and then as much of the rest as fits.
+fn worst_finding(finding: &Finding, width: usize) -> Line {
+    let (name, colour) = findings::badge(finding);
+    let more = row![dim("press "), strong(findings::VIEW.key.to_string(), ACCENT)];
+    let room = width.saturating_sub(more.width() + 2);
+    let module = finding.module.as_ref().filter(|path| !path.is_empty());
+    let parts = [
+        (9, Some(strong(name, colour))),
+        (6, finding.rank.map(|rank| plain(format!("rank {rank}")))),
+        (7, module.map(|path| bold(tail(path, room / 3)))),
+        (8, finding.short_source().map(|source| tint(source, ACCENT))),
+    ];
+    let parts = parts.into_iter().filter_map(|(priority, part)| Some((priority, row![part?])));
+    let subject = fitting(parts.collect(), dim(" · "), room);
+    let message = (subject.width() + 16 < room).then(|| row![dim(&finding.message)]);
+    ends(clip(join([subject].into_iter().chain(message), blank(2)), room), more, width)
 }
 
 fn title(app: &App, width: usize) -> Line {
@@ -90,14 +111,14 @@ fn title(app: &App, width: usize) -> Line {
 
 fn state(app: &App) -> Line {
     let early = app.latest.run.total_steps.is_some_and(|total| app.latest.step < total);
-    let stalled = app.latest.findings.iter().any(|finding| finding.kind == "stall");
+    let stalled = app.latest.findings.iter().any(|finding| finding.is_standstill());
     let (word, colour) = match app.latest.state {
         State::Finished if early => ("■ stopped", GOOD),
         State::Finished => ("✓ finished", GOOD),
         State::Failed => ("✗ failed", BAD),
         _ if app.origin == Origin::Live && app.closed => ("✗ disconnected", BAD),
         _ if app.stopping.is_some() => ("■ stopping", WARNING),
-        State::Training if stalled => ("! stalled", BAD),
+        State::Training | State::Loading if stalled => ("! stalled", BAD),
         State::Loading => ("○ loading", ACCENT),
         State::Training => ("● training", GOOD),
         State::Paused => ("‖ paused", WARNING),
@@ -134,12 +155,15 @@ fn loading(progress: &Progress, width: usize) -> Vec<(u8, Line)> {
 }
 
 fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
+    let [gpu, host] = memory_levels::figures(snapshot);
+    // On a narrow screen the bar and the trend make room for the memory.
+    let room = if host.is_some() && width < 100 { width / 2 } else { width };
     let mut step = labelled("step", bold(snapshot.step.to_string()));
     let mut eta = None;
     if let Some(total) = snapshot.run.total_steps {
         step.spans.extend([dim(format!("/{total}")), blank(1)]);
         let share = ratio(snapshot.step, total).unwrap_or_default();
-        step.spans.extend(meter(share, (width / 6).min(14), GOOD).spans);
+        step.spans.extend(meter(share, (room / 6).min(14), GOOD).spans);
         let left = total.saturating_sub(snapshot.step);
         let going = left > 0 && !matches!(snapshot.state, State::Finished | State::Failed);
         eta = snapshot.rates.step_ns.filter(|_| going).map(|step| step.mean.saturating_mul(left));
@@ -149,9 +173,11 @@ fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
     let losses: Vec<_> = snapshot.steps.iter().filter_map(|step| Some(step.loss?.0)).collect();
     if let Some(&loss) = losses.last() {
         let value = if loss.is_finite() { bold(real(loss)) } else { strong(real(loss), BAD) };
-        let trend = sparkline(&losses, None, (width / 5).min(16), ACCENT);
+        let trend = sparkline(&losses, None, (room / 5).min(16), ACCENT);
         parts.push((8, join([labelled("loss", value), trend], blank(1))));
     }
+    let host = host.map(|line| (if gpu.is_some() { 1 } else { 6 }, line));
+    parts.extend(gpu.map(|line| (6, line)).into_iter().chain(host));
     parts
 }
 
@@ -206,7 +232,7 @@ pub fn peak_origin(snapshot: &Snapshot) -> &'static str {
 }
 
 fn tabs(app: &App, width: usize) -> Line {
-    let tab = |view: &View, pad: &str, letters: usize| {
+    let tab = |view: &View, pad: &str, gap: &str, letters: usize| {
         let (key, shown, alarms) =
             (view.key, view.key == app.view.key, (view.alarms)(&app.snapshot));
         let mut name: String =
@@ -214,7 +240,7 @@ fn tabs(app: &App, width: usize) -> Line {
         if alarms > 0 {
             name += &format!(" ({alarms})");
         }
-        let name = format!(" {name}").trim_end().to_owned();
+        let name = format!("{gap}{name}").trim_end().to_owned();
         match shown {
             true => row![inverse(format!("{pad}{key}{name}{pad}"), ACCENT)],
             false if alarms > 0 => row![strong(format!("{pad}{key}{name}{pad}"), WARNING)],
@@ -222,9 +248,11 @@ fn tabs(app: &App, width: usize) -> Line {
         }
     };
     let offered: Vec<_> = app.views.iter().filter(|view| app.offers(view)).collect();
-    let forms = [(" ", usize::MAX), ("", usize::MAX), ("", 4), ("", 0)].into_iter().map(
-        |(pad, letters)| join(offered.iter().map(|&entry| tab(entry, pad, letters)), blank(1)),
-    );
+    let whole = usize::MAX;
+    let forms = [(" ", " ", whole), ("", " ", whole), ("", "", whole), ("", " ", 4), ("", " ", 0)];
+    let forms = forms.into_iter().map(|(pad, gap, letters)| {
+        join(offered.iter().map(|&entry| tab(entry, pad, gap, letters)), blank(1))
+    });
     let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
     let mut line = line.unwrap_or_default();
     if width > line.width() + 8 {

@@ -5,7 +5,7 @@ use ratatui::buffer::Buffer;
 use crate::protocol::Owner;
 use crate::ui::digest::Total;
 use crate::ui::figures::{counted, figure, module_name, percent};
-use crate::ui::state::{App, HookSort, View, Controls};
+use crate::ui::state::{App, Controls, HookSort, View};
 use crate::ui::theme::{WARNING, bold, dim, owner, plain, tint};
 use crate::ui::widgets::bars::bar;
 use crate::ui::widgets::lines::{flow, tail};

@@ -3,7 +3,7 @@
 use ratatui::buffer::Buffer;
 
 use crate::profile::{LogLine, Snapshot};
-use crate::ui::state::{App, filter_by, View, Controls};
+use crate::ui::state::{App, Controls, View, filter_by};
 use crate::ui::theme::{ACCENT, WARNING, dim, plain, tint};
 use crate::ui::widgets::lines::{hanging, heading, join};
 use crate::ui::widgets::paint::Area;

@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use ratatui::buffer::Buffer;
 use ratatui::style::Color;
 
-use super::names;
+use super::{memory_levels, names};
 use crate::profile::{RankRow, Snapshot};
-use crate::protocol::{Bytes, Moment};
+use crate::protocol::{Bytes, MemoryReading, Moment};
 use crate::ui::figures::{DASH, figure, module_name, ratio};
-use crate::ui::state::{App, Sort, View, Controls};
+use crate::ui::state::{App, Controls, Sort, View};
 use crate::ui::theme::{RULE, WARNING, dim, plain, tint};
 use crate::ui::widgets::bars::{bar, stacked};
 use crate::ui::widgets::lines::{blank, heading, join, tail};
@@ -20,6 +20,7 @@ use crate::units;
 
 /// From this width on, each rank has a bar beside its figures.
 const PICTURED: usize = 100;
+const LOWEST_CHART: usize = 5;
 
 type Part = (&'static str, &'static str, Color, fn(&Bytes) -> Option<u64>);
 
@@ -30,10 +31,21 @@ const PARTS: [Part; 4] = [
     ("activ", "░", WARNING, |bytes| bytes.activations),
 ];
 
-pub const VIEW: View = View { has_content, controls: Controls::Memory, ..View::new("Memory", '4', draw) };
+type Level = (&'static str, fn(&MemoryReading) -> Option<u64>);
+
+const LEVELS: [Level; 3] = [
+    ("RESIDENT", |it| it.resident),
+    ("GPU PEAK", |it| Some(it.allocator?.peak)),
+    ("RESERVED", |it| Some(it.allocator?.reserved)),
+];
+
+pub const VIEW: View =
+    View { has_content, controls: Controls::Memory, ..View::new("Memory", '4', draw) };
 
 fn has_content(app: &App) -> bool {
-app.attaches("memory") || app.snapshot.ranks.iter().any(|rank| rank.bytes != Bytes::default()) || app.digest.has_memory()
+    app.attaches("memory")
+        || app.snapshot.ranks.iter().any(|rank| rank.bytes != Bytes::default())
+        || app.digest.has_memory()
 }
 
 fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
@@ -41,6 +53,11 @@ fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     if !app.snapshot.ranks.is_empty() {
         area.stack(screen, ranks(&app.snapshot, width, (area.height() / 4).max(1)));
         area.cut_top(usize::from(area.height() > 16));
+    }
+    // The module table has little to show until a `memory` hook is attached.
+    let height = area.height() / if app.digest.has_memory() { 3 } else { 2 };
+    if height >= LOWEST_CHART {
+        area.stack(screen, memory_levels::charts(&app.snapshot, width, height.min(12)));
     }
     if let Some(reason) = names::absence(app) {
         return area.explain(screen, &reason);
@@ -68,7 +85,10 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
     let pictured = width >= PICTURED;
     let mut note = if pictured { join(legend, blank(2)) } else { row![dim("bytes held")] };
     if ranks.len() > room {
-        ranks.sort_by_key(|rank| Reverse(rank.bytes.peak));
+        ranks.sort_by_key(|rank| {
+            let memory = rank.memory.unwrap_or_default();
+            Reverse((rank.bytes.peak, memory.allocator.map(|it| it.peak), memory.resident))
+        });
         ranks.truncate(room);
         note.push_span(dim(format!("  highest {room} of {}", snapshot.ranks.len())));
     }
@@ -78,6 +98,12 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
         Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(1),
     ];
+    for (title, level) in LEVELS {
+        let level = move |row: usize| level(&ranks[row].memory?);
+        let cell = move |row: usize| figure(level(row), units::bytes);
+        let is_known = (0..ranks.len()).any(|row| level(row).is_some());
+        columns.extend(is_known.then(|| Column::number(title, 8, cell).priority(5)));
+    }
     for (name, _, _, part) in PARTS {
         let cell = move |row: usize| figure(part(&ranks[row].bytes), units::bytes);
         columns.push(Column::number(&name.to_uppercase(), 8, cell).priority(4));

@@ -6,7 +6,7 @@ use ratatui::style::Color;
 use crate::profile::{Bucket, Range, Snapshot};
 use crate::protocol::{Gpu, Step};
 use crate::ui::figures::{figure, per_second, ratio, real};
-use crate::ui::state::{App, View, Controls};
+use crate::ui::state::{App, Controls, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
 use crate::ui::widgets::bars::sparkline;
 use crate::ui::widgets::chart::{Chart, Point};

@@ -5,9 +5,11 @@ mod dialogs;
 mod footer;
 mod frame;
 mod header;
+mod memory_levels;
 mod names;
 mod numerics;
 mod phases;
+mod source;
 
 pub use frame::{draw, tree_rows};
 
@@ -28,4 +30,5 @@ views! {
     findings,
     log,
     config,
+    stacks,
 }

@@ -6,13 +6,13 @@ use super::{detail, log, metrics, names, phases};
 use crate::protocol::{Passes, Phase};
 use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, Unit, achieved, figure, module_name, percent, ratio, real};
-use crate::ui::state::{App, Sort, View, Controls};
+use crate::ui::state::{App, Controls, Sort, View};
 use crate::ui::theme::{BAD, dim, phase_colour, plain, strong};
 use crate::ui::widgets::bars::split_bar;
 use crate::ui::widgets::lines::{blank, heading, join, right, tail};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
-use crate::ui::widgets::{GUTTER, WIDE, Line, row};
+use crate::ui::widgets::{GUTTER, Line, WIDE, row};
 use crate::units;
 
 const PANEL_HEIGHT: usize = 12;

@@ -28,6 +28,9 @@ pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: boo
         Phase::Optimizer => "O",
         Phase::Gather => "g",
         Phase::Reduce => "r",
+        Phase::Evaluation => "E",
+        Phase::Checkpoint => "S",
+        Phase::Compile => "C",
     };
     let full = micro_batch.map_or(phase.name().into(), |number| format!("{letter}{number}"));
     let label = if full.len() <= width { &full } else { letter };
@@ -49,7 +52,7 @@ pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let phases: Vec<_> = snapshot.phases.iter().filter(|(_, time)| time.mean > 0).collect();
     let share = |row: usize| ratio(phases[row].1.mean, step);
     let columns = vec![
-        Column::text("PHASE", 11..11, |row, _| {
+        Column::text("PHASE", 12..12, |row, _| {
             row![block(*phases[row].0, None, 1, true), blank(1), plain(phases[row].0.name())]
         }),
         Column::number("TIME", 7, |row| plain(units::duration(phases[row].1.mean))),

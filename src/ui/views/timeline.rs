@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 
 use ratatui::buffer::Buffer;
 
-use super::{phases};
+use super::phases;
 use crate::profile::{Lane, RankRow, Snapshot};
 use crate::protocol::Phase;
 use crate::ui::figures::{figure, module_name, percent, ratio};
-use crate::ui::state::{App, View, Controls};
+use crate::ui::state::{App, Controls, View};
 use crate::ui::theme::{RULE, WARNING, bold, dim, phase_colour, plain, tint};
 use crate::ui::widgets::bars::meter;
 use crate::ui::widgets::lines::{blank, heading, join, labelled, left, remark, right, tail};
@@ -21,10 +21,11 @@ use crate::units;
 const LOWER_HEIGHT: usize = 11;
 const BUSY_WIDTH: usize = 5;
 
-pub const VIEW: View = View { has_content, controls: Controls::Timeline, ..View::new("Timeline", '3', draw) };
+pub const VIEW: View =
+    View { has_content, controls: Controls::Timeline, ..View::new("Timeline", '3', draw) };
 
 fn has_content(app: &App) -> bool {
-!app.snapshot.phases.is_empty() || app.snapshot.ranks.iter().any(|it| it.timeline.is_some())
+    !app.snapshot.phases.is_empty() || app.snapshot.ranks.iter().any(|it| it.timeline.is_some())
 }
 
 fn draw(app: &App, screen: &mut Buffer, mut area: Area) {

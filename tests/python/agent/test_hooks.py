@@ -191,7 +191,8 @@ def test_numerics_are_those_of_the_tensors(run):
     batch[0] = torch.inf
     seen = run.until(step, lambda now: now.rows["0"]["numerics"]["output"]["non_finite"])
     assert seen.rows["0"]["numerics"]["output"]["non_finite"] == 8
-    run.until(step, lambda now: "0" in [f["module"] for f in now.findings("non_finite")])
+    [finding] = run.until(step, lambda now: now.findings("non_finite")).findings("non_finite")
+    assert "input was not finite" in finding["message"]
 
 
 def test_a_trace_nests_modules_in_phases(run):

@@ -1,9 +1,13 @@
 """What the agent and the supervisor must agree on. `Run.finish` checks each test's messages."""
 
+import json
+from pathlib import Path
+
 import jsonschema
 import pytest
 import torch
 
+from dstop_agent.health import frames
 from protocol import EVENT
 from support import linear, trainer
 
@@ -21,3 +25,18 @@ def test_the_agents_messages_are_seen_by_the_check(run):
     run.finish()
     kinds = {next(iter(sent)) for sent, _ in run.messages.by_shape.values()}
     assert kinds >= {"started", "hello", "modules", "hooks", "report", "device", "details"}
+
+
+def vectors(name):
+    return json.loads((Path(__file__).parents[2] / "vectors" / name).read_text())
+
+
+def test_the_kinds_of_hook_are_the_engines(run):
+    from dstop_agent.model.tree import KINDS
+
+    assert list(KINDS) == vectors("hook_kinds.json")
+
+
+@pytest.mark.parametrize("file, is_users", vectors("user_files.json"))
+def test_the_users_files_are_the_supervisors(file, is_users):
+    assert frames.is_users(file) == is_users

@@ -41,7 +41,7 @@ def test_the_hugging_face_trainer_under_accelerate_launch():
         expected = [theirs["loss"], theirs["grad_norm"], theirs["learning_rate"], 8 * 16]
         figures = [ours[name] for name in ("loss", "grad_norm", "lr", "tokens")]
         assert figures == pytest.approx(expected, rel=1e-4)
-    assert "data" in snapshot["phases"] and not snapshot.findings("duplicate_hook")
+    assert "data" in snapshot["phases"] and snapshot["findings"] == []
     assert_counted_like_the_engine(snapshot, folder)
 
 

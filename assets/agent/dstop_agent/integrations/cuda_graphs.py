@@ -102,7 +102,8 @@ class CudaGraphs:
 
     def install(self, wake: Callable[[], None]) -> None:
         def before_capture(graph: Any, *args: Any, **kwargs: Any) -> Any:
-            guard.graphs_in_capture.add(id(graph))
+            with guard.capture_lock:
+                guard.graphs_in_capture.add(id(graph))
             self._forget(graph)
             if self._is_followed():
                 wake()
@@ -151,6 +152,7 @@ class CudaGraphs:
 
     def _begin_replay(self, graph: Any) -> tuple[Capture | None, str, Node | None] | None:
         tracker = self._tracker
+        tracker.progress += 1
         if not (tracker.models.nodes and self._is_followed()):
             return None
         capture, is_outermost = self._captures.get(graph), not (tracker.here or tracker.passes)

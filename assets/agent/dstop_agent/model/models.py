@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from itertools import chain
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
 import torch
 from torch.nn import Module
@@ -12,6 +12,9 @@ from torch.nn import Module
 from ..runtime import pattern, tensors
 from . import tree
 from .tree import Hook, Node
+
+if TYPE_CHECKING:
+    from ..health.frames import Stack
 
 #: Maps a wrapper's class to the field that holds the user's model.
 _WRAPPERS = {
@@ -33,6 +36,9 @@ class Models:
         #: Counts the changes of `nodes`.
         self.version = 0
         self.wrappers: set[str] = set()
+        #: Whether every rank trains on samples of its own, if a library has said.
+        self.is_data_parallel: bool | None = None
+        self._classes: set[str] = set()
         self.kinds: set[str] = set()
         self._by_id: dict[int, list[Node]] = {}
         self._joint = Node(None)
@@ -61,6 +67,30 @@ class Models:
             return nodes
         closeness = [(len(set(node.chain) & set(caller.chain)), -len(node.chain)) for node in nodes]
         return [node for node, near in zip(nodes, closeness) if near == max(closeness)]
+
+    def node_on(self, stack: Stack) -> Node | None:
+        """The innermost module that a stack is calling. It may be another thread's stack."""
+        found = None
+        for frame, _ in stack:
+            if frame.f_code.co_name == "watched_call":
+                nodes = self._by_id.get(id(frame.f_locals.get("self")), [])
+                found = next(
+                    (it for it in nodes if found in it.chain), nodes[0] if nodes else found
+                )
+        return found
+
+    def sharding(self) -> str | None:
+        if "FSDPModule" in self._classes:
+            return "FSDP2"
+        if "FullyShardedDataParallel" in self._classes:
+            return "FSDP"
+        if "DeepSpeedEngine" in self.wrappers:
+            return "ZeRO"
+        return "DDP" if "DistributedDataParallel" in self.wrappers else None
+
+    def shows_gradients(self) -> bool:
+        """Whether gradients arrive in each parameter's `grad`, and not in a library's buffers."""
+        return self.sharding() not in ("FSDP", "ZeRO")
 
     def admit(self, module: Module, inputs: Any, step: int) -> bool:
         """Adds a model that gradients pass through, or that every step uses, such as a teacher.
@@ -105,6 +135,8 @@ class Models:
         self._by_id = {}
         for node in self.nodes:
             self._by_id.setdefault(id(node.module()), []).append(node)
+        types = {type(node.module()) for node in self.nodes}
+        self._classes = {cls.__name__ for kind in types for cls in kind.__mro__}
         new = [node for node in self.nodes if node.is_new]
         for rule in self._rules:
             self._apply(*rule, new)

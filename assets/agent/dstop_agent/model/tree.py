@@ -39,6 +39,8 @@ class Node:
         #: Whether the module's calls go into `torch.compile`, where they cannot be followed.
         self.compiled = False
         self.ever_called = False
+        #: Whether the job has called this module itself while recording gradients.
+        self.is_trained = False
         #: The device of the module's first weight when the job last called it.
         self.device: object = None
         #: The calls since the last sample, and the agent's own time in them by kind of hook.

@@ -35,6 +35,10 @@ class Devices:
         self._of_loss = _CPU
         self._of_replicas: set[torch.device] = set()
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.all[0] is _CPU or self.all[0] == _CPU
+
     def note_call(self, node: Node) -> None:
         """Checks a called module's device by one weight only, since this runs in every step."""
         module = node.module()

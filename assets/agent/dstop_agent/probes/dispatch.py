@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any, Callable, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Literal, Optional, Protocol
 
 import torch
 
@@ -31,7 +32,11 @@ _RERUNNING = [
 ]
 _ATTENTION = "scaled_dot_product_attention"
 _HEAVY_CUSTOM = re.compile("attn|attention|gemm|matmul|conv|scan")
+#: The operations by which a job copies a tensor in order to keep it.
+_COPIES = ("aten::clone", "aten::_to_copy", "aten::cat", "aten::stack")
 _NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
+
+Allocations = Optional[Literal["all", "copies"]]
 
 intercept: Callable[[bool], None] = functools.partial(
     _C._dispatch_tls_set_dispatch_key_included, _KEY
@@ -39,6 +44,24 @@ intercept: Callable[[bool], None] = functools.partial(
 is_intercepting: Callable[[], bool] = functools.partial(
     _C._dispatch_tls_is_dispatch_key_included, _KEY
 )
+
+
+class unseen:
+    """Hides the agent's arithmetic from autograd, the job's modes and the agent's other hooks."""
+
+    def __enter__(self) -> None:
+        self._was = is_intercepting(), torch.is_grad_enabled()
+        intercept(False)
+        _C._set_grad_enabled(False)
+        self._guards = _C.DisableTorchFunction(), _C._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        intercept(self._was[0])
+        _C._set_grad_enabled(self._was[1])
 
 
 class Observer(Protocol):
@@ -60,6 +83,7 @@ class Kernels:
         self._fallthrough.fallback_fallthrough()
         self._heavy: dict[str, Any] = {}
         self._allocating: Any = None
+        self._seen: Allocations = None
         self._attention = _library("aten")
         self._attention.impl(_ATTENTION, _attention_kernel(), _KEY_NAME, with_keyset=True)
         self.add_heavy_ops()
@@ -79,14 +103,16 @@ class Kernels:
                 kernel = self._heavy_kernel(_operator(name), short, formula, _allocates(name))
                 library.impl(rest, kernel, _KEY_NAME, with_keyset=True)
 
-    def see_allocations(self, on: bool) -> None:
-        """Adds or removes a kernel for every other operation that makes a tensor."""
-        if self._allocating is not None and not on:
+    def see_allocations(self, which: Allocations) -> None:
+        """Adds or removes kernels for the other operations that make a tensor."""
+        if which == self._seen:
+            return
+        if self._seen is not None:
             self._allocating._destroy()
-            self._allocating = None
-        if self._allocating is None and on:
+        self._seen = which
+        if which is not None:
             self._allocating = _library("aten")
-            for name in _C._dispatch_get_all_op_names():
+            for name in _C._dispatch_get_all_op_names() if which == "all" else _COPIES:
                 if name.startswith("aten::") and name not in self._heavy and _allocates(name):
                     kernel = self._allocating_kernel(_operator(name))
                     self._allocating.impl(name.partition("::")[2], kernel, _KEY_NAME)
@@ -135,6 +161,25 @@ class Kernels:
                 intercept(switch.on)
 
         return kernel
+
+
+def watch_calls(names: Iterable[str], note: Callable[[str, Any, Any], object]) -> Any:
+    """Tells `note` of each call of these operations, until the result's `_destroy` is called."""
+    library = _library("aten")
+
+    def register(name: str) -> None:
+        go_on = _operator(f"aten::{name}")._handle.redispatch_boxed
+
+        @shielded
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            note(name, args, kwargs)
+            return go_on(keys & _BELOW, *args, **kwargs)
+
+        library.impl(name, kernel, _KEY_NAME, with_keyset=True)
+
+    for name in names:
+        register(name)
+    return library
 
 
 def _attention_kernel() -> Callable[..., Any]:

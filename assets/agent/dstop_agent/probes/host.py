@@ -14,7 +14,6 @@ from typing import Any, Callable
 
 import torch
 
-from ..model.tree import Node
 from . import dispatch
 
 PROTOCOL_VERSION = 1
@@ -127,12 +126,3 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
-
-
-def sharding(nodes: list[Node], wrappers: set[str]) -> str | None:
-    classes = {cls.__name__ for node in nodes for cls in type(node.module()).__mro__}
-    if "FSDPModule" in classes:
-        return "FSDP2"
-    if "FullyShardedDataParallel" in classes:
-        return "FSDP"
-    return "DDP" if "DistributedDataParallel" in wrappers else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, Callable
 
 import torch
@@ -15,7 +14,8 @@ from ..model import tree
 from ..model.tree import Node
 from ..runtime import tensors
 from ..runtime.connection import real
-from . import dispatch
+from ..runtime.guard import is_out_of_memory
+from .dispatch import unseen
 
 _BINS = 16
 _HISTOGRAM_SAMPLE = 4096
@@ -23,24 +23,6 @@ _HISTOGRAM_SAMPLE = 4096
 _PIECE = 1 << 22
 #: Measuring an update needs a copy of the weights; this limit keeps the job from running out.
 _LARGEST_COPY = 512 << 20
-
-
-@contextmanager
-def _unseen() -> Iterator[None]:
-    """Hides the agent's arithmetic from autograd, the job's modes and the agent's other hooks."""
-    was = dispatch.is_intercepting()
-    dispatch.intercept(False)
-    try:
-        with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            yield
-    finally:
-        dispatch.intercept(was)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    """Whether an allocation failed. Only the GPU's allocator has an exception type for that."""
-    said = "can't allocate memory" in str(error) or "out of memory" in str(error)
-    return said or isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError))
 
 
 def _has_room(weights: list[Tensor]) -> bool:
@@ -154,10 +136,10 @@ class Numerics:
         if size >= self._too_large:
             return False
         try:
-            with _unseen():
+            with unseen():
                 work(*args)
         except Exception as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self.lacked_memory, self._too_large = True, size
             return False
@@ -179,10 +161,6 @@ class Numerics:
 
     def add_gradient(self, node: Node, gradient: Tensor | None) -> None:
         self._add(self.gradients.setdefault(node, _Values()), gradient, self.loss_scale)
-
-    def first_non_finite(self) -> Node | None:
-        summaries = ((node, values.read()) for node, values in self.outputs.items())
-        return next((node for node, seen in summaries if seen and seen["non_finite"]), None)
 
     def before_update(self, nodes: list[Node], world: int, has_gradients: bool) -> None:
         """Measures once a step, before clipping. A closure's gradients only come later."""

@@ -56,6 +56,8 @@ class Timeline:
         self.overhead_ns = 0
         #: Whether `read` can still give every segment.
         self.is_whole = True
+        #: The spans of the host's clock, outside the model, in which the GPU still had work queued.
+        self.host_waits: list[tuple[int, int]] = []
         if after is None:
             self.mark("other", None, 0, 0)
         else:
@@ -64,6 +66,9 @@ class Timeline:
     @property
     def last(self) -> Mark:
         return self._marks[-1]
+
+    def unread_marks(self) -> list[Mark]:
+        return self._marks.copy()
 
     def mark(
         self,
@@ -117,6 +122,8 @@ class Timeline:
                 # Events on different streams may complete out of their recorded order.
                 time = max(origin_ns + round(origin.elapsed_time(end.event) * 1e6) - start, 0)
                 net = 0 if mark.is_overhead else time
+                if mark.phase not in PASSES and len(self.host_waits) < _SPANS:
+                    self.host_waits.append((mark.host_ns, end.host_ns - time))
             else:
                 time = end.host_ns - mark.host_ns
                 net = max(time - (end.overhead_ns - mark.overhead_ns), 0)

@@ -35,7 +35,6 @@ class Reporter:
         self._counted_at = 0.0
         self._last_sample = first_step - 1
         self._told_of_memory = False
-        self._non_finite_in: set[str | None] = set()
 
     def run(self, **fields: Any) -> None:
         if news := {k: v for k, v in fields.items() if v is not None and self._run.get(k) != v}:
@@ -80,12 +79,11 @@ class Reporter:
             if fact != old[kind]:
                 self.connection.send({"fact": {kind: fact}})
 
-    def step(self, step: Step) -> None:
+    def step(self, step: Step) -> dict[str, Any]:
+        """Returns the protocol's `Step` that was sent."""
         segments = step.timeline.read()
         row = step.row()
         self.connection.report_step(row)
-        if isinstance(row["loss"], str):
-            self._non_finite(step, row["loss"])
         if step.numerics is not None and step.numerics.lacked_memory and not self._told_of_memory:
             self._told_of_memory = True
             self.connection.send({"log": _LACKED_MEMORY})
@@ -98,16 +96,7 @@ class Reporter:
             self._unsent = None if same else step
             if not same and monotonic() - self._counted_at >= REPORT_EVERY_S:
                 self.counts()
-
-    def _non_finite(self, step: Step, loss: str) -> None:
-        """Reports the first non-finite loss, and again once `numerics` can name a module."""
-        origin = step.numerics and step.numerics.first_non_finite()
-        module = origin.path if origin else None
-        if self._non_finite_in - {None} or module in self._non_finite_in:
-            return
-        self._non_finite_in.add(module)
-        fact = {"step": step.number, "loss": loss, "module": module}
-        self.connection.send({"fact": {"non_finite_loss": fact}})
+        return row
 
     def counts(self) -> None:
         """Sends changed counts as a sample of their own, since few steps are timed."""

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections import deque
 from contextlib import suppress
-from typing import Any, Callable
+from typing import Any
 
 REPORT_EVERY_S = 0.1
 TIMEOUT_S = 5.0
@@ -26,7 +26,7 @@ def real(value: float | None) -> float | str | None:
 
 
 class Connection:
-    def __init__(self, path: str, hello: dict[str, Any], activity: Callable[[], object]) -> None:
+    def __init__(self, path: str, hello: dict[str, Any]) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(TIMEOUT_S)
         try:
@@ -35,7 +35,6 @@ class Connection:
             self._socket.close()
             raise
         self._socket.settimeout(None)
-        self._activity = activity
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._events: list[Any] = [{"hello": hello}]
@@ -63,6 +62,12 @@ class Connection:
         if len(self._events) > EVENTS_KEPT:
             self._lose()
         self._wake.set()
+
+    def offer(self, event: object) -> None:
+        """Queues an event that a later one makes up for, unless the queue is backed up."""
+        if not self.is_behind:
+            with self._lock:
+                self._events.append(event)
 
     def report_step(self, step: object) -> None:
         with self._lock:
@@ -97,18 +102,14 @@ class Connection:
             self._sample = None
 
     def _write(self) -> None:
-        beat = False
         try:
             while not self.lost:
-                if not self._wake.wait(REPORT_EVERY_S):
-                    beat = not beat
+                self._wake.wait(REPORT_EVERY_S)
                 self._wake.clear()
                 last = self._closing
                 with self._lock:
                     self._queue_report()
                     events, self._events = self._events, []
-                if beat and not last:
-                    events.append({"activity": self._activity()})
                 if events:
                     lines = "".join(_encode(event) + "\n" for event in events)
                     # A job may have made SIGPIPE fatal, and a path may hold lone surrogates.

@@ -6,6 +6,7 @@ import functools
 import os
 import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from types import CodeType
@@ -33,6 +34,8 @@ class Switch:
     def __init__(self) -> None:
         self.on = True
         self.when_off: Callable[[str | None], None] = lambda reason: None
+        #: Is told of each error of the job that passes one of the agent's wrappers.
+        self.on_job_error: Callable[[Exception], object] = lambda error: None
 
     def turn_off(self, reason: str | None = None) -> None:
         if self.on:
@@ -50,18 +53,35 @@ def fail(error: Exception) -> None:
         raise error
     if not switch.on:
         return
-    # After a failed kernel every CUDA call raises, so the job will meet this error by itself.
-    if any(cause in str(error) for cause in _FAILED_KERNEL):
+    if is_jobs_own(error):
         switch.turn_off()
         return
+    reason = f"the agent turned itself off after {explain(error)}"
+    with suppress(Exception):
+        print(f"dstop: {reason}. The job goes on unwatched.", file=sys.stderr, flush=True)
+    switch.turn_off(reason)
+
+
+def explain(error: Exception) -> str:
+    """Describes an error of the agent, with the agent's line that met it."""
     frames = traceback.extract_tb(error.__traceback__)
     package = os.path.dirname(os.path.dirname(__file__))
     ours = [frame for frame in frames if frame.filename.startswith(package)]
     place = f" at {os.path.basename(ours[-1].filename)}:{ours[-1].lineno}" if ours else ""
-    reason = f"the agent turned itself off after {type(error).__name__}{place}: {error}"
-    with suppress(Exception):
-        print(f"dstop: {reason}. The job goes on unwatched.", file=sys.stderr, flush=True)
-    switch.turn_off(reason)
+    return f"{type(error).__name__}{place}: {error}"
+
+
+def is_jobs_own(error: Exception) -> bool:
+    """After a failed kernel every CUDA call raises, so the job will meet that error by itself."""
+    return _raised_by_signal_handler(error) or any(it in str(error) for it in _FAILED_KERNEL)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed. Only the GPU's allocator has an exception type for that."""
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        return True
+    words = ("can't allocate memory", "out of memory")
+    return isinstance(error, RuntimeError) and any(it in str(error) for it in words)
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:
@@ -126,6 +146,8 @@ def is_traced() -> bool:
 
 #: The ids of the CUDA graphs that any thread is capturing.
 graphs_in_capture: set[int] = set()
+#: Another thread holds this while it queries the GPU, so that no capture begins meanwhile.
+capture_lock = threading.RLock()
 
 
 def may_query_events() -> bool:

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_waiting: dict[str, Callable[[Any], object]] = {}
+_waiting: dict[str, list[Callable[[Any], object]]] = {}
 
 
 def after_import(name: str, action: Callable[[Any], object]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
         return
-    _waiting[name] = action
+    _waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 
@@ -62,7 +62,7 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        if action := _waiting.pop(self._spec.name, None):
+        for action in _waiting.pop(self._spec.name, ()):
             action(module)
 
 

@@ -25,6 +25,21 @@ def within(value: Any, depth: int = 3) -> Iterator[Tensor]:
             yield from within(item, depth - 1)
 
 
+def first_float(value: Any) -> Tensor | None:
+    """The first ordinary floating tensor in a call's arguments or result."""
+    floats = (it for it in within(value) if it.is_floating_point() and it.element_size() > 1)
+    return next(filter(is_dense, floats), None)
+
+
+def spread(tensor: Tensor, count: int) -> Tensor:
+    """A view of about `count` values at most, evenly spaced along each dimension."""
+    steps = [1] * tensor.dim()
+    for left, dim in enumerate(sorted(range(tensor.dim()), key=tensor.size), -tensor.dim()):
+        taken = max(min(int(count ** (-1 / left)), tensor.size(dim)), 1)
+        steps[dim], count = max(-(-tensor.size(dim) // taken), 1), count // taken
+    return tensor.detach()[tuple(slice(None, None, step) for step in steps)]
+
+
 def label(tensor: Tensor) -> str:
     """Returns a tensor's type and shape, for example `f32[2, 128, 768]`."""
     name = str(tensor.dtype).rpartition(".")[2]

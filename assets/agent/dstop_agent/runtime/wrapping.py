@@ -8,7 +8,7 @@ from typing import Any, Callable
 
 from torch.compiler import is_dynamo_compiling
 
-from .guard import guarded, shielded
+from .guard import guarded, shielded, switch
 
 
 def around(
@@ -29,6 +29,9 @@ def around(
         try:
             result = original(*args, **kwargs)
             return result
+        except Exception as error:
+            switch.on_job_error(error)
+            raise
         finally:
             if end and token is not None:
                 end(token, result)

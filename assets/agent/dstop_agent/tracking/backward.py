@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
@@ -24,7 +24,9 @@ class Running(NamedTuple):
 
 
 class Backward:
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, before: Callable[[Any, Any], None]) -> None:
+        """`before` gets the outputs and the loss of each pass that ends a micro-batch."""
+        self._before = before
         self._tracker = tracker
         #: The loss of the next pass and its weight in the step, if a library is about to scale it.
         self.announced: tuple[Any, float | None] | None = None
@@ -47,9 +49,10 @@ class Backward:
         if not outermost:
             owners.outside = tracker.backward_owner()
         elif accumulates:
-            step.note_loss(*(self.announced or (outputs[0] if len(outputs) == 1 else None,)))
+            loss = step.note_loss(*(self.announced or (outputs[0] if len(outputs) == 1 else None,)))
             self.announced = None
             tracker.devices.note_loss(next(iter(outputs), None))
+            self._before(outputs, loss)
             if step.memory is not None:
                 step.memory.begin_backward(tracker.models.nodes)
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
@@ -68,7 +71,7 @@ class Backward:
             self._mark_last_node(outputs, handles)
         tracker.passes.append((owners, builds_graph))
         tracker.owners, tracker.here = Owners(), None
-        dispatch.intercept(tracker.watching and (step.counts or step.memory is not None))
+        dispatch.intercept(tracker.watching and step.sees_operations)
         return Running(place, owners, handles, outermost and accumulates)
 
     def end(self, running: Running) -> None:

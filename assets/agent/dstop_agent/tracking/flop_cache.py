@@ -7,6 +7,7 @@ taken from that step, and the rest is counted.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -96,6 +97,14 @@ class FlopCache:
             # The same inputs took another path through the model, too late for it to be counted.
             self._owed = _AFTER_A_SURPRISE
             self._give_up(step)
+
+    def owner_of(self, number: int) -> Node | None:
+        """The module that made an autograd node in a call that was not followed."""
+        for start, act in zip(self._skipped or (), self._known):
+            if act.owners is not None and 0 <= number - start < act.made:
+                starts, owners = act.owners
+                return owners[bisect_right(starts, number - start) - 1]
+        return None
 
     def _give_up(self, step: Step) -> None:
         self._skipped, self._known = None, []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import defaultdict
-from typing import Any
+from typing import Any, Callable, Protocol
 
 import torch
 from torch import Tensor
@@ -19,6 +19,14 @@ from ..runtime.connection import real
 
 #: The most losses, norms or overflow flags that a step keeps; later ones are ignored.
 _MOST_VALUES = 4096
+
+
+class CallObserver(Protocol):
+    """Sees each call of a module in one step. `caller` is `None` for an outermost call."""
+
+    def enter(self, node: Node, caller: Node | None, inputs: Any) -> None: ...
+
+    def leave(self, node: Node, output: Any) -> None: ...
 
 
 class Step:
@@ -67,11 +75,28 @@ class Step:
         #: The optimizers whose updates were captured; `None` ends a step that has no optimizer.
         self.captured_updates: list[weakref.ref[Any] | None] = []
         self.batch_is_from_last_call = False
+        self.observers: list[CallObserver] = []
+        #: Is given the results of products and copies, with the module that made them.
+        self.on_new_tensors: Callable[[Any, Node | None], None] | None = None
+        #: Whether operations are intercepted outside the model too.
+        self.is_seen_throughout = False
+        #: What each check has gathered in the step, and the checks' methods and arguments to call
+        #: once the step's copies from the device can be read.
+        self.results: dict[object, Any] = {}
+        self.when_read: list[tuple[Any, ...]] = []
         self._batches_seen = 0
         self._overflows: list[Any] = []
         self._losses: list[tuple[Any, float | None]] = []
         self._norms: list[Any] = []
         self._rate: Any = None
+
+    def observe(self, observer: CallObserver) -> None:
+        self.observers.append(observer)
+        self.follows = True
+
+    @property
+    def sees_operations(self) -> bool:
+        return self.counts or self.memory is not None or self.is_seen_throughout
 
     def copy_of_counts(self) -> tuple[Any, ...]:
         return self.calls.copy(), self.flops.copy(), self.uncounted.copy()
@@ -105,14 +130,15 @@ class Step:
             if batch.dim() == 2 and not batch.is_floating_point():
                 self.tokens = (self.tokens or 0) + batch.numel()
 
-    def note_loss(self, loss: Any, weight: float | None = None) -> None:
+    def note_loss(self, loss: Any, weight: float | None = None) -> Any:
         """Notes a loss. Without a weight, pre-scaled losses are summed and others averaged."""
         if not isinstance(loss, Tensor) or len(self._losses) >= _MOST_VALUES:
-            return
+            return None
         if weight is None and _was_scaled(loss.grad_fn):
             weight = 1.0
         if (value := self._keep(loss)) is not None:
             self._losses.append((value, weight))
+        return value
 
     def note_rate(self, rate: Any) -> None:
         self._rate = self._keep(rate)

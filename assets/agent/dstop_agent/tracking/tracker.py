@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
@@ -28,11 +29,14 @@ from .flop_cache import FlopCache
 from .step import Step
 
 if TYPE_CHECKING:
+    from ..health.frames import Stack
     from ..probes.flops import Formula
 
 COMPILED_OP = "torch.compile region"
 _COMPILED_NODE = "CompiledFunctionBackward"
 _SHAPES_SHOWN = 8
+#: The phases that are `evaluation` while one lasts, and what each is otherwise.
+_OUTSIDE = {"other": "other", "data": "data", "evaluation": "other"}
 _running_graph: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -53,7 +57,7 @@ class _Replica(threading.local):
 
 
 class Tracker:
-    def __init__(self, models: Models, before_call: Callable[[], None]) -> None:
+    def __init__(self, models: Models, before_call: Callable[..., None]) -> None:
         self.models = models
         self.devices = Devices(models)
         self.step = Step(1, Timeline(self.devices, is_sampled=False))
@@ -68,7 +72,15 @@ class Tracker:
         #: The phase that the present moment is charged to.
         self.phase = "other"
         self.owner: Node | None = None
-        self.waiting: str | None = None
+        #: Counts the calls, passes, batches and updates begun, to tell a stall from slow work.
+        self.progress = 0
+        #: Whether the time outside the model belongs to an evaluation.
+        self.is_evaluating = False
+        #: Whether the job scales its loss, and so expects gradients to overflow now and then.
+        self.scales_loss = False
+        #: Whether ranks talk inside modules or in pairs, as those that split a model do.
+        self.splits_model = False
+        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The kind of hook that is charged with the overhead of tracking calls in this step.
         self.overhead_kind = "flops"
         self.owners = Owners()
@@ -100,10 +112,17 @@ class Tracker:
     def move(self, phase: str, owner: Node | None, busy_since: int = 0) -> None:
         """Starts a segment. `busy_since` is the start of agent work that is not yet charged."""
         step = self.step
+        if phase in _OUTSIDE:
+            phase = "evaluation" if self.is_evaluating else _OUTSIDE[phase]
         if phase != self.phase or (step.is_sampled and step.timeline.is_whole):
             overhead_ns = step.overhead_ns + (busy_since and perf_counter_ns() - busy_since)
             step.timeline.mark(phase, owner, step.micro_batches, overhead_ns)
         self.phase, self.owner = phase, owner
+
+    def end_evaluation(self) -> None:
+        if self.is_evaluating and self.is_ours():
+            self.is_evaluating = False
+            self.move(self.phase, self.owner)
 
     def charge(self, node: Node | None, kind: str, since: int) -> int:
         """Records the agent's own time since `since` as overhead."""
@@ -132,6 +151,7 @@ class Tracker:
         self.charge(node or self.models.nodes[0], "numerics", began)
 
     def place(self, node: Node | None = None) -> Place:
+        self.progress += 1
         intercepting = dispatch.is_intercepting()
         return Place(node, self.here, self.phase, self.owner, self.watching, intercepting)
 
@@ -174,6 +194,9 @@ class Tracker:
             self.owners.from_now(caller)
             self.move(self.phase, caller, began)
         step = self.step
+        if step.observers and not self.passes:
+            for observer in step.observers:
+                observer.leave(node, output)
         if step.shapes is not None or step.is_sampled:
             began = began if self.passes else self.inspect(node, output, began)
         self.charge(node, self.overhead_kind, began)
@@ -187,6 +210,9 @@ class Tracker:
         self, node: Node, phase: str, args: tuple[Any, ...], kwargs: dict[str, Any], began: int
     ) -> None:
         step = self.step
+        if step.observers and not self.passes:
+            for observer in step.observers:
+                observer.enter(node, self.here, [args, kwargs])
         self.here = node
         self.owners.from_now(node)
         self.move(phase, node, began)
@@ -223,6 +249,9 @@ class Tracker:
         if not nodes and not ignored and self.models.admit(model, args, self.step.number):
             nodes = self.models.candidates(model, caller)
             self.thread = self.thread or get_ident()
+        if self.thread and not (ignored or self.passes) and _is_evaluation(model, nodes):
+            self.is_evaluating = ignored = True
+            self.move("evaluation", None)
         if ignored or not nodes:
             # Before training begins any thread gets here, and may find another's call under way.
             place = self.place()._replace(watching=True)
@@ -231,19 +260,20 @@ class Tracker:
             dispatch.intercept(False)
             return place
         if not self.passes:
-            self._before_call()
+            self._before_call(nodes[0], args, kwargs)
         began = perf_counter_ns()
         node, step = self._next_of(nodes), self.step
         node.compiled |= is_compiled and _compiles(module)
         place = self.place(node)
         if not self.passes:
+            node.is_trained |= torch.is_grad_enabled()
             self.models.note_call(node, step.number)
             self.devices.note_call(node)
             self.owners.limit()
             self.flop_cache.call(step, self.owners, node, args, kwargs)
             step.note_batch(args, kwargs)
         self.watching = step.follows and not node.compiled
-        dispatch.intercept(step.counts or step.memory is not None)
+        dispatch.intercept(step.sees_operations)
         self._begin(node, "recompute" if self.passes else "forward", args, kwargs, began)
         return place
 
@@ -289,6 +319,19 @@ class Tracker:
     def backward_owner(self) -> Node | None:
         running = running_node()
         return None if running is None else self.passes[-1][0].of_node(running)
+
+    def locate_stack(self, stack: Stack) -> dict[str, Any]:
+        """The step, the phase and the module of the training thread, which has this stack."""
+        node = self.models.node_on(stack)
+        if node is None and self.passes:
+            node = self.owner if self.step.times_modules else None
+            # A backward function in Python is called with its own autograd node.
+            for frame, _ in stack:
+                if frame.f_code is torch.autograd.function.BackwardCFunction.apply.__code__:
+                    running = frame.f_locals["self"]
+                    node = self.flop_cache.owner_of(running._sequence_nr())
+                    node = node or self.passes[-1][0].of_node(running)
+        return {"step": self.step.number, "phase": self.phase, "module": node and node.path}
 
     def in_compiled_backward(self) -> bool:
         return type(running_node()).__name__ == _COMPILED_NODE
@@ -337,6 +380,8 @@ class Tracker:
             )
 
     def new_tensors(self, result: Any) -> None:
+        if self.step.on_new_tensors is not None:
+            self.step.on_new_tensors(result, self.locate()[0])
         if (memory := self.step.memory) is not None:
             began = perf_counter_ns()
             node, phase = self.locate()
@@ -346,6 +391,13 @@ class Tracker:
                 "memory",
                 began - self.dispatch_overhead_before(began, self.dispatch_overhead_ns),
             )
+
+
+def _is_evaluation(model: Module, nodes: list[Node]) -> bool:
+    """A teacher or a frozen encoder runs in the same way, but in every step and never trained."""
+    if model.training or torch.is_grad_enabled():
+        return False
+    return not nodes or any(above.is_trained for above in nodes[0].chain)
 
 
 def _labels(value: Any) -> list[str]:

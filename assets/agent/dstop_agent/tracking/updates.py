@@ -16,19 +16,20 @@ class Updates:
     def __init__(self, tracker: Tracker, end_step: Callable[[], None]) -> None:
         self._tracker = tracker
         self._end_step = end_step
-        self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.optimizers = tracker.optimizers
         #: Without an optimizer the job updates weights by hand, and each backward is a step.
         self.has_optimizer = False
         self._in_backward = False
         #: How many optimizer calls are under way, since optimizers can wrap one another.
         self._depth = 0
+        self._awaits_closure = False
         self._begun = 0
         self._outermost = (0, 0)
         self._place: Place | None = None
         self._last: Callable[[], Any] = lambda: None
         self._stepped: set[int] = set()
 
-    def begin(self, optimizer: Any) -> None:
+    def begin(self, optimizer: Any, has_closure: bool = False) -> None:
         tracker, step = self._tracker, self._tracker.step
         self._begun += 1
         if tracker.passes:
@@ -50,6 +51,10 @@ class Updates:
             # A fused optimizer is given scaled gradients, and divides them itself.
             step.numerics.scale_at_update = vars(optimizer).get("grad_scale")
         self._place = self.enter_phase()
+        # A closure runs the job's whole step, as Lightning's does, and the update only follows it.
+        self._awaits_closure = has_closure
+        if has_closure:
+            tracker.move(self._place.phase, None)
 
     def enter_phase(self) -> Place:
         """Enters the update's phase, which includes clipping."""
@@ -90,6 +95,9 @@ class Updates:
             self._close()
 
     def after_backward(self) -> None:
+        if self._awaits_closure and self._depth:
+            self._tracker.move("optimizer", None)
+        self._awaits_closure = False
         if self._in_backward:
             self._close()
 

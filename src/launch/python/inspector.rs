@@ -1,0 +1,43 @@
+//! Looks at the job's processes from outside, on a thread, since that can take a while.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+use crate::host::process_tree::{Usage, usage_below};
+use crate::host::python_stacks::{OutsideStack, StackReader};
+use crate::host::unix_ns;
+
+#[derive(Default)]
+pub struct Inspection {
+    pub at_ns: u64,
+    pub usage: BTreeMap<u32, Usage>,
+    pub stacks: BTreeMap<u32, Result<OutsideStack, String>>,
+}
+
+pub struct Inspector {
+    requests: Sender<Vec<u32>>,
+    pub results: Receiver<Inspection>,
+}
+
+impl Inspector {
+    /// `root` is the process of the job's command.
+    pub fn start(root: u32) -> Self {
+        let ((requests, queue), (done, results)) = (bounded::<Vec<u32>>(0), bounded(1));
+        thread::spawn(move || {
+            let mut reader = StackReader::default();
+            queue.iter().try_for_each(|pids| {
+                reader.keep_only(&pids);
+                let stacks = pids.into_iter().map(|pid| (pid, reader.read(pid))).collect();
+                done.send(Inspection { stacks, usage: usage_below(root), at_ns: unix_ns() }).ok()
+            })
+        });
+        Self { requests, results }
+    }
+
+    /// Asks for the job's usage and for these processes' stacks, unless a request is under way.
+    pub fn request(&self, pids: Vec<u32>) {
+        _ = self.requests.try_send(pids);
+    }
+}

@@ -1,0 +1,146 @@
+//! Watches the job's processes, and tells the supervisor where they are and how they end.
+
+use std::io;
+use std::path::Path;
+
+use super::excerpts::Excerpts;
+use super::inspector::Inspector;
+use super::links::Links;
+use super::positions::{Positions, STILL_NS};
+use super::processes::Processes;
+use crate::host::resources::available_memory;
+use crate::host::unix_ns;
+use crate::protocol::{Ending, Event, Exit, Fact, Position};
+
+const SECOND_NS: u64 = 1_000_000_000;
+/// A long standstill is reported less and less often, since each report is recorded.
+const LONGEST_REPORT_GAP_NS: u64 = 30 * SECOND_NS;
+
+pub struct Monitor {
+    links: Links,
+    pub processes: Processes,
+    positions: Positions,
+    inspector: Option<Inspector>,
+    excerpts: Excerpts,
+    /// The events for the supervisor, each with its rank.
+    pub events: Vec<(Option<u32>, Event)>,
+    /// A rank stands still where Python cannot act on a SIGINT.
+    pub is_stuck_in_native_code: bool,
+    endings: Vec<Ending>,
+    free_memory: u64,
+    looked_ns: u64,
+    /// During a standstill: the number of ranks, and when it is next reported.
+    standstill: Option<(usize, u64)>,
+}
+
+impl Monitor {
+    pub fn listen(path: &Path) -> io::Result<Self> {
+        Ok(Self {
+            links: Links::listen(path)?,
+            processes: Processes::new(),
+            positions: Positions::default(),
+            inspector: None,
+            excerpts: Excerpts::default(),
+            events: Vec::new(),
+            is_stuck_in_native_code: false,
+            endings: Vec::new(),
+            free_memory: 0,
+            looked_ns: 0,
+            standstill: None,
+        })
+    }
+
+    pub fn receive(&mut self) {
+        let now_ns = unix_ns();
+        for (pid, received) in self.links.receive() {
+            if let Some((rank, fact)) = self.processes.apply(pid, received, now_ns) {
+                self.tell(Some(rank), fact);
+            }
+        }
+    }
+
+    /// Reads the lines of source that a fact points to.
+    pub fn add_excerpts(&mut self, fact: &Fact) {
+        self.events.extend(self.excerpts.of(fact).into_iter().map(|event| (None, event)));
+    }
+
+    fn tell(&mut self, rank: Option<u32>, fact: Fact) {
+        self.add_excerpts(&fact);
+        self.events.push((rank, Event::Fact(fact)));
+    }
+
+    /// Call this several times a second. `root` is the process of the job's command.
+    pub fn look(&mut self, root: u32, is_paused: bool) {
+        self.tell_endings();
+        let now_ns = unix_ns();
+        let gap_ns = now_ns.abs_diff(self.looked_ns);
+        if gap_ns < SECOND_NS || self.processes.by_pid.is_empty() {
+            return;
+        }
+        // After a longer gap the supervisor itself was suspended, and the job may have been.
+        if is_paused || gap_ns > 3 * SECOND_NS {
+            self.positions.reset();
+        }
+        self.looked_ns = now_ns;
+        self.processes.forget_old(now_ns);
+        let inspector = self.inspector.get_or_insert_with(|| Inspector::start(root));
+        if let Ok(inspection) = inspector.results.try_recv() {
+            self.positions.take_inspection(inspection, &self.processes);
+        }
+        let (positions, to_read) = self.positions.update(&self.processes, now_ns);
+        let still_ns = positions.iter().map(|it| it.still_ns).min().unwrap_or(0);
+        let is_in_native_code = |it: &Position| it.is_silent || it.waiting().is_some();
+        self.is_stuck_in_native_code =
+            still_ns >= 3 * STILL_NS && positions.iter().any(is_in_native_code);
+        if still_ns >= SECOND_NS || !to_read.is_empty() {
+            inspector.request(to_read);
+        }
+        // Ranks that die of a standstill, or are stopped in it, leave it as the last thing seen.
+        let has_shrunk = self.standstill.is_some_and(|(ranks, _)| positions.len() < ranks);
+        let is_frozen = has_shrunk || self.processes.is_stopping;
+        let trains = |it: &Position| it.still_ns < STILL_NS && it.point.step.is_some();
+        if still_ns < STILL_NS && (!is_frozen || positions.iter().any(trains)) {
+            self.end_standstill();
+        } else if still_ns >= STILL_NS
+            && !is_frozen
+            && self.standstill.is_none_or(|(_, due_ns)| now_ns >= due_ns)
+        {
+            let gap_ns = (still_ns / 20).min(LONGEST_REPORT_GAP_NS);
+            self.standstill = Some((positions.len(), now_ns + gap_ns));
+            self.tell(None, Fact::Standstill(positions.clone()));
+        }
+        self.events.push((None, Event::Positions(positions)));
+        self.tell_free_memory();
+    }
+
+    pub fn command_ended(&mut self, pid: u32, exit: Exit) {
+        self.processes.command_ended(pid, exit);
+        self.tell_endings();
+        if exit == Exit::Code(0) && !self.processes.is_stopping {
+            self.end_standstill();
+        }
+        self.events.push((None, Event::Positions(Vec::new())));
+    }
+
+    fn end_standstill(&mut self) {
+        if self.standstill.take().is_some() {
+            self.tell(None, Fact::Standstill(Vec::new()));
+        }
+    }
+
+    fn tell_endings(&mut self) {
+        let endings = self.processes.endings();
+        if endings != self.endings {
+            self.endings.clone_from(&endings);
+            self.tell(None, Fact::Endings(endings));
+        }
+    }
+
+    fn tell_free_memory(&mut self) {
+        let has_changed = |&free: &u64| free.abs_diff(self.free_memory) > self.free_memory / 20;
+        if let Some(free) = available_memory().filter(has_changed) {
+            self.free_memory = free;
+            self.tell(None, Fact::FreeMemory(free));
+        }
+    }
+}
