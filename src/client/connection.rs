@@ -41,21 +41,15 @@ impl Client {
 
     pub fn summary(self) -> Result<Summary, Failure> {
         self.stream.set_read_timeout(Some(SUMMARY_TIMEOUT)).map_err(|error| self.lost(error))?;
-        let summary =
-            |response| if let ClientResponse::Summary(it) = response { Some(it) } else { None };
-        self.exchange(&ClientRequest::Summary, &self.stream, summary)
+        self.exchange(&ClientRequest::Summary, &self.stream, ClientResponse::try_as_summary)
     }
 
     pub fn snapshot(self) -> Result<Arc<Snapshot>, Failure> {
-        self.send_and_wait(&ClientRequest::Snapshot, |response| {
-            if let ClientResponse::Snapshot(it) = response { Some(it) } else { None }
-        })
+        self.send_and_wait(&ClientRequest::Snapshot, ClientResponse::try_as_snapshot)
     }
 
     pub fn hooks(self) -> Result<Vec<HookRow>, Failure> {
-        self.send_and_wait(&ClientRequest::Hooks, |response| {
-            if let ClientResponse::Hooks(it) = response { Some(it) } else { None }
-        })
+        self.send_and_wait(&ClientRequest::Hooks, ClientResponse::try_as_hooks)
     }
 
     /// Sends a command or a trace request, and returns once every rank has answered.

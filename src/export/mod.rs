@@ -2,7 +2,7 @@
 
 mod csv;
 pub mod diff;
-mod grid;
+pub mod grid;
 pub mod plain;
 pub mod stacks;
 mod table;

@@ -29,7 +29,7 @@ pub struct Counts {
     pub modules: Vec<(u32, Option<u64>, Option<Passes>)>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Rank {
     pub hello: Hello,
     /// The supervisor's clock minus the rank's, with the hello's time in transit.
@@ -60,27 +60,7 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(hello: Hello, lag_ns: i64) -> Self {
-        Self {
-            hello,
-            lag_ns,
-            device: None,
-            status: Status::default(),
-            tree: Arc::default(),
-            inventory: Arc::default(),
-            hooked: Vec::new(),
-            step: 0,
-            ahead: VecDeque::new(),
-            latest: None,
-            earlier: None,
-            window: Window::default(),
-            timings: Timings::default(),
-            details: Vec::new(),
-            facts: Vec::new(),
-            memory: MemorySeries::default(),
-            checksums: Vec::new(),
-            dropped: 0,
-            ended: false,
-        }
+        Self { hello, lag_ns, ..Self::default() }
     }
 
     /// Whether steps wait for this rank. A Python job goes on after one rank's agent turns off.

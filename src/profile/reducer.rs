@@ -45,6 +45,7 @@ pub struct Profile {
     pub began_ns: Option<u64>,
     /// When the first step began.
     pub trained_since_ns: Option<u64>,
+    /// The last lines of output, oldest first.
     pub log: VecDeque<LogLine>,
     pub gpus: VecDeque<Vec<Gpu>>,
     /// The tree last sent, which the next rank to send an equal one shares.
@@ -121,11 +122,6 @@ impl Profile {
     /// The last 1,000 completed steps, oldest first.
     pub fn steps(&self) -> &VecDeque<Step> {
         &self.series.steps
-    }
-
-    /// The last lines of output, oldest first.
-    pub fn log(&self) -> &VecDeque<LogLine> {
-        &self.log
     }
 
     /// The whole run, merged into buckets of steps.

@@ -18,8 +18,9 @@ pub struct RankCommand {
 }
 
 /// A command, applied between steps. Before it replies, a rank sends whatever the command changed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(tag = "verb", rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Command {
     Attach {
         kind: String,
@@ -59,22 +60,7 @@ pub enum Command {
 impl Command {
     /// The name that `Hello::verbs` lists it under.
     pub fn verb(&self) -> &'static str {
-        match self {
-            Self::Attach { .. } => "attach",
-            Self::Detach { .. } => "detach",
-            Self::Pause => "pause",
-            Self::Step => "step",
-            Self::Resume => "resume",
-            Self::Unshard => "unshard",
-            Self::Reshard => "reshard",
-            Self::Generate(_) => "generate",
-            Self::Freeze { .. } => "freeze",
-            Self::Unfreeze { .. } => "unfreeze",
-            Self::Checkpoint => "checkpoint",
-            Self::Export { .. } => "export",
-            Self::Trace { .. } => "trace",
-            Self::Stop => "stop",
-        }
+        self.into()
     }
 }
 

@@ -30,7 +30,7 @@ pub enum Opening {
 }
 
 /// A message from a supervisor to a client.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, strum::EnumTryAs)]
 #[serde(rename_all = "snake_case")]
 pub enum ClientResponse {
     Summary(Summary),

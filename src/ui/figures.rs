@@ -3,14 +3,13 @@
 use ratatui::text::Span;
 
 use super::theme::{BAD, dim, plain, strong};
+pub use crate::export::grid::{UNKNOWN as DASH, module_name};
 use crate::protocol::Passes;
 pub use crate::text::counted;
 use crate::units;
 
 /// Picks one figure from those of all passes.
 pub type OfPasses = fn(&Passes) -> u64;
-
-pub const DASH: &str = "–";
 
 /// Zeros are dim, so that the eye goes to the work.
 pub fn figure<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> Span<'static> {
@@ -50,10 +49,6 @@ pub fn per_second(value: f64) -> String {
 
 pub fn flop_rate(flops_per_s: f64) -> String {
     format!("{}/s", units::flop(flops_per_s))
-}
-
-pub fn module_name(path: &str) -> &str {
-    if path.is_empty() { "(root)" } else { path }
 }
 
 pub fn ratio(part: u64, whole: u64) -> Option<f64> {

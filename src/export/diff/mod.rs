@@ -12,6 +12,7 @@ use crate::profile::{Mean, ModuleRow, Overall, Snapshot, Totals, stats};
 use crate::protocol::{Phase, Step};
 
 pub use report::report;
+pub use settings::flatten;
 
 #[derive(Clone, Debug, Default)]
 pub struct Comparison {
@@ -22,7 +23,7 @@ pub struct Comparison {
     /// The change in each phase, largest first.
     pub phases: Vec<(Phase, Change)>,
     /// The modules that both snapshots have, with the largest changes beyond noise first.
-    pub modules: Vec<ModuleChange>,
+    pub modules: Vec<(String, ModuleChange)>,
     pub removed: Vec<String>,
     pub added: Vec<String>,
 }
@@ -30,11 +31,9 @@ pub struct Comparison {
 /// The changes in one module. Each is `None` unless both sides have measured it.
 #[derive(Clone, Debug)]
 pub struct ModuleChange {
-    pub path: String,
     pub time: Option<Change>,
     pub flops: Option<Change>,
-    /// The change in the activations held for backward.
-    pub memory: Option<Change>,
+    pub activations: Option<Change>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +73,8 @@ impl Change {
 
 impl ModuleChange {
     fn sizes(&self) -> [u64; 3] {
-        [self.time, self.flops, self.memory].map(|change| change.map_or(0, |change| change.size()))
+        [self.time, self.flops, self.activations]
+            .map(|change| change.map_or(0, |change| change.size()))
     }
 }
 
@@ -94,9 +94,10 @@ impl Comparison {
         phases.sort_by_key(|(_, c)| Reverse((c.size(), c.before.abs_diff(c.after))));
 
         let old: HashMap<_, _> = before.modules.iter().map(|row| (&row.info.path, row)).collect();
-        let of_module = |new: &ModuleRow| Some(module_change(old.get(&new.info.path)?, new));
-        let mut modules: Vec<_> = after.modules.iter().filter_map(of_module).collect();
-        modules.sort_by_key(|module| Reverse(module.sizes()));
+        let pairs = after.modules.iter().filter_map(|new| Some((old.get(&new.info.path)?, new)));
+        let mut modules: Vec<_> =
+            pairs.map(|(old, new)| (new.info.path.clone(), module_change(old, new))).collect();
+        modules.sort_by_key(|(_, module)| Reverse(module.sizes()));
         Self {
             step: a.as_ref().zip(b.as_ref()).map(|(a, b)| Change::measured(a.step_ns, b.step_ns)),
             outliers: [a, b].map(|side| side?.outlier),
@@ -130,10 +131,9 @@ fn module_change(before: &ModuleRow, after: &ModuleRow) -> ModuleChange {
     let flops = |row: &ModuleRow| Some(row.flops?.total());
     let memory = |row: &ModuleRow| Some(row.memory?.activations);
     ModuleChange {
-        path: after.info.path.clone(),
         time: time(before).zip(time(after)).map(|(a, b)| Change::measured(a, b)),
         flops: Change::exact(flops(before), flops(after)),
-        memory: Change::exact(memory(before), memory(after)),
+        activations: Change::exact(memory(before), memory(after)),
     }
 }
 

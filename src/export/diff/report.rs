@@ -64,16 +64,16 @@ fn percent(change: Change) -> String {
     change.ratio().map_or("from 0".into(), |ratio| format!("{:+.1}%", ratio * 100.0))
 }
 
-fn modules(modules: &[ModuleChange]) -> String {
-    let measured = modules.iter().filter(|m| m.time.or(m.flops).or(m.memory).is_some()).count();
-    let changed: Vec<_> = modules.iter().filter(|module| module.sizes() != [0; 3]).collect();
+fn modules(modules: &[(String, ModuleChange)]) -> String {
+    let measured = modules.iter().filter_map(|(_, m)| m.time.or(m.flops).or(m.activations)).count();
+    let changed: Vec<_> = modules.iter().filter(|(_, module)| module.sizes() != [0; 3]).collect();
     if measured == 0 {
         return "No module has a flops, time or memory hook in both.\n".into();
     }
     let mut text = String::new();
     if !changed.is_empty() {
         let mut rows = vec![cells(["MODULE", "A", "B", "CHANGE", ""])];
-        rows.extend(changed.iter().take(MODULES_SHOWN).map(|module| module_row(module)));
+        rows.extend(changed.iter().take(MODULES_SHOWN).map(|(path, it)| module_row(path, it)));
         text += &grid("lrrrrl", &rows);
     }
     if changed.len() > MODULES_SHOWN {
@@ -82,14 +82,14 @@ fn modules(modules: &[ModuleChange]) -> String {
     text + &format!("Same or within noise: {} of {measured} modules.\n", measured - changed.len())
 }
 
-fn module_row(module: &ModuleChange) -> Vec<String> {
-    let name = module_name(&module.path);
+fn module_row(path: &str, module: &ModuleChange) -> Vec<String> {
+    let name = module_name(path);
     let mut row = match module.time {
         Some(time) => row(name, time, units::duration),
         None => cells([name, UNKNOWN, UNKNOWN, UNKNOWN, "", ""]),
     };
     let mut notes: Vec<_> = row.pop().filter(|note| !note.is_empty()).into_iter().collect();
-    for (figure, change) in [("FLOPs", module.flops), ("activations", module.memory)] {
+    for (figure, change) in [("FLOPs", module.flops), ("activations", module.activations)] {
         let change = change.filter(|change| change.size() > 0);
         notes.extend(change.map(|change| format!("{figure} {}", percent(change))));
     }

@@ -28,7 +28,9 @@ fn settings(snapshot: &Snapshot, described: bool) -> BTreeMap<String, String> {
     }
     let run = &snapshot.run;
     let mut flat = BTreeMap::new();
-    let mut add = |value: &Value| flatten(String::new(), value, &mut flat);
+    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+    let mut add =
+        |all: &Value| flat.extend(flatten("", all).into_iter().map(|(k, v)| (k, text(v))));
     snapshot.config.iter().for_each(&mut add);
     add(&json!({
         "versions": snapshot.versions,
@@ -46,16 +48,14 @@ fn settings(snapshot: &Snapshot, described: bool) -> BTreeMap<String, String> {
     flat
 }
 
-fn flatten(key: String, value: &Value, flat: &mut BTreeMap<String, String>) {
+/// The values that are set, each under its dotted key.
+pub fn flatten<'a>(key: &str, value: &'a Value) -> Vec<(String, &'a Value)> {
+    let dot = if key.is_empty() { "" } else { "." };
     match value {
-        Value::Null => {}
+        Value::Null => Vec::new(),
         Value::Object(table) => {
-            for (name, value) in table {
-                let dot = if key.is_empty() { "" } else { "." };
-                flatten(format!("{key}{dot}{name}"), value, flat);
-            }
+            table.iter().flat_map(|(name, it)| flatten(&format!("{key}{dot}{name}"), it)).collect()
         }
-        Value::String(text) => _ = flat.insert(key, text.clone()),
-        _ => _ = flat.insert(key, value.to_string()),
+        _ => vec![(key.into(), value)],
     }
 }

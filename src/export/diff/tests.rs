@@ -18,7 +18,7 @@ fn run(extra_ns: u64, jitter_ns: u64) -> Snapshot {
 }
 
 fn change_of<'a>(comparison: &'a Comparison, path: &str) -> &'a ModuleChange {
-    comparison.modules.iter().find(|module| module.path == path).unwrap()
+    &comparison.modules.iter().find(|(own, _)| own == path).unwrap().1
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::export::diff::{Change, noise};
+use crate::export::diff::{Change, ModuleChange, noise};
 use crate::profile::Mean;
 use crate::ui::digest::Digest;
 
@@ -10,13 +10,6 @@ pub struct Baseline {
     marked: Arc<Digest>,
     /// For each module on screen, its index in the marked snapshot.
     places: Vec<Option<usize>>,
-}
-
-/// A module's changes. Each is `None` unless it was measured both then and now.
-pub struct Changes {
-    pub time: Option<Change>,
-    pub flops: Option<Change>,
-    pub activations: Option<Change>,
 }
 
 impl Baseline {
@@ -35,7 +28,7 @@ impl Baseline {
     }
 
     /// A module's changes. Self time has no history, so it uses the noise of inclusive time.
-    pub fn changes(&self, digest: &Digest, module: usize, own: bool) -> Option<Changes> {
+    pub fn changes(&self, digest: &Digest, module: usize, own: bool) -> Option<ModuleChange> {
         let place = self.places[module]?;
         let (then, now) =
             (&self.marked.sheet(own).modules[place], &digest.sheet(own).modules[module]);
@@ -43,7 +36,7 @@ impl Baseline {
             let before = Mean { mean: then, ..noise(&self.marked.snapshot.modules[place]) };
             Change::measured(before, Mean { mean: now, ..noise(&digest.snapshot.modules[module]) })
         });
-        Some(Changes {
+        Some(ModuleChange {
             time,
             flops: Change::exact(then.total_flops(), now.total_flops()),
             activations: Change::exact(then.activations, now.activations),

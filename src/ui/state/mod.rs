@@ -12,7 +12,7 @@ mod outline;
 mod position;
 
 pub use app::{App, Controls, Dialog, Effect, Exit, ListRow, Role, View};
-pub use baseline::{Baseline, Changes};
+pub use baseline::Baseline;
 pub use filter::filter_by;
 pub use form::{Field, Form, Sampler};
 pub use inventory::{HookSort, Inventory};

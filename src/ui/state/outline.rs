@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Baseline, Changes, Cursor, Motion, filter_by};
+use super::{Baseline, Cursor, Motion, filter_by};
+use crate::export::diff::ModuleChange;
 use crate::ui::digest::{Digest, Figures, Tree};
 use crate::ui::figures::achieved;
 
@@ -84,7 +85,7 @@ impl Outline {
         self.digest.sheet(self.own).modules[module]
     }
 
-    pub fn change(&self, module: usize) -> Option<Changes> {
+    pub fn change(&self, module: usize) -> Option<ModuleChange> {
         self.baseline.as_ref()?.changes(&self.digest, module, self.own)
     }
 

@@ -1,9 +1,9 @@
 //! The resolved config with the origin of each value, and details of the run and its ranks.
 
 use ratatui::buffer::Buffer;
-use serde_json::Value;
 
 use super::header::peak_origin;
+use crate::export::diff::flatten;
 use crate::profile::Snapshot;
 use crate::ui::figures::{figure, flop_rate};
 use crate::ui::state::{App, View};
@@ -31,8 +31,7 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
 
 fn settings(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let Some(config) = &snapshot.config else { return Vec::new() };
-    let mut entries = Vec::new();
-    flatten(String::new(), config, &mut entries);
+    let entries = flatten("", config);
     let key_width = entries.iter().map(|(key, _)| key.len() + 2).max().unwrap_or(0).min(width / 2);
     let value_width = (width - key_width) * 3 / 5;
     let mut lines = vec![heading("Settings", row![dim("and where each came from")], width)];
@@ -50,19 +49,6 @@ fn settings(snapshot: &Snapshot, width: usize) -> Vec<Line> {
         lines.extend(beside(value, origin, key_width + value_width, 2));
     }
     lines
-}
-
-fn flatten<'a>(key: String, value: &'a Value, entries: &mut Vec<(String, &'a Value)>) {
-    match value {
-        Value::Object(table) => {
-            for (name, value) in table {
-                let key = if key.is_empty() { name.clone() } else { format!("{key}.{name}") };
-                flatten(key, value, entries);
-            }
-        }
-        Value::Null => {}
-        _ => entries.push((key, value)),
-    }
 }
 
 fn run(snapshot: &Snapshot, width: usize) -> Vec<Line> {

@@ -14,7 +14,7 @@ use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, t
 use crate::ui::widgets::bars::{meter, sparkline};
 use crate::ui::widgets::chart::{Chart, Point};
 use crate::ui::widgets::lines::{
-    beside, blank, clip, flow, hanging, heading, join, labelled, remark, spaced,
+    beside, blank, clip, flow, hanging, join, labelled, remark, section, spaced,
 };
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
@@ -31,10 +31,7 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     area.stack(screen, vec![clip(names::in_full(&module.info), area.width())]);
     let wide = area.width() >= WIDE;
     let width = if wide { (area.width() - GUTTER) / 2 } else { area.width() };
-    let section = |title: &str, note: Line, lines: Vec<Line>| match lines.is_empty() {
-        true => lines,
-        false => [vec![heading(title, note, width)], lines].concat(),
-    };
+    let section = |title: &str, note, lines| section(title, note, width, lines);
     let unhooked = |kind, key| match app.attaches(kind) {
         true if app.is_hooked(kind) => remark("Waiting for a step.", width),
         true => remark(&format!("Not measured. {key} attaches the hook."), width),

@@ -15,7 +15,7 @@ use crate::ui::theme::{
     ACCENT, BAD, GOOD, WARNING, bold, dim, inverse, owner, plain, strong, tint,
 };
 use crate::ui::widgets::lines::{
-    beside, blank, flow, hanging, heading, join, left, remark, spaced, tail, wrap,
+    beside, blank, flow, hanging, heading, join, left, remark, section, spaced, tail, wrap,
 };
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::{GUTTER, Line, row};
@@ -70,17 +70,13 @@ fn quit(app: &App, width: usize) -> Vec<Line> {
 
 fn help(app: &App, screen: &mut Buffer, area: Area, scroll: &Scroll) {
     let width = HELP_COLUMN.min(area.width().saturating_sub(4));
-    let section = |title, lines: Vec<Line>| match lines.is_empty() {
-        true => lines,
-        false => [vec![heading(title, Line::default(), width)], lines].concat(),
-    };
     let mut sections = Vec::from_iter(SECTIONS.iter().map(|keys| {
         let offered = keys.bindings.iter().filter(|binding| binding.is_offered(app));
         let lines = offered.flat_map(|binding| {
             let names = left(row![bold(binding.names(app.views).join(" "))], KEYS_WIDTH);
             hanging(names, binding.help, plain("").style, width)
         });
-        section(keys.title, lines.collect())
+        section(keys.title, row![], width, lines.collect())
     }));
     let hooks =
         MARKS.map(|(letter, name, of)| row![tint(letter, owner(of).1), plain(format!(" {name}"))]);
@@ -89,7 +85,7 @@ fn help(app: &App, screen: &mut Buffer, area: Area, scroll: &Scroll) {
     let signs =
         ["– not measured", "~ a change within noise", "! not finite"].map(|text| row![plain(text)]);
     let marks = [flow(hooks, 2, width), flow(traits, 2, width), flow(signs, 2, width)];
-    sections.push(section("Marks", marks.concat()));
+    sections.push(section("Marks", row![], width, marks.concat()));
     let (lines, width) = if area.width() >= 2 * width + GUTTER + 4 {
         let second = sections.split_off(sections.len() / 2);
         (beside(spaced(sections), spaced(second), width, GUTTER), 2 * width + GUTTER)

@@ -7,7 +7,7 @@ use crate::protocol::Phase;
 use crate::ui::figures::{figure, percent, ratio};
 use crate::ui::theme::{dim, inverse, phase_colour, plain};
 use crate::ui::widgets::bars::meter;
-use crate::ui::widgets::lines::{blank, heading, join, remark};
+use crate::ui::widgets::lines::{blank, join, remark, section};
 use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{Line, Span, row};
 use crate::units;
@@ -46,8 +46,7 @@ pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: boo
 /// The table of phases, which is also the timeline's legend.
 pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let Some(step) = total(snapshot) else {
-        let title = heading("Step", Line::default(), width);
-        return [vec![title], remark("Its phases have not been measured.", width)].concat();
+        return section("Step", row![], width, remark("Its phases have not been measured.", width));
     };
     let phases: Vec<_> = snapshot.phases.iter().filter(|(_, time)| time.mean > 0).collect();
     let share = |row: usize| ratio(phases[row].1.mean, step);
@@ -65,7 +64,7 @@ pub fn lines(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     ];
     let mean = if snapshot.ranks.len() > 1 { "mean of ranks" } else { "mean" };
     let note = join([row![plain(units::duration(step))], row![dim(mean)]], blank(1));
-    [vec![heading("Step", note, width)], Table::new(columns, width).lines(0..phases.len())].concat()
+    section("Step", note, width, Table::new(columns, width).lines(0..phases.len()))
 }
 
 /// The time of one step, summed over ranks as the time of a module is.

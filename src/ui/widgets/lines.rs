@@ -147,6 +147,11 @@ pub fn heading(title: &str, note: Line, width: usize) -> Line {
     if line.width() > width + 1 { clip(line, width) } else { line }
 }
 
+/// The lines under a heading, or nothing if there are none.
+pub fn section(title: &str, note: Line, width: usize, lines: Vec<Line>) -> Vec<Line> {
+    if lines.is_empty() { lines } else { [vec![heading(title, note, width)], lines].concat() }
+}
+
 /// Two columns of text; the first is cut or padded to the width.
 pub fn beside(first: Vec<Line>, second: Vec<Line>, width: usize, gap: usize) -> Vec<Line> {
     let rows = first.len().max(second.len());
