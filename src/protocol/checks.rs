@@ -40,6 +40,8 @@ pub struct Retained {
     /// The type and shape of the largest tensor, and the line that made it.
     pub largest: Option<String>,
     pub source: Option<Frame>,
+    /// The line is only where the `forward` that made the tensor begins.
+    pub source_is_rough: bool,
     pub holds_graph: bool,
 }
 

@@ -69,7 +69,7 @@ fn ranks_end_with_a_killed_supervisor_and_its_name_is_free_again() {
 }
 
 #[test]
-fn a_stall_names_the_late_rank_and_its_waiters_and_then_clears() {
+fn a_stall_names_the_late_rank_and_its_waiters_and_then_is_past() {
     let sandbox = Sandbox::tiny();
     let run = sandbox.start("a", &[&ENDLESS[..], &GRID].concat());
     let pids = rank_pids(&run.after_steps(3));
@@ -83,7 +83,10 @@ fn a_stall_names_the_late_rank_and_its_waiters_and_then_clears() {
     assert_eq!(run.hooks(), hooks);
     wait_for("the printed finding", || run.log().contains("finding (stall): rank 1").then_some(()));
     signal(pids[1], Signal::CONT);
-    run.snapshot_when("the stall to clear", |snapshot| findings(snapshot, "stall").is_empty());
+    run.snapshot_when("the stall to be past", |snapshot| {
+        let stalls = findings(snapshot, "stall");
+        !stalls.is_empty() && stalls.iter().all(|stall| stall["past"] == true)
+    });
     run.after_steps(2);
 }
 

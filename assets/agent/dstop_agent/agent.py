@@ -9,7 +9,7 @@ from collections import deque
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
-from time import monotonic, perf_counter_ns, sleep
+from time import monotonic, perf_counter_ns, sleep, time_ns
 from typing import Any
 
 import torch
@@ -158,6 +158,8 @@ class Agent:
         traced = self._peers is not None and number <= self._peers[1].trace_until
         sampled |= traced
         step = tracker.step = Step(number, Timeline(self._devices, sampled, after))
+        # The step begins at the last one's end, or else their spans would overlap in a trace.
+        step.unix_ns = time_ns() - (perf_counter_ns() - step.timeline.last.host_ns)
         step.is_sampled, step.is_traced = sampled, traced
         tracker.flop_cache.begin_step(step, "flops" in kinds, sampled)
         if sampled:

@@ -113,6 +113,9 @@ pub fn describe(growth: Growth, evidence: &Evidence) -> Finding {
         message += &format!(
             " The job keeps {count} ({size}) made{maker} in each step; the largest is {largest}."
         );
+        if kept.is_some_and(|it| it.source_is_rough && it.source.is_some()) {
+            message += " It is made somewhere in the `forward` that begins at this line.";
+        }
         remedy = "Look for the hook, list or cache that stores this tensor, and bound it.";
     }
     let severity =

@@ -26,8 +26,9 @@ class _InGraph:
 class Retention:
     def __init__(self, step: int) -> None:
         self.step = step
-        #: By storage: a weak reference, the module and the line that made it, and its shape.
-        self._made: dict[int, tuple[weakref.ref[Any], Node | None, Any, str]] = {}
+        #: By storage: a weak reference, the module and the line that made it, its shape, and
+        #: whether the line is only that of a `forward`.
+        self._made: dict[int, tuple[weakref.ref[Any], Node | None, Any, str, bool]] = {}
         self._graphs: list[weakref.ref[_InGraph]] = []
         self._collections = -1
         self._older: set[int] = set()
@@ -68,7 +69,7 @@ class Retention:
                 if known is None or known[0]() is None:
                     self._older.discard(storage._cdata)
                     source = frames.source(frames.here()) if has_line else _forward_of(maker)
-                    entry = weakref.ref(storage), maker, source, tensors.label(tensor)
+                    entry = weakref.ref(storage), maker, source, tensors.label(tensor), not has_line
                     self._made[storage._cdata] = entry
 
     def survivors(self, nodes: list[Node]) -> dict[str, Any]:
@@ -86,7 +87,8 @@ class Retention:
             below.update(dict.fromkeys(maker.chain if maker else (), size))
         holders = [node for node, size in below.items() if 3 * size > 2 * total]
         module = max(holders, key=lambda node: len(node.chain), default=None)
-        _, _, source, shape = max(kept, key=lambda it: it[0], default=(0, None, None, None))
+        nothing = (0, None, None, None, False)
+        _, _, source, shape, is_rough = max(kept, key=lambda it: it[0], default=nothing)
         return {
             "step": self.step,
             "bytes": total,
@@ -94,6 +96,7 @@ class Retention:
             "module": module and module.path,
             "largest": shape,
             "source": source,
+            "source_is_rough": is_rough,
             "holds_graph": any(reference() is not None for reference in self._graphs),
         }
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import weakref
 from collections import defaultdict
 from typing import Any, Callable, Protocol
@@ -33,7 +32,7 @@ class Step:
     def __init__(self, number: int, timeline: Timeline) -> None:
         self.number = number
         self.timeline = timeline
-        self.unix_ns = time.time_ns()
+        self.unix_ns = 0
         #: The CUDA events after which the host copies of the step's figures can be read.
         self.copies_done: list[Any] = []
         #: Every step's phases are timed, but only a sampled step's modules.
