@@ -13,7 +13,7 @@ import tempfile
 from turns import heading, row
 
 STEPS = [1_000, 25_000, 50_000, 100_000]
-#: A model so small that these steps take a minute or two. It prints its resident MiB at each mark.
+#: A model so small that these steps take minutes. It prints its resident MiB at each mark.
 JOB = f"""
 import json, torch
 torch.set_num_threads(1)
