@@ -45,7 +45,7 @@ enum Verb {
     Stacks,
     /// Attach a hook to the modules that match
     Attach {
-        /// flops, time, memory or numerics
+        /// flops, time, memory, numerics or kernels
         kind: String,
         /// Module paths: `*` stays within a segment, `**` spans any number
         pattern: String,

@@ -12,6 +12,7 @@ pub enum HookKind {
     Time,
     Memory,
     Numerics,
+    Kernels,
     Reduce,
     Release,
     Send,

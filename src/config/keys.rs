@@ -92,7 +92,7 @@ pub const KEYS: &[Key] = &[
     key("parallel.reshard", Choice(&["layer", "step"]), Depends("step under a pipeline, else layer"), "When ZeRO-3 frees gathered weights."),
     key("parallel.split", List, Is("[]"), "The first layer of each stage after the first; empty balances the stages by cost."),
 
-    key("profile.hooks", Hooks, Is("[\"flops:**\", \"time:**\"]"), "Hooks at the start, each KIND:PATTERN. Kinds: flops, time, memory, numerics."),
+    key("profile.hooks", Hooks, Is("[\"flops:**\", \"time:**\"]"), "Hooks at the start, each KIND:PATTERN. Kinds: flops, time, memory, numerics, kernels."),
 
     key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table they go in the run's folder."),
     key("checkpoint.every", Count(0, MAX_STEPS), Is("100"), "Steps between checkpoints; 0 saves by no count of steps."),

@@ -41,6 +41,10 @@ impl Inventory {
         masks
     }
 
+    pub fn has(&self, kind: &str) -> bool {
+        self.kinds.iter().any(|it| &**it == kind)
+    }
+
     pub fn kinds_in(&self, mask: u64) -> impl Iterator<Item = &str> {
         self.kinds.iter().enumerate().filter(move |(bit, _)| mask >> bit & 1 == 1).map(|it| &**it.1)
     }

@@ -1,9 +1,14 @@
 //! Folds events into a profile. No I/O and no clock, so a replay gives what the live run gave.
 
+mod collectives;
+mod counts;
 mod health;
 mod hook_layout;
 mod hooks;
+mod kernels;
+mod limits;
 mod liveness;
+mod lower_bounds;
 mod memory_series;
 mod module_layout;
 mod modules;
@@ -22,13 +27,16 @@ mod tests;
 mod timings;
 mod totals;
 mod tree;
+mod tree_union;
 mod window;
 
+pub use counts::Counts;
 pub use health::Health;
 pub use hooks::Inventory;
+pub use kernels::{GapRow, KernelRow, KernelTable};
 pub use liveness::{Liveness, Process};
 pub use memory_series::MemorySeries;
-pub use rank::{Counts, Rank};
+pub use rank::Rank;
 pub use reducer::Profile;
 pub use series::Series;
 pub use snapshot::*;

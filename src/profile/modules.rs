@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use super::counts::Count;
 use super::module_layout::ModuleLayout;
 use super::rank::Rank;
 use super::window::add_aligned;
@@ -22,17 +23,21 @@ pub fn rows(layout: &ModuleLayout, ranks: &BTreeMap<u32, Rank>, complete: bool) 
         let places = layout.places(rank);
         let samples = rank.latest.as_ref().map_or(&[][..], |sample| &sample.modules);
         let root = rank.tree.find("").and_then(|root| samples.iter().find(|s| s.module == root));
-        let mut times = rank.window.module_times(root.and_then(|root| rank.counts(root, step).1));
+        let mut times =
+            rank.window.module_times(root.and_then(|root| rank.counts(root, step).flops));
         for sample in samples {
             let timed = sample.time_ns.and_then(|_| times.next());
             let place = places[sample.module as usize];
             let (row, tally) = (&mut rows[place], &mut tallies[place]);
             add_traffic(row, sample);
             if rank.runs(&rank.tree.modules[sample.module as usize]) {
-                let (calls, flops) = rank.counts(sample, step);
+                let (count, coords) = (rank.counts(sample, step), rank.hello.coords);
+                let flops = count.flops;
                 let time_ns = timed.as_ref().map(|&(mean, _)| mean);
-                tally.add_work(row, (calls, flops), timed);
-                tally.add_tensors(row, rank.hello.coords.activations(), sample);
+                row.estimated |= sample.estimated;
+                tally.add_work(row, coords, count, timed);
+                add_expert_tokens(row, coords, sample);
+                tally.add_tensors(row, coords.activations(), sample);
                 if ranks.len() > 1 && (flops.is_some() || time_ns.is_some()) {
                     row.ranks.push(ModuleOnRank { rank: id, flops, time_ns });
                     keep_slowest(&mut row.ranks, 2 * RANKS_SHOWN);
@@ -72,11 +77,15 @@ impl Tally {
     fn add_work(
         &mut self,
         row: &mut ModuleRow,
-        (calls, flops): (Option<u64>, Option<Passes>),
+        coords: RankCoords,
+        Count { calls, flops, lower_bound }: Count,
         timed: Option<(Passes, Vec<u64>)>,
     ) {
         self.calls += usize::from(calls.is_some());
-        row.calls = stats::add(row.calls, calls);
+        // Ranks that split a layer or a sequence each take part in the same call.
+        row.calls =
+            stats::add(row.calls, calls.filter(|_| coords.tensor == 0 && coords.context == 0));
+        row.lower_bound |= lower_bound;
         if let Some(flops) = flops {
             self.flops += 1;
             *row.flops.get_or_insert_default() += flops;
@@ -123,6 +132,11 @@ impl Tally {
         row.time_ns.take_if(|_| self.times < runners);
         row.memory.take_if(|_| self.memories < runners);
         row.numerics.take_if(|_| self.numerics < runners);
+        row.lower_bound &= row.flops.is_some();
+        row.estimated &= row.time_ns.is_some();
+        if self.calls < runners {
+            row.expert_tokens.clear();
+        }
         if row.time_ns.is_none() {
             row.recent_time_ns.clear();
         }
@@ -131,6 +145,17 @@ impl Tally {
         }
         keep_slowest(&mut row.ranks, RANKS_SHOWN);
         row.ranks.sort_by_key(|rank| rank.rank);
+    }
+}
+
+/// Tensor-parallel ranks route the same tokens, so only the first of them counts.
+fn add_expert_tokens(row: &mut ModuleRow, coords: RankCoords, sample: &ModuleSample) {
+    if coords.tensor == 0 {
+        let experts = row.expert_tokens.len().max(sample.expert_tokens.len());
+        row.expert_tokens.resize(experts, 0);
+        for (sum, &tokens) in row.expert_tokens.iter_mut().zip(&sample.expert_tokens) {
+            *sum = sum.saturating_add(tokens);
+        }
     }
 }
 

@@ -5,29 +5,24 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::mem::discriminant;
 use std::sync::Arc;
 
+use super::counts::{Count, Counts};
 use super::hooks::Inventory;
+use super::kernels::KernelTable;
+use super::limits::{MOST_COLLECTIVES, MOST_EXPERTS};
 use super::memory_series::MemorySeries;
 use super::series::push_bounded;
 use super::timings::{Period, RECENT_NS, RECENT_STEPS, Timings};
 use super::tree::Tree;
 use super::window::{Tick, Window};
 use crate::protocol::{
-    Checksum, Device, Fact, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample, Owner, Passes,
-    Phase, Report, Sample, Source, Status, Step,
+    Checksum, Compilation, Device, Fact, Hello, HookInfo, ModuleDetail, ModuleInfo, ModuleSample,
+    Owner, Phase, Report, Sample, Source, Status, Step,
 };
 
 /// How far a rank's reports may run ahead of the slowest rank's before its oldest are lost.
 const STEPS_AHEAD: usize = 4096;
 const CHECKSUMS: usize = 64;
 const FACTS_OF_A_KIND: usize = 32;
-
-/// The exact figures of one step.
-#[derive(Clone, Debug)]
-pub struct Counts {
-    pub step: u64,
-    /// The index, calls and FLOPs of each module of the sample.
-    pub modules: Vec<(u32, Option<u64>, Option<Passes>)>,
-}
 
 #[derive(Clone, Default)]
 pub struct Rank {
@@ -49,6 +44,8 @@ pub struct Rank {
     pub window: Window,
     pub timings: Timings,
     pub details: Vec<ModuleDetail>,
+    pub compilation: Option<Arc<Compilation>>,
+    pub kernels: Option<Arc<KernelTable>>,
     /// The facts, each with the arrival time of the first fact in its chain of replacements.
     pub facts: Vec<(u64, Fact)>,
     pub memory: MemorySeries,
@@ -86,12 +83,9 @@ impl Rank {
     }
 
     /// A module's calls and FLOPs: from the previous sample if that is `step`, else from `row`.
-    pub fn counts(&self, row: &ModuleSample, step: Option<u64>) -> (Option<u64>, Option<Passes>) {
-        let Some(earlier) = self.earlier.as_ref().filter(|counts| Some(counts.step) == step) else {
-            return (row.calls, row.flops);
-        };
-        let place = earlier.modules.binary_search_by_key(&row.module, |&(module, ..)| module);
-        place.map_or((None, None), |place| (earlier.modules[place].1, earlier.modules[place].2))
+    pub fn counts(&self, row: &ModuleSample, step: Option<u64>) -> Count {
+        let earlier = self.earlier.as_ref().filter(|counts| Some(counts.step) == step);
+        earlier.map_or(Count::of(row), |counts| counts.get(row.module))
     }
 
     pub fn recent(&self) -> Period<'_> {
@@ -124,6 +118,7 @@ impl Rank {
 
     pub fn set_hooks(&mut self, inventory: Arc<Inventory>) -> bool {
         let old = std::mem::replace(&mut self.inventory, inventory);
+        self.kernels.take_if(|_| !self.inventory.has("kernels"));
         if let Some(sample) = &mut self.latest {
             let costs: HashMap<_, _> = old.ids.iter().zip(&sample.hooks).collect();
             let cost = |id| costs.get(id).and_then(|&&cost| cost);
@@ -160,6 +155,7 @@ impl Rank {
 
     pub fn set_status(&mut self, status: &Status) -> bool {
         let old = std::mem::replace(&mut self.status, status.clone());
+        self.status.resumed_from = status.resumed_from.or(old.resumed_from);
         self.step = self.step.max(status.resumed_from.unwrap_or(0));
         if let (Some(held), Some(Sample { bytes, .. })) = (status.bytes, &mut self.latest) {
             (bytes.params, bytes.grads, bytes.optimizer) =
@@ -184,11 +180,7 @@ impl Rank {
             }
         }
         let Some(sample) = &report.sample else { return false };
-        self.earlier =
-            self.latest.as_ref().filter(|old| old.step < sample.step).map(|old| Counts {
-                step: old.step,
-                modules: old.modules.iter().map(|row| (row.module, row.calls, row.flops)).collect(),
-            });
+        self.earlier = self.latest.as_ref().filter(|old| old.step < sample.step).map(Counts::of);
         if self.hello.source == Source::Python && sample.phases.is_empty() {
             self.recount(sample.clone());
             return false;
@@ -209,7 +201,10 @@ impl Rank {
                     .insert(place, ModuleSample { module: new.module, ..Default::default() });
             }
             let row = &mut latest.modules[place];
-            (row.calls, row.flops) = (new.calls, new.flops);
+            (row.calls, row.flops, row.lower_bound) = (new.calls, new.flops, new.lower_bound);
+            if !new.expert_tokens.is_empty() {
+                row.expert_tokens = new.expert_tokens;
+            }
         }
     }
 
@@ -250,12 +245,14 @@ impl Rank {
     /// Drops the sample's figures that no present hook or module accounts for.
     fn keep_hooked_figures(&self, sample: &mut Sample) {
         sample.hooks.resize(self.inventory.hooks.len(), None);
+        sample.collectives.truncate(MOST_COLLECTIVES);
         sample.modules.sort_by_key(|row| row.module);
         sample.modules.dedup_by_key(|row| row.module);
         sample.modules.retain(|row| (row.module as usize) < self.hooked.len());
         for row in &mut sample.modules {
             let mask = self.hooked[row.module as usize];
             row.calls.take_if(|_| mask == 0);
+            row.expert_tokens.truncate(if mask == 0 { 0 } else { MOST_EXPERTS });
             row.keep_measured(|kind| self.inventory.kinds_in(mask).any(|it| it == kind));
         }
     }
@@ -265,7 +262,7 @@ impl Rank {
         self.keep_hooked_figures(&mut sample);
         let root = self.tree.find("");
         let rows = sample.modules.iter();
-        let work = rows.clone().find(|row| Some(row.module) == root).and_then(|row| row.flops);
+        let root = rows.clone().find(|row| Some(row.module) == root);
         let (timed, times) = rows
             .filter_map(|row| Some((row.module, row.time_ns?)))
             .map(|(module, time)| (module, [time.forward, time.backward, time.recompute]))
@@ -276,7 +273,9 @@ impl Rank {
             time_ns: sample.time_ns,
             phases: sample.phases.clone(),
             spans: sample.spans.clone(),
-            work,
+            work: root.and_then(|row| row.flops),
+            lower_bound: root.is_some_and(|row| row.lower_bound),
+            collectives: sample.collectives.clone(),
             hook_ns: self.inventory.costs(&sample.hooks),
             times,
         };

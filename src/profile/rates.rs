@@ -26,10 +26,12 @@ impl Profile {
             let total: Option<f64> = steps.iter().map(|step| Some(count(step)? as f64)).sum();
             stats::ratio(total? * 1e9, steps.iter().map(|step| step.time_ns as f64).sum())
         };
-        let counted = modules.iter().any(|row| row.info.path.is_empty() && row.flops.is_some());
+        let root = modules.iter().find(|row| row.info.path.is_empty() && row.flops.is_some());
+        let mut ticks = self.ranks.values().flat_map(|rank| rank.window.current());
+        let lower_bound = root.is_some_and(|row| row.lower_bound) || ticks.any(|it| it.lower_bound);
         let training_ns = stats::mean(steps.iter().map(|step| step.training_ns() as f64));
         let flops_per_s = training_ns
-            .filter(|_| counted)
+            .filter(|_| root.is_some())
             .and_then(|step| stats::ratio(self.mean_work() * 1e9, step.mean as f64));
         let all_phases: f64 = phases.values().map(|phase| phase.mean as f64).sum();
         let idle = phases.get(&Phase::Idle).map_or(0.0, |idle| idle.mean as f64);
@@ -40,6 +42,7 @@ impl Profile {
             samples_per_s: per_second(|step| step.samples),
             flops_per_s,
             utilisation: flops_per_s.zip(peak_flops).and_then(|(f, p)| stats::ratio(f, p as f64)),
+            lower_bound: lower_bound && flops_per_s.is_some(),
             hook_share: self.mean_hook_ns().and_then(|hooks| stats::ratio(hooks, all_phases)),
             bubble: stats::ratio(idle, all_phases).filter(|_| staged),
             ideal_bubble: self.ideal_bubble(),

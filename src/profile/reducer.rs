@@ -7,6 +7,8 @@ use std::sync::{Arc, OnceLock};
 use super::health::Health;
 use super::hook_layout::HookLayout;
 use super::hooks::Inventory;
+use super::kernels::KernelTable;
+use super::limits::{bounded_compilation, shortened};
 use super::liveness::{Liveness, MAX_RANKS};
 use super::module_layout::ModuleLayout;
 use super::series::{self, Series, push_bounded};
@@ -18,7 +20,6 @@ use crate::protocol::{
 };
 
 const LOG_LINES: usize = 500;
-const LOG_LINE_BYTES: usize = 2000;
 const GPU_READINGS: usize = 120;
 
 #[derive(Clone, Default)]
@@ -72,7 +73,9 @@ impl Profile {
             Event::Hello(_) | Event::Hooks(_) => {
                 (self.module_layout, self.hook_layout) = Default::default()
             }
-            Event::Modules(_) | Event::Details(_) => self.module_layout = OnceLock::new(),
+            Event::Coords(_) | Event::Modules(_) | Event::Details(_) => {
+                self.module_layout = OnceLock::new()
+            }
             _ => {}
         }
         match (&record.event, record.rank) {
@@ -84,7 +87,7 @@ impl Profile {
             }
             (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), GPU_READINGS),
             (Event::Log(text), rank) => {
-                let text = text[..text.floor_char_boundary(LOG_LINE_BYTES)].to_owned();
+                let text = shortened(text);
                 push_bounded(&mut self.log, LogLine { at_ns: record.at_ns, rank, text }, LOG_LINES);
             }
             (Event::Fact(fact), rank) if rank.is_none_or(|it| !self.ranks.contains_key(&it)) => {
@@ -205,6 +208,7 @@ impl Profile {
         let mut restarted = false;
         match event {
             Event::Device(device) => rank.device = Some(device.clone()),
+            Event::Coords(coords) => rank.hello.coords = *coords,
             Event::Modules(modules) => {
                 restarted = rank.set_tree(Tree::shared(&mut self.newest_tree, modules));
             }
@@ -214,6 +218,10 @@ impl Profile {
             }
             Event::Status(status) => restarted = rank.set_status(status),
             Event::Details(details) => rank.set_details(details.clone()),
+            Event::Compilation(sent) => rank.compilation = Some(bounded_compilation(sent).into()),
+            Event::Kernels(sent) => {
+                rank.kernels = Some(KernelTable::of_rank(id, &rank.tree, sent).into());
+            }
             Event::Report(report) => {
                 restarted = rank.report(report, self.step);
                 if !report.steps.is_empty() {
@@ -279,6 +287,9 @@ fn fill_in(run: &mut RunInfo, new: RunInfo) {
         total_steps: new.total_steps.or(old.total_steps),
         stages: new.stages.or(old.stages),
         replicas: new.replicas.or(old.replicas),
+        tensor: new.tensor.or(old.tensor),
+        context: new.context.or(old.context),
+        expert: new.expert.or(old.expert),
         micro_batches: new.micro_batches.or(old.micro_batches),
         sharding: new.sharding.or(old.sharding),
         config: new.config.or(old.config),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
+use super::limits::MOST_PARAMETER_GROUPS;
 use super::{Bucket, Range, Totals, stats};
 use crate::protocol::{Phase, RankCoords, Real, Step};
 
@@ -58,21 +59,36 @@ pub fn merge(ranks: &[(RankCoords, Step)], partial: bool) -> Step {
     let [samples, tokens] = [RankCoords::samples, RankCoords::tokens]
         .map(|share| move |coords| if partial { share(coords) } else { RankCoords::default() });
     let losses = once_each(ranks, tokens, |report| Some(report.loss?.0));
+    let lrs = reports.iter().find(|report| report.lr.is_some()).map_or(&[][..], |it| &it.lrs);
     let mut step = Step {
         step: reports[0].step,
         loss: (!losses.is_empty()).then(|| Real(losses.iter().sum::<f64>() / losses.len() as f64)),
         grad_norm: reports.iter().find_map(|report| report.grad_norm),
         lr: reports.iter().find_map(|report| report.lr),
+        lrs: lrs.iter().take(MOST_PARAMETER_GROUPS).copied().collect(),
         skipped: reports.iter().any(|report| report.skipped),
         time_ns: reports[0].time_ns,
-        samples: once_each(ranks, samples, |it| it.samples).into_iter().reduce(u64::saturating_add),
-        tokens: once_each(ranks, tokens, |it| it.tokens).into_iter().reduce(u64::saturating_add),
+        samples: whole_sum(ranks, samples, |it| it.samples),
+        tokens: whole_sum(ranks, tokens, |it| it.tokens),
+        padding: once_each(ranks, tokens, |it| it.padding).into_iter().reduce(u64::saturating_add),
         ..Step::default()
     };
+    step.padding.take_if(|_| step.tokens.is_none());
     if reports.iter().all(|report| !report.phases.is_empty()) {
         average_times(&mut step, &reports);
     }
     step
+}
+
+/// The sum over the shares of the batch, unless one of them is unknown.
+fn whole_sum(
+    ranks: &[(RankCoords, Step)],
+    share: impl Fn(RankCoords) -> RankCoords,
+    figure: fn(&Step) -> Option<u64>,
+) -> Option<u64> {
+    let terms = once_each(ranks, &share, figure);
+    let is_whole = terms.len() == once_each(ranks, &share, |_| Some(())).len();
+    terms.into_iter().reduce(u64::saturating_add).filter(|_| is_whole)
 }
 
 /// A figure for each share of the batch, from the lowest rank that has the share and the figure.

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::kernels::KernelTable;
 use crate::error::Failure;
 use crate::protocol::{
-    Bytes, Device, Finding, Frame, Gpu, HookInfo, HotLine, Memory, MemoryReading, ModuleInfo,
-    Moment, Numerics, Op, Passes, Phase, Progress, RankCoords, Real, RunInfo, Source, Span, State,
-    Step, StepPoint, Traffic, WorkerStack,
+    Bytes, CollectiveTraffic, Compilation, Device, Finding, Frame, Gpu, HookInfo, HotLine, Memory,
+    MemoryReading, ModuleInfo, Moment, Numerics, Op, Passes, Phase, Progress, RankCoords, Real,
+    RunInfo, Source, Span, State, Step, StepPoint, Traffic, WorkerStack,
 };
 
 pub const SCHEMA: &str = "dstop.snapshot/1";
@@ -56,6 +57,15 @@ pub struct Snapshot {
     pub modules: Vec<ModuleRow>,
     pub hooks: Vec<HookRow>,
     pub ranks: Vec<RankRow>,
+    /// One row for each collective operation and group: the mean per step of the ranks that call it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub collectives: Vec<CollectiveTraffic>,
+    /// What `torch.compile` has done on the lowest rank that uses it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compilation: Option<Arc<Compilation>>,
+    /// What the `kernels` hooks have measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kernels: Option<Arc<KernelTable>>,
     pub findings: Vec<Finding>,
     /// The Python stacks of the living ranks, with equal ones grouped and the odd one first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -96,6 +106,9 @@ pub struct Rates {
     pub flops_per_s: Option<f64>,
     /// `flops_per_s` over the hardware's peak.
     pub utilisation: Option<f64>,
+    /// Whether some work is uncounted, so that `flops_per_s` and `utilisation` are lower bounds.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lower_bound: bool,
     /// The share of the step that user hooks take.
     pub hook_share: Option<f64>,
     /// The share of the step that stages spend idle.
@@ -157,8 +170,17 @@ pub struct ModuleRow {
     pub calls: Option<u64>,
     /// The module's FLOPs in the latest sampled step.
     pub flops: Option<Passes>,
+    /// Whether something in or below the module is uncounted, so that `flops` is a lower bound.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lower_bound: bool,
     /// The module's mean time in recent samples; where shapes vary, in those with the same FLOPs.
     pub time_ns: Option<Passes>,
+    /// Whether `time_ns` includes a share of a fused kernel, and so is an estimate.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimated: bool,
+    /// On a module that holds experts: the tokens that each got in the latest sampled step.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub expert_tokens: Vec<u64>,
     /// The total time in each recent sample, oldest first.
     pub recent_time_ns: Vec<u64>,
     pub memory: Option<Memory>,

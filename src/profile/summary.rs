@@ -1,13 +1,15 @@
 //! Builds a snapshot from the reducer's state.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::hook_layout::HookLayout;
 use super::module_layout::ModuleLayout;
 use super::rank::Rank;
 use super::window::Tick;
 use super::{
-    Hardware, HookRow, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, TimeSpent, modules,
+    Hardware, HookRow, KernelTable, Lane, ModuleRow, Profile, RankRow, SCHEMA, Snapshot, TimeSpent,
+    collectives, modules,
 };
 use crate::protocol::{Fact, Finding, MemoryReading};
 
@@ -42,6 +44,9 @@ impl Profile {
             overall: self.overall(),
             hooks: self.hook_rows(),
             ranks: self.rank_rows(),
+            collectives: collectives::rows(&self.ranks),
+            compilation: self.ranks.values().find_map(|rank| rank.compilation.clone()),
+            kernels: self.kernel_table(),
             findings,
             stacks: self.health.stacks(),
             hot_lines: self.ranks.keys().next().map_or(Vec::new(), |&rank| self.hot_lines(rank)),
@@ -74,6 +79,12 @@ impl Profile {
         let complete = self.all_ranks_present();
         let layout = self.module_layout.get_or_init(|| ModuleLayout::new(&self.ranks, complete));
         modules::rows(layout, &self.ranks, complete)
+    }
+
+    fn kernel_table(&self) -> Option<Arc<KernelTable>> {
+        let hooked = self.ranks.values().filter(|rank| rank.inventory.has("kernels"));
+        let tables = hooked.filter_map(|it| Some((it.hello.coords.pipeline, it.kernels.as_ref()?)));
+        KernelTable::of_stages(tables)
     }
 
     fn memory_of_fullest_rank(&self) -> Vec<MemoryReading> {

@@ -29,3 +29,9 @@ impl Tree {
         self.by_path.get(path).copied()
     }
 }
+
+/// The paths above this one, nearest first and the root last.
+pub fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    let dotted = path.rmatch_indices('.').map(|(end, _)| &path[..end]);
+    dotted.chain((!path.is_empty()).then_some(""))
+}

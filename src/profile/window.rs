@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::series::push_bounded;
 use super::stats;
-use crate::protocol::{Passes, Phase, Span};
+use crate::protocol::{CollectiveTraffic, Passes, Phase, Span};
 
 const TICKS: usize = 32;
 /// How many samples keep their spans: enough to find one step that every rank has reported.
@@ -24,6 +24,8 @@ pub struct Tick {
     pub spans: Vec<Span>,
     /// The root's FLOPs.
     pub work: Option<Passes>,
+    pub lower_bound: bool,
+    pub collectives: Vec<CollectiveTraffic>,
     /// The cost of the user hooks, by the name of their kind.
     pub hook_ns: Vec<(Arc<str>, u64)>,
     /// Forward, backward and recompute time for each of the window's `timed`.

@@ -6,9 +6,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Bytes, Cause, Checksum, Excerpt, Exit, Fact, Finding, Gpu, Heartbeats, HookInfo,
-    MemoryReading, ModuleDetail, ModuleInfo, Outcome, Position, RankCoords, Sample, Step,
-    TraceSpan,
+    Activity, Bytes, Cause, Checksum, Compilation, Excerpt, Exit, Fact, Finding, Gpu, Heartbeats,
+    HookInfo, Kernels, MemoryReading, ModuleDetail, ModuleInfo, Outcome, Position, RankCoords,
+    Sample, Step, TraceSpan,
 };
 use crate::error::Failure;
 
@@ -34,6 +34,8 @@ pub enum Event {
     Device(Device),
     /// A Python rank's backend and visible GPUs, sent before its `Device`. It is not recorded.
     Placement(Placement),
+    /// A Python rank's coordinates, which it learns after its hello. They replace the hello's.
+    Coords(RankCoords),
     /// Replaces the rank's module tree: parents before children, siblings in the model's order.
     Modules(Vec<ModuleInfo>),
     /// Replaces the rank's inventory; hooks of one module are in firing order.
@@ -44,6 +46,10 @@ pub enum Event {
     Report(Box<Report>),
     /// Shapes and operations, sent now and then. Replaces the rank's earlier details.
     Details(Vec<ModuleDetail>),
+    /// Replaces the rank's last.
+    Compilation(Compilation),
+    /// Replaces the rank's last.
+    Kernels(Kernels),
     Trace(Vec<TraceSpan>),
     /// A heartbeat, five times a second from a thread of its own. Not recorded.
     Activity(Activity),
@@ -128,6 +134,15 @@ pub struct RunInfo {
     pub total_steps: Option<u64>,
     pub stages: Option<u32>,
     pub replicas: Option<u32>,
+    /// How many ranks split each layer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tensor: Option<u32>,
+    /// How many ranks split each sequence.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub context: Option<u32>,
+    /// How many ranks the experts are spread over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert: Option<u32>,
     /// The micro-batches that each replica takes in a step.
     pub micro_batches: Option<u32>,
     /// How parameters are spread over replicas, for example `ZeRO-3`, `DDP` or `FSDP2`.

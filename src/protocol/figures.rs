@@ -5,51 +5,8 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Real;
 use super::long_list::long_list;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Step {
-    /// The step's number, from 1.
-    pub step: u64,
-    pub loss: Option<Real>,
-    /// The gradient norm before clipping.
-    pub grad_norm: Option<Real>,
-    pub lr: Option<Real>,
-    pub skipped: bool,
-    pub time_ns: u64,
-    /// The samples that all ranks together took in the step.
-    pub samples: Option<u64>,
-    /// The tokens that all ranks together took in the step.
-    pub tokens: Option<u64>,
-    /// The time in each phase, which sums to `time_ns`, or nothing if phases were not measured. A
-    /// rank reports its own, and a snapshot holds the mean over ranks.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub phases: BTreeMap<Phase, u64>,
-    /// The Python agent's own time, which is a part of the phase `other`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub overhead_ns: Option<u64>,
-}
-
-impl Step {
-    /// The step's time without evaluating, saving and compiling, which train nothing.
-    pub fn training_ns(&self) -> u64 {
-        let asides = [Phase::Evaluation, Phase::Checkpoint, Phase::Compile];
-        asides
-            .iter()
-            .filter_map(|phase| self.phases.get(phase))
-            .fold(self.time_ns, |rest, &ns| rest.saturating_sub(ns))
-    }
-
-    /// The step as it would have been without the agent's overhead.
-    pub fn without_overhead(&self) -> Self {
-        let (mut step, overhead_ns) = (self.clone(), self.overhead_ns.unwrap_or(0));
-        (step.time_ns, step.overhead_ns) = (step.time_ns.saturating_sub(overhead_ns), None);
-        step.phases.entry(Phase::Other).and_modify(|ns| *ns = ns.saturating_sub(overhead_ns));
-        step
-    }
-}
+use super::{Phase, Real, Span};
 
 /// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -72,6 +29,21 @@ pub struct Sample {
     pub hooks: Vec<Option<HookCost>>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub collectives: Vec<CollectiveTraffic>,
+}
+
+/// One rank's calls of one collective operation on one group, in one step.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct CollectiveTraffic {
+    pub operation: String,
+    pub group: String,
+    /// The size of the group.
+    pub ranks: u32,
+    pub calls: u64,
+    pub bytes: u64,
+    pub wait_ns: u64,
 }
 
 /// A module's figures, including its children's, summed over the step's micro-batches.
@@ -83,9 +55,18 @@ pub struct ModuleSample {
     pub calls: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flops: Option<Passes>,
+    /// Whether something in or below the module is uncounted, so that `flops` is a lower bound.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lower_bound: bool,
     /// The time of computation alone. Time blocked on other ranks is in `traffic`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time_ns: Option<Passes>,
+    /// Whether `time_ns` includes a share of a fused kernel.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub estimated: bool,
+    /// On a module that holds experts: the tokens that each got on this rank.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub expert_tokens: Vec<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<Memory>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -101,6 +82,8 @@ impl ModuleSample {
         self.time_ns.take_if(|_| !has_hook("time"));
         self.memory.take_if(|_| !has_hook("memory"));
         self.numerics.take_if(|_| !has_hook("numerics"));
+        self.lower_bound &= self.flops.is_some();
+        self.estimated &= self.time_ns.is_some();
     }
 }
 
@@ -217,65 +200,6 @@ pub struct Moment {
     pub phase: Phase,
     pub micro_batch: Option<u32>,
     pub module: Option<String>,
-}
-
-macro_rules! phases {
-    ($($(#[$doc:meta])* $phase:ident = $name:literal,)*) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(Serialize, Deserialize, JsonSchema)]
-        pub enum Phase {
-            $($(#[$doc])* #[serde(rename = $name)] $phase,)*
-        }
-
-        impl Phase {
-            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$phase),*];
-
-            pub fn name(self) -> &'static str {
-                [$($name),*][self as usize]
-            }
-        }
-    };
-}
-
-phases! {
-    Data = "data",
-    Forward = "forward",
-    Backward = "backward",
-    Recompute = "recompute",
-    Optimizer = "optimizer",
-    /// The rank gathers weights from other replicas.
-    Gather = "gather",
-    /// The rank reduces gradients, and agrees with the others on their norm.
-    Reduce = "reduce",
-    /// The rank waits for another pipeline stage.
-    Idle = "idle",
-    /// The job evaluates its model between two updates.
-    Evaluation = "evaluation",
-    Checkpoint = "checkpoint",
-    Compile = "compile",
-    Other = "other",
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Span {
-    pub phase: Phase,
-    /// The number of the span's micro-batch, from 0.
-    pub micro_batch: Option<u32>,
-    /// The time from the start of the step to the start of the span.
-    pub start_ns: u64,
-    pub time_ns: u64,
-}
-
-/// Spans of one rank nest: a step holds phases, which hold modules, which hold modules.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct TraceSpan {
-    /// A module's path, or a label such as `step 12` or `forward 3`.
-    pub name: String,
-    /// The span's phase, or `None` for the step itself.
-    pub phase: Option<Phase>,
-    /// The Unix time at which the span began, by the source's clock.
-    pub start_ns: u64,
-    pub time_ns: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -94,7 +94,7 @@ impl Position {
         // A rank may begin a collective without waiting for it, and then hang in its own code.
         let is_elsewhere = self.on_gpu.is_none()
             && self.stack.last().is_some_and(|it| !it.is_users() && !it.file.contains("/torch/"));
-        let unnamed = in_ddp || self.point.phase == Some(Phase::Reduce);
+        let unnamed = in_ddp || matches!(self.point.phase, Some(Phase::Reduce | Phase::AllToAll));
         match named {
             Some(operation) if call.is_some() || !is_elsewhere => Some(operation),
             _ => unnamed.then_some("a collective"),

@@ -4,30 +4,38 @@
 
 mod checks;
 mod command;
+mod compilation;
 mod event;
 mod fact;
 mod figures;
 mod finding;
 mod health;
+mod kernels;
 mod long_list;
 mod model;
+mod phase;
 mod process;
 mod rank;
 mod real;
 mod stack;
+mod step;
 
 pub use checks::*;
 pub use command::*;
+pub use compilation::*;
 pub use event::*;
 pub use fact::*;
 pub use figures::*;
 pub use finding::*;
 pub use health::*;
+pub use kernels::*;
 pub use model::*;
+pub use phase::*;
 pub use process::*;
 pub use rank::*;
 pub use real::Real;
 pub use stack::*;
+pub use step::*;
 
 /// The version of these messages, which a source names in its hello.
 pub const VERSION: u32 = 1;

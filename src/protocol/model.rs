@@ -17,7 +17,7 @@ pub struct ModuleInfo {
     pub shared: bool,
     /// Whether one of the module's own parameters also belongs to another module.
     pub tied: bool,
-    /// Whether the module is a `torch.compile` region, which is not looked into.
+    /// Whether the module runs under `torch.compile`.
     pub compiled: bool,
     /// The pipeline stages that run the module.
     pub stages: Vec<u32>,

@@ -9,7 +9,7 @@ const LIBRARY_FOLDERS: [&str; 4] =
     ["/site-packages/", "/dist-packages/", "/lib/python3", "/torchinductor_"];
 
 /// One call in a stack. Stacks list their frames outermost first.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Frame {
     pub file: String,
     pub line: u32,

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 pub use self::names::MARK;
 use crate::error::Failure;
-use crate::protocol::Event;
+use crate::protocol::{Compilation, Event};
 
 /// The shortest known secret to redact. A shorter value would also match ordinary text.
 const SHORTEST_KNOWN: usize = 6;
@@ -90,6 +90,13 @@ pub fn event(event: &mut Event) {
             let as_text = |_| Event::Log(value.to_string());
             *event = Deserialize::deserialize(&value).map_or_else(as_text, Event::Fact);
         }
+        Event::Compilation(Compilation { graphs, breaks, .. }) => {
+            breaks.iter_mut().for_each(|it| OWN.in_place(&mut it.reason));
+            let sources = breaks.iter_mut().filter_map(|it| it.source.as_mut());
+            let frames = graphs.iter_mut().map(|it| &mut it.function).chain(sources);
+            frames.for_each(|frame| OWN.in_place(&mut frame.file));
+        }
+        Event::Kernels(kernels) => kernels.unavailable.iter_mut().for_each(|it| OWN.in_place(it)),
         Event::Run(run) => {
             let origins = run.origins.iter_mut().flat_map(|origins| origins.values_mut());
             origins.chain(&mut run.model).for_each(|text| OWN.in_place(text));

@@ -18,7 +18,10 @@ pub fn write_snapshot(path: &Path, snapshot: &Snapshot) -> Result<(), Failure> {
 /// Parses a snapshot. An error's text is meant to follow the file's name.
 pub fn parse_snapshot(bytes: &[u8]) -> Result<Snapshot, String> {
     let damage = match serde_json::from_slice::<Snapshot>(bytes) {
-        Ok(snapshot) if snapshot.schema == SCHEMA => return Ok(snapshot),
+        Ok(mut snapshot) if snapshot.schema == SCHEMA => {
+            snapshot.mark_lower_bounds();
+            return Ok(snapshot);
+        }
         Ok(_) => None,
         Err(error) => Some(error),
     };

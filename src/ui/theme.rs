@@ -50,6 +50,7 @@ pub fn phase_colour(phase: Phase) -> Color {
         Phase::Optimizer => Color::Green,
         Phase::Gather => Color::Yellow,
         Phase::Reduce => Color::Magenta,
+        Phase::AllToAll => Color::Red,
         Phase::Evaluation => Color::LightGreen,
         Phase::Checkpoint => Color::LightYellow,
         Phase::Compile => Color::Gray,

@@ -112,7 +112,6 @@ impl Launcher for Ranks {
         let source = config.model.source.as_deref();
         RunInfo {
             name: Some(self.default_name.clone()),
-            dir: None,
             model: source.and_then(|source| source.rsplit('/').next()).map(Into::into),
             precision: Some(config.train.precision.to_string()),
             total_steps: Some(config.train.steps),
@@ -122,6 +121,7 @@ impl Launcher for Ranks {
             sharding: (zero > 0).then(|| format!("ZeRO-{zero}")),
             config: Some(config.resolved()),
             origins: Some(config.origins.clone()),
+            ..RunInfo::default()
         }
     }
 

@@ -48,6 +48,7 @@ impl Recorder {
                 micro_batch: segment.attribution.micro_batch,
                 module: segment.attribution.module.map(|node| self.partition.path(node).into()),
             }),
+            collectives: Vec::new(),
         }
     }
 

@@ -28,7 +28,7 @@ pub fn trace(timeline: &Timeline, tree: &Tree, step: u64) -> Vec<TraceSpan> {
         name,
         phase,
         start_ns: timeline.start_unix_ns + start_ns,
-        time_ns: 0,
+        ..TraceSpan::default()
     };
     let mut spans =
         vec![TraceSpan { time_ns: timeline.time_ns(), ..span(format!("step {step}"), None, 0) }];

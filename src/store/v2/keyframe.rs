@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::parts::{Counts, Liveness, Timings, Totals, Window};
 use crate::error::Failure;
 use crate::profile::{
-    self, Bucket, Health, Inventory, LogLine, MemorySeries, Profile, Rank, Series, Tree,
+    self, Bucket, Health, Inventory, KernelTable, LogLine, MemorySeries, Profile, Rank, Series,
+    Tree,
 };
 use crate::protocol::{
-    Checksum, Device, Excerpt, Fact, Finding, Gpu, Hello, HookInfo, MemoryReading, ModuleDetail,
-    ModuleInfo, Phase, Progress, RunInfo, Sample, State, Status, Step,
+    Checksum, Compilation, Device, Excerpt, Fact, Finding, Gpu, Hello, HookInfo, MemoryReading,
+    ModuleDetail, ModuleInfo, Phase, Progress, RunInfo, Sample, State, Status, Step,
 };
 
 /// The first line of a recording names this format.
@@ -66,6 +67,8 @@ struct StoredRank {
     window: Window,
     timings: Timings,
     details: Vec<ModuleDetail>,
+    compilation: Option<Arc<Compilation>>,
+    kernels: Option<Arc<KernelTable>>,
     #[serde(default)]
     facts: Vec<(u64, Fact)>,
     /// The recent readings, those of the whole run, and the peak.
@@ -95,6 +98,8 @@ impl From<&Profile> for Keyframe {
             window: rank.window.clone().into(),
             timings: rank.timings.clone().into(),
             details: rank.details.clone(),
+            compilation: rank.compilation.clone(),
+            kernels: rank.kernels.clone(),
             facts: rank.facts.clone(),
             memory: (
                 rank.memory.recent.clone(),
@@ -158,6 +163,7 @@ impl From<Keyframe> for Profile {
             }
             rank.timings = stored.timings.into();
             rank.set_details(stored.details);
+            (rank.compilation, rank.kernels) = (stored.compilation, stored.kernels);
             (rank.device, rank.status) = (stored.device, stored.status);
             (rank.step, rank.ahead) = (stored.step, stored.ahead.into());
             (rank.facts, rank.dropped, rank.ended) = (stored.facts, stored.dropped, stored.ended);

@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
 use crate::profile;
-use crate::protocol::{Activity, Cause, Exit, Heartbeats, Passes, Phase, Span, State, Step};
+use crate::protocol::{
+    Activity, Cause, CollectiveTraffic, Exit, Heartbeats, Passes, Phase, Span, State, Step,
+};
 
 /// Declares stored types, each with conversions to and from the reducer's type of the same name. A
 /// field converts with `Into`, or with the function after `=>`. If the reducer's type changes, this
@@ -47,6 +49,7 @@ stored! {
     Counts {
         step: u64,
         modules: Vec<(u32, Option<u64>, Option<Passes>)>,
+        lower_bounds: Vec<u32>,
     }
     Window {
         timed: Vec<u32>,
@@ -62,6 +65,8 @@ stored! {
         phases: BTreeMap<Phase, u64>,
         spans: Vec<Span>,
         work: Option<Passes>,
+        lower_bound: bool,
+        collectives: Vec<CollectiveTraffic>,
         hook_ns: BTreeMap<Arc<str>, u64> => items,
         times: Vec<[u64; 3]>,
     }

@@ -55,6 +55,7 @@ pub fn engine() -> Snapshot {
         history: steps.iter().map(bucket).collect(),
         steps,
         rates: Rates {
+ lower_bound: false,
             step_ns: Some(mean(STEP_NS)),
             tokens_per_s: Some(1024.0),
             samples_per_s: Some(8.0),
@@ -158,6 +159,9 @@ pub fn modules(blocks: usize) -> Vec<ModuleRow> {
         let (path, type_name, tied) = (path.clone(), kind.to_string(), params == 38_597_376);
         let shared = *kind == "GELU";
         ModuleRow {
+            lower_bound: false,
+            estimated: false,
+            expert_tokens: Vec::new(),
             info: ModuleInfo {
                 path,
                 type_name,

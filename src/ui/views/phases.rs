@@ -28,6 +28,7 @@ pub fn block(phase: Phase, micro_batch: Option<u32>, width: usize, labelled: boo
         Phase::Optimizer => "O",
         Phase::Gather => "g",
         Phase::Reduce => "r",
+        Phase::AllToAll => "a",
         Phase::Evaluation => "E",
         Phase::Checkpoint => "S",
         Phase::Compile => "C",

@@ -143,7 +143,7 @@ fn runs(lane: &Lane, from_ns: f64, length_ns: f64, cells: usize) -> Vec<(Activit
 
 /// The share of the step in which the rank waited for no other, if its waits are measured at all.
 fn busy(rank: &RankRow) -> Option<f64> {
-    let waits = |phase| matches!(phase, Phase::Idle | Phase::Gather | Phase::Reduce);
+    let waits = |phase: Phase| phase == Phase::Idle || phase.is_collective();
     let lane = rank.timeline.as_ref().filter(|_| rank.phases.keys().copied().any(waits))?;
     let waited = lane.spans.iter().filter(|span| waits(span.phase)).map(|span| span.time_ns);
     ratio(lane.time_ns.saturating_sub(waited.fold(0, u64::saturating_add)), lane.time_ns)
