@@ -17,22 +17,31 @@ import torch
 from .checks.all import ALL_CHECKS
 from .checks.check import Checks
 from .commands import Commands
+from .compiled.backends import Backends
+from .compiled.history import History
+from .compiled.regions import Regions
+from .compiled.runs import Runs
 from .health.endings import endings
 from .health.heartbeat import heartbeat
+from .integrations.collectives import Collectives
 from .integrations.cuda_graphs import CudaGraphs
 from .integrations.data_parallel import Replicas
+from .integrations.parallel import Parallel
+from .integrations.resuming import Resumption
 from .model.models import Models
 from .model.tree import KINDS, Node
 from .probes import dispatch, host, memory
+from .probes.experts import ExpertLoads
+from .probes.kernels import Profiler
 from .probes.numerics import Numerics
 from .probes.timeline import Mark, Timeline
-from .report import figures
 from .report.position import Position
 from .report.reporter import Reporter
 from .runtime import tensors
 from .runtime.connection import Connection
 from .runtime.guard import guarded, is_out_of_memory, may_query_events, switch
 from .tracking.backward import Backward
+from .tracking.operations import Operations
 from .tracking.sampling import Sampler
 from .tracking.step import Step
 from .tracking.tracker import Tracker
@@ -41,6 +50,8 @@ from .tracking.updates import Updates
 #: For this many steps, changed job hooks are rescanned at once; later, only at the next sample.
 _CLOSE_WATCH = 16
 _DEVICE_TIMEOUT_S = 5
+#: The frames that the agent may add below the job's deepest, by which it raises Python's limit.
+_OWN_FRAMES = 40
 
 
 class Agent:
@@ -48,13 +59,25 @@ class Agent:
         self._socket = socket
         self.models = Models()
         self.tracker = Tracker(self.models, self._before_call)
-        self.backward = Backward(self.tracker, partial(self.check, "before_backward"))
+        self.operations = Operations(self.tracker)
+        self.backward = Backward(
+            self.tracker, self.operations, partial(self.check, "before_backward")
+        )
         self.updates = Updates(self.tracker, self._end_step)
         #: What libraries have reported about the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
         self._sampler = Sampler()
         self.replicas = Replicas(self.tracker)
         self.cuda_graphs = CudaGraphs(self.tracker, self.updates, self._sampler.restart)
+        self.regions, self.resumption = Regions(self.tracker), Resumption()
+        self._history, self._profiler = History(), Profiler()
+        collectives = Collectives(self.tracker)
+        #: The parts that patch torch by themselves.
+        self.integrations: list[Any] = [
+            *(self.regions, self.resumption, self._history, self._profiler, collectives),
+            Backends(self.tracker, Runs(self.tracker, self.operations), self._history),
+            Parallel(self.tracker, self.backward, collectives),
+        ]
         self._devices = self.tracker.devices
         self._kernels: dispatch.Kernels | None = None
         #: The devices and the precision that were last sent to the supervisor.
@@ -64,6 +87,7 @@ class Agent:
         #: Finished steps whose figures the device has yet to deliver.
         self._unread: deque[Step] = deque()
         self._first_step = 1
+        self._resumed_from: int | None = None
         self._plain_overhead_ns = 0
         self.checks = Checks(check(self.tracker, self._connection) for check in ALL_CHECKS)
         self._position = Position(self.tracker, self._unread_marks)
@@ -97,12 +121,13 @@ class Agent:
         self.checks.run("on_error", error)
         return {**self._position.of_error(error, stack), "out_of_memory": is_out_of_memory(error)}
 
-    def _before_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_call(self, node: Node, args: Any, kwargs: dict[str, Any], is_graph: bool) -> None:
         self.wake()
         self.updates.after_update_by_hand()
         if torch.is_grad_enabled():
             self.tracker.end_evaluation()
-            self.check("before_call", node, args, kwargs)
+            if not is_graph:  # A graph's arguments are not those of its model.
+                self.check("before_call", node, args, kwargs)
         step = self.tracker.step
         if step.memory is not None and step.memory.base is None:
             step.memory.base = sum(self._held().values())
@@ -110,10 +135,13 @@ class Agent:
     def wake(self) -> None:
         if self._kernels is not None:
             return
-        self._kernels = dispatch.Kernels(self.tracker)
+        self._first_step = self.steps_done() + 1
+        if self._first_step > host.steps_done_before(self._socket) + 1:
+            self._resumed_from = self._first_step - 1
+        self._kernels = dispatch.Kernels(self.operations)
+        sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
         heartbeat.start()
         self._devices.update()
-        self._first_step = host.steps_done_before(self._socket) + 1
         self._begin_step(self._first_step)
         leave = guarded(self._at_exit)
         atexit.register(leave)
@@ -133,16 +161,18 @@ class Agent:
             except OSError:
                 switch.turn_off()
                 return None
-            reporter = Reporter(connection, self.models, self._first_step)
-            self._peers = reporter, Commands(connection, self.models, kinds, self._hooks_changed)
+            status = {"resumed_from": self._resumed_from}
+            connection.send({"status": {**status, "state": "training"}})
+            reporter = Reporter(connection, self.models, self.tracker.mesh, self._first_step)
+            commands = Commands(connection, self.models, kinds, status, self._hooks_changed)
+            self._peers = reporter, commands
+            reporter.layout(is_final=False)
             reporter.structure(self.updates.optimizers)
-            reporter.run(replicas=hello["world"])
-            connection.send({"status": {"state": "training"}})
         return self._peers
 
     def steps_done(self) -> int:
         if self._kernels is None:
-            return host.steps_done_before(self._socket)
+            return max(host.steps_done_before(self._socket), self.resumption.steps())
         return self.tracker.step.number - 1
 
     def _held(self) -> dict[str, int]:
@@ -161,13 +191,23 @@ class Agent:
         # The step begins at the last one's end, or else their spans would overlap in a trace.
         step.unix_ns = time_ns() - (perf_counter_ns() - step.timeline.last.host_ns)
         step.is_sampled, step.is_traced = sampled, traced
+        step.age = number - self._first_step + 1
+        if tracker.open_region is not None:
+            step.regions.append(tracker.open_region)
         tracker.flop_cache.begin_step(step, "flops" in kinds, sampled)
         if sampled:
             step.follows, step.stride = bool(kinds), self._sampler.stride
             step.times_modules = "time" in kinds
-            step.memory = memory.Memory() if "memory" in kinds else None
+            # Following tensors calls each operation a second time, which a profile would show.
+            is_free = "memory" in kinds and not self._profiler.is_used_by_job
+            step.memory = memory.Memory() if is_free else None
+            step.experts = ExpertLoads()
             step.numerics = Numerics() if "numerics" in kinds else None
             step.shapes = {} if detailed and kinds else None
+            if "kernels" in kinds and (detailed or traced):
+                self._profile(step)
+            if detailed and self._kernels is not None:
+                self._kernels.add_heavy_ops()
         tracker.overhead_kind = next((kind for kind in KINDS if kind in kinds), "flops")
         self.checks.run("begin_step", step)
         copies = step.on_new_tensors is not None
@@ -175,8 +215,12 @@ class Agent:
             self._kernels.see_allocations(
                 "all" if "memory" in kinds else "copies" if copies else None
             )
-        if step.is_seen_throughout:
-            dispatch.intercept(True)
+        tracker.update_interception()
+
+    def _profile(self, step: Step) -> None:
+        step.kernels = self._profiler.start(self._devices.gpu is not None)
+        if step.kernels is not None and step.kernels.unavailable is None:
+            step.timeline.on_mark, step.times_modules, step.memory = step.kernels.mark, True, None
 
     def _end_step(self) -> None:
         tracker = self.tracker
@@ -189,12 +233,12 @@ class Agent:
         reporter, commands = peers
         self._close(step)
         end = step.timeline.last
-        regions = figures.mark_compiled(self.models.nodes, step, tracker.compiled_outside)
-        tracker.compiled_outside = False
         age = step.number - self._first_step
+        if age < 2 or reporter.is_outdated():
+            reporter.layout(is_final=True)
         new_hooks = age < _CLOSE_WATCH and reporter.inventory.may_have_changed()
         new_work = step.counts and self._sampler.note_work(sum(step.flops.values()))
-        if step.is_sampled or regions or new_hooks or new_work or reporter.is_outdated():
+        if step.is_sampled or new_hooks or new_work or reporter.is_outdated():
             reporter.structure(self.updates.optimizers)
             reporter.run(**self.run_info)
         step.reporting_ns = perf_counter_ns() - end.host_ns
@@ -216,8 +260,10 @@ class Agent:
             tracker.run_numerics(None, step.numerics.after_update)
         if step.memory is not None:
             step.memory.close()
-        if step.is_seen_throughout:
-            dispatch.intercept(False)
+        dispatch.intercept(False)
+        for node in step.calls:
+            for above in () if node.ever_called else node.chain:
+                above.ever_called = True
         began = perf_counter_ns()
         self.checks.run("end_step", step)
         tracker.charge(None, tracker.overhead_kind, began)
@@ -235,8 +281,6 @@ class Agent:
     def _after_first_step(self, reporter: Reporter) -> None:
         """Runs the one-off checks that have to wait until the job is under way."""
         self.tracker.dispatch_overhead_ns = host.dispatch_overhead_ns()
-        if self._kernels is not None:
-            self._kernels.add_heavy_ops()
         self.run_info.setdefault("sharding", self.models.sharding())
         reporter.run(**self.run_info)
 
@@ -275,9 +319,17 @@ class Agent:
 
     def _report_step(self, step: Step, reporter: Reporter, commands: Commands) -> None:
         began = perf_counter_ns()
-        self.checks.read(step, reporter.step(step))
+        if step.kernels is not None:
+            self._profiler.finish(step.kernels)
+        self.checks.read(step, row := reporter.step(step))
+        if "compile" in row["phases"]:
+            self._history.note_time(row["phases"]["compile"])
+        if self._history.has_news and not reporter.connection.is_behind:
+            reporter.connection.send({"compilation": self._history.describe()})
         commands.reported(step.number)
-        if step.is_sampled:
+        if step.kernels is not None:
+            self.models.nodes[0].spent["kernels"] += perf_counter_ns() - began
+        elif step.is_sampled:
             cost = max(step.overhead_ns - self._plain_overhead_ns, 0) + step.gpu_overhead_ns()
             cost += step.reporting_ns + perf_counter_ns() - began
             kinds = self.models.kinds
@@ -301,6 +353,7 @@ class Agent:
         self.tracker.step = Step(self.tracker.step.number, self.tracker.step.timeline)
         self._unread.clear()
         with suppress(Exception):
+            self._profiler.stop("the agent is off")
             if self._kernels is not None:
                 self._kernels.see_allocations(None)
         if self._peers is None:

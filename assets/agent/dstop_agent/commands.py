@@ -15,8 +15,11 @@ class Commands:
         connection: Connection,
         models: Models,
         kinds: list[str],
+        status: dict[str, Any],
         hooks_changed: Callable[[], None],
     ) -> None:
+        """`status` has the fields of the protocol's `Status` that no command changes."""
+        self._status = status
         self._connection = connection
         self._models = models
         self._kinds = kinds
@@ -56,7 +59,8 @@ class Commands:
             self._due.append((step + command["steps"], command_id, "traced"))
         elif verb in ("pause", "step", "resume"):
             self.paused, self._one_more = verb != "resume", verb == "step"
-            self._connection.send({"status": {"state": "paused" if self.paused else "training"}})
+            state = "paused" if self.paused else "training"
+            self._connection.send({"status": {**self._status, "state": state}})
             if verb == "step":
                 self._due.append((step + 1, command_id, f"paused after step {step + 1}"))
             else:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from .agent import Agent
-from .probes.host import rank_and_world
+from .model.mesh import rank_and_world, ranks_of
 from .runtime.guard import guarded
 from .runtime.imports import after_import
 from .runtime.wrapping import around
@@ -13,6 +15,7 @@ from .runtime.wrapping import around
 
 def install(agent: Agent) -> None:
     after_import("deepspeed.runtime.engine", guarded(lambda module: _deepspeed(agent, module)))
+    after_import("deepspeed.runtime.pipe.engine", guarded(lambda module: _pipeline(agent, module)))
     after_import("transformers.trainer_callback", guarded(lambda module: _trainer(agent, module)))
 
 
@@ -46,12 +49,47 @@ def _deepspeed(agent: Agent, module: Any) -> None:
         step.note_norm(engine.get_global_grad_norm())
         updates.end(engine.optimizer)
 
+    def made(engine: Any, result: None) -> None:
+        if (group := vars(engine).get("data_parallel_group")) is not None:
+            agent.tracker.mesh.declare("data", ranks_of(group))
+
+    def loaded(engine: Any, result: Any) -> None:
+        agent.resumption.announced = int(engine.global_steps)
+
+    around(module.DeepSpeedEngine, "__init__", lambda engine, *args, **kwargs: engine, made)
+    around(module.DeepSpeedEngine, "load_checkpoint", lambda engine, *a, **k: engine, loaded)
     around(module.DeepSpeedEngine, "backward", backward)
     around(module.DeepSpeedEngine, "_take_model_step", begin_update, end_update)
 
 
+def _pipeline(agent: Agent, module: Any) -> None:
+    """DeepSpeed's schedule takes the micro-batches in order, so counting gives their numbers."""
+    tracker, engine_class = agent.tracker, module.PipelineEngine
+
+    def made(engine: Any, result: None) -> None:
+        if (grid := vars(engine).get("grid")) is not None:
+            tracker.mesh.declared["pipeline"] = list(grid.pp_group)
+            tracker.mesh.declare("tensor", list(grid.slice_group))
+            agent.updates.has_optimizer = tracker.models.is_pipelined = True
+
+    def forward(engine: Any, buffer_id: int) -> None:
+        if torch.is_grad_enabled():
+            tracker.next_chunk = (tracker.step.chunks, engine.is_first_stage())
+
+    def backward(engine: Any, buffer_id: int) -> None:
+        tracker.step.chunk, agent.backward.announced = tracker.step.micro_batches, (None, None)
+
+    around(engine_class, "__init__", lambda engine, *args, **kwargs: engine, made)
+    # The schedule calls these through a table, which holds the functions themselves.
+    for name, before in (("_exec_forward_pass", forward), ("_exec_backward_pass", backward)):
+        original, table = getattr(engine_class, name), engine_class._INSTRUCTION_MAP
+        around(engine_class, name, before)
+        table.update({key: getattr(engine_class, name) for key in table if table[key] is original})
+
+
 def _trainer(agent: Agent, module: Any) -> None:
     def train_begin(handler: Any, arguments: Any, state: Any, *args: Any, **kwargs: Any) -> None:
+        agent.resumption.announced, agent.backward.sums_losses = int(state.global_step), True
         done = agent.steps_done()
         agent.run_info["total_steps"] = max(done + int(state.max_steps - state.global_step), 0)
 

@@ -7,7 +7,7 @@ model, steer `nn.TransformerEncoderLayer` off its fast path, and be traced by `t
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -20,9 +20,8 @@ from . import libraries
 from .agent import Agent
 from .health.heartbeat import heartbeat
 from .health.link import link
-from .integrations import collectives, phases
-from .runtime.guard import fail, guarded, is_capturing, shield_from, shielded, switch
-from .runtime.imports import after_import
+from .integrations import phases, undispatched
+from .runtime.guard import fail, guarded, is_capturing, is_profiled, set_compiler, shielded, switch
 from .runtime.wrapping import around
 from .tracking.tracker import Place
 
@@ -34,37 +33,56 @@ def install(agent: Agent) -> None:
     _data(agent)
     agent.replicas.install()
     agent.cuda_graphs.install(agent.wake)
-    collectives.install(agent.tracker)
+    for part in agent.integrations:
+        part.install()
+    undispatched.install(agent.operations)
     phases.install(agent.tracker)
     libraries.install(agent)
     agent.checks.run("install")
     _process_group()
-    after_import("torch._dynamo.eval_frame", guarded(lambda module: _compiled(agent, module)))
 
 
 def _module_calls(agent: Agent) -> None:
     """Patches `Module.__call__` by hand, not with `around`, because this is the hot path."""
     tracker, replicas, call = agent.tracker, agent.replicas, torch.nn.Module.__call__
 
+    is_torchs = getattr(call, "__name__", None) == "_wrapped_call_impl" and not hasattr(
+        call, "__wrapped__"
+    )
+    enter_with_care, leave_with_care = guarded(agent.regions.enter), guarded(agent.regions.leave)
+
     @functools.wraps(call)
     def watched_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return call(self, *args, **kwargs)
+        # Doing what torch's own function does saves its frame, so a model can recurse as deeply.
+        if is_torchs:
+            run = self._call_impl if self._compiled_call_impl is None else self._compiled_call_impl
+        else:
+            run = functools.partial(call, self)
         if not (tracker.watching and switch.on):
             try:
-                return call(self, *args, **kwargs)
+                return run(*args, **kwargs)
             except Exception as error:
                 switch.on_job_error(error)
                 raise
         entered = output = None
         is_copy = tracker.step.is_replicated and "_is_replica" in self.__dict__
         follower: Any = replicas if is_copy else tracker
+        compiler = set_compiler(None)
+        needs_care = compiler is not None or tracker.in_region or is_profiled()
         try:
-            entered = follower.enter(self, args, kwargs)
+            if needs_care:
+                entered = enter_with_care(follower, self, args, kwargs, compiler is not None)
+            else:
+                entered = follower.enter(self, args, kwargs)
         except Exception as error:
             fail(error)
+        finally:
+            if compiler is not None and not (entered and entered.is_uncompiled):
+                set_compiler(compiler)
         try:
-            output = call(self, *args, **kwargs)
+            output = run(*args, **kwargs)
             return output
         except Exception as error:
             switch.on_job_error(error)
@@ -72,9 +90,12 @@ def _module_calls(agent: Agent) -> None:
         finally:
             try:
                 if entered is not None and switch.on:
-                    follower.leave(entered, output)
+                    (leave_with_care if needs_care else follower.leave)(entered, output)
             except Exception as error:
                 fail(error)
+            finally:
+                if compiler is not None:
+                    set_compiler(compiler)
 
     torch.nn.Module.__call__ = shielded(watched_call)  # type: ignore[method-assign]
 
@@ -83,9 +104,12 @@ def _backward(agent: Agent) -> None:
     def begin(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not agent.tracker.is_ours() or agent.connect() is None:
             return None
-        gradients, _, builds_graph = args[:3]
-        accumulates = kwargs.get("accumulate_grad", False)
-        return agent.backward.begin(outputs, gradients, builds_graph, accumulates)
+        gradients, keeps_graph, builds_graph, inputs = args[:4]
+        # A functional loop takes its weights' gradients with `autograd.grad`.
+        is_final = kwargs.get("accumulate_grad", False) or (
+            not keeps_graph and any(isinstance(it, torch.nn.Parameter) for it in inputs)
+        )
+        return agent.backward.begin(outputs, gradients, builds_graph, is_final)
 
     def end(running: Any, result: Any) -> None:
         agent.backward.end(running)
@@ -143,8 +167,7 @@ def _data(agent: Agent) -> None:
     def begin(loader: Any) -> Place | None:
         if not tracker.is_ours():
             return None
-        place = tracker.place()
-        tracker.watching = False  # Transforms are often modules, but no part of the model.
+        place = tracker.hide()  # Transforms are often modules, but no part of the model.
         tracker.move("data", None)
         return place
 
@@ -171,19 +194,3 @@ def _process_group() -> None:
 
     if torch.distributed.is_available():
         around(torch.distributed, "init_process_group", begin, end)
-
-
-def _compiled(agent: Agent, eval_frame: Any) -> None:
-    """Makes every compiled function notify the tracker on entry and exit."""
-    shield_from(eval_frame)
-    enter, restore = guarded(agent.tracker.enter_compiled), guarded(agent.tracker.restore)
-
-    @shielded
-    def step_aside() -> Callable[[], object]:
-        place = enter()
-        return tuple if place is None else functools.partial(restore, place)
-
-    def add_hook(context: Any, result: Any) -> None:
-        context.enter_exit_hooks.append(step_aside)
-
-    around(eval_frame.OptimizeContext, "__init__", lambda context, *a, **k: context, add_hook)

@@ -3,6 +3,7 @@
 import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 import dstop_agent.health
 
@@ -17,3 +18,20 @@ def test_the_health_layer_needs_only_the_standard_library():
     subprocess.run(
         [sys.executable, "-BS", "-c", script, dstop_agent.__path__[0] + "/.."], check=True
     )
+
+
+def test_reading_the_flight_recorder_imports_nothing():
+    """An import on the agent's thread can meet the job's own half done, and crash the job."""
+    script = """
+import sys, torch
+from dstop_agent.integrations.flight_recorder import oldest_unfinished
+store = torch.distributed.HashStore()
+torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+torch.distributed.all_reduce(torch.ones(1))
+before = set(sys.modules)
+oldest_unfinished()
+print(sorted(set(sys.modules) - before))
+"""
+    agent = Path(__file__).parents[3] / "assets/agent"
+    done = subprocess.run([sys.executable, "-c", script], cwd=agent, capture_output=True, text=True)
+    assert done.stdout == "[]\n", done.stderr

@@ -143,7 +143,9 @@ def test_memory_is_what_each_module_leaves_for_backward_and_what_it_needs_on_the
     assert rank["peak_at"] == {"phase": "forward", "micro_batch": 1, "module": "2"}
     assert [rank["bytes"][name] for name in ("params", "grads")] == [weights, weights]
     assert rank["bytes"]["optimizer"] == 2 * weights + 8
-    assert rank["bytes"]["peak"] == pytest.approx((1 << 20) + 4 * weights + hidden, abs=100)
+    batch = 16 * 8 * 4
+    expected = (1 << 20) + 4 * weights + hidden + batch
+    assert rank["bytes"]["peak"] == pytest.approx(expected, abs=100)
 
 
 def test_a_product_written_into_an_old_tensor_takes_no_memory(run):

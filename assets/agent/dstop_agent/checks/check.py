@@ -92,6 +92,6 @@ class Checks:
             check.report("agent_off", {"reason": f"{what} after {guard.explain(error)}"})
 
 
-def is_checked_step(number: int) -> bool:
-    """Picks steps by number alone, so all ranks pick the same: often at first, then rarely."""
-    return number < 4 or number % min(max(1 << number.bit_length() >> 4, 4), 512) == 0
+def is_checked_step(step: Step) -> bool:
+    """Picks steps by age alone, so all ranks pick the same: often at first, then rarely."""
+    return step.age < 4 or step.age % min(max(1 << step.age.bit_length() >> 4, 4), 512) == 0

@@ -53,7 +53,7 @@ class EvalMode(Check):
 
     def after_update(self, optimizer: Any) -> None:
         number, nodes = self.tracker.step.number, self.tracker.models.nodes
-        if not is_checked_step(number):
+        if not is_checked_step(self.tracker.step):
             return
         tops = [node for node in nodes if _is_eval(node) and not _is_eval(node.parent)]
         groups = getattr(optimizer, "param_groups", ()) if tops else ()

@@ -19,7 +19,7 @@ _MOST_SAMPLES = 2000
 _FEWEST_SAMPLES = 20
 #: The phases whose lines are kept. In the others the stack ends in torch, or the time is explained.
 _PHASES = ("other", "data", "forward", "optimizer")
-_EXPLAINED = ("evaluation", "checkpoint", "compile", "gather", "reduce", "idle")
+_EXPLAINED = ("evaluation", "checkpoint", "compile", "gather", "reduce", "idle", "all_to_all")
 _WAITS_FOR_RANKS = ("/torch/distributed/", "/torch/nn/parallel/distributed.py")
 _LINES_SENT = 12
 #: The totals are halved when they cover more than both of these, so that they follow the job.
@@ -71,7 +71,7 @@ class HotLines(Check):
         phase = self.tracker.phase
         if phase not in _PHASES or not switch.on or len(self._samples) >= _MOST_SAMPLES:
             return
-        if phase == "other" and not self.tracker.watching:
+        if phase == "other" and (self.tracker.in_region or not self.tracker.watching):
             return  # A compiled function holds the model, or an unknown model is running.
         line, innermost = frames.source(stack), frames.describe(stack[-1:])
         if (

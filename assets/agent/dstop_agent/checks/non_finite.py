@@ -84,7 +84,7 @@ class NonFinite(Check):
         step = self.tracker.step
         # Loss scaling overflows on purpose now and then.
         if self._fact is None and not self.tracker.scales_loss:
-            if self._checked is None or (step.micro_batches == 1 and is_checked_step(step.number)):
+            if self._checked is None or (step.micro_batches == 1 and is_checked_step(step)):
                 self._checked = self._choose_gradients()
             for reference in self._checked:
                 gradient = tensors.local(getattr(reference(), "grad", None))

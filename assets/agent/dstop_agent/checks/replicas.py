@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from ..model.mesh import rank_and_world
 from ..model.tree import Node
 from ..probes.dispatch import unseen
-from ..probes.host import rank_and_world
 from ..runtime import tensors
 from ..runtime.connection import real
 from ..runtime.guard import guarded
@@ -49,7 +49,7 @@ class ReplicaChecksums(Check):
 
     def before_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         step = self.tracker.step
-        if not is_checked_step(step.number) or rank_and_world()[1] == 1:
+        if not is_checked_step(step) or rank_and_world()[1] == 1:
             return
         if not self._has_begun:
             self._has_begun = True
@@ -59,7 +59,7 @@ class ReplicaChecksums(Check):
                 self._inputs.append(_copy(tensor, _VALUES_OF_AN_INPUT))
 
     def end_step(self, step: Step) -> None:
-        if is_checked_step(step.number) and rank_and_world()[1] > 1:
+        if is_checked_step(step) and rank_and_world()[1] > 1:
             step.when_read.append((self._send, step.number, self._weights(), self._inputs))
             self._inputs = []
 

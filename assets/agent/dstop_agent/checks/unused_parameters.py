@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..model.tree import Node
+from ..model.tree import Node, common_ancestor
 from ..probes.dispatch import unseen
 from ..runtime import tensors
 from ..runtime.wrapping import around
@@ -49,7 +49,7 @@ class UnusedParameters(Check):
         self._optimizers.add(optimizer)
 
     def after_backward(self) -> None:
-        if self.tracker.step.micro_batches == 1 and is_checked_step(self.tracker.step.number):
+        if self.tracker.step.micro_batches == 1 and is_checked_step(self.tracker.step):
             self._list_parameters()
         self._note_gradients()
 
@@ -79,7 +79,7 @@ class UnusedParameters(Check):
             del self._waiting[key]
 
     def end_step(self, step: Step) -> None:
-        if not is_checked_step(step.number) or len(self._waiting) == len(self._trainable):
+        if not is_checked_step(step) or len(self._waiting) == len(self._trainable):
             return  # With no gradient at all, a library keeps the gradients elsewhere.
         idle = {key for key, it in self._waiting.items() if _is_overdue(it, step.number)}
         self._report("idle_parameters", idle, step.number)
@@ -141,8 +141,7 @@ def _is_one_of_many(node: Node) -> bool:
 
 def _describe(entries: list[_Parameter], number: int) -> dict[str, Any]:
     """The protocol's `IdleModule`, for the lowest module that holds all of these parameters."""
-    levels = zip(*(entry.node.chain for entry in entries))
-    common = [nodes[0] for nodes in levels if len(set(nodes)) == 1][-1]
+    common = common_ancestor([entry.node for entry in entries])
     names = [f"{it.node.path}.{it.name}".lstrip(".") for it in entries[:_NAMES_SHOWN]]
     steps = number - max(entry.since_step for entry in entries)
     return {"module": common.path, "parameters": names, "tensors": len(entries), "steps": steps}

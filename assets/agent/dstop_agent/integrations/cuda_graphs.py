@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from ..model.tree import Node
-from ..probes import dispatch
 from ..probes.timeline import Timeline
 from ..runtime import guard
 from ..runtime.wrapping import around
@@ -43,7 +42,7 @@ class Capture(Step):
         self.nodes: set[Node] = set()
         self.was_replayed = False
 
-    def _keep(self, value: Any) -> Any:
+    def keep(self, value: Any) -> Any:
         """Each replay writes its own value into the captured tensor."""
         return value.detach() if isinstance(value, Tensor) else value
 
@@ -56,19 +55,18 @@ class Capture(Step):
         phases = {"backward" if p == "recompute" else p for p in self._phases.seen} - {"other"}
         return phases.pop() if len(phases) == 1 else "other"
 
-    def add_to(self, step: Step, caller: Node | None, phase: str) -> None:
+    def add_to(self, step: Step, caller: Node | None, phase: str, root: Node) -> None:
         """Adds a replay to the step. `caller` replays the graph, and was counted already."""
         running = caller.chain if caller else ()
         step.untimed.update(self.nodes.difference(running))
+        step.uncountable |= self.uncountable
         for node, calls in self.calls.items():
             if node not in running:
                 step.calls[node] += calls
         for key, calls in self.op_calls.items():
             booked = key
             if key[0] is self.outside:
-                if caller is None:
-                    continue
-                booked = (caller, key[1], phase)
+                booked = (root, *key[1:]) if caller is None else (caller, key[1], phase)
             if key in self.uncounted:
                 step.uncounted.add(booked)
             if key in self.flops:
@@ -89,7 +87,6 @@ class _Suspended(NamedTuple):
     graph: int
     step: Step
     flop_cache: FlopCache
-    intercepting: bool
 
 
 class CudaGraphs:
@@ -116,10 +113,10 @@ class CudaGraphs:
         around(graph, "reset", self._forget)
 
     def _is_followed(self) -> bool:
-        """Whether to follow this graph. Graphs made by `torch.compile` belong to its regions."""
+        """Whether to follow this graph. `torch.compile`'s own are counted from their FX graphs."""
         tracker = self._tracker
         is_ours = not tracker.thread or tracker.is_ours()
-        return is_ours and tracker.watching and not tracker.in_compiled_backward()
+        return is_ours and tracker.watching and not tracker.in_region
 
     def _forget(self, graph: Any) -> None:
         self._captures.pop(graph, None)
@@ -129,11 +126,10 @@ class CudaGraphs:
         if not guard.is_capturing():  # The capture failed to begin.
             guard.graphs_in_capture.discard(id(graph))
         elif self._is_followed() and self._suspended is None:
-            intercepting = dispatch.is_intercepting()
-            self._suspended = _Suspended(id(graph), tracker.step, tracker.flop_cache, intercepting)
+            self._suspended = _Suspended(id(graph), tracker.step, tracker.flop_cache)
             tracker.step = self._captures[graph] = Capture(tracker.step.number)
             tracker.flop_cache = FlopCache()
-            dispatch.intercept(True)
+            tracker.update_interception()
 
     def _end_capture(self, graph: Any) -> Any:
         tracker, suspended = self._tracker, self._suspended
@@ -144,7 +140,7 @@ class CudaGraphs:
                 suspended.flop_cache,
                 None,
             )
-            dispatch.intercept(suspended.intercepting)
+            tracker.update_interception()
         return graph
 
     def _after_capture(self, graph: Any, result: None) -> None:
@@ -175,7 +171,7 @@ class CudaGraphs:
             step.uncountable.update(unknown.chain, unknown.walk())
             step.untimed.update(node for node in unknown.walk() if node is not caller)
             return
-        capture.add_to(step, caller, phase)
+        capture.add_to(step, caller, phase, tracker.models.nodes[0])
         if not capture.was_replayed:
             capture.was_replayed = True
             self._resample()

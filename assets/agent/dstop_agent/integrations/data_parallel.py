@@ -82,7 +82,7 @@ class Replicas:
         step.memory = None  # The memory probe cannot describe several GPUs.
         if step.batch_is_from_last_call and entered[1] is None:
             for part in zip(inputs[1:], kwargs[1:]):
-                step.add_batch(*part)
+                step.batches.add(entered[0], *part)
         return entered
 
     def _end_apply(self, entered: Any, outputs: Any) -> None:

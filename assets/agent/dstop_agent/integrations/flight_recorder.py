@@ -17,10 +17,11 @@ def oldest_unfinished() -> dict[str, Any] | None:
     """The protocol's `Collective`. This takes milliseconds, so ask only of a still rank."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
+    # Reading stacks imports `torch._inductor`, which would break the job's own import of it.
+    with_stacks, with_entries, only_active = "_inductor" in vars(torch), True, True
     entries = []
     for name in ("_dump_fr_trace", "_dump_nccl_trace"):
         if dump := getattr(torch._C._distributed_c10d, name, None):
-            with_entries = with_stacks = only_active = True
             entries += pickle.loads(dump(with_entries, with_stacks, only_active)).get("entries", [])
     waiting = [it for it in entries if not it["retired"] and it["state"] != "completed"]
     if not waiting:
@@ -29,11 +30,7 @@ def oldest_unfinished() -> dict[str, Any] | None:
     name, description = entry["process_group"]
     return {
         "operation": entry["profiling_name"].partition(":")[2],
-        "group": "default"
-        if description == "default_pg"
-        else name
-        if description == "undefined"
-        else description,
+        "group": {"default_pg": "default", "undefined": name}.get(description, description),
         "sequence": entry["p2p_seq_id" if entry.get("is_p2p") else "collective_seq_id"],
         "stack": [
             {"file": frame["filename"], "line": frame["line"], "function": frame["name"]}

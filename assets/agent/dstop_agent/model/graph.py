@@ -50,6 +50,10 @@ class Tags:
 tags = Tags()
 
 
+def is_numbered(node: Any) -> bool:
+    return node is not None and node._sequence_nr() != _UNNUMBERED
+
+
 def nodes_behind(
     outputs: Iterable[Any], stop_at: Callable[[Any], bool] | None = None
 ) -> Iterator[Any]:
@@ -86,6 +90,8 @@ class Owners:
         self._step_start = 0
         #: The owner of the autograd nodes that were made outside every module.
         self.outside: Node | None = None
+        #: By number, the calls of compiled graphs that made nodes.
+        self.graph_runs: dict[int, Any] = {}
 
     def from_now(self, owner: Node | None) -> None:
         number = next_number()
@@ -127,6 +133,8 @@ class Owners:
 
     def _forget(self, count: int) -> None:
         del self._starts[1:count], self._owners[1:count]
+        if self.graph_runs and len(self._starts) > 1:
+            self.graph_runs = {n: it for n, it in self.graph_runs.items() if n >= self._starts[1]}
 
     def handovers(self, outputs: Iterable[Any]) -> list[tuple[Any, Node | None]]:
         """The nodes at which backward from these tensors may pass to another module."""

@@ -38,6 +38,7 @@ class Models:
         self.wrappers: set[str] = set()
         #: Whether every rank trains on samples of its own, if a library has said.
         self.is_data_parallel: bool | None = None
+        self.is_pipelined = False
         self._classes: set[str] = set()
         self.kinds: set[str] = set()
         self._by_id: dict[int, list[Node]] = {}
@@ -59,6 +60,8 @@ class Models:
         """Returns the module's nodes nearest the caller; several only if they are siblings."""
         nodes = self._by_id.get(id(module))
         if not nodes or nodes[0].module() is not module:
+            if self.is_pipelined and tree.is_placeholder(module):
+                return []
             added = caller and any(module is m for _, m in _submodules_of(caller))
             if not (added and self.refresh()):
                 return []
@@ -92,7 +95,16 @@ class Models:
         """Whether gradients arrive in each parameter's `grad`, and not in a library's buffers."""
         return self.sharding() not in ("FSDP", "ZeRO")
 
-    def admit(self, module: Module, inputs: Any, step: int) -> bool:
+    def owners_of_weights(self) -> dict[int, Node]:
+        """Maps a parameter's id to the first module that holds it."""
+        return {id(p): node for node in reversed(self.nodes) for p in node.own_parameters()}
+
+    def admit(self, modules: list[Module], inputs: Any, step: int) -> bool:
+        """Returns whether any was added. Adding one may add the others, as parts of its model."""
+        new = (module for module in modules if not self.candidates(module, None))
+        return sum(self._admit(module, inputs, step) for module in new) > 0
+
+    def _admit(self, module: Module, inputs: Any, step: int) -> bool:
         """Adds a model that gradients pass through, or that every step uses, such as a teacher.
 
         An averaged copy that is evaluated only now and then is left out, so that no path changes.
@@ -119,7 +131,7 @@ class Models:
     def refresh(self) -> bool:
         """Updates the tree to match the job's models. Returns whether anything changed."""
         newest = max(self.tops.values(), default=0)
-        changed = sum(top.grow() for top in self.tops)
+        changed = sum(top.grow(self.is_pipelined) for top in self.tops)
         inner = {id(node.module()) for top in self.tops for node in top.walk() if node is not top}
         kept = {
             top: step

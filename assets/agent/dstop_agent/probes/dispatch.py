@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, Literal, Optional, Protocol
 import torch
 
 from ..runtime.guard import fail, shielded, switch
-from . import flops
+from . import custom_ops, flops
 
 if TYPE_CHECKING:
     from .flops import Formula
@@ -31,13 +31,15 @@ _RERUNNING = [
     for name in ("AutocastCPU", "AutocastCUDA", "FuncTorchDynamicLayerBackMode")
 ]
 _ATTENTION = "scaled_dot_product_attention"
-_HEAVY_CUSTOM = re.compile("attn|attention|gemm|matmul|conv|scan")
+#: A key that every call passes, whatever the thread has switched on.
+_ALWAYS = "BackendSelect"
 #: The operations by which a job copies a tensor in order to keep it.
 _COPIES = ("aten::clone", "aten::_to_copy", "aten::cat", "aten::stack")
 _NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
 
 Allocations = Optional[Literal["all", "copies"]]
 
+operator_names: Callable[[], list[str]] = _C._dispatch_get_all_op_names
 intercept: Callable[[bool], None] = functools.partial(
     _C._dispatch_tls_set_dispatch_key_included, _KEY
 )
@@ -65,6 +67,10 @@ class unseen:
 
 
 class Observer(Protocol):
+    booked: int
+
+    def custom_op(self, name: str, target: Any, args: Any, kwargs: Any, result: Any) -> None: ...
+
     def heavy_op(
         self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
     ) -> None: ...
@@ -81,7 +87,12 @@ class Kernels:
         self._observer = observer
         self._fallthrough = _C._dispatch_library("IMPL", "_", _KEY_NAME)
         self._fallthrough.fallback_fallthrough()
+        # Operators that take functions are dispatched in Python, which has a list of its own.
+        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+        for operator in torch._ops._higher_order_ops.values():
+            operator.fallthrough(_KEY)
         self._heavy: dict[str, Any] = {}
+        self._examined: set[str] = set()
         self._allocating: Any = None
         self._seen: Allocations = None
         self._attention = _library("aten")
@@ -90,18 +101,22 @@ class Kernels:
 
     def add_heavy_ops(self) -> None:
         """Registers the heavy operations. Call it again to cover newly defined operations."""
-        for name in _C._dispatch_get_all_op_names():
+        new = set(operator_names()) - self._examined
+        self._examined |= new
+        for name in new:
+            short = name.partition(".")[0].removeprefix("aten::")
+            formula = flops.FORMULAS.get(short)
+            is_custom = not (formula or name.startswith("aten::"))
+            is_heavy = formula or custom_ops.may_be_heavy(name)
+            if not (is_heavy or (is_custom and _has_formula(name))) or _is_composite(name):
+                continue
             space, _, rest = name.partition("::")
-            short = rest.partition(".")[0]
-            if space == "aten":
-                formula = flops.FORMULAS.get(short)
-            else:
-                custom = name in torch._library.custom_ops.OPDEFS and _HEAVY_CUSTOM.search(name)
-                formula, short = flops.uncounted if custom else None, name
-            if formula and name not in self._heavy and not _is_composite(name):
-                library = self._heavy[name] = _library(space)
+            library = self._heavy[name] = _library(space)
+            if formula:
                 kernel = self._heavy_kernel(_operator(name), short, formula, _allocates(name))
-                library.impl(rest, kernel, _KEY_NAME, with_keyset=True)
+            else:
+                kernel = self._custom_kernel(_operator(name), short)
+            library.impl(rest, kernel, _KEY_NAME, with_keyset=True)
 
     def see_allocations(self, which: Allocations) -> None:
         """Adds or removes kernels for the other operations that make a tensor."""
@@ -112,7 +127,7 @@ class Kernels:
         self._seen = which
         if which is not None:
             self._allocating = _library("aten")
-            for name in _C._dispatch_get_all_op_names() if which == "all" else _COPIES:
+            for name in operator_names() if which == "all" else _COPIES:
                 if name.startswith("aten::") and name not in self._heavy and _allocates(name):
                     kernel = self._allocating_kernel(_operator(name))
                     self._allocating.impl(name.partition("::")[2], kernel, _KEY_NAME)
@@ -134,6 +149,27 @@ class Kernels:
                     observer.heavy_op(name, formula, args, result, began)
                     if allocates:
                         observer.new_tensors(result)
+                except Exception as error:
+                    fail(error)
+                return result
+            finally:
+                intercept(switch.on)
+
+        return kernel
+
+    def _custom_kernel(self, operator: Any, name: str) -> Callable[..., Any]:
+        """Without a formula, an operator counts for the heavy operations that it runs, if any."""
+        go_on, observer = operator._handle.redispatch_boxed, self._observer
+
+        @shielded
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            before = observer.booked
+            intercept(custom_ops.registered_formula(operator) is None)
+            try:
+                result = go_on(keys & _BELOW, *args, **kwargs)
+                try:
+                    if observer.booked == before:
+                        observer.custom_op(name, operator, args, kwargs, result)
                 except Exception as error:
                     fail(error)
                 return result
@@ -182,6 +218,44 @@ def watch_calls(names: Iterable[str], note: Callable[[str, Any, Any], object]) -
     return library
 
 
+def reveal_inner_operations(function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch excludes the agent's key while a tensor subclass runs an operation in Python."""
+
+    def revealed(*args: Any, **kwargs: Any) -> Any:
+        with _C._SetExcludeDispatchKeyGuard(_KEY, False):
+            return function(*args, **kwargs)
+
+    return revealed
+
+
+def watch_always(
+    names: Iterable[str], begin: Callable[[str, Any], Any], end: Callable[[Any, Any], object]
+) -> list[Any]:
+    """Wraps operators on all threads and in compiled graphs, for as long as the result is kept."""
+    below = _C._dispatch_keyset_full_after(_C._dispatch_key_parse(_ALWAYS))
+
+    def register(name: str) -> Any:
+        go_on = _operator(name)._handle.redispatch_boxed
+
+        @shielded
+        def kernel(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            token, result = begin(name, args), None
+            try:
+                result = go_on(keys & below, *args, **kwargs)
+                return result
+            finally:
+                if token is not None:
+                    end(token, result)
+
+        space, _, rest = name.partition("::")
+        library = _library(space)
+        library.impl(rest, kernel, _ALWAYS, with_keyset=True)
+        return library
+
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    return [register(it) for it in names if not (_is_composite(it) or has_kernel(it, _ALWAYS))]
+
+
 def _attention_kernel() -> Callable[..., Any]:
     """Notes the size of the heads as the job gave them, before torch pads them for a kernel."""
     go_on = _operator(f"aten::{_ATTENTION}")._handle.redispatch_boxed
@@ -205,6 +279,11 @@ def _operator(name: str) -> Any:
     space, _, rest = name.partition("::")
     short, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, space), short), overload or "default")
+
+
+def _has_formula(name: str) -> bool:
+    is_defined_in_python = name in torch._library.custom_ops.OPDEFS
+    return is_defined_in_python and custom_ops.registered_formula(_operator(name)) is not None
 
 
 def _is_composite(name: str) -> bool:

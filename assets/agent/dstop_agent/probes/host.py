@@ -14,18 +14,11 @@ from typing import Any, Callable
 
 import torch
 
+from ..model.mesh import rank_and_world
 from . import dispatch
 
 PROTOCOL_VERSION = 1
 _LIBRARIES = ("torch", "deepspeed", "transformers", "accelerate")
-
-
-def rank_and_world() -> tuple[int, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    with suppress(KeyError, ValueError):
-        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    return 0, 1
 
 
 def steps_done_before(socket: str) -> int:

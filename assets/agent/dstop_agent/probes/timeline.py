@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from time import perf_counter_ns
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
@@ -16,6 +16,8 @@ PASSES = ("forward", "backward", "recompute")
 _SAMPLED_MARKS = 200_000
 _PLAIN_MARKS = 1_000
 _SPANS = 2_000
+#: The label of a segment in which the GPU runs the agent's own kernels.
+OVERHEAD = "overhead"
 
 
 class Mark(NamedTuple):
@@ -29,8 +31,8 @@ class Mark(NamedTuple):
     phase: str
     node: Node | None
     micro_batch: int
-    #: Whether the GPU runs the agent's own kernels until the next mark.
-    is_overhead: bool
+    #: `OVERHEAD`, the collective that is waited for, or a fused kernel's modules with their shares.
+    label: Any
 
 
 class Segment(NamedTuple):
@@ -41,6 +43,7 @@ class Segment(NamedTuple):
     phase: str
     node: Node | None
     micro_batch: int | None
+    label: Any
 
 
 class Timeline:
@@ -58,6 +61,8 @@ class Timeline:
         self.is_whole = True
         #: The spans of the host's clock, outside the model, in which the GPU still had work queued.
         self.host_waits: list[tuple[int, int]] = []
+        #: Is told the index of each new mark.
+        self.on_mark: Callable[[int], None] | None = None
         if after is None:
             self.mark("other", None, 0, 0)
         else:
@@ -76,7 +81,7 @@ class Timeline:
         node: Node | None,
         micro_batch: int,
         overhead_ns: int,
-        is_overhead: bool = False,
+        label: Any = None,
     ) -> None:
         gpu, event = self._devices.gpu, None
         if gpu is not None:
@@ -86,8 +91,10 @@ class Timeline:
             self._devices.stream = torch.cuda.current_stream(gpu)
             event.record(self._devices.stream)
         self._marks.append(
-            Mark(perf_counter_ns(), gpu, event, overhead_ns, phase, node, micro_batch, is_overhead)
+            Mark(perf_counter_ns(), gpu, event, overhead_ns, phase, node, micro_batch, label)
         )
+        if self.on_mark is not None:
+            self.on_mark(len(self._marks) - 1)
         if len(self._marks) > self._limit and guard.may_query_events():
             self._keep_only_totals()
 
@@ -121,7 +128,7 @@ class Timeline:
             if mark.gpu is not None and mark.gpu == end.gpu:
                 # Events on different streams may complete out of their recorded order.
                 time = max(origin_ns + round(origin.elapsed_time(end.event) * 1e6) - start, 0)
-                net = 0 if mark.is_overhead else time
+                net = 0 if mark.label is OVERHEAD else time
                 if mark.phase not in PASSES and len(self.host_waits) < _SPANS:
                     self.host_waits.append((mark.host_ns, end.host_ns - time))
             else:
@@ -130,7 +137,7 @@ class Timeline:
                 origin, origin_ns = end.event, start + time
             phase = mark.phase
             batch = mark.micro_batch if phase in PASSES else None
-            found.append(Segment(start, time, net, phase, mark.node, batch))
+            found.append(Segment(start, time, net, phase, mark.node, batch, mark.label))
             phases[phase] = phases.get(phase, 0) + net
             self.overhead_ns += time - net
             start += time
@@ -144,7 +151,7 @@ def _has_passed(mark: Mark) -> bool:
 def spans(segments: list[Segment]) -> list[dict[str, Any]]:
     found: list[dict[str, Any]] = []
     last = None
-    for start, time, _, phase, _, batch in segments:
+    for start, time, _, phase, _, batch, _ in segments:
         if (phase, batch) == last:
             found[-1]["time_ns"] += time
         else:
@@ -157,7 +164,7 @@ def trace(segments: list[Segment], step: int, unix_ns: int) -> list[dict[str, An
     """The step, its phases and the modules with a `time` hook, each inside the one before."""
     found: list[dict[str, Any]] = []
     opened: list[dict[str, Any]] = []
-    for start, time, _, phase, node, batch in segments:
+    for start, time, _, phase, node, batch, _ in segments:
         names = [f"step {step}", phase if batch is None else f"{phase} {batch}"]
         if node is not None and phase in PASSES:
             names += [above.path for above in node.chain[1:] if "time" in above.hooks]

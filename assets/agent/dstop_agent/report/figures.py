@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from ..model.mesh import Layout
 from ..model.tree import Node
 from ..probes.timeline import PASSES, Segment
-from ..tracking.step import Step
-from ..tracking.tracker import COMPILED_OP
+from ..tracking.step import Collective, Step
 
 _COLUMN = {name: index for index, name in enumerate(PASSES)}
 
@@ -28,39 +29,42 @@ def _inclusive(nodes: list[Node], own: Iterable[tuple[Node, int, int]]) -> list[
     return list(sums.values())
 
 
-def mark_compiled(nodes: list[Node], step: Step, compiled_outside: bool) -> bool:
-    """Marks modules that hold weights but are never seen to run, beside a compiled function."""
-    for node in step.calls:
-        if not node.ever_called:
-            for above in node.chain:
-                above.ever_called = True
-    beside = {node for node, name, _ in step.uncounted if name == COMPILED_OP}
-    suspects = [child for node in beside for child in node.children.values()]
-    suspects += nodes[:1] if compiled_outside else []
-    found = [n for n in suspects if not (n.ever_called or n.compiled) and _has_weights(n)]
-    for node in found:
-        node.compiled = True
-    return bool(found)
+def _times(nodes: list[Node], segments: list[Segment]) -> tuple[list[list[int]], set[Node]]:
+    """Each module's time, and the modules for which that includes a part of a fused kernel's."""
+    own: list[tuple[Node, int, int]] = []
+    estimated: set[Node] = set()
+    for segment in segments:
+        if segment.node is None or (column := _COLUMN.get(segment.phase)) is None:
+            continue
+        rest_ns = segment.net_ns
+        for node, share in segment.label if isinstance(segment.label, list) else ():
+            own.append((node, column, part_ns := int(segment.net_ns * share)))
+            estimated.update(node.chain[len(segment.node.chain) :])
+            rest_ns -= part_ns
+        own.append((segment.node, column, rest_ns))
+    return _inclusive(nodes, own), estimated
 
 
-def _has_weights(node: Node) -> bool:
-    return any(below.own_parameters() for below in node.walk())
+def _lower_bounds(step: Step) -> set[Node]:
+    """The modules that ran uncounted work, and all above them."""
+    working = {node for node, _, _ in step.flops}
+    # A linear layer that ran no product has its own kernel, in an extension that torch cannot see.
+    silent = {it for it in step.calls if it.is_linear and working.isdisjoint(it.walk())}
+    uncounted = {node for node, _, _ in step.uncounted}
+    return {above for node in uncounted | silent for above in node.chain}
 
 
 def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict[str, Any]]:
-    """Returns `ModuleSample`s, without figures that a compiled region hides in whole or part."""
-    regions = [node for node in nodes if node.compiled]
-    tops = regions + [node for node in nodes if node.is_scripted()]
-    hidden = {below for node in tops for below in node.walk() if below is not node}
-    hidden.update(node for node in regions if not node.ever_called)
-    blind = hidden.union(regions, *(node.chain for node in regions if _has_weights(node)))
-    blind |= step.uncountable
+    """Returns `ModuleSample`s, without the figures that the step could not measure."""
+    scripted = (node for node in nodes if node.is_scripted())
+    hidden = {below for node in scripted for below in node.walk() if below is not node}
+    blind = hidden | step.uncountable
+    # The tensors inside a compiled graph are not seen.
+    no_memory = step.in_graphs.union(*(node.chain for node in step.beside_graphs), blind)
     flops = _inclusive(nodes, ((n, _COLUMN[p], count) for (n, _, p), count in step.flops.items()))
+    lower_bounds = _lower_bounds(step)
     owned = [segment for segment in segments if segment.node is not None]
-    times = _inclusive(
-        nodes,
-        ((s.node, _COLUMN[s.phase], s.net_ns) for s in owned if s.node and s.phase in _COLUMN),
-    )
+    times, estimated = _times(nodes, owned)
     traffic = None
     if step.bytes_moved:
         waits = [(s.node, 1, s.time_ns) for s in owned if s.node and s.phase not in _COLUMN]
@@ -73,18 +77,42 @@ def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict
                 row["calls"] = step.calls.get(node, 0)
             if step.times_modules and "time" in node.hooks and node not in step.untimed:
                 row["time_ns"] = dict(zip(PASSES, times[node.index]))
+                if node in estimated:
+                    row["estimated"] = True
         if step.counts and "flops" in node.hooks and node not in blind:
             row["flops"] = dict(zip(PASSES, flops[node.index]))
-        if step.memory is not None and "memory" in node.hooks and node not in blind:
+            if node in lower_bounds:
+                row["lower_bound"] = True
+        if step.memory is not None and "memory" in node.hooks and node not in no_memory:
             held = step.memory.activations[node]
             row["memory"] = {"activations": held, "peak": step.memory.rise.get(node)}
         if step.numerics is not None and "numerics" in node.hooks:
             row["numerics"] = step.numerics.read(node)
+        if step.experts is not None and node.holds_experts and (loads := step.experts.read(node)):
+            row["expert_tokens"] = loads
         if traffic and any(traffic[node.index]):
             row["traffic"] = dict(zip(("bytes", "blocked_ns"), traffic[node.index]))
         if len(row) > 1:
             rows.append(row)
     return rows
+
+
+def collectives(step: Step, segments: list[Segment], layout: Layout) -> list[dict[str, Any]]:
+    waits: Counter[Collective] = Counter()
+    for segment in segments:
+        if isinstance(segment.label, Collective):
+            waits[segment.label] += segment.net_ns
+    return [
+        {
+            "operation": collective.operation,
+            "group": layout.name_of(list(collective.ranks)) or collective.group,
+            "ranks": len(collective.ranks),
+            "calls": calls,
+            "bytes": size,
+            "wait_ns": waits[collective],
+        }
+        for collective, (calls, size) in step.collectives.items()
+    ]
 
 
 def details(nodes: list[Node], step: Step) -> list[dict[str, Any]]:

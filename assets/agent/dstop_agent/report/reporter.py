@@ -7,22 +7,26 @@ from time import monotonic
 from typing import Any
 
 from ..model import tree
+from ..model.mesh import Mesh
 from ..model.models import Models
 from ..model.tree import KINDS, Node
-from ..probes import timeline
+from ..probes import kernel_events, timeline
 from ..probes.foreign import Inventory
 from ..runtime.connection import REPORT_EVERY_S, Connection
 from ..tracking.step import Step
-from . import figures
+from . import figures, kernels
 
 _LACKED_MEMORY = "dstop: `numerics` leaves out the figures for which the device has no memory free"
 
 
 class Reporter:
-    def __init__(self, connection: Connection, models: Models, first_step: int) -> None:
+    def __init__(self, connection: Connection, models: Models, mesh: Mesh, first_step: int) -> None:
         self.connection = connection
         self.inventory = Inventory()
         self._models = models
+        self._mesh = mesh
+        self._coords: dict[str, int] | None = None
+        self._most_micro_batches = 1
         self._modules: list[dict[str, Any]] = []
         self._hooks: list[dict[str, Any]] | None = None
         self._listed: list[tuple[Node, str] | None] = []
@@ -50,7 +54,11 @@ class Reporter:
         nodes = self._models.nodes
         if any(node.module() is None for node in nodes[1:] or nodes):
             return  # The job is done with its model.
-        if (modules := tree.describe(nodes)) != self._modules:
+        layout = self._mesh.layout
+        modules = tree.describe(nodes, optimizers, layout.copies_of)
+        if layout.size("pipeline") > 1:
+            modules = [{**module, "stages": [layout.index("pipeline")]} for module in modules]
+        if modules != self._modules:
             self._modules = modules
             self.connection.send({"modules": modules})
             self.run(model=modules[0]["type"])
@@ -58,6 +66,25 @@ class Reporter:
         if self.inventory.scan(nodes, optimizers) or renumbered or hooks_changed:
             self._send_hooks(nodes)
             self._send_facts()
+
+    def layout(self, is_final: bool) -> None:
+        """Works out the rank's place among the others. A first guess sends only that place."""
+        self._mesh.update(self._models.nodes)
+        layout = self._mesh.layout
+        if (coords := layout.coords()) != self._coords:
+            self._coords = coords
+            self.connection.send({"coords": coords})
+        if is_final:
+            axes = {
+                "stages": "pipeline",
+                "tensor": "tensor",
+                "context": "context",
+                "expert": "expert",
+            }
+            sizes = {
+                name: layout.size(axis) for name, axis in axes.items() if axis in layout.groups
+            }
+            self.run(replicas=layout.replicas, **sizes)
 
     def _send_hooks(self, nodes: list[Node]) -> None:
         hooks: list[dict[str, Any]] = []
@@ -82,7 +109,10 @@ class Reporter:
     def step(self, step: Step) -> dict[str, Any]:
         """Returns the protocol's `Step` that was sent."""
         segments = step.timeline.read()
-        row = step.row()
+        step.settle_counts()
+        step.batches.is_unknown |= self._mesh.layout.replicas is None
+        self._most_micro_batches = max(self._most_micro_batches, step.chunks or step.micro_batches)
+        row = step.row(self._most_micro_batches)
         self.connection.report_step(row)
         if step.numerics is not None and step.numerics.lacked_memory and not self._told_of_memory:
             self._told_of_memory = True
@@ -127,13 +157,21 @@ class Reporter:
             "hooks": [key and costs.get(key) for key in self._listed],
             "bytes": step.held,
         }
+        if step.collectives:
+            sample["collectives"] = figures.collectives(step, segments, self._mesh.layout)
         if step.memory is not None:
             step.held["activations"] = step.memory.most_held
             step.held["peak"] = (step.memory.base or 0) + step.memory.peak
             sample["peak_at"] = step.memory.peak_at
         self._send(step, sample)
-        self.run(micro_batches=step.micro_batches or None)
+        self.run(micro_batches=step.chunks or step.micro_batches or None)
         if step.shapes is not None and not self.connection.is_behind:
             self.connection.send({"details": figures.details(nodes, step)})
-        if step.is_traced:
-            self.connection.send({"trace": timeline.trace(segments, step.number, step.unix_ns)})
+        spans = timeline.trace(segments, step.number, step.unix_ns) if step.is_traced else []
+        if (recording := step.kernels) is not None:
+            ran = kernel_events.kernels(recording.events, len(segments), recording.on_gpu)
+            profile = kernels.describe(nodes[0], step, recording, segments, ran)
+            self.connection.send({"kernels": profile})
+            spans += kernels.trace(segments, ran) if step.is_traced else []
+        if spans:
+            self.connection.send({"trace": spans})

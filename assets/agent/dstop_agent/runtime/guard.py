@@ -8,7 +8,8 @@ import signal
 import sys
 import threading
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any, Callable, TypeVar
 
@@ -17,7 +18,10 @@ import torch
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_set_eval_frame: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+#: Sets this thread's Dynamo callback, and returns the last. With `None` nothing is compiled.
+set_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+is_profiled: Callable[[], bool] = torch._C._autograd._profiler_enabled
+_record_operations: Callable[[bool], None] = torch._C._autograd._enable_record_function
 #: How CUDA reports a kernel that has failed. torch has no exception type for these alone.
 _FAILED_KERNEL = (
     "device-side assert",
@@ -116,20 +120,42 @@ def shield_from(eval_frame: Any) -> None:
         _skip_code(code)
 
 
+class _Profiling(threading.local):
+    is_recorded = True
+
+
+_profiling = _Profiling()
+
+
+@contextmanager
+def profiled(is_recorded: bool = True) -> Iterator[None]:
+    """Shows this thread's operations to torch's profiler, or hides them."""
+    was, _profiling.is_recorded = _profiling.is_recorded, is_recorded
+    _record_operations(is_recorded)
+    try:
+        yield
+    finally:
+        _profiling.is_recorded = was
+        _record_operations(was)
+
+
 def guarded(function: Callable[..., T]) -> Callable[..., T | None]:
     """Wraps an entry point of the agent so that it returns `None` after an error, or when off."""
 
     def entry(*args: Any, **kwargs: Any) -> T | None:
         if not switch.on:
             return None
-        compiler = _set_eval_frame(None)
+        compiler = set_compiler(None)
         try:
+            if is_profiled():
+                with profiled(False):
+                    return function(*args, **kwargs)
             return function(*args, **kwargs)
         except Exception as error:
             fail(error)
             return None
         finally:
-            _set_eval_frame(compiler)
+            set_compiler(compiler)
 
     entry._torchdynamo_disable = True  # type: ignore[attr-defined]
     return shielded(entry)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -54,6 +55,8 @@ def whole_size(parameter: Any) -> int:
     fields = vars(parameter)
     if "_unpadded_unsharded_size" in fields:  # FSDP's first version
         return int(parameter._unpadded_unsharded_size.numel())
+    if (shape := getattr(fields.get("quant_state"), "shape", None)) is not None:
+        return math.prod(shape)  # bitsandbytes packs two 4-bit weights into a byte.
     return int(fields["ds_numel"] if "ds_numel" in fields else parameter.numel())
 
 
@@ -64,6 +67,13 @@ def local(tensor: Any) -> Tensor | None:
     share = getattr(tensor, "ds_tensor", None)
     tensor = share if share is not None else getattr(tensor, "_local_tensor", tensor)
     return tensor if is_dense(tensor) else None
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The values inside `torch.func`'s wrappers; under `vmap`, those of the whole batch."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_dense(tensor: Any) -> bool:

@@ -13,6 +13,8 @@ from ..model.graph import Owners
 from ..model.tree import Node
 from ..probes import dispatch
 from ..runtime.guard import guarded
+from .loss import scale_of
+from .operations import Operations
 from .tracker import Place, Tracker
 
 
@@ -24,7 +26,9 @@ class Running(NamedTuple):
 
 
 class Backward:
-    def __init__(self, tracker: Tracker, before: Callable[[Any, Any], None]) -> None:
+    def __init__(
+        self, tracker: Tracker, operations: Operations, before: Callable[[Any, Any], None]
+    ) -> None:
         """`before` gets the outputs and the loss of each pass that ends a micro-batch."""
         self._before = before
         self._tracker = tracker
@@ -32,11 +36,16 @@ class Backward:
         self.announced: tuple[Any, float | None] | None = None
         self._on_handover = guarded(self._hand_over)
         self._on_derivative = guarded(self._tag_derivative)
-        self._on_last_node = guarded(lambda: tracker.move("reduce", None))
+        self._operations = operations
+        #: Whether the job has divided each loss so that a step's losses add up, as a library says.
+        self.sums_losses = False
+        #: Gives the collective that DDP will wait for at the end of a pass from these outputs.
+        self.begin_reduction: Callable[[Any], object] = lambda outputs: None
 
     def begin(
-        self, outputs: Any, gradients: Any, builds_graph: bool, accumulates: bool
+        self, outputs: Any, gradients: Any, builds_graph: bool, is_final: bool
     ) -> Running | None:
+        """`is_final` says whether the pass yields the weights' gradients for a micro-batch."""
         tracker, step = self._tracker, self._tracker.step
         if not tracker.is_ours() or tracker.is_only_recording():
             return None
@@ -46,11 +55,13 @@ class Backward:
         began = perf_counter_ns()
         place, owners, outermost = tracker.place(), tracker.owners, not tracker.passes
         dispatch.intercept(False)
+        # Only a pipeline's schedule knows which of its passes begins a micro-batch's backward.
+        if tracker.models.is_pipelined:
+            is_final = self.announced is not None or (is_final and step.chunk is None)
         if not outermost:
             owners.outside = tracker.backward_owner()
-        elif accumulates:
-            loss = step.note_loss(*(self.announced or (outputs[0] if len(outputs) == 1 else None,)))
-            self.announced = None
+        elif is_final:
+            loss = self._note_loss(outputs)
             tracker.devices.note_loss(next(iter(outputs), None))
             self._before(outputs, loss)
             if step.memory is not None:
@@ -58,6 +69,8 @@ class Backward:
                 began = tracker.charge(tracker.models.nodes[0], "memory", began)
         if outermost and place.here is None:
             tracker.flop_cache.backward(step, owners, outputs, builds_graph)
+        if step.counts and step.regions:
+            self._operations.book_unseen(outputs, not tracker.in_region)
         began = tracker.charge(tracker.models.nodes[0], tracker.overhead_kind, began)
         tracker.move("backward", None)
         handles = []
@@ -67,12 +80,21 @@ class Backward:
         if builds_graph and step.follows:
             handles += self._hook_derivatives(owners, [*outputs, *gradients])
             tracker.charge(tracker.models.nodes[0], tracker.overhead_kind, began)
-        if outermost and self._reduces_at_the_end():
-            self._mark_last_node(outputs, handles)
+        if outermost and is_final and (collective := self.begin_reduction(outputs)):
+            self._mark_last_node(outputs, collective, handles)
         tracker.passes.append((owners, builds_graph))
         tracker.owners, tracker.here = Owners(), None
-        dispatch.intercept(tracker.watching and step.sees_operations)
-        return Running(place, owners, handles, outermost and accumulates)
+        tracker.update_interception()
+        return Running(place, owners, handles, outermost and is_final)
+
+    def _note_loss(self, outputs: Any) -> Any:
+        step = self._tracker.step
+        loss, weight = self.announced or (outputs[0] if len(outputs) == 1 else None, None)
+        self.announced = None
+        if not isinstance(loss, torch.Tensor):
+            return None
+        weight = weight or (1.0 if self.sums_losses else None)
+        return step.note_loss(loss, weight or scale_of(loss, step.keep, self._tracker.divided_loss))
 
     def end(self, running: Running) -> None:
         tracker = self._tracker
@@ -104,7 +126,7 @@ class Backward:
     def _hook_began(self) -> int:
         """Estimates when a hook began: its call into Python costs about half an operation's."""
         tracker, now = self._tracker, perf_counter_ns()
-        return now - tracker.dispatch_overhead_before(now, tracker.dispatch_overhead_ns // 2)
+        return now - tracker.dispatch_overhead_before(now, share=0.5)
 
     def _hand_over(self, owner: Node | None, gradients: Any) -> None:
         tracker = self._tracker
@@ -129,12 +151,11 @@ class Backward:
             graph.tags.set_owner(node, owner)
         tracker.charge(owner, tracker.overhead_kind, began)
 
-    def _reduces_at_the_end(self) -> bool:
-        return "DistributedDataParallel" in self._tracker.models.wrappers
-
-    def _mark_last_node(self, outputs: Any, handles: list[Any]) -> None:
+    def _mark_last_node(self, outputs: Any, collective: object, handles: list[Any]) -> None:
         """Marks backward's last node, since DDP then waits for its all-reduces unseen, in C++."""
         engine: Any = torch.autograd.Variable._execution_engine
-        queue = guarded(lambda gradients: engine.queue_callback(self._on_last_node))
+        root = self._tracker.models.nodes[0]
+        begin_wait = guarded(lambda: self._tracker.move("reduce", root, label=collective))
+        queue = guarded(lambda gradients: engine.queue_callback(begin_wait))
         if (first := getattr(outputs[0], "grad_fn", None)) is not None:
             handles.append(first.register_prehook(queue))

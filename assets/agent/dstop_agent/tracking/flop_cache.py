@@ -2,7 +2,8 @@
 
 A step is a sequence of acts: calls of a model, and backward passes. Before an act runs, it is
 compared with the same act of the last counted step. At the first difference, the counts so far are
-taken from that step, and the rest is counted.
+taken from that step, and the rest is counted. A job that differs in every step soon uses up the
+time that this may take, and is then counted mostly in its sampled steps.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from dataclasses import dataclass
 from itertools import islice
+from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -25,6 +27,9 @@ _FIRST_STEPS = 8
 _AFTER_A_SURPRISE = 256
 _LONGEST = 1024
 _WIDEST = 256
+#: The time for counting steps that are not sampled: in reserve, and as a share of the job's.
+_RESERVE_NS = 1_000_000_000
+_SHARE = 0.002
 
 
 @dataclass
@@ -48,6 +53,8 @@ class FlopCache:
         self._skipped: list[int] | None = None
         self._number = 0
         self._owed = _FIRST_STEPS
+        self._reserve_ns = _RESERVE_NS
+        self._began_ns = perf_counter_ns()
         #: The count of tags when the live autograd graph began, or `None` until its first act.
         self._tags_before: int | None = None
         self._has_derivatives = False
@@ -57,6 +64,8 @@ class FlopCache:
         self._has_derivatives = False
         if not wanted:
             self._known = []
+        elif self._reserve_ns < 0 and not sampled:
+            pass
         elif self._known and not (sampled or self._owed):
             self._skipped = []
         else:
@@ -64,10 +73,13 @@ class FlopCache:
             self._recorded = []
             step.counts = step.follows = True
 
-    def call(self, step: Step, owners: Owners, node: Node, args: Any, kwargs: Any) -> None:
+    def call(
+        self, step: Step, owners: Owners, callee: tuple[Node, object], args: Any, kwargs: Any
+    ) -> None:
+        """`callee` is the module, and the compiled graph that stands for it if there is one."""
         if self._recorded is not None or self._skipped is not None:
             inputs = _outline(args), kwargs and _outline(kwargs)
-            self._act(step, owners, (node, torch.is_grad_enabled(), inputs, node.settings()))
+            self._act(step, owners, (callee, torch.is_grad_enabled(), inputs, callee[0].settings()))
 
     def backward(self, step: Step, owners: Owners, outputs: Any, builds_graph: bool) -> None:
         if self._recorded is not None or self._skipped is not None:
@@ -111,6 +123,10 @@ class FlopCache:
         step.is_uncountable = True
 
     def end_step(self, step: Step) -> None:
+        began_ns, self._began_ns = self._began_ns, perf_counter_ns()
+        spent_ns = step.overhead_ns if step.counts and not step.is_sampled else 0
+        earned_ns = int((self._began_ns - began_ns) * _SHARE)
+        self._reserve_ns = min(self._reserve_ns + earned_ns - spent_ns, _RESERVE_NS)
         if self._skipped is not None:
             step.take_counts(self._known[len(self._skipped)].counts)
         elif self._recorded is not None:
@@ -118,7 +134,7 @@ class FlopCache:
             alike = [act.signature for act in acts] == [act.signature for act in known]
             if alike and acts[-1].counts != known[-1].counts:
                 self._owed = _AFTER_A_SURPRISE
-            self._known = acts
+            self._known = [] if step.deferred else acts
 
     def _record(self, step: Step, signature: object) -> _Act:
         if self._tags_before is None:
@@ -136,7 +152,9 @@ class FlopCache:
             if signature == expected.signature:
                 self._skipped.append(self._number)
                 return
-            if expected.needs_tags:
+            # Work before the first act was skipped unchecked, and may have changed with it.
+            if expected.needs_tags or (not self._skipped and expected.counts[1]):
+                self._owed = max(self._owed, _FIRST_STEPS)
                 self._give_up(step)
                 return
             step.take_counts(expected.counts)

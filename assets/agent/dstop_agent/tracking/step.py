@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..model.tree import Node
+from ..probes.experts import ExpertLoads
+from ..probes.flops import Deferred
+from ..probes.kernels import Recording
 from ..probes.memory import Memory
 from ..probes.numerics import Numerics
 from ..probes.timeline import Timeline
 from ..runtime import tensors
 from ..runtime.connection import real
+from . import loss as losses
+from .batch import Batches
+from .loss import Scale
 
 #: The most losses, norms or overflow flags that a step keeps; later ones are ignored.
 _MOST_VALUES = 4096
@@ -28,9 +34,17 @@ class CallObserver(Protocol):
     def leave(self, node: Node, output: Any) -> None: ...
 
 
+class Collective(NamedTuple):
+    operation: str
+    group: str
+    ranks: tuple[int, ...]
+
+
 class Step:
     def __init__(self, number: int, timeline: Timeline) -> None:
         self.number = number
+        #: The step's number in this process, from 1.
+        self.age = number
         self.timeline = timeline
         self.unix_ns = 0
         #: The CUDA events after which the host copies of the step's figures can be read.
@@ -46,6 +60,8 @@ class Step:
         self.times_modules = False
         self.memory: Memory | None = None
         self.numerics: Numerics | None = None
+        self.kernels: Recording | None = None
+        self.experts: ExpertLoads | None = None
         self.shapes: dict[Node, tuple[list[str], list[str]]] | None = None
         self.is_traced = False
         #: One step in `stride` is sampled once the job has settled.
@@ -55,21 +71,34 @@ class Step:
         #: FLOPs by module, operation and pass.
         self.flops: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.uncounted: set[tuple[Node, str, str]] = set()
+        self.deferred: list[tuple[tuple[Node, str, str], Deferred]] = []
         #: The modules with unknown times, as in a CUDA graph, and those with unknown FLOPs.
         self.untimed: set[Node] = set()
         self.uncountable: set[Node] = set()
-        #: The node charged with work outside every module. Only a capture keeps such work.
+        #: The modules that ran inside compiled graphs, and those that called such graphs.
+        self.in_graphs: set[Node] = set()
+        self.beside_graphs: set[Node] = set()
+        #: The autograd numbers that compiled regions span, and those among them that are counted.
+        self.regions: list[list[float]] = []
+        self.counted_nodes: set[int | None] = set()
+        #: The node charged with work outside every module, if that is not the root.
         self.outside: Node | None = None
         self.op_calls: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.op_ns: dict[tuple[Node, str, str], int] = defaultdict(int)
         self.flops_by_type: dict[Any, int] = defaultdict(int)
         self.bytes_moved: dict[Node, int] = defaultdict(int)
+        #: The calls and the bytes of each kind of collective.
+        self.collectives: dict[Collective, list[int]] = {}
         self.held: dict[str, int] = {}
         #: The agent's own time on the host: in the step, and in describing it afterwards.
         self.overhead_ns = self.reporting_ns = 0
         self.micro_batches = 0
-        self.samples: int | None = None
-        self.tokens: int | None = None
+        #: The micro-batch that a pipeline is working on, and how many it has begun.
+        self.chunk: int | None = None
+        self.chunks = 0
+        self.batches = Batches()
+        #: Whether the optimizer may run the same batch again, through its closure.
+        self.repeats_batch = False
         self.skipped = False
         #: The optimizers whose updates were captured; `None` ends a step that has no optimizer.
         self.captured_updates: list[weakref.ref[Any] | None] = []
@@ -85,9 +114,10 @@ class Step:
         self.when_read: list[tuple[Any, ...]] = []
         self._batches_seen = 0
         self._overflows: list[Any] = []
-        self._losses: list[tuple[Any, float | None]] = []
+        self._losses: list[tuple[Any, float | Scale]] = []
         self._norms: list[Any] = []
-        self._rate: Any = None
+        #: The learning rates of each optimizer's groups, by the optimizer's id.
+        self._rates: dict[int, list[Any]] = {}
 
     def observe(self, observer: CallObserver) -> None:
         self.observers.append(observer)
@@ -98,10 +128,10 @@ class Step:
         return self.counts or self.memory is not None or self.is_seen_throughout
 
     def copy_of_counts(self) -> tuple[Any, ...]:
-        return self.calls.copy(), self.flops.copy(), self.uncounted.copy()
+        return self.calls.copy(), self.flops.copy(), self.uncounted.copy(), self.uncountable.copy()
 
     def take_counts(self, counts: tuple[Any, ...]) -> None:
-        self.calls, self.flops, self.uncounted = (part.copy() for part in counts)
+        self.calls, self.flops, self.uncounted, self.uncountable = (it.copy() for it in counts)
         self.counts = self.follows = True
 
     def main_type(self) -> Any:
@@ -113,37 +143,44 @@ class Step:
         ours = sum(count for (_, name, _), count in self.flops.items() if "convolution" in name)
         return ours / max(sum(self.flops.values()), 1)
 
-    def note_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def note_batch(
+        self, model: Node, args: Any, kwargs: dict[str, Any], chunk: tuple[int, bool] | None
+    ) -> None:
         """Takes the batch from the first call of a micro-batch that records gradients."""
         is_first = self._batches_seen <= self.micro_batches and torch.is_grad_enabled()
+        if chunk is not None:
+            self.chunk, self.chunks, is_first = chunk[0], max(self.chunks, chunk[0] + 1), chunk[1]
+        elif self.chunks or (self.repeats_batch and self._batches_seen):
+            is_first = False
         self.batch_is_from_last_call = is_first
         if is_first:
             self._batches_seen = self.micro_batches + 1
-            self.add_batch(args, kwargs)
+            self.batches.add(model, args, kwargs)
 
-    def add_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """The first dimension of the first input is taken for the samples."""
-        batch = next(tensors.within([kwargs.get("input_ids"), args, kwargs]), None)
-        if batch is not None and batch.dim() and not batch.is_nested:
-            self.samples = (self.samples or 0) + batch.shape[0]
-            if batch.dim() == 2 and not batch.is_floating_point():
-                self.tokens = (self.tokens or 0) + batch.numel()
+    def note_special_call(self, node: Node, inputs: Any) -> None:
+        if node.role == "time first":
+            self.batches.note_time_first(inputs)
+        elif self.experts is not None:
+            self.experts.note(node, inputs)
 
-    def note_loss(self, loss: Any, weight: float | None = None) -> Any:
-        """Notes a loss. Without a weight, pre-scaled losses are summed and others averaged."""
+    def note_traffic(self, collective: Collective, owner: Node, size: int) -> None:
+        self.bytes_moved[owner] += size
+        totals = self.collectives.setdefault(collective, [0, 0])
+        totals[:] = totals[0] + 1, totals[1] + size
+
+    def note_loss(self, loss: Any, weight: float | Scale) -> Any:
         if not isinstance(loss, Tensor) or len(self._losses) >= _MOST_VALUES:
             return None
-        if weight is None and _was_scaled(loss.grad_fn):
-            weight = 1.0
-        if (value := self._keep(loss)) is not None:
+        value = self.keep(loss) if loss.is_floating_point() else None
+        if value is not None and not (self.repeats_batch and self._losses):
             self._losses.append((value, weight))
         return value
 
-    def note_rate(self, rate: Any) -> None:
-        self._rate = self._keep(rate)
+    def note_rates(self, optimizer: int, rates: list[Any]) -> None:
+        self._rates[optimizer] = [self.keep(rate) for rate in rates]
 
     def note_norm(self, norm: Any) -> None:
-        if len(self._norms) < _MOST_VALUES and (value := self._keep(norm)) is not None:
+        if len(self._norms) < _MOST_VALUES and (value := self.keep(norm)) is not None:
             self._norms.append(value)
 
     def note_overflow(self, found_inf: Any) -> None:
@@ -151,27 +188,37 @@ class Step:
         # The first update of a second optimizer comes after its step has been ended.
         if found_inf is None or not (self.micro_batches or self.is_capture):
             return
-        if len(self._overflows) < _MOST_VALUES and (value := self._keep(found_inf)) is not None:
+        if len(self._overflows) < _MOST_VALUES and (value := self.keep(found_inf)) is not None:
             self._overflows.append(value)
 
     def add_results_of(self, capture: Step) -> None:
         """Adds a captured graph's losses and other results, once its replay has been queued."""
         self.micro_batches += capture.micro_batches
         for loss, weight in capture._losses:
-            self.note_loss(loss, weight)
+            self.note_loss(loss, weight.kept(self.keep) if isinstance(weight, Scale) else weight)
         for norm in capture._norms:
             self.note_norm(norm)
         for found_inf in capture._overflows:
             self.note_overflow(found_inf)
-        if capture._rate is not None:
-            self.note_rate(capture._rate)
-        if capture.samples is not None:
-            self.samples = (self.samples or 0) + capture.samples
-        if capture.tokens is not None:
-            self.tokens = (self.tokens or 0) + capture.tokens
+        for optimizer, rates in capture._rates.items():
+            self.note_rates(optimizer, rates)
+        self.batches.extend(capture.batches)
 
-    def _keep(self, value: Any) -> Any:
-        return _scalar(value)
+    def keep(self, value: Any) -> Any:
+        """Returns a value that `float` can read once the step is over."""
+        if not isinstance(value, Tensor):
+            return value
+        is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
+        share = None if is_partial else tensors.local(tensors.unwrapped(value))
+        if share is None or share.numel() != 1 or share.is_complex():
+            return None
+        return share.item() if share.is_cpu else tensors.to_host(share)
+
+    def settle_counts(self) -> None:
+        """Adds the FLOPs that had to wait for values from the device."""
+        for key, (copies, count) in self.deferred:
+            self.flops[key] += count(*(copy.tolist() for copy in copies))
+        self.deferred = []
 
     def is_readable(self) -> bool:
         return all(event.query() for event in self.copies_done) and self.timeline.is_readable()
@@ -181,40 +228,21 @@ class Step:
         on_gpu = self.numerics is not None and self.timeline.last.gpu is not None
         return max(self.timeline.overhead_ns - self.overhead_ns, 0) if on_gpu else 0
 
-    def row(self) -> dict[str, Any]:
+    def row(self, usual_micro_batches: int) -> dict[str, Any]:
         """The protocol's `Step` for this rank alone, once the timeline has been read."""
         phases = self.timeline.phases()
-        even = 1 / max(len(self._losses), 1)
-        terms = [float(loss) * (weight or even) for loss, weight in self._losses]
         norms = {real(float(norm)) for norm in self._norms}
+        rates = [real(float(it)) for own in self._rates.values() for it in own if it is not None]
         return {
             "step": self.number,
-            "loss": real(sum(terms)) if terms else None,
+            "loss": real(losses.combine(self._losses, usual_micro_batches)),
             "skipped": self.skipped or any(map(float, self._overflows)),
             "time_ns": sum(phases.values()),
             "phases": phases,
             "overhead_ns": self.timeline.overhead_ns,
-            "samples": self.samples,
-            "tokens": self.tokens,
-            "lr": None if self._rate is None else real(float(self._rate)),
+            **self.batches.figures(),
+            "lr": rates[0] if rates else None,
+            "lrs": rates if len(rates) > 1 else [],
             # Norms that differ cover parts of the model, so none is the model's norm.
             "grad_norm": norms.pop() if len(norms) == 1 else None,
         }
-
-
-def _was_scaled(node: Any) -> bool:
-    """Whether the loss was multiplied or divided last, also as in `loss / n + extra`."""
-    while type(node).__name__.startswith("AddBackward"):
-        node = node.next_functions[0][0]
-    return type(node).__name__.startswith(("Div", "Mul"))
-
-
-def _scalar(value: Any) -> Any:
-    """Returns a value that `float` can read once the step is over."""
-    if not isinstance(value, Tensor):
-        return value
-    is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
-    share = None if is_partial or value.numel() != 1 else tensors.local(value)
-    if share is None or not share.is_floating_point():
-        return None
-    return share.item() if share.is_cpu else tensors.to_host(share)

@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..model.graph import Owners, running_node
+from ..model.mesh import Mesh
 from ..model.models import Models
-from ..model.tree import Node
-from ..probes import dispatch, flops
+from ..model.tree import Node, common_ancestor
+from ..probes import dispatch
 from ..probes.devices import Devices
 from ..probes.numerics import Numerics
-from ..probes.timeline import Timeline
+from ..probes.timeline import OVERHEAD, Timeline
 from ..runtime import tensors
 from ..runtime.guard import guarded, is_capturing, is_traced
 from .flop_cache import FlopCache
@@ -30,10 +31,8 @@ from .step import Step
 
 if TYPE_CHECKING:
     from ..health.frames import Stack
-    from ..probes.flops import Formula
 
-COMPILED_OP = "torch.compile region"
-_COMPILED_NODE = "CompiledFunctionBackward"
+_PYTHON_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _SHAPES_SHOWN = 8
 #: The phases that are `evaluation` while one lasts, and what each is otherwise.
 _OUTSIDE = {"other": "other", "data": "data", "evaluation": "other"}
@@ -48,7 +47,7 @@ class Place(NamedTuple):
     phase: str
     owner: Node | None
     watching: bool
-    intercepting: bool
+    in_region: bool
 
 
 class _Replica(threading.local):
@@ -66,6 +65,10 @@ class Tracker:
         self.lock = threading.RLock()
         #: False inside code that is not tracked, so that calls there cost next to nothing.
         self.watching = True
+        #: Whether Dynamo may check its guards at any call. They would notice the dispatch key.
+        self.in_region = False
+        #: The span of autograd's numbers of the outermost compiled region that is running.
+        self.open_region: list[float] | None = None
         self.thread = 0
         #: The innermost module being called.
         self.here: Node | None = None
@@ -80,12 +83,16 @@ class Tracker:
         self.scales_loss = False
         #: Whether ranks talk inside modules or in pairs, as those that split a model do.
         self.splits_model = False
+        self.mesh = Mesh()
+        #: From a pipeline: the micro-batch of the next call, and whether its input is the batch.
+        self.next_chunk: tuple[int, bool] | None = None
+        #: The autograd number and the divisor of the last compiled graph that divides a scalar.
+        self.divided_loss: tuple[int, float | None] = (-1, None)
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The kind of hook that is charged with the overhead of tracking calls in this step.
         self.overhead_kind = "flops"
         self.owners = Owners()
         self.flop_cache = FlopCache()
-        self.compiled_outside = False
         #: For each backward pass under way: whose nodes it runs, and whether it builds a graph.
         self.passes: list[tuple[Owners, bool]] = []
         #: The cost of an operation's dispatch into Python and back, which the agent cannot time.
@@ -109,14 +116,15 @@ class Tracker:
             not self.step.is_replicated or gpu is None or gpu.index == torch.cuda.current_device()
         )
 
-    def move(self, phase: str, owner: Node | None, busy_since: int = 0) -> None:
+    def move(self, phase: str, owner: Node | None, busy_since: int = 0, label: Any = None) -> None:
         """Starts a segment. `busy_since` is the start of agent work that is not yet charged."""
         step = self.step
         if phase in _OUTSIDE:
             phase = "evaluation" if self.is_evaluating else _OUTSIDE[phase]
         if phase != self.phase or (step.is_sampled and step.timeline.is_whole):
             overhead_ns = step.overhead_ns + (busy_since and perf_counter_ns() - busy_since)
-            step.timeline.mark(phase, owner, step.micro_batches, overhead_ns)
+            batch = step.micro_batches if step.chunk is None else step.chunk
+            step.timeline.mark(phase, owner, batch, overhead_ns, label)
         self.phase, self.owner = phase, owner
 
     def end_evaluation(self) -> None:
@@ -132,9 +140,9 @@ class Tracker:
             node.spent[kind] += now - since
         return now
 
-    def dispatch_overhead_before(self, moment: int, estimate_ns: int) -> int:
-        """Caps an estimate of dispatch overhead at the time that has really passed."""
-        return max(min(estimate_ns, moment - self._charged_until), 0)
+    def dispatch_overhead_before(self, moment: int, share: float = 1) -> int:
+        """Estimates the time that a call into Python took, capped at what has really passed."""
+        return max(min(int(self.dispatch_overhead_ns * share), moment - self._charged_until), 0)
 
     def run_numerics(self, node: Node | None, work: Callable[..., object], *args: Any) -> None:
         """Runs numerics outside the job's times. Without a node, all hooks share the cost."""
@@ -144,7 +152,7 @@ class Tracker:
         on_gpu = self.devices.gpu is not None and self.is_on_timed_device()
         place = self.phase, self.owner, step.micro_batches, step.overhead_ns
         if on_gpu:
-            step.timeline.mark(*place, is_overhead=True)
+            step.timeline.mark(*place, OVERHEAD)
         work(*args)
         if on_gpu:
             step.timeline.mark(*place)
@@ -152,20 +160,34 @@ class Tracker:
 
     def place(self, node: Node | None = None) -> Place:
         self.progress += 1
-        intercepting = dispatch.is_intercepting()
-        return Place(node, self.here, self.phase, self.owner, self.watching, intercepting)
+        return Place(node, self.here, self.phase, self.owner, self.watching, self.in_region)
 
     def restore(self, place: Place, busy_since: int = 0) -> None:
         self.here, self.watching = place.here, place.watching
         self.owners.from_now(place.here)
-        dispatch.intercept(place.intercepting)
+        self.set_region(place.in_region)
         self.move(place.phase, place.owner, busy_since)
+
+    def set_region(self, in_region: bool) -> None:
+        self.in_region = in_region
+        self.update_interception()
+
+    def update_interception(self) -> None:
+        step = self.step
+        is_hidden = self.in_region or (step.follows and not self.watching)
+        dispatch.intercept(not is_hidden and step.sees_operations)
+
+    def hide(self) -> Place:
+        """Stops following calls and operations, until the result is restored."""
+        place, self.watching = self.place(), False
+        dispatch.intercept(False)
+        return place
 
     def enter(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Returns what `leave` needs, or `None` if there is nothing to undo."""
         caller = self.here
         if caller is None:
-            return self._enter_outermost(module, args, kwargs)
+            return self._enter_model(module, args, kwargs)
         if get_ident() != self.thread and not self.is_ours():
             return None
         began = perf_counter_ns()
@@ -227,53 +249,66 @@ class Tracker:
         step = self.step
         node.fired += 1
         step.calls[node] += 1
+        if node.role is not None:
+            step.note_special_call(node, [args, kwargs])
         if step.shapes is not None and node not in step.shapes:
             step.shapes[node] = (_labels([args, kwargs]), [])
         if step.memory is not None:
             step.memory.enter()
 
-    def _enter_outermost(
+    def _enter_model(
         self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Place | None:
         if self.thread and not self.is_ours():
             return None
         model = self.models.unwrap(module)
-        is_compiled = type(module).__name__ == "OptimizedModule"
-        if model is not module and not is_compiled:
+        # A compiled model may never be seen to be called itself, so its wrapper stands for it.
+        if model is not module and type(module).__name__ != "OptimizedModule":
             return None
+        return self.enter_outermost([model], args, kwargs)
+
+    def enter_outermost(
+        self,
+        called: list[Module],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        graph: object = None,
+    ) -> Place | None:
+        """Begins a call of a model, or of a compiled `graph` that holds several modules."""
         caller = self.backward_owner() if self.passes else None
-        nodes = self.models.candidates(model, caller)
-        if not nodes and next(model.parameters(), None) is None:
-            return None
+        found = [self.models.candidates(model, caller) for model in called]
         ignored = self.is_only_recording() or torch.utils.data.get_worker_info() is not None
-        if not nodes and not ignored and self.models.admit(model, args, self.step.number):
-            nodes = self.models.candidates(model, caller)
-            self.thread = self.thread or get_ident()
-        if self.thread and not (ignored or self.passes) and _is_evaluation(model, nodes):
+        if not all(found):
+            new = [it for it, nodes in zip(called, found) if not nodes and _has_weights(it)]
+            if not (new or any(found)):
+                return None
+            if not ignored and self.models.admit(new, args, self.step.number):
+                found = [self.models.candidates(model, caller) for model in called]
+                self.thread = self.thread or get_ident()
+        if self.thread and not (ignored or self.passes) and all(map(_is_evaluation, called, found)):
             self.is_evaluating = ignored = True
             self.move("evaluation", None)
-        if ignored or not nodes:
-            # Before training begins any thread gets here, and may find another's call under way.
-            place = self.place()._replace(watching=True)
-            self.watching = False
+        if ignored or not any(found):
             self.owners.limit()
-            dispatch.intercept(False)
-            return place
+            # Before training begins any thread gets here, and may find another's call under way.
+            return self.hide()._replace(watching=True)
         if not self.passes:
-            self._before_call(nodes[0], args, kwargs)
-        began = perf_counter_ns()
-        node, step = self._next_of(nodes), self.step
-        node.compiled |= is_compiled and _compiles(module)
+            self._before_call(next(filter(None, found))[0], args, kwargs, graph is not None)
+        began, step = perf_counter_ns(), self.step
+        nodes = [self._next_of(nodes) for nodes in found if nodes]
+        node = nodes[0] if len(nodes) == 1 else common_ancestor(nodes)
         place = self.place(node)
         if not self.passes:
-            node.is_trained |= torch.is_grad_enabled()
-            self.models.note_call(node, step.number)
+            for each in nodes:
+                each.is_trained |= torch.is_grad_enabled()
+                self.models.note_call(each, step.number)
             self.devices.note_call(node)
             self.owners.limit()
-            self.flop_cache.call(step, self.owners, node, args, kwargs)
-            step.note_batch(args, kwargs)
-        self.watching = step.follows and not node.compiled
-        dispatch.intercept(step.sees_operations)
+            self.flop_cache.call(step, self.owners, (node, graph), args, kwargs)
+            chunk, self.next_chunk = self.next_chunk, None
+            step.note_batch(node, args, kwargs, chunk)
+        self.watching = step.follows
+        self.update_interception()
         self._begin(node, "recompute" if self.passes else "forward", args, kwargs, began)
         return place
 
@@ -301,21 +336,6 @@ class Tracker:
             with self.lock:
                 self.run_numerics(node, numerics.add_gradient, node, gradient)
 
-    def enter_compiled(self) -> Place | None:
-        """Suspends tracking for a compiled function, which must see no sign of the agent."""
-        if self.thread and not self.is_ours():
-            return None
-        place = self.place()
-        self.watching = False
-        dispatch.intercept(False)
-        if self.here is None:
-            self.compiled_outside = True
-        elif place.watching:
-            key = (self.here, COMPILED_OP, self.phase)
-            self.step.uncounted.add(key)
-            self.step.op_calls[key] += 1
-        return place
-
     def backward_owner(self) -> Node | None:
         running = running_node()
         return None if running is None else self.passes[-1][0].of_node(running)
@@ -327,14 +347,11 @@ class Tracker:
             node = self.owner if self.step.times_modules else None
             # A backward function in Python is called with its own autograd node.
             for frame, _ in stack:
-                if frame.f_code is torch.autograd.function.BackwardCFunction.apply.__code__:
+                if frame.f_code is _PYTHON_BACKWARD:
                     running = frame.f_locals["self"]
                     node = self.flop_cache.owner_of(running._sequence_nr())
                     node = node or self.passes[-1][0].of_node(running)
         return {"step": self.step.number, "phase": self.phase, "module": node and node.path}
-
-    def in_compiled_backward(self) -> bool:
-        return type(running_node()).__name__ == _COMPILED_NODE
 
     def locate(self) -> tuple[Node | None, str]:
         """The module and the pass of the operation that is running."""
@@ -343,54 +360,16 @@ class Tracker:
         if self.here is not None or not self.passes:
             return self.here, self.phase
         running = running_node()
-        if running is None or type(running).__name__ == _COMPILED_NODE:
+        if running is None:
             return None, "backward"
         owners, builds_graph = self.passes[-1]
         # Only recomputation records gradients inside a backward pass that builds no graph.
         recomputes = torch.is_grad_enabled() and not builds_graph
         return owners.of_node(running), "recompute" if recomputes else "backward"
 
-    def heavy_op(
-        self, name: str, formula: Formula, args: tuple[Any, ...], result: Any, began: int
-    ) -> None:
-        ended = perf_counter_ns()
-        step = self.step
-        node, phase = self.locate()
-        node = node or step.outside
-        if not step.counts or node is None or node.compiled:
-            return
-        key, count = (node, name, phase), formula(args, result)
-        if count is not None and type(args[0]) is not Tensor:
-            count = flops.local_share(count, next(tensors.within(result), None))
-        with self.lock:
-            if count is None:
-                step.uncounted.add(key)
-            else:
-                step.flops[key] += count
-            if step.shapes is not None:
-                step.op_calls[key] += 1
-                step.op_ns[key] += ended - began
-                # The first argument may be an accumulator of a wider type.
-                factor = args[1] if len(args) > 1 and hasattr(args[1], "dtype") else args[0]
-                step.flops_by_type[factor.dtype] += count or 0
-            self.charge(
-                node,
-                "flops",
-                ended - self.dispatch_overhead_before(began, self.dispatch_overhead_ns),
-            )
 
-    def new_tensors(self, result: Any) -> None:
-        if self.step.on_new_tensors is not None:
-            self.step.on_new_tensors(result, self.locate()[0])
-        if (memory := self.step.memory) is not None:
-            began = perf_counter_ns()
-            node, phase = self.locate()
-            memory.note(result, node, phase, self.step.micro_batches)
-            self.charge(
-                node,
-                "memory",
-                began - self.dispatch_overhead_before(began, self.dispatch_overhead_ns),
-            )
+def _has_weights(model: Module) -> bool:
+    return next(model.parameters(), None) is not None
 
 
 def _is_evaluation(model: Module, nodes: list[Node]) -> bool:
@@ -402,8 +381,3 @@ def _is_evaluation(model: Module, nodes: list[Node]) -> bool:
 
 def _labels(value: Any) -> list[str]:
     return [tensors.label(t) for t, _ in zip(tensors.within(value), range(_SHAPES_SHOWN))]
-
-
-def _compiles(module: Module) -> bool:
-    """Whether the wrapper really compiles: `torch.compiler.disable` uses the same class."""
-    return type(module.dynamo_ctx).__name__ != "DisableContext"

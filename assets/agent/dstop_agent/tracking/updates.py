@@ -5,8 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any, Callable
 
+from ..model.mesh import rank_and_world
 from ..probes import dispatch
-from ..probes.host import rank_and_world
 from ..runtime.guard import is_capturing
 from .step import Step
 from .tracker import Place, Tracker
@@ -45,8 +45,8 @@ class Updates:
         self._outermost = (id(optimizer), step.micro_batches)
         if not tracker.models.nodes and (trained := _trained(optimizer)):
             tracker.models.admit_holder_of(trained[0], step.number)
-        groups = getattr(optimizer, "param_groups", None)
-        step.note_rate(groups[0].get("lr") if groups else None)
+        groups = getattr(optimizer, "param_groups", ())
+        step.note_rates(id(optimizer), [group.get("lr") for group in groups])
         if step.numerics is not None:
             # A fused optimizer is given scaled gradients, and divides them itself.
             step.numerics.scale_at_update = vars(optimizer).get("grad_scale")
@@ -54,7 +54,7 @@ class Updates:
         # A closure runs the job's whole step, as Lightning's does, and the update only follows it.
         self._awaits_closure = has_closure
         if has_closure:
-            tracker.move(self._place.phase, None)
+            tracker.restore(self._place)
 
     def enter_phase(self) -> Place:
         """Enters the update's phase, which includes clipping."""
@@ -64,7 +64,7 @@ class Updates:
         if step.numerics is not None:
             facts = tracker.models.nodes, rank_and_world()[1], step.micro_batches > 0
             tracker.run_numerics(None, step.numerics.before_update, *facts)
-        dispatch.intercept(tracker.watching and step.memory is not None)
+        dispatch.intercept(step.memory is not None and not tracker.in_region)
         return place
 
     def end(self, optimizer: Any) -> None:
@@ -90,13 +90,14 @@ class Updates:
 
     def _after_update(self, optimizer: Any) -> None:
         tracker, step = self._tracker, self._tracker.step
-        did_work = step.calls or step.micro_batches or step.untimed or tracker.compiled_outside
+        did_work = step.calls or step.micro_batches or step.untimed or step.regions
         if tracker.models.nodes and self._is_last(optimizer, bool(did_work)):
             self._close()
 
     def after_backward(self) -> None:
         if self._awaits_closure and self._depth:
             self._tracker.move("optimizer", None)
+            self._tracker.step.repeats_batch = True
         self._awaits_closure = False
         if self._in_backward:
             self._close()
@@ -124,6 +125,10 @@ class Updates:
         if is_capturing():
             self._tracker.step.captured_updates.append(None)
         else:
+            step = self._tracker.step
+            # Models that take turns, as a GAN's do, each see the same samples or each other's.
+            if len(self.optimizers) > 1 and step.micro_batches > 1 and not step.chunks:
+                step.batches.is_unknown |= len(self._tracker.models.tops) > 1
             self._stepped.clear()
             self._end_step()
 

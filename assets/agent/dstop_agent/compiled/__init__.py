@@ -1,0 +1,1 @@
+"""Counts and times the modules inside `torch.compile`, and leaves its graphs as they are."""
