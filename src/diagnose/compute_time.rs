@@ -1,8 +1,9 @@
 //! The time that a rank computes for in a step, for the rules that compare ranks.
 
-use super::evidence::Replica;
+use super::evidence::{Evidence, Replica};
 use crate::profile::stats::{self, Estimate};
-use crate::protocol::{Phase, Source};
+use crate::protocol::Phase;
+use crate::units::duration;
 
 /// How many standard errors a gap must be over its limit. Reaching this takes about 7 slow steps.
 const CONFIDENCE: f64 = 2.5;
@@ -15,15 +16,19 @@ pub struct ComputeTime {
 }
 
 impl ComputeTime {
-    /// In a sharded Python job, the backward pass also holds the wait for the slowest rank.
-    pub fn of(replica: &Replica, waits_apart: bool) -> Self {
-        let phases: &[Phase] = match replica.rank.hello.source {
-            Source::Engine => &[Phase::Forward, Phase::Backward, Phase::Recompute],
-            Source::Python if waits_apart => &[Phase::Forward, Phase::Backward, Phase::Recompute],
-            Source::Python => &[Phase::Forward],
+    pub fn of(replica: &Replica, evidence: &Evidence) -> Self {
+        let phases: &[Phase] = match evidence.is_backward_free_of_waits() {
+            true => &[Phase::Forward, Phase::Backward, Phase::Recompute],
+            false => &[Phase::Forward],
         };
         let Estimate { mean, error } = replica.period.per_step(phases);
         Self { mean, error, newer_half: replica.period.newer_half().per_step(phases).mean }
+    }
+
+    /// `60.0 ms a step`, with the pass if only one is compared.
+    pub fn describe(mean_ns: f64, evidence: &Evidence) -> String {
+        let pass = if evidence.is_backward_free_of_waits() { "" } else { " in its forward pass" };
+        format!("{} a step{pass}", duration(mean_ns as u64))
     }
 
     pub fn median(ranks: &[Self]) -> Option<Self> {

@@ -76,7 +76,8 @@ impl<'a> Evidence<'a> {
     pub fn replica_pairs(&self) -> impl Iterator<Item = ReplicaPair<'a>> {
         let mut firsts = BTreeMap::new();
         self.profile.ranks().iter().filter_map(move |(&rank, own)| {
-            let group = own.checksums.last()?.first_replica?;
+            // Ranks that hold different parts of the model are no replicas, whatever they say.
+            let group = (own.checksums.last()?.first_replica?, own.hello.coords.work());
             let &mut (other_rank, other) = firsts.entry(group).or_insert((rank, own));
             let twin =
                 |it: &'a Checksum| Some((it, other.checksums.iter().find(|o| o.step == it.step)?));
@@ -85,12 +86,28 @@ impl<'a> Evidence<'a> {
         })
     }
 
+    pub fn is_python(&self) -> bool {
+        self.profile.ranks().values().next().is_some_and(|it| it.hello.source == Source::Python)
+    }
+
+    /// Whether layers or sequences are split over ranks, which then exchange activations.
+    pub fn splits_layers(&self) -> bool {
+        self.profile.run.tensor.max(self.profile.run.context) > Some(1)
+    }
+
+    /// In a sharded Python job, the backward pass may also hold the wait for the slowest rank.
+    pub fn is_backward_free_of_waits(&self) -> bool {
+        let run = &self.profile.run;
+        match run.sharding.as_deref() {
+            _ if !self.is_python() => true,
+            Some(sharding) => sharding == "DDP",
+            None => run.stages > Some(1) && run.replicas == Some(1) && !self.splits_layers(),
+        }
+    }
+
     /// Picks the remedy for this kind of run, since a Python job has no train.toml to change.
     pub fn remedy(&self, engine: impl Into<String>, python: &str) -> String {
-        match self.profile.ranks().values().next().map(|rank| rank.hello.source) {
-            Some(Source::Python) => python.into(),
-            _ => engine.into(),
-        }
+        if self.is_python() { python.into() } else { engine.into() }
     }
 }
 

@@ -38,7 +38,7 @@ impl<'a> Standstill<'a> {
         let limit_ns = limit_ns.max(SHORTEST_STALL_NS);
         let (waiting, late): (Vec<_>, Vec<_>) =
             positions.iter().partition(|it| it.waiting().is_some() && !it.is_suspended);
-        let has_begun = profile.step() > 0;
+        let has_begun = !profile.steps().is_empty();
         let stands = |it: &&Position| it.still_ns >= limit_ns;
         // Ranks that all wait at the start may be waiting for one that is still importing.
         let is_awaited_idle = |it: &&Position| has_begun || it.idle_ns >= limit_ns;

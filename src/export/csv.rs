@@ -7,7 +7,7 @@ use crate::text::printable;
 
 type Column = (&'static str, fn(&ModuleRow) -> Option<u64>);
 
-const FIGURES: [Column; 13] = [
+const FIGURES: [Column; 15] = [
     ("params", |row| Some(row.info.params)),
     ("trainable", |row| Some(row.info.trainable)),
     ("calls", |row| row.calls),
@@ -21,6 +21,8 @@ const FIGURES: [Column; 13] = [
     ("peak_bytes", |row| row.memory?.peak),
     ("traffic_bytes", |row| Some(row.traffic?.bytes)),
     ("blocked_ns", |row| Some(row.traffic?.blocked_ns)),
+    ("flops_lower_bound", |row| row.flops.map(|_| row.lower_bound.into())),
+    ("time_estimated", |row| row.time_ns.map(|_| row.estimated.into())),
 ];
 
 pub fn module_csv(snapshot: &Snapshot) -> anyhow::Result<String> {
@@ -73,6 +75,7 @@ mod tests {
     fn figures_are_exact_and_unknown_is_empty() {
         let mut snapshot = Job::new(1, 1).trained(3).snapshot();
         std::sync::Arc::make_mut(&mut snapshot.modules[0].info).type_name = "a,\"b\";c".into();
+        snapshot.modules[0].lower_bound = true;
         let text = module_csv(&snapshot).unwrap();
         let rows: Vec<std::collections::HashMap<String, String>> =
             csv::Reader::from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect();
@@ -81,5 +84,6 @@ mod tests {
         assert_eq!(rows[0]["flops_backward"], "8000000");
         assert_eq!(rows[0]["flops_recompute"], "0");
         assert_eq!(rows[0]["activation_bytes"], "");
+        assert_eq!([&rows[0]["flops_lower_bound"], &rows[0]["time_estimated"]], ["1", "0"]);
     }
 }

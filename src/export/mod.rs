@@ -3,7 +3,9 @@
 mod csv;
 pub mod diff;
 pub mod grid;
+pub mod marks;
 pub mod plain;
+pub mod sections;
 pub mod stacks;
 mod table;
 pub mod tensorboard;

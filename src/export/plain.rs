@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::profile::Snapshot;
+use super::marks::Marks;
+use crate::profile::{Rates, Snapshot};
 use crate::protocol::{Progress, RunInfo};
 use crate::units;
 
@@ -19,11 +20,41 @@ pub fn step_line(snapshot: &Snapshot) -> String {
         last.filter(|step| step.skipped).map(|_| "skipped".into()),
         step_ns.map(|time| format!("{}/step", units::duration(time))),
         rates.tokens_per_s.map(|rate| format!("{} tok/s", units::count(rate as u64))),
-        rates.flops_per_s.map(|rate| format!("{}/s", units::flop(rate))),
+        padding(rates),
+        flop_rate(rates),
         left.zip(step_ns)
             .map(|(left, time)| format!("eta {}", units::duration(left.saturating_mul(time)))),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
+}
+
+/// `12% padding`, if there is any.
+pub fn padding(rates: &Rates) -> Option<String> {
+    let share = rates.padding_share.filter(|&share| share >= 0.005)?;
+    Some(format!("{:.0}% padding", share * 100.0))
+}
+
+/// `70.1 GFLOP/s`, or `≥70.1 GFLOP/s`.
+pub fn flop_rate(rates: &Rates) -> Option<String> {
+    Some(Marks::of_rates(rates).work(format!("{}/s", units::flop(rates.flops_per_s?))))
+}
+
+/// `54.0% of peak`, or `≥54.0% of peak`.
+pub fn utilisation(rates: &Rates) -> Option<String> {
+    Some(Marks::of_rates(rates).work(format!("{:.1}% of peak", rates.utilisation? * 100.0)))
+}
+
+/// The axes along which the run is split: `2 stages`, `4 replicas`, `TP 2`.
+pub fn layout(run: &RunInfo) -> Vec<String> {
+    let several = |size: Option<u32>| size.filter(|&size| size > 1);
+    let axes = [
+        several(run.stages).map(|size| format!("{size} stages")),
+        several(run.replicas).map(|size| format!("{size} replicas")),
+        several(run.tensor).map(|size| format!("TP {size}")),
+        several(run.context).map(|size| format!("CP {size}")),
+        several(run.expert).map(|size| format!("EP {size}")),
+    ];
+    axes.into_iter().flatten().collect()
 }
 
 /// `412/2000`, or `412`.

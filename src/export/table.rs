@@ -1,6 +1,8 @@
 //! A snapshot as plain text: the run, its phases, the module table and the findings.
 
 use super::grid::{cells, grid, module_name, or_unknown};
+use super::marks::Marks;
+use super::{plain, sections};
 use crate::profile::{ModuleRow, Snapshot};
 use crate::protocol::{Passes, State};
 use crate::text::printable;
@@ -19,6 +21,9 @@ pub fn module_table(snapshot: &Snapshot, depth: Option<usize>) -> String {
     };
     text += "\n";
     text += &modules(&snapshot.modules.iter().filter(shown).collect::<Vec<_>>());
+    let marks = snapshot.modules.iter().filter(shown).map(Marks::of);
+    text += &marks.fold(Marks::of_rates(&snapshot.rates), Marks::or).legend();
+    text += &sections::sections(snapshot);
     for finding in &snapshot.findings {
         text += &format!("\n{}: {}\n", printable(&finding.kind), printable(&finding.message));
         text.extend(finding.remedy.iter().map(|remedy| format!("  {}\n", printable(remedy))));
@@ -32,15 +37,12 @@ pub fn module_table(snapshot: &Snapshot, depth: Option<usize>) -> String {
 
 fn run(snapshot: &Snapshot) -> Vec<String> {
     let run = &snapshot.run;
-    let several =
-        |count: Option<u32>, of: &str| Some(format!("{} {of}", count.filter(|&n| n > 1)?));
     let facts = [
         run.name.clone(),
         run.model.clone(),
         Some(snapshot.hardware.devices.join(", ")).filter(|names| !names.is_empty()),
         run.precision.clone(),
-        several(run.stages, "stages"),
-        several(run.replicas, "replicas"),
+        Some(plain::layout(run).join(" · ")).filter(|axes| !axes.is_empty()),
         run.sharding.clone(),
     ];
     facts.into_iter().flatten().collect()
@@ -55,8 +57,9 @@ fn rates(snapshot: &Snapshot) -> Vec<String> {
         snapshot.steps.last().and_then(|step| step.loss).map(|loss| format!("loss {:.4}", loss.0)),
         rates.step_ns.map(|step| format!("{} a step", units::duration(step.mean))),
         rates.tokens_per_s.map(|rate| format!("{} tok/s", units::count(rate as u64))),
-        rates.flops_per_s.map(|rate| format!("{}/s", units::flop(rate))),
-        rates.utilisation.map(|share| format!("{:.1}% of peak", share * 100.0)),
+        plain::padding(rates),
+        plain::flop_rate(rates),
+        plain::utilisation(rates),
     ];
     facts.into_iter().flatten().collect()
 }
@@ -69,25 +72,28 @@ fn phases(snapshot: &Snapshot) -> Vec<String> {
 /// Columns of figures that no row has are left out.
 fn modules(rows: &[&ModuleRow]) -> String {
     type Column = (&'static str, fn(&ModuleRow) -> Option<String>);
-    fn recomputed(passes: Option<Passes>) -> Option<u64> {
-        passes.map(|passes| passes.recompute)
+    fn work(row: &ModuleRow, pass: fn(Passes) -> u64) -> Option<String> {
+        Some(Marks::of(row).work(units::flop(pass(row.flops?) as f64)))
+    }
+    fn time(row: &ModuleRow, pass: fn(Passes) -> u64) -> Option<String> {
+        Some(Marks::of(row).time(units::duration(pass(row.time_ns?))))
     }
     let mut columns: Vec<Column> = vec![
         ("PARAMS", |row| Some(units::count(row.info.params))),
-        ("FORWARD", |row| Some(units::flop(row.flops?.forward as f64))),
-        ("BACKWARD", |row| Some(units::flop(row.flops?.backward as f64))),
-        ("FWD TIME", |row| Some(units::duration(row.time_ns?.forward))),
-        ("BWD TIME", |row| Some(units::duration(row.time_ns?.backward))),
+        ("FORWARD", |row| work(row, |it| it.forward)),
+        ("BACKWARD", |row| work(row, |it| it.backward)),
+        ("FWD TIME", |row| time(row, |it| it.forward)),
+        ("BWD TIME", |row| time(row, |it| it.backward)),
         ("RATE", |row| {
             let (work, time_ns) = (row.flops?.total(), row.time_ns?.total());
-            (work > 0 && time_ns > 0)
-                .then(|| units::flop(work as f64 * 1e9 / time_ns as f64) + "/s")
+            let rate = || units::flop(work as f64 * 1e9 / time_ns as f64) + "/s";
+            (work > 0 && time_ns > 0).then(|| Marks::of(row).rate(rate()))
         }),
         ("ACTIVATIONS", |row| Some(units::bytes(row.memory?.activations))),
     ];
-    if rows.iter().any(|row| recomputed(row.flops).max(recomputed(row.time_ns)) > Some(0)) {
-        columns.insert(5, ("REC TIME", |row| recomputed(row.time_ns).map(units::duration)));
-        columns.insert(3, ("RECOMPUTE", |row| Some(units::flop(recomputed(row.flops)? as f64))));
+    if rows.iter().flat_map(|row| [row.flops, row.time_ns]).flatten().any(|it| it.recompute > 0) {
+        columns.insert(5, ("REC TIME", |row| time(row, |it| it.recompute)));
+        columns.insert(3, ("RECOMPUTE", |row| work(row, |it| it.recompute)));
     }
     columns.retain(|(_, cell)| rows.iter().any(|row| cell(row).is_some()));
     let mut lines = vec![cells(["MODULE", "TYPE"])];
@@ -111,5 +117,14 @@ mod tests {
         snapshot.modules[2].flops = None;
         std::sync::Arc::make_mut(&mut snapshot.modules[2].info).type_name = "注意\x1b[2J".into();
         insta::assert_snapshot!(module_table(&snapshot, Some(2)));
+    }
+
+    #[test]
+    fn a_compiled_job_has_marks_and_more_sections() {
+        let snapshot = Job::compiled().profile.snapshot();
+        insta::assert_snapshot!(module_table(&snapshot, Some(2)));
+        assert!(plain::step_line(&snapshot).contains("≥369 MFLOP/s"));
+        let verdict = crate::export::verdict::lines(&snapshot);
+        assert_eq!(verdict[1], "work: ≥369 MFLOP/s; no FLOP formula for aten::_fft_r2c");
     }
 }

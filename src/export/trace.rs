@@ -144,6 +144,24 @@ mod tests {
     }
 
     #[test]
+    fn kernels_have_tracks_of_their_own_and_keep_their_length() {
+        let spans = [(0, 100, false), (50, 100, true), (120, 40, true), (150, 10, true)];
+        let spans = spans.map(|(start, length, on_gpu): (u64, u64, _)| TraceSpan {
+            start_ns: 1000 * start,
+            time_ns: 1000 * length,
+            on_gpu,
+            ..TraceSpan::default()
+        });
+        let file = tempfile::NamedTempFile::new().unwrap();
+        write_trace(file.path(), &[(1, spans.into())].into(), &Job::new(1, 2).profile).unwrap();
+        let trace: Value = serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();
+        let slices = trace["traceEvents"].as_array().unwrap().iter().filter(|e| e["ph"] == "X");
+        let slices = slices.map(|e| format!("{} {} {}", e["pid"], e["tid"], e["dur"]));
+        let expected = ["1 1 100.0", "1 100001 100.0", "1 100001 10.0", "1 200001 40.0"];
+        assert_eq!(slices.collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
     fn ranks_share_one_clock_and_spans_nest() {
         let mut job = Job::new(1, 2);
         let hello = job.profile.hello(1).unwrap().clone();

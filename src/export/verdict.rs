@@ -1,7 +1,9 @@
 //! The few lines with which a headless run ends: where its time went, its memory, its findings.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
+use super::plain;
 use crate::profile::{Snapshot, TimeSpent};
 use crate::protocol::Finding;
 use crate::units::{bytes, duration};
@@ -9,10 +11,12 @@ use crate::units::{bytes, duration};
 /// A part of the run that is smaller than this goes unnamed.
 const LEAST_SHARE: f64 = 0.005;
 const FINDINGS_LISTED: usize = 5;
+const OPERATIONS_LISTED: usize = 3;
 
 pub fn lines(snapshot: &Snapshot) -> Vec<String> {
     let Some(spent) = &snapshot.time_spent else { return Vec::new() };
     let mut lines = vec![time(spent)];
+    lines.extend(uncounted_work(snapshot));
     lines.extend(memory(snapshot));
     lines.extend(snapshot.findings.is_empty().then(|| "findings: none".into()));
     let listed = snapshot.findings.iter().take(FINDINGS_LISTED);
@@ -36,6 +40,22 @@ fn time(spent: &TimeSpent) -> String {
     let garbage = garbage.map_or(String::new(), |share| format!("; within those, {share}"));
     let parts = Vec::from_iter(parts.into_iter().filter_map(share)).join(", ");
     format!("time: {} in all: {parts}{garbage}", duration(spent.total_ns))
+}
+
+/// Says why the run's FLOP/s are a lower bound, if they are.
+fn uncounted_work(snapshot: &Snapshot) -> Option<String> {
+    let rates = Some(&snapshot.rates).filter(|rates| rates.lower_bound)?;
+    let figures =
+        Vec::from_iter(plain::flop_rate(rates).into_iter().chain(plain::utilisation(rates)));
+    let ops = snapshot.modules.iter().flat_map(|module| &*module.ops);
+    let names: BTreeSet<_> = ops.filter(|op| op.flops.is_none()).map(|op| &*op.name).collect();
+    let listed = Vec::from_iter(names.iter().copied().take(OPERATIONS_LISTED)).join(", ");
+    let what = match names.len() {
+        0 => "some operations".into(),
+        ..=OPERATIONS_LISTED => listed,
+        count => format!("{listed} and {} more", count - OPERATIONS_LISTED),
+    };
+    Some(format!("work: {}; no FLOP formula for {what}", figures.join(", ")))
 }
 
 fn memory(snapshot: &Snapshot) -> Option<String> {

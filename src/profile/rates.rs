@@ -36,9 +36,13 @@ impl Profile {
         let all_phases: f64 = phases.values().map(|phase| phase.mean as f64).sum();
         let idle = phases.get(&Phase::Idle).map_or(0.0, |idle| idle.mean as f64);
         let staged = self.run.stages.is_some_and(|stages| stages > 1);
+        let masked = steps.iter().filter_map(|step| step.padding.zip(step.tokens));
+        let (padding, tokens) =
+            masked.fold((0.0, 0.0), |sum, step| (sum.0 + step.0 as f64, sum.1 + step.1 as f64));
         let rates = Rates {
             step_ns,
             tokens_per_s: per_second(|step| step.tokens),
+            padding_share: stats::ratio(padding, tokens),
             samples_per_s: per_second(|step| step.samples),
             flops_per_s,
             utilisation: flops_per_s.zip(peak_flops).and_then(|(f, p)| stats::ratio(f, p as f64)),

@@ -101,6 +101,9 @@ pub struct Hardware {
 pub struct Rates {
     pub step_ns: Option<Mean>,
     pub tokens_per_s: Option<f64>,
+    /// The share of the tokens that is padding, where an attention mask tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub padding_share: Option<f64>,
     pub samples_per_s: Option<f64>,
     /// Forward and backward FLOP/s, without recomputation. It needs a `flops` hook on the root.
     pub flops_per_s: Option<f64>,

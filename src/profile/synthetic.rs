@@ -69,6 +69,35 @@ impl Job {
         job
     }
 
+    /// A compiled Python job of two tensor-parallel ranks, with every figure that such a job has.
+    pub fn compiled() -> Self {
+        let mut job = Self::of(Source::Python, 1, 2);
+        job.tell(Event::Run(RunInfo { replicas: Some(1), tensor: Some(2), ..RunInfo::default() }));
+        job.send(1, Event::Coords(RankCoords { tensor: 1, ..RankCoords::default() }));
+        job.attach(&["flops", "time", "kernels"]);
+        job.train(12, |_, sample| {
+            sample.modules[..4].iter_mut().for_each(|row| row.lower_bound = true);
+            [0, 1, 2, 3, 4].into_iter().for_each(|row| sample.modules[row].estimated = true);
+            sample.modules[3].expert_tokens = vec![400, 100, 0, 300, 150, 50];
+            sample.phases.insert(Phase::AllToAll, 4 * MS);
+            let collective = |operation: &str, calls, bytes| CollectiveTraffic {
+                operation: operation.into(),
+                group: "mesh_tp".into(),
+                ranks: 2,
+                calls,
+                bytes,
+                wait_ns: calls * MS / 4,
+            };
+            sample.collectives = vec![
+                collective("reduce_scatter", 8, 3 << 20),
+                collective("all_to_all", 16, 1 << 20),
+            ];
+        });
+        let events = serde_json::from_str::<Vec<Event>>(include_str!("synthetic.json")).unwrap();
+        events.into_iter().for_each(|event| job.send(0, event));
+        job
+    }
+
     pub fn ranks(&self) -> std::ops::Range<u32> {
         0..self.stages * self.replicas
     }

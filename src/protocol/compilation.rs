@@ -15,6 +15,12 @@ pub struct Compilation {
     pub compile_ns: u64,
 }
 
+impl Compilation {
+    pub fn is_empty(&self) -> bool {
+        self.graphs.is_empty() && self.breaks.is_empty()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Graph {

@@ -115,3 +115,14 @@ fn a_config_loses_its_secrets_by_key_and_by_form() {
     redactor(&[], &[]).json("", &mut redacted);
     assert_eq!(redacted, config(MARK));
 }
+
+#[test]
+fn a_graph_breaks_reason_is_redacted() {
+    use crate::protocol::{Compilation, Event, GraphBreak};
+
+    let reason = "Call to print('https://me:hunter2hunter2@example.com')".into();
+    let breaks = vec![GraphBreak { reason, ..GraphBreak::default() }];
+    let mut sent = Event::Compilation(Compilation { breaks, ..Compilation::default() });
+    super::event(&mut sent);
+    assert!(!format!("{sent:?}").contains("hunter2"), "{sent:?}");
+}

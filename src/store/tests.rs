@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::v2::{KEYFRAME, Keyframe};
 use super::{Stored, v1};
+use crate::profile::synthetic::Job;
 use crate::profile::{Profile, Snapshot};
 use crate::protocol::Record;
 
@@ -140,4 +141,20 @@ fn findings_that_were_recorded_as_prose_are_shown_as_they_were() {
     assert_eq!(messages_after(stall("8 s")), ["none", "8 s"]);
     assert_eq!(messages_after(cleared(json!(0))), ["none", "8 s"], "not rank 0's to clear");
     assert_eq!(messages_after(cleared(Value::Null)), ["none"]);
+}
+
+#[test]
+fn a_keyframe_and_a_snapshot_keep_marks_collectives_graphs_and_kernels() {
+    let profile = Job::compiled().profile;
+    let stored = serde_json::to_string(&Keyframe::from(&profile)).unwrap();
+    let restored = Profile::from(serde_json::from_str::<Keyframe>(&stored).unwrap());
+    let snapshot = profile.snapshot();
+    assert!(snapshot.kernels.is_some() && snapshot.compilation.is_some());
+    assert!(snapshot.rates.lower_bound && snapshot.ranks[1].coords.tensor == 1);
+    assert_eq!(restored.snapshot(), snapshot);
+
+    let mut stored = serde_json::to_value(&snapshot).unwrap();
+    stored["rates"]["lower_bound"] = false.into();
+    stored["modules"][0]["lower_bound"] = false.into();
+    assert_eq!(open(&stored.to_string()), snapshot, "an uncounted operation marks the totals");
 }

@@ -189,7 +189,7 @@ mod tests {
 
     #[test]
     fn a_client_that_applies_deltas_holds_what_a_fresh_snapshot_holds() {
-        let records = eventful().records;
+        let records = [eventful().records, Job::compiled().records].concat();
         for every in [1, 7, 150] {
             let (mut profile, mut fresh) = (Profile::default(), Profile::default());
             let (mut last, mut held) = (Snapshot::default(), Snapshot::default());

@@ -4,6 +4,7 @@ use ratatui::text::Span;
 
 use super::theme::{BAD, dim, plain, strong};
 pub use crate::export::grid::{UNKNOWN as DASH, module_name};
+use crate::profile::Snapshot;
 use crate::protocol::Passes;
 pub use crate::text::counted;
 use crate::units;
@@ -55,6 +56,12 @@ pub fn ratio(part: u64, whole: u64) -> Option<f64> {
     (whole > 0).then(|| part as f64 / whole as f64)
 }
 
+/// A rank's index along an axis of this size. Of several ranks in no known layout, it is unknown.
+pub fn coordinate(snapshot: &Snapshot, size: Option<u32>, index: u32) -> Span<'static> {
+    let is_known = size.or(snapshot.run.replicas).is_some() || snapshot.ranks.len() == 1;
+    if is_known { plain(index.to_string()) } else { dim(DASH) }
+}
+
 /// FLOP/s of one rank while it computes.
 pub fn achieved(flops: Option<Passes>, time_ns: Option<Passes>) -> Option<f64> {
     Some(ratio(flops?.total(), time_ns?.total())? * 1e9)
@@ -87,10 +94,10 @@ impl Unit {
         Self { name: names[power], size: size(power) }
     }
 
-    pub fn cell(self, value: Option<f64>) -> Span<'static> {
-        figure(value, |value| match value / self.size {
+    pub fn number(self, value: f64) -> String {
+        match value / self.size {
             small if small > 0.0 && small < 0.005 => "<0.01".into(),
             value => units::three_digits(value),
-        })
+        }
     }
 }

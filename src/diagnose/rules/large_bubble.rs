@@ -21,13 +21,19 @@ pub fn check(evidence: &Evidence) -> Option<Bubble> {
 pub fn describe((idle, ideal, stages, micro_batches): Bubble, evidence: &Evidence) -> Finding {
     let (idle, ideal, enough) = (percent(idle), percent(ideal), 4 * u64::from(stages - 1));
     let unit = if micro_batches == 1 { "micro-batch" } else { "micro-batches" };
+    // The formula does not hold for the interleaved schedules that a Python job may use.
+    let schedule = if evidence.is_python() { "GPipe's or 1F1B's schedule" } else { "the schedule" };
     let message = format!(
         "Stages are idle for {idle} of the step. With {stages} stages and {micro_batches} {unit} \
-         the schedule itself leaves {ideal}."
+         {schedule} itself leaves {ideal}."
     );
     let engine = format!(
         "Lower train.micro_batch or raise train.global_batch: {enough} micro-batches a replica \
          would leave 20%. Or lower parallel.pipeline."
     );
-    finding(message, evidence.remedy(engine, "Use more micro-batches or fewer stages."))
+    let python = format!(
+        "Give the schedule more micro-batches: {enough} would leave 20%. Or use fewer stages, or \
+         an interleaved schedule."
+    );
+    finding(message, evidence.remedy(engine, &python))
 }

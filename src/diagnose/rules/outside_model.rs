@@ -10,6 +10,8 @@ const LIMIT: f64 = 0.3;
 /// Below this time per step, a tiny model makes even a plain loop look slow.
 const LEAST_NS: f64 = 5e6;
 const LINES_NAMED: usize = 3;
+/// Time in a pipeline's schedule is spent on other stages, and is no work that the job could move.
+const SCHEDULES: [&str; 2] = ["/torch/distributed/pipelining/", "/deepspeed/runtime/pipe/"];
 
 /// The rank, the share of its step, and the lines with their time per step.
 type Symptom = (u32, f64, Vec<HotLine>);
@@ -23,6 +25,7 @@ pub fn check(evidence: &Evidence) -> Option<Symptom> {
             let share =
                 Some(other_ns / replica.period.step_ns()?).filter(|&share| share > LIMIT)?;
             let mut lines = evidence.hot_lines(replica.id, Phase::Other);
+            lines.retain(|line| !SCHEDULES.iter().any(|it| line.innermost.file.contains(it)));
             lines.truncate(LINES_NAMED);
             // Samples are few at first, and the phase's own time is exact.
             lines.iter_mut().for_each(|line| line.time_ns = line.time_ns.min(other_ns as u64));

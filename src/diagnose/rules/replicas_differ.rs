@@ -23,10 +23,15 @@ fn differ(a: &Checksum, b: &Checksum) -> Option<bool> {
     Some((one - other).abs() > TOLERANCE * scale)
 }
 
-pub fn describe(streak: Streak, _: &Evidence) -> Finding {
+pub fn describe(streak: Streak, evidence: &Evidence) -> Finding {
     let (rank, other, since) = (streak.rank, streak.other_rank, streak.since());
     let message = format!("The weights of rank {rank} have differed from rank {other}'s {since}.");
-    let remedy = "Call the model through DDP's wrapper, outside no_sync() for the last \
-                  micro-batch, and give every rank the same updates.";
+    let remedy = if evidence.splits_layers() || evidence.profile.run.stages > Some(1) {
+        "Reduce every gradient over the data-parallel group before the update, and give every \
+         replica the same updates."
+    } else {
+        "Call the model through DDP's wrapper, outside no_sync() for the last micro-batch, and \
+         give every rank the same updates."
+    };
     Finding { rank: Some(rank), step: Some(streak.first_step), ..error(message, remedy) }
 }

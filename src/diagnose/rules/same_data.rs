@@ -17,10 +17,15 @@ pub fn check(evidence: &Evidence) -> Option<Streak> {
     })
 }
 
-pub fn describe(streak: Streak, _: &Evidence) -> Finding {
+pub fn describe(streak: Streak, evidence: &Evidence) -> Finding {
     let (rank, other, since) = (streak.rank, streak.other_rank, streak.since());
     let message = format!("Rank {rank} has read the same batches as rank {other} {since}.");
-    let remedy = "Give each rank a share of its own: use a DistributedSampler, or add the rank \
-                  to the data's seed.";
+    let remedy = if evidence.splits_layers() || evidence.profile.run.stages > Some(1) {
+        "Give each replica a share of its own: pass the data-parallel group's rank and size to a \
+         DistributedSampler, or add that rank to the data's seed."
+    } else {
+        "Give each rank a share of its own: use a DistributedSampler, or add the rank to the \
+         data's seed."
+    };
     Finding { rank: Some(rank), step: Some(streak.first_step), ..error(message, remedy) }
 }

@@ -1,4 +1,4 @@
-//! A rank that computes for longer than the other replicas, which must wait for it.
+//! A rank that computes for longer than others with the same work, which must wait for it.
 
 use std::collections::HashMap;
 
@@ -6,26 +6,30 @@ use crate::diagnose::compute_time::ComputeTime;
 use crate::diagnose::evidence::{Evidence, Replica};
 use crate::diagnose::wording::finding;
 use crate::profile::Rank;
-use crate::protocol::{Finding, Phase};
+use crate::protocol::{Finding, Phase, RankCoords};
 use crate::units::duration;
 
 /// Returns the straggler, its compute time, and the median of the other replicas' times.
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(Replica<'a>, f64, f64)> {
-    let is_ddp = evidence.profile.run().sharding.as_deref() == Some("DDP");
     let slowest = |replicas: &[Replica<'a>]| {
-        let mut times: Vec<_> = replicas.iter().map(|it| ComputeTime::of(it, is_ddp)).collect();
+        let mut times: Vec<_> = replicas.iter().map(|it| ComputeTime::of(it, evidence)).collect();
         let place = (0..times.len()).max_by(|&a, &b| times[a].mean.total_cmp(&times[b].mean))?;
         let (slow, replica) = (times.remove(place), replicas[place]);
         let others = ComputeTime::median(&times)?;
         slow.holds_up(others, 1.25, &replica).then_some((replica, slow.mean, others.mean))
     };
     evidence.periods.iter().find_map(|stages| {
-        let work = |replica: &Replica| replica.rank.hello.coords.work();
+        let work = |replica: &Replica| load(replica.rank);
         let mut ranks: Vec<_> = stages.values().flatten().copied().collect();
         ranks.sort_by_key(work);
         let replicas = ranks.chunk_by(|a, b| work(a) == work(b));
         replicas.filter_map(slowest).max_by(|a, b| (a.1 - a.2).total_cmp(&(b.1 - b.2)))
     })
+}
+
+/// Equal for ranks that have as much to do: replicas, and those that split a layer evenly.
+fn load(rank: &Rank) -> RankCoords {
+    RankCoords { tensor: 0, ..rank.hello.coords.work() }
 }
 
 pub fn describe((replica, slow, others): (Replica, f64, f64), evidence: &Evidence) -> Finding {
@@ -34,10 +38,16 @@ pub fn describe((replica, slow, others): (Replica, f64, f64), evidence: &Evidenc
     let module = slow_module(replica, evidence, gap_ns);
     let lines = evidence.hot_lines(id, Phase::Forward);
     let line = lines.first().filter(|line| line.time_ns as f64 > gap_ns / 2.0);
-    let (factor, slow, others) = (slow / others, duration(slow as u64), duration(others as u64));
+    let (factor, others) = (slow / others, duration(others as u64));
+    let (slow, run) = (ComputeTime::describe(slow, evidence), &evidence.profile.run);
+    let peers = match run.replicas {
+        _ if run.tensor > Some(1) => "ranks with the same work",
+        Some(_) => "replicas",
+        None => "ranks",
+    };
     let mut message = format!(
-        "Rank {id} (pid {pid} on {host}) computes for {slow} a step, {factor:.1} times the \
-         {others} of the other replicas, which wait for it."
+        "Rank {id} (pid {pid} on {host}) computes for {slow}, {factor:.1} times the \
+         {others} of the other {peers}, which wait for it."
     );
     message.extend(module.map(|path| format!(" Most of the gap is in `{path}`.")));
     let engine = "Look for another process on its device, or throttling. If ranks share cores, \
@@ -58,12 +68,9 @@ fn slow_module<'a>(slow: Replica<'a>, evidence: &Evidence<'a>, gap_ns: f64) -> O
             .map(|(path, (time, _))| (path, time.total() as f64))
             .collect()
     };
-    let work = slow.rank.hello.coords.work();
-    let peers = evidence
-        .profile
-        .ranks()
-        .iter()
-        .filter(|(id, it)| **id != slow.id && it.hello.coords.work() == work);
+    let work = load(slow.rank);
+    let peers =
+        evidence.profile.ranks().iter().filter(|(id, it)| **id != slow.id && load(it) == work);
     let (own, usual) = (times(slow.rank), times(peers.map(|it| it.1).next()?));
     let has_gap = |(path, &time): (&&'a str, &f64)| {
         let usual_ns = *usual.get(path)?;

@@ -3,6 +3,7 @@ mod ending;
 mod facts;
 mod figures;
 mod job;
+mod split_jobs;
 mod stall;
 
 use crate::profile::{Profile, Snapshot};

@@ -8,6 +8,7 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
+use super::marks::Marks;
 use crate::profile::{Mean, ModuleRow, Overall, Snapshot, Totals, stats};
 use crate::protocol::{Phase, Step};
 
@@ -29,11 +30,13 @@ pub struct Comparison {
 }
 
 /// The changes in one module. Each is `None` unless both sides have measured it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct ModuleChange {
     pub time: Option<Change>,
     pub flops: Option<Change>,
     pub activations: Option<Change>,
+    /// The marks of each side. Of lower bounds, only the counted work can be compared.
+    pub marks: [Marks; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +75,11 @@ impl Change {
 }
 
 impl ModuleChange {
+    /// The marks that either side has.
+    pub fn either(&self) -> Marks {
+        self.marks[0].or(self.marks[1])
+    }
+
     fn sizes(&self) -> [u64; 3] {
         [self.time, self.flops, self.activations]
             .map(|change| change.map_or(0, |change| change.size()))
@@ -134,6 +142,7 @@ fn module_change(before: &ModuleRow, after: &ModuleRow) -> ModuleChange {
         time: time(before).zip(time(after)).map(|(a, b)| Change::measured(a, b)),
         flops: Change::exact(flops(before), flops(after)),
         activations: Change::exact(memory(before), memory(after)),
+        marks: [before, after].map(Marks::of),
     }
 }
 

@@ -2,8 +2,9 @@
 
 use super::{Change, Comparison, ModuleChange, settings};
 use crate::export::grid::{UNKNOWN, cells, grid, module_name};
+use crate::export::marks::Marks;
 use crate::profile::Snapshot;
-use crate::text::printable;
+use crate::text::{counted, printable};
 use crate::units;
 
 const MODULES_SHOWN: usize = 30;
@@ -79,17 +80,33 @@ fn modules(modules: &[(String, ModuleChange)]) -> String {
     if changed.len() > MODULES_SHOWN {
         text += &format!("Smaller changes: {} more.\n", changed.len() - MODULES_SHOWN);
     }
-    text + &format!("Same or within noise: {} of {measured} modules.\n", measured - changed.len())
+    text += &format!("Same or within noise: {} of {measured} modules.\n", measured - changed.len());
+    let bounded = modules.iter().filter(|(_, it)| it.flops.is_some() && it.either().lower_bound);
+    if let count @ 1.. = bounded.count() {
+        let modules = counted(count, "module");
+        text +=
+            &format!("The FLOPs of {modules} are lower bounds; only counted work is compared.\n");
+    }
+    let estimated = changed.iter().take(MODULES_SHOWN).any(|(_, it)| it.either().estimated);
+    text + &Marks { lower_bound: false, estimated }.legend()
 }
 
 fn module_row(path: &str, module: &ModuleChange) -> Vec<String> {
     let name = module_name(path);
     let mut row = match module.time {
-        Some(time) => row(name, time, units::duration),
+        Some(time) => {
+            let mut row = row(name, time, units::duration);
+            let marks = module.marks.into_iter().chain([module.either(); 2]);
+            for (cell, marks) in row[1..].iter_mut().zip(marks) {
+                *cell = marks.time(std::mem::take(cell));
+            }
+            row
+        }
         None => cells([name, UNKNOWN, UNKNOWN, UNKNOWN, "", ""]),
     };
     let mut notes: Vec<_> = row.pop().filter(|note| !note.is_empty()).into_iter().collect();
-    for (figure, change) in [("FLOPs", module.flops), ("activations", module.activations)] {
+    let flops = if module.either().lower_bound { "counted FLOPs" } else { "FLOPs" };
+    for (figure, change) in [(flops, module.flops), ("activations", module.activations)] {
         let change = change.filter(|change| change.size() > 0);
         notes.extend(change.map(|change| format!("{figure} {}", percent(change))));
     }

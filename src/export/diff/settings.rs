@@ -43,6 +43,7 @@ fn settings(snapshot: &Snapshot, described: bool) -> BTreeMap<String, String> {
         add(&json!({
             "model": run.model, "precision": run.precision, "sharding": run.sharding,
             "stages": run.stages, "replicas": run.replicas, "micro_batches": run.micro_batches,
+            "tensor": run.tensor, "context": run.context, "expert": run.expert,
         }));
     }
     flat

@@ -78,3 +78,15 @@ fn what_one_side_did_not_measure_is_not_compared() {
     assert_eq!((comparison.step, change_of(&comparison, "h.0").flops), (None, None));
     assert!(report(&comparison, &before, &after).contains("No module has"));
 }
+
+#[test]
+fn lower_bounds_and_estimates_are_not_compared_as_exact() {
+    let (before, mut after) = (run(0, 0), run(MS, 0));
+    let block = &mut after.modules[4];
+    (block.lower_bound, block.estimated) = (true, true);
+    block.flops.as_mut().unwrap().backward = 500_000;
+    let text = report(&Comparison::new(&before, &after), &before, &after);
+    let row = text.lines().find(|line| line.starts_with("h.1 ")).unwrap();
+    assert!(row.contains(" 15.0 ms  ~16.0 ms") && row.ends_with("counted FLOPs -50.0%"), "{text}");
+    assert!(text.contains("The FLOPs of 1 module are lower bounds"), "{text}");
+}

@@ -8,7 +8,7 @@ fn mesh(axis: fn(&mut RankCoords) -> &mut u32) -> Job {
     for rank in job.ranks() {
         let mut coords = RankCoords { data: rank / 2, ..RankCoords::default() };
         *axis(&mut coords) = rank % 2;
-        job.send(rank, Event::Hello(Hello { coords, ..job.profile.hello(rank).unwrap().clone() }));
+        job.send(rank, Event::Coords(coords));
     }
     job
 }
@@ -23,12 +23,109 @@ fn ranks_that_share_samples_or_tokens_count_them_once() {
     ] {
         for rank in job.ranks() {
             let (loss, samples, tokens) = (Some(Real(rank.into())), Some(4), Some(1000));
-            let steps = vec![Step { step: 1, loss, samples, tokens, ..Step::default() }];
+            let padding = Some(250);
+            let steps = vec![Step { step: 1, loss, samples, tokens, padding, ..Step::default() }];
             job.send(rank, Event::Report(Report { steps, ..Report::default() }.into()));
         }
         let step = &job.profile.steps()[0];
         assert_eq!((step.samples.unwrap(), step.tokens.unwrap(), step.loss.unwrap().0), expected);
+        assert_eq!(step.padding, Some(expected.1 / 4));
+        assert_eq!(job.profile.snapshot().rates.padding_share, Some(0.25));
     }
+}
+
+#[test]
+fn a_share_that_is_unknown_leaves_the_sum_unknown() {
+    let mut job = Job::of(Source::Python, 1, 2);
+    for (rank, tokens) in [(0, Some(1000)), (1, None)] {
+        let (lr, lrs) = (Some(Real(0.1)), vec![Real(0.1), Real(0.2)]);
+        let steps = vec![Step { step: 1, tokens, padding: tokens, lr, lrs, ..Step::default() }];
+        job.send(rank, Event::Report(Report { steps, ..Report::default() }.into()));
+    }
+    let step = &job.profile.steps()[0];
+    assert_eq!((step.tokens, step.padding, step.lrs.len()), (None, None, 2));
+}
+
+#[test]
+fn flops_add_over_all_ranks_but_a_shared_call_or_token_counts_once() {
+    for (mut job, calls, tokens) in [
+        (mesh(|it| &mut it.tensor), 16, [2, 20]),
+        (mesh(|it| &mut it.context), 16, [6, 40]),
+        (mesh(|it| &mut it.expert), 32, [6, 40]),
+    ] {
+        job.train(2, |rank, sample| sample.modules[2].expert_tokens = vec![rank.into(), 10]);
+        let block = row(&job.profile, "h.0");
+        assert_eq!((block.calls, block.expert_tokens), (Some(calls), tokens.into()));
+        assert_eq!(block.flops.unwrap().forward, 4_000_000);
+    }
+}
+
+#[test]
+fn a_collective_is_the_mean_of_the_ranks_that_call_it() {
+    let mut job = mesh(|it| &mut it.tensor);
+    job.train(5, |rank, sample| {
+        let wait_ns = 100 * u64::from(rank) + 20 * (sample.step % 2);
+        let (operation, ranks, calls) = (String::from("all_reduce"), 2, 3);
+        let tensor =
+            CollectiveTraffic { operation, group: "tp".into(), ranks, calls, bytes: 64, wait_ns };
+        let data = CollectiveTraffic { group: "dp".into(), bytes: 4096, ..tensor.clone() };
+        sample.collectives = [tensor].into_iter().chain((rank < 2).then_some(data)).collect();
+    });
+    let rows = job.profile.snapshot().collectives;
+    let rows = rows.iter().map(|it| (&*it.group, it.ranks, it.calls, it.bytes, it.wait_ns));
+    assert_eq!(Vec::from_iter(rows), [("dp", 2, 3, 4096, 60), ("tp", 2, 3, 64, 160)]);
+}
+
+#[test]
+fn the_trees_of_a_python_pipeline_make_one_model() {
+    let mut job = mesh(|it| &mut it.pipeline);
+    // Each stage keeps an empty stand-in for the other's first block.
+    let stages = [
+        vec![("", 30), ("embed", 10), ("h", 20), ("h.0", 20), ("h.1", 0)],
+        vec![("", 45), ("h", 40), ("h.0", 0), ("h.1", 40), ("h.1.mlp", 40), ("head", 5)],
+    ];
+    for rank in job.ranks().rev() {
+        let own = stages[rank as usize % 2].iter().map(|&(path, params)| ModuleInfo {
+            type_name: if params == 0 { "Identity" } else { "Block" }.into(),
+            ..module(path, params, vec![rank % 2])
+        });
+        job.send(rank, Event::Modules(own.collect()));
+    }
+    let rows = job.profile.snapshot().modules;
+    let sizes = rows.iter().map(|row| (&*row.info.path, row.info.params));
+    let expected = [
+        ("", 75),
+        ("embed", 10),
+        ("h", 60),
+        ("h.0", 20),
+        ("h.1", 40),
+        ("h.1.mlp", 40),
+        ("head", 5),
+    ];
+    assert_eq!(Vec::from_iter(sizes), expected);
+    assert!(
+        rows.iter().all(|it| it.info.type_name == "Block" && it.info.trainable == it.info.params)
+    );
+    assert_eq!((&rows[0].info.stages[..], &rows[6].info.stages[..]), (&[0, 1][..], &[1][..]));
+}
+
+#[test]
+fn a_python_job_may_begin_after_the_step_that_it_resumed_from() {
+    let mut job = Job::of(Source::Python, 1, 2);
+    let training = Status { state: State::Training, ..Status::default() };
+    for rank in job.ranks() {
+        job.send(rank, Event::Status(Status { resumed_from: Some(500), ..training.clone() }));
+        job.send(rank, Event::Status(training.clone()));
+    }
+    assert_eq!(job.profile.step(), 500);
+    job.step = 500;
+    let snapshot = job.trained(12).snapshot();
+    assert_eq!(
+        (snapshot.resumed_from, snapshot.steps[0].step, snapshot.step),
+        (Some(500), 501, 512)
+    );
+    assert_eq!(snapshot.rates.step_ns.unwrap().count, 9, "the warm-up follows the resumption");
+    assert_eq!((snapshot.steps[0].tokens, snapshot.findings), (Some(2000), vec![]));
 }
 
 #[test]

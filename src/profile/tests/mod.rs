@@ -1,5 +1,7 @@
 mod bounds;
 mod figures;
+mod kernels;
+mod marks;
 mod mesh;
 mod run;
 

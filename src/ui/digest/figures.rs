@@ -1,6 +1,7 @@
 //! The figures of every module, inclusive or self, side by side in memory.
 
 use super::Tree;
+use crate::export::marks::Marks;
 use crate::profile::ModuleRow;
 use crate::protocol::{Passes, Traffic};
 
@@ -18,6 +19,7 @@ pub struct Extremes {
     pub total_ns: u64,
     pub activations: Option<u64>,
     pub recompute: bool,
+    pub marks: Marks,
 }
 
 impl Sheet {
@@ -49,6 +51,7 @@ impl Sheet {
             most.pass_ns = most.pass_ns.max(time.forward).max(time.backward);
             most.total_ns = most.total_ns.max(time.total());
             most.activations = most.activations.max(figures.activations);
+            most.marks = most.marks.or(figures.marks);
             most.recompute |= flops.recompute > 0 || time.recompute > 0;
         }
         Self { modules, most }
@@ -64,6 +67,8 @@ pub struct Figures {
     /// Peaks do not add up, so only a leaf has one of its own.
     pub peak: Option<u64>,
     pub traffic: Option<Traffic>,
+    /// Self figures keep these, since a mark may be due to the module itself.
+    pub marks: Marks,
 }
 
 impl Figures {
@@ -75,6 +80,7 @@ impl Figures {
             activations: module.memory.map(|memory| memory.activations),
             peak: module.memory.and_then(|memory| memory.peak),
             traffic: module.traffic,
+            marks: Marks::of(module),
         }
     }
 
@@ -122,6 +128,7 @@ impl Figures {
             time_ns: passes(self.time_ns, other.time_ns),
             activations: self.activations.map(|ours| with(ours, other.activations.unwrap_or(0))),
             peak: None,
+            marks: self.marks,
             traffic: self.traffic.map(|ours| Traffic {
                 bytes: with(ours.bytes, traffic.bytes),
                 blocked_ns: with(ours.blocked_ns, traffic.blocked_ns),

@@ -6,11 +6,12 @@ use crate::protocol::Owner;
 use crate::ui::theme::owner;
 
 /// The letter and name of each class of hook, in the order of the bits of `Placement::marks`.
-pub const MARKS: [(&str, &str, Owner); 7] = [
+pub const MARKS: [(&str, &str, Owner); 8] = [
     ("F", "flops", Owner::User),
     ("T", "time", Owner::User),
     ("M", "memory", Owner::User),
     ("N", "numerics", Owner::User),
+    ("K", "kernels", Owner::User),
     ("Z", "ZeRO", Owner::Zero),
     ("P", "pipeline", Owner::Pipeline),
     ("X", "foreign", Owner::Foreign),
@@ -40,14 +41,22 @@ impl Placement {
     }
 
     pub fn has(&self, module: usize, kind: &str) -> bool {
-        let bit = MARKS.iter().position(|(_, name, _)| *name == kind);
-        bit.is_some_and(|bit| self.marks[module] >> bit & 1 == 1)
+        is_among(kind, self.marks[module])
+    }
+
+    pub fn has_anywhere(&self, kind: &str) -> bool {
+        is_among(kind, self.marks.iter().fold(0, |all, marks| all | marks))
     }
 
     /// The indices of a module's hooks.
     pub fn on(&self, module: usize) -> impl Iterator<Item = usize> {
         (0..self.modules.len()).filter(move |&hook| self.modules[hook] == Some(module))
     }
+}
+
+fn is_among(kind: &str, marks: u8) -> bool {
+    let bit = MARKS.iter().position(|(_, name, _)| *name == kind);
+    bit.is_some_and(|bit| marks >> bit & 1 == 1)
 }
 
 #[derive(Default)]

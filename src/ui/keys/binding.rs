@@ -41,12 +41,17 @@ impl Binding {
         }
     }
 
-    /// The names of the keys, as in `s S` or `1-8`.
+    /// The names of the keys, as in `s S` or `1-9 0`.
     pub fn names(&self, views: &[View]) -> Vec<String> {
-        match &self.keys(views)[..] {
-            [(first, Action::Show(_)), .., (last, _)] => vec![format!("{first}-{last}")],
-            keys => keys.iter().map(|(key, _)| name(*key)).collect(),
+        if !self.keys.is_empty() {
+            return self.keys.iter().map(|(key, _)| name(*key)).collect();
         }
+        let runs = views.chunk_by(|a, b| u32::from(a.key) + 1 == u32::from(b.key));
+        let of_run = |run: &[View]| match run {
+            [first, .., last] => format!("{}-{}", first.key, last.key),
+            _ => run[0].key.into(),
+        };
+        runs.map(of_run).collect()
     }
 
     /// The key's label and priority. A key that toggles is named for what it would do now.

@@ -47,6 +47,8 @@ pub const SECTIONS: &[Section] = &[
             .needs(|app| app.attaches("memory")).hint("memory", 2),
         key(MODULE, "Numerics hook on or off, here and below", &[(Char('N'), Run(RunAction::Probe("numerics")))])
             .needs(|app| app.attaches("numerics")).hint("numerics", 2),
+        key(MODULE, "Kernels hook on or off, here and below", &[(Char('K'), Run(RunAction::Probe("kernels")))])
+            .needs(|app| app.attaches("kernels")).hint("kernels", 1),
         key(VIEWS, "Choose a kind of hook and a pattern", &[(Char('A'), Run(RunAction::Choose))])
             .needs(ANY_KIND).hint("add hook", 2),
         key(HOOKS, "In Hooks: unshard or reshard ZeRO-3", &[(Char('u'), Run(RunAction::Shard))])

@@ -22,6 +22,8 @@ pub struct View {
     pub rows: fn(&Snapshot) -> Vec<ListRow>,
     /// Whether the source has anything for the view. If not, its tab goes after the first step.
     pub has_content: fn(&App) -> bool,
+    /// Whether the tab waits for content even before the first step, as most runs never have any.
+    pub is_rare: bool,
     /// A count that makes the tab stand out, unless it is 0.
     pub alarms: fn(&Snapshot) -> usize,
     pub controls: Controls,
@@ -36,6 +38,7 @@ impl View {
             draw,
             rows: |_| Vec::new(),
             has_content: |_| true,
+            is_rare: false,
             alarms: |_| 0,
             controls,
         }
@@ -232,7 +235,8 @@ impl App {
     }
 
     pub fn offers(&self, view: &View) -> bool {
-        (view.has_content)(self) || self.snapshot.step == 0 || view.key == self.view.key
+        let is_expected = self.snapshot.step == 0 && !view.is_rare;
+        (view.has_content)(self) || is_expected || view.key == self.view.key
     }
 
     /// Whether a view with these controls is on screen with no detail over it.

@@ -40,6 +40,7 @@ impl Baseline {
             time,
             flops: Change::exact(then.total_flops(), now.total_flops()),
             activations: Change::exact(then.activations, now.activations),
+            marks: [then.marks, now.marks],
         })
     }
 }

@@ -98,3 +98,11 @@ fn the_worst_finding_is_one_line_on_every_other_view() {
     screen.lacks("stall");
     screen.lacks("large bubble");
 }
+
+#[test]
+fn a_finding_opens_its_module_with_its_lines_in_view() {
+    let mut screen = Screen::new(stuck());
+    screen.press("6\r").line_with("while not self.ready:");
+    screen.line_with("params 38.6M");
+    screen.press("h").lacks("while not self.ready:");
+}

@@ -55,7 +55,6 @@ pub fn engine() -> Snapshot {
         history: steps.iter().map(bucket).collect(),
         steps,
         rates: Rates {
- lower_bound: false,
             step_ns: Some(mean(STEP_NS)),
             tokens_per_s: Some(1024.0),
             samples_per_s: Some(8.0),
@@ -64,6 +63,7 @@ pub fn engine() -> Snapshot {
             hook_share: Some(0.004),
             bubble: Some(0.36),
             ideal_bubble: Some(1.0 / 3.0),
+            ..Rates::default()
         },
         phases: ranks[0].phases.iter().map(|(&phase, &time)| (phase, mean(time))).collect(),
         hooks: hooks(&modules),
@@ -85,6 +85,17 @@ pub fn engine() -> Snapshot {
 /// The same run with no finding, whose line would name a module on every view.
 pub fn healthy() -> Snapshot {
     Snapshot { findings: Vec::new(), ..engine() }
+}
+
+/// A compiled, tensor-parallel Python job with kernels, padding and two parameter groups.
+pub fn compiled() -> Snapshot {
+    let mut job = crate::profile::synthetic::Job::compiled().profile.snapshot();
+    (job.kinds, job.verbs) = (vec!["kernels".into()], vec!["attach".into(), "detach".into()]);
+    (job.rates.padding_share, job.rates.utilisation) = (Some(0.25), Some(0.4));
+    for step in &mut job.steps {
+        (step.lr, step.lrs) = (Some(Real(3e-4)), vec![Real(3e-4), Real(3e-5)]);
+    }
+    job
 }
 
 /// A Python job on a GPU: foreign hooks, and no loss, phases, bytes or control over training.

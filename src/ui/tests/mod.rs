@@ -3,6 +3,7 @@
 mod added_view;
 mod benchmark;
 mod commands;
+mod compiled;
 mod diagnosis;
 mod fixture;
 mod manual;

@@ -10,7 +10,7 @@ use super::{Screen, fixture};
 use crate::client::feed::Origin;
 use crate::profile::Snapshot;
 
-const KEYS: &str = "12345678\t\r\r\x1b\x1b jjjkhlgG+-/sSxbrfadmNAuFpnciw?q[]{}<>*é注\x7f";
+const KEYS: &str = "1234567890CK\t\r\r\x1b\x1b jjjkhlgG+-/sSxbrfadmNAuFpnciw?q[]{}<>*é注\x7f";
 
 #[derive(Clone, Debug)]
 enum Event {
@@ -20,7 +20,7 @@ enum Event {
 }
 
 /// The fixture with every count replaced, and all free text made awkward.
-fn distorted(count: u64) -> Snapshot {
+fn distorted(mut snapshot: Snapshot, count: u64) -> Snapshot {
     fn distort(value: &mut Value, key: &str, count: u64) {
         let small = [
             "rank",
@@ -32,12 +32,21 @@ fn distorted(count: u64) -> Snapshot {
             "threads",
             "count",
             "micro_batch",
+            "micro_batches",
+            "ranks",
+            "tensor",
+            "line",
+            "compiles",
         ];
         match value {
             Value::Number(_) if small.contains(&key) => *value = count.min(u32::MAX.into()).into(),
             Value::Number(_) => *value = count.into(),
             Value::String(text)
-                if ["type", "name", "message", "text", "model", "host"].contains(&key) =>
+                if [
+                    "type", "name", "message", "text", "model", "host", "reason", "before",
+                    "group", "function",
+                ]
+                .contains(&key) =>
             {
                 *text = "\x1b]0;注意\u{7}\n\u{202e}e\u{301}👩‍🔬 ".repeat(9);
             }
@@ -48,14 +57,13 @@ fn distorted(count: u64) -> Snapshot {
             _ => {}
         }
     }
-    let mut snapshot = fixture::engine();
     snapshot.modules[0].numerics = Some(fixture::numerics());
     let mut value = serde_json::to_value(snapshot).unwrap();
     distort(&mut value, "", count);
     serde_json::from_value(value).unwrap()
 }
 
-static SNAPSHOTS: std::sync::LazyLock<[Snapshot; 6]> = std::sync::LazyLock::new(|| {
+static SNAPSHOTS: std::sync::LazyLock<[Snapshot; 9]> = std::sync::LazyLock::new(|| {
     let mut disordered = fixture::engine();
     disordered.modules.reverse();
     disordered.modules.extend(fixture::modules(1).into_iter().skip(3));
@@ -64,8 +72,11 @@ static SNAPSHOTS: std::sync::LazyLock<[Snapshot; 6]> = std::sync::LazyLock::new(
         fixture::python(),
         Snapshot::default(),
         disordered,
-        distorted(0),
-        distorted(u64::MAX),
+        distorted(fixture::engine(), 0),
+        distorted(fixture::engine(), u64::MAX),
+        fixture::compiled(),
+        distorted(fixture::compiled(), 0),
+        distorted(fixture::compiled(), u64::MAX),
     ]
 });
 
@@ -80,9 +91,10 @@ fn check(screen: &mut Screen) {
 fn every_view_survives_every_snapshot_at_awkward_sizes() {
     for snapshot in SNAPSHOTS.iter() {
         let mut screen = Screen::new(snapshot.clone());
-        for keys in
-            ["b1", "\r", "2", "3", "4", "5", "r", "6", "7", "8", "?", "\x1bA", "\x1bi", "\x1bq"]
-        {
+        for keys in [
+            "b1", "\r", "2", "3", "4", "5", "r", "6", "7", "8", "0", "\r", "C", "?", "\x1bA",
+            "\x1bi", "\x1bq",
+        ] {
             screen.press(keys);
             for (width, height) in [(0, 0), (1, 1), (3, 40), (12, 7), (122, 9), (160, 48)] {
                 screen.area = Rect::new(0, 0, width, height);
@@ -96,7 +108,7 @@ fn event() -> impl Strategy<Value = Event> {
     prop_oneof![
         8 => proptest::sample::select(Vec::from_iter(KEYS.chars())).prop_map(Event::Key),
         1 => (0..170u16, 0..52u16).prop_map(|(width, height)| Event::Resize(width, height)),
-        1 => (0..6usize).prop_map(Event::Show),
+        1 => (0..9usize).prop_map(Event::Show),
     ]
 }
 

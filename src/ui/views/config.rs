@@ -5,7 +5,8 @@ use ratatui::buffer::Buffer;
 use super::header::peak_origin;
 use crate::export::diff::flatten;
 use crate::profile::Snapshot;
-use crate::ui::figures::{figure, flop_rate};
+use crate::protocol::RankCoords;
+use crate::ui::figures::{coordinate, figure, flop_rate};
 use crate::ui::state::{App, View};
 use crate::ui::theme::{ACCENT, bold, dim, plain, tint};
 use crate::ui::widgets::lines::{beside, blank, hanging, heading, join, left, spaced};
@@ -80,10 +81,20 @@ fn ranks(snapshot: &Snapshot, width: usize) -> Vec<Line> {
         return Vec::new();
     }
     let device = |row: usize| ranks[row].device.as_ref();
-    let columns = vec![
+    let run = &snapshot.run;
+    let axis = |title: &str, size, index: fn(RankCoords) -> u32| {
+        Column::number(title, 2, move |row| coordinate(snapshot, size, index(ranks[row].coords)))
+            .priority(3)
+    };
+    let mut columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(3),
-        Column::number("REPLICA", 7, |row| plain(ranks[row].coords.data.to_string())).priority(3),
+        axis("STAGE", run.stages, |it| it.pipeline),
+        axis("REPLICA", run.replicas, |it| it.data),
+    ];
+    columns.extend((run.tensor > Some(1)).then(|| axis("TP", run.tensor, |it| it.tensor)));
+    columns.extend((run.context > Some(1)).then(|| axis("CP", run.context, |it| it.context)));
+    columns.extend((run.expert > Some(1)).then(|| axis("EP", run.expert, |it| it.expert)));
+    columns.extend([
         Column::number("PID", 7, |row| plain(ranks[row].pid.to_string())),
         Column::number("DEVICE", 7, |row| figure(device(row), |device| device.id.clone()))
             .priority(2),
@@ -92,7 +103,7 @@ fn ranks(snapshot: &Snapshot, width: usize) -> Vec<Line> {
         })
         .priority(1),
         Column::text("HOST", 8..32, |row, _| row![plain(&ranks[row].host)]).priority(4),
-    ];
+    ]);
     let cut = format!("first {} of {}", ranks.len(), snapshot.ranks.len());
     let note = if ranks.len() < snapshot.ranks.len() { row![dim(cut)] } else { Line::default() };
     [vec![heading("Ranks", note, width)], Table::new(columns, width).lines(0..ranks.len())].concat()

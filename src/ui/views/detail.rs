@@ -4,13 +4,14 @@ use ratatui::buffer::Buffer;
 
 use super::header::peak_origin;
 use super::phases::step_on_all_ranks;
-use super::{names, numerics};
+use super::{experts, findings, kernels, names, numerics, operations};
+use crate::export::marks::Marks;
 use crate::profile::ModuleRow;
-use crate::protocol::{Pass, Passes, Phase};
+use crate::protocol::Passes;
 use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, achieved, counted, figure, flop_rate, percent, ratio};
 use crate::ui::state::App;
-use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, phase_colour, plain, tint};
+use crate::ui::theme::{ACCENT, GOOD, WARNING, dim, owner, plain, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
 use crate::ui::widgets::chart::{Chart, Point};
 use crate::ui::widgets::lines::{
@@ -40,8 +41,11 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     let mode =
         || if app.outline.own { row![tint("self", WARNING)] } else { row![dim("inclusive")] };
     let cost = section("Per step", mode(), cost(app, index, &figures, width));
-    let inside =
-        section("Operations", scope(mode()), operations(app, index, width, OPERATIONS_LISTED));
+    let inside = operations::lines(app, index, width, OPERATIONS_LISTED);
+    let inside = section("Operations", operations::scope(mode()), inside);
+    let experts = experts::section(&module.expert_tokens, width);
+    let kernels = kernels::of_module(app, &module.info.path, width);
+    let kernels = kernels.unwrap_or_else(|| section("Kernels", row![], unhooked("kernels", "K")));
     let history =
         section("Time", row![dim("recent samples, inclusive")], history(module, wide, width));
     let ranks = section("Ranks", row![dim("inclusive")], ranks(module, width));
@@ -56,12 +60,13 @@ pub fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
     });
     let traffic = section("Traffic", row![dim("per step, all ranks")], Vec::from_iter(traffic));
     let body = if wide {
-        let second = spaced([history, ranks, memory, values, traffic]);
-        beside(spaced([cost, inside]), second, width, GUTTER)
+        let second = spaced([history, experts, ranks, memory, values, traffic]);
+        beside(spaced([cost, inside, kernels]), second, width, GUTTER)
     } else {
-        spaced([cost, inside, values, memory, history, ranks, traffic])
+        spaced([cost, experts, inside, kernels, values, memory, history, ranks, traffic])
     };
-    area.page(screen, spaced([facts(app, index, area.width()), body]), &app.scroll);
+    let finding = findings::opened(app, &module.info.path, area.width());
+    area.page(screen, spaced([finding, facts(app, index, area.width()), body]), &app.scroll);
 }
 
 fn facts(app: &App, index: usize, width: usize) -> Vec<Line> {
@@ -86,9 +91,6 @@ fn facts(app: &App, index: usize, width: usize) -> Vec<Line> {
         if !shapes.is_empty() {
             lines.extend(hanging(row![dim(label)], &shapes.join("  "), plain("").style, width));
         }
-    }
-    if info.compiled {
-        lines.extend(remark("A torch.compile region: dstop does not look inside it.", width));
     }
     lines
 }
@@ -115,17 +117,26 @@ fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
         .find(|r| stages.is_empty() || stages.contains(&r.coords.pipeline));
     let peak = runner.and_then(|rank| rank.device.as_ref()?.peak_flops).filter(|&peak| peak > 0);
     let of_peak = |row| Some(rate(row)? / peak? as f64);
-    let step = step_on_all_ranks(&app.snapshot);
+    let (step, marks) = (step_on_all_ranks(&app.snapshot), figures.marks);
+    let [bound, tilde] = mark_widths(marks);
     let columns = vec![
         Column::text("", 9..9, |row, _| row![plain(passes[row].0)]),
-        Column::number("WORK", 10, |row| figure(flops(row), |flops| units::flop(flops as f64))),
-        Column::number("TIME", 7, |row| figure(time(row), units::duration)),
+        Column::number("WORK", 10 + bound, |row| {
+            figure(flops(row), |flops| marks.work(units::flop(flops as f64)))
+        }),
+        Column::number("TIME", 7 + tilde, |row| {
+            figure(time(row), |ns| marks.time(units::duration(ns)))
+        }),
         Column::number("OF STEP", 7, |row| {
-            figure(time(row).zip(step).and_then(|(t, s)| ratio(t, s)), percent)
+            figure(time(row).zip(step).and_then(|(t, s)| ratio(t, s)), |it| marks.time(percent(it)))
         })
         .priority(2),
-        Column::number("RATE", 12, |row| figure(rate(row), flop_rate)).priority(4),
-        Column::number("OF PEAK", 7, |row| figure(of_peak(row), percent)).priority(3),
+        Column::number("RATE", 12 + bound + tilde, |row| {
+            figure(rate(row), |it| marks.rate(flop_rate(it)))
+        })
+        .priority(4),
+        Column::number("OF PEAK", 7, |row| figure(of_peak(row), |it| marks.rate(percent(it))))
+            .priority(3),
         Column::text("", 8..20, |row, width| {
             of_peak(row).map_or(row![], |share| meter(share, width, GOOD))
         })
@@ -136,53 +147,21 @@ fn cost(app: &App, index: usize, figures: &Figures, width: usize) -> Vec<Line> {
         let (origin, peak) = (peak_origin(&app.snapshot), flop_rate(peak as f64));
         lines.extend(remark(&format!("One rank's {origin}peak is {peak}."), width));
     }
+    lines.extend(marks.legend().lines().flat_map(|line| remark(line, width)));
     if let Some((title, change)) = names::baseline_title(app).zip(app.outline.change(index)) {
-        let shifts =
-            [("FLOP", change.flops), ("time", change.time), ("memory", change.activations)];
-        let shifts = shifts.map(|(name, shift)| labelled(name, names::shift(shift)));
+        let shifts = [
+            labelled("FLOP", names::flops_shift(Some(change))),
+            labelled("time", names::time_shift(Some(change))),
+            labelled("memory", names::shift(change.activations)),
+        ];
         lines.push(join([row![plain(title)]].into_iter().chain(shifts), blank(3)));
     }
     lines
 }
 
-/// Operations are timed now and then, so they need not add up to the means shown beside them.
-pub fn scope(whose: Line) -> Line {
-    join([whose, row![dim("in one earlier step")]], dim(" · "))
-}
-
-/// The operations in at most `height` lines, uncounted ones first, as no total has them.
-pub fn operations(app: &App, index: usize, width: usize, height: usize) -> Vec<Line> {
-    let ops = app.digest.operations(index, app.outline.own);
-    if ops.is_empty() {
-        return remark("None reported.", width);
-    }
-    let longest = ops.iter().filter_map(|op| op.time_ns).max().unwrap_or_default();
-    let pass = |row: usize| match ops[row].pass {
-        Pass::Forward => ("fwd", phase_colour(Phase::Forward)),
-        Pass::Backward => ("bwd", phase_colour(Phase::Backward)),
-        Pass::Recompute => ("redo", phase_colour(Phase::Recompute)),
-    };
-    let columns = vec![
-        Column::text("OPERATION", 20..44, |row, _| {
-            row![plain(ops[row].name.trim_start_matches("aten::"))]
-        }),
-        Column::text("PASS", 4..4, |row, _| row![tint(pass(row).0, pass(row).1)]),
-        Column::number("CALLS", 5, |row| plain(units::count(ops[row].calls))).priority(3),
-        Column::number("WORK", 10, |row| match ops[row].flops {
-            None => tint("uncounted", WARNING),
-            flops => figure(flops, |flops| units::flop(flops as f64)),
-        }),
-        Column::number("TIME", 7, |row| figure(ops[row].time_ns, units::duration)).priority(4),
-        Column::text("", 8..8, |row, width| {
-            let share = ops[row].time_ns.and_then(|time| ratio(time, longest));
-            share.map_or(row![], |share| meter(share, width, pass(row).1))
-        })
-        .priority(1),
-    ];
-    let rows = if ops.len() < height { ops.len() } else { height.saturating_sub(2) };
-    let mut lines = Table::new(columns, width).lines(0..rows);
-    lines.extend((rows < ops.len()).then(|| row![dim(format!("and {} more", ops.len() - rows))]));
-    lines
+/// The cells that `≥` and `~` take.
+fn mark_widths(marks: Marks) -> [usize; 2] {
+    [marks.lower_bound, marks.estimated].map(usize::from)
 }
 
 fn history(module: &ModuleRow, tall: bool, width: usize) -> Vec<Line> {
@@ -198,24 +177,27 @@ fn history(module: &ModuleRow, tall: bool, width: usize) -> Vec<Line> {
     }
     let values: Vec<_> = times.iter().map(|&time| time as f64).collect();
     let range = format!("{} to {}", units::duration(least), units::duration(most));
+    let range = Marks::of(module).time(range);
     vec![join([sparkline(&values, Some(0.0), width / 2, ACCENT), row![plain(range)]], blank(2))]
 }
 
 fn ranks(module: &ModuleRow, width: usize) -> Vec<Line> {
-    let ranks = &module.ranks;
+    let (ranks, marks) = (&module.ranks, Marks::of(module));
+    let [bound, tilde] = mark_widths(marks);
     let slowest = ranks.iter().filter_map(|rank| Some(rank.time_ns?.total())).max().unwrap_or(0);
-    let time =
-        |row: usize, pass: fn(Passes) -> u64| figure(ranks[row].time_ns.map(pass), units::duration);
+    let time = |row: usize, pass: fn(Passes) -> u64| {
+        figure(ranks[row].time_ns.map(pass), |ns| marks.time(units::duration(ns)))
+    };
     let columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("WORK", 10, |row| {
-            figure(ranks[row].flops, |f| units::flop(f.total() as f64))
+        Column::number("WORK", 10 + bound, |row| {
+            figure(ranks[row].flops, |f| marks.work(units::flop(f.total() as f64)))
         })
         .priority(2),
-        Column::number("FORWARD", 7, |row| time(row, |time| time.forward)),
+        Column::number("FORWARD", 7 + tilde, |row| time(row, |time| time.forward)),
         Column::number("BACKWARD", 7, |row| time(row, |time| time.backward)),
-        Column::number("RATE", 12, |row| {
-            figure(achieved(ranks[row].flops, ranks[row].time_ns), flop_rate)
+        Column::number("RATE", 12 + bound + tilde, |row| {
+            figure(achieved(ranks[row].flops, ranks[row].time_ns), |it| marks.rate(flop_rate(it)))
         })
         .priority(3),
         Column::text("", 6..24, |row, width| {

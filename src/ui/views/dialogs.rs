@@ -23,6 +23,13 @@ use crate::ui::widgets::{GUTTER, Line, row};
 const KEYS_WIDTH: usize = 19;
 const HELP_COLUMN: usize = 69;
 const LABEL_WIDTH: usize = 13;
+const SIGNS: [&str; 5] = [
+    "– not measured",
+    "≥ a lower bound: some work is uncounted",
+    "~ an estimate, or a change within noise",
+    "! not finite",
+    "? a change of lower bounds or estimates",
+];
 
 pub fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let Some(dialog) = app.dialog.as_ref().filter(|dialog| !matches!(dialog, Dialog::Filter(_)))
@@ -82,8 +89,7 @@ fn help(app: &App, screen: &mut Buffer, area: Area, scroll: &Scroll) {
         MARKS.map(|(letter, name, of)| row![tint(letter, owner(of).1), plain(format!(" {name}"))]);
     let traits =
         TRAITS.map(|(word, sign, colour)| row![tint(sign, colour), plain(format!(" {word}"))]);
-    let signs =
-        ["– not measured", "~ a change within noise", "! not finite"].map(|text| row![plain(text)]);
+    let signs = SIGNS.map(|text| row![plain(text)]);
     let marks = [flow(hooks, 2, width), flow(traits, 2, width), flow(signs, 2, width)];
     sections.push(section("Marks", row![], width, marks.concat()));
     let (lines, width) = if area.width() >= 2 * width + GUTTER + 4 {

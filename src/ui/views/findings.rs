@@ -35,8 +35,14 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         [vec![row![strong(" ✗ the run failed", BAD)]], message].concat()
     });
     let findings = app.snapshot.findings.iter().enumerate();
-    let findings =
-        findings.map(|(index, finding)| entry(finding, index == app.cursor().at(), width));
+    let findings = findings.map(|(index, finding)| {
+        let selected = index == app.cursor().at();
+        let mut lines = entry(finding, selected, width);
+        if selected {
+            lines.extend(source::stack(&finding.stack, None, width).into_iter().take(FRAMES_SHOWN));
+        }
+        lines
+    });
     let entries: Vec<_> = failure.chain(findings).collect();
     if entries.is_empty() {
         return area
@@ -52,6 +58,14 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
     area.page(screen, spaced(entries), &app.scroll);
 }
 
+/// The finding from which this module's detail was opened, if it was.
+pub fn opened(app: &App, path: &str, width: usize) -> Vec<Line> {
+    let selected =
+        app.snapshot.findings.get(app.cursor().at()).filter(|_| app.view.key == VIEW.key);
+    let finding = selected.filter(|finding| finding.module.as_deref() == Some(path));
+    finding.map_or(Vec::new(), |finding| entry(finding, true, width.min(LONGEST_LINE)))
+}
+
 /// The mark and the colour of a finding. The mark alone tells the three sorts apart.
 pub fn badge(finding: &Finding) -> (String, Color) {
     let name = finding.kind.replace('_', " ");
@@ -62,7 +76,7 @@ pub fn badge(finding: &Finding) -> (String, Color) {
     }
 }
 
-/// The selected finding also shows its lines of source and its stack.
+/// The selected finding also shows its lines of source.
 fn entry(finding: &Finding, selected: bool, width: usize) -> Vec<Line> {
     let (name, colour) = badge(finding);
     let name = format!(" {name} ");
@@ -76,9 +90,6 @@ fn entry(finding: &Finding, selected: bool, width: usize) -> Vec<Line> {
     lines.extend(excerpt.into_iter().flat_map(|excerpt| source::excerpt(excerpt, width)));
     if let Some(remedy) = &finding.remedy {
         lines.extend(hanging(row![strong("   → ", GOOD)], remedy, plain("").style, width));
-    }
-    if selected {
-        lines.extend(source::stack(&finding.stack, None, width).into_iter().take(FRAMES_SHOWN));
     }
     lines
 }

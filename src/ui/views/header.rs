@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use super::{findings, memory_levels};
+use super::{findings, memory_levels, tabs};
 use crate::client::feed::Origin;
+use crate::export::marks::Marks;
+use crate::export::plain as text;
 use crate::profile::Snapshot;
 use crate::protocol::{Finding, PeakOrigin, Progress, State};
-use crate::ui::figures::{counted, figure, flop_rate, per_second, percent, ratio, real};
+use crate::ui::figures::{counted, figure, per_second, percent, ratio, real};
 use crate::ui::state::{App, View};
-use crate::ui::theme::{ACCENT, BAD, GOOD, RULE, WARNING, bold, dim, inverse, plain, strong, tint};
+use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, inverse, plain, strong, tint};
 use crate::ui::widgets::bars::{meter, sparkline};
 use crate::ui::widgets::lines::{blank, clip, ends, fitting, hanging, join, labelled, tail};
 use crate::ui::widgets::{Line, row};
@@ -40,7 +42,7 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
         lines.extend([progress, rates].map(|parts| fitting(parts, blank(3), width)));
     }
     let gap = (screen_height >= TALL).then(Line::default);
-    lines.extend(gap.clone().into_iter().chain([tabs(app, width)]).chain(gap));
+    lines.extend(gap.clone().into_iter().chain([tabs::line(app, width)]).chain(gap));
     let View { key, name, .. } = findings::VIEW;
     if let Some(failure) = snapshot.failure.as_ref().filter(|_| app.detail || app.view.key != key) {
         let style = tint("", BAD).style;
@@ -81,11 +83,7 @@ fn title(app: &App, width: usize) -> Line {
     let model = run.model.as_ref().or(root.map(|root| &root.type_name));
     let device = ranks.iter().filter_map(|rank| rank.device.as_ref()?.id.split(':').next()).next();
     let device: Vec<_> = device.into_iter().chain(run.precision.as_deref()).collect();
-    let sides = [(run.stages, "stage"), (run.replicas, "replica")].into_iter();
-    let layout: Vec<_> = sides
-        .filter_map(|(count, noun)| Some(counted(count.filter(|&n| n > 1)? as usize, noun)))
-        .collect();
-    let layout = match layout.join(" × ") {
+    let layout = match text::layout(run).join(" × ") {
         layout if layout.is_empty() && ranks.len() > 1 => counted(ranks.len(), "rank"),
         layout => layout,
     };
@@ -200,9 +198,10 @@ fn rates(snapshot: &Snapshot) -> Vec<(u8, Line)> {
         Some(tokens) => Some(format!("{} tok/s", per_second(tokens))),
         None => rates.samples_per_s.map(|samples| format!("{} samples/s", per_second(samples))),
     };
-    let utilisation = rates
-        .utilisation
-        .map(|share| with_unit(format!("{} of {}peak", percent(share), peak_origin(snapshot))));
+    let utilisation = rates.utilisation.map(|share| {
+        let share = Marks::of_rates(rates).work(percent(share));
+        with_unit(format!("{share} of {}peak", peak_origin(snapshot)))
+    });
     let hooks = match rates.hook_share {
         Some(share @ COSTLY_HOOKS..) => strong(percent(share), WARNING),
         share => figure(share, percent),
@@ -212,7 +211,8 @@ fn rates(snapshot: &Snapshot) -> Vec<(u8, Line)> {
     let parts = [
         (2, rates.step_ns.map(|step| with_unit(format!("{}/step", units::duration(step.mean))))),
         (5, throughput.map(with_unit)),
-        (6, rates.flops_per_s.map(flop_rate).map(with_unit)),
+        (1, text::padding(rates).map(with_unit)),
+        (6, text::flop_rate(rates).map(with_unit)),
         (4, utilisation),
         (3, hooks),
         (7, (snapshot.dropped > 0).then(|| row![tint(dropped, WARNING)])),
@@ -229,34 +229,4 @@ pub fn peak_origin(snapshot: &Snapshot) -> &'static str {
         (false, true) => "datasheet ",
         _ => "",
     }
-}
-
-fn tabs(app: &App, width: usize) -> Line {
-    let tab = |view: &View, pad: &str, gap: &str, letters: usize| {
-        let (key, shown, alarms) =
-            (view.key, view.key == app.view.key, (view.alarms)(&app.snapshot));
-        let mut name: String =
-            view.name.chars().take(if shown { usize::MAX } else { letters }).collect();
-        if alarms > 0 {
-            name += &format!(" ({alarms})");
-        }
-        let name = format!("{gap}{name}").trim_end().to_owned();
-        match shown {
-            true => row![inverse(format!("{pad}{key}{name}{pad}"), ACCENT)],
-            false if alarms > 0 => row![strong(format!("{pad}{key}{name}{pad}"), WARNING)],
-            false => row![tint(format!("{pad}{key}"), ACCENT), plain(name + pad)],
-        }
-    };
-    let offered: Vec<_> = app.views.iter().filter(|view| app.offers(view)).collect();
-    let whole = usize::MAX;
-    let forms = [(" ", " ", whole), ("", " ", whole), ("", "", whole), ("", " ", 4), ("", " ", 0)];
-    let forms = forms.into_iter().map(|(pad, gap, letters)| {
-        join(offered.iter().map(|&entry| tab(entry, pad, gap, letters)), blank(1))
-    });
-    let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
-    let mut line = line.unwrap_or_default();
-    if width > line.width() + 8 {
-        line.push_span(tint(format!(" {}", "─".repeat(width - line.width() - 1)), RULE));
-    }
-    line
 }

@@ -8,7 +8,7 @@ use ratatui::style::Color;
 use super::{memory_levels, names};
 use crate::profile::{RankRow, Snapshot};
 use crate::protocol::{Bytes, MemoryReading, Moment};
-use crate::ui::figures::{DASH, figure, module_name, ratio};
+use crate::ui::figures::{DASH, coordinate, figure, module_name, ratio};
 use crate::ui::state::{App, Controls, Sort, View};
 use crate::ui::theme::{RULE, WARNING, dim, plain, tint};
 use crate::ui::widgets::bars::{bar, stacked};
@@ -96,7 +96,10 @@ fn ranks(snapshot: &Snapshot, width: usize, room: usize) -> Vec<Line> {
     let highest = ranks.iter().map(|rank| held(rank).max(rank.bytes.peak.unwrap_or(0))).max();
     let mut columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(1),
+        Column::number("STAGE", 5, |row| {
+            coordinate(snapshot, snapshot.run.stages, ranks[row].coords.pipeline)
+        })
+        .priority(1),
     ];
     for (title, level) in LEVELS {
         let level = move |row: usize| level(&ranks[row].memory?);

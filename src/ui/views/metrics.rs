@@ -3,14 +3,15 @@
 use ratatui::buffer::Buffer;
 use ratatui::style::Color;
 
+use crate::export::plain::padding;
 use crate::profile::{Bucket, Range, Snapshot};
-use crate::protocol::{Gpu, Step};
+use crate::protocol::{Gpu, Real, Step};
 use crate::ui::figures::{figure, per_second, ratio, real};
 use crate::ui::state::{App, Controls, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
 use crate::ui::widgets::bars::sparkline;
 use crate::ui::widgets::chart::{Chart, Point};
-use crate::ui::widgets::lines::{beside, blank, heading, join, right};
+use crate::ui::widgets::lines::{beside, blank, flow, heading, join, labelled, right, section};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{GUTTER, Line, row};
@@ -18,6 +19,8 @@ use crate::units;
 
 const RECENT_STEPS: usize = 200;
 const LOWEST_CHART: usize = 5;
+const LEARNING_RATE: &str = "Learning rate";
+const TOKENS: &str = "Tokens/s";
 
 struct Metric {
     title: &'static str,
@@ -46,7 +49,7 @@ const METRICS: [Metric; 5] = [
         of_bucket: |bucket| bucket.grad_norm,
     },
     Metric {
-        title: "Learning rate",
+        title: LEARNING_RATE,
         colour: WARNING,
         from_zero: true,
         label: real,
@@ -54,7 +57,7 @@ const METRICS: [Metric; 5] = [
         of_bucket: |bucket| bucket.lr,
     },
     Metric {
-        title: "Tokens/s",
+        title: TOKENS,
         colour: GOOD,
         from_zero: true,
         label: per_second,
@@ -75,14 +78,14 @@ pub const VIEW: View = View { controls: Controls::Metrics, ..View::new("Metrics"
 
 fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let (snapshot, width) = (&*app.snapshot, area.width());
-    let gpus = gpus(snapshot, width);
+    let below = [parameter_groups(snapshot, width), gpus(snapshot, width)].concat();
     let known: Vec<_> = known(snapshot).collect();
     let Some((first, rest)) = known.split_first() else {
         return area.explain(screen, "The charts appear after the first step.");
     };
     let across = if width >= 60 { 2 } else { 1 };
     let rows = rest.len().div_ceil(across);
-    let room = area.height().saturating_sub(gpus.len());
+    let room = area.height().saturating_sub(below.len());
     let height = (room / (rows + 1)).max(LOWEST_CHART);
     let gap = usize::from(height > 8);
     let chart = |metric: &Metric, width, height: usize| {
@@ -100,7 +103,7 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
             _ => chart(metrics[0], width, height),
         });
     }
-    lines.extend(gpus);
+    lines.extend(below);
     area.page(screen, lines, &app.scroll);
 }
 
@@ -140,6 +143,12 @@ impl Metric {
             notes.push(row![dim(if whole_run { "whole run" } else { "recent steps" })]);
             notes.extend((skipped > 0).then(|| row![tint(format!("{skipped} skipped"), BAD)]));
         }
+        if self.title == TOKENS {
+            notes.extend(padding(&snapshot.rates).map(|text| row![dim(text)]));
+        }
+        if self.title == LEARNING_RATE && !learning_rates(snapshot).is_empty() {
+            notes.push(row![dim("group 0")]);
+        }
         let axis = match points.first() {
             Some(first) => [format!("step {}", first.x), snapshot.step.to_string()],
             None => Default::default(),
@@ -160,6 +169,17 @@ impl Metric {
             None => (bucket.skipped > 0).then(|| Point::single(x, f64::NAN)),
         }
     }
+}
+
+/// The learning rate of each parameter group in the last step, if there are several.
+fn learning_rates(snapshot: &Snapshot) -> &[Real] {
+    snapshot.steps.last().map_or(&[], |step| &step.lrs)
+}
+
+fn parameter_groups(snapshot: &Snapshot, width: usize) -> Vec<Line> {
+    let rates = learning_rates(snapshot).iter().enumerate();
+    let rates = rates.map(|(group, rate)| labelled(&format!("{group}:"), plain(real(rate.0))));
+    section("Learning rates", row![dim("by parameter group")], width, flow(rates, 3, width))
 }
 
 fn gpus(snapshot: &Snapshot, width: usize) -> Vec<Line> {

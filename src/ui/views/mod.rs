@@ -2,14 +2,18 @@
 
 mod detail;
 mod dialogs;
+mod experts;
 mod footer;
 mod frame;
 mod header;
 mod memory_levels;
 mod names;
 mod numerics;
+mod operations;
 mod phases;
 mod source;
+mod tabs;
+mod traffic;
 
 pub use frame::{draw, tree_rows};
 
@@ -31,4 +35,6 @@ views! {
     log,
     config,
     stacks,
+    kernels,
+    compile,
 }

@@ -2,7 +2,8 @@
 
 use ratatui::buffer::Buffer;
 
-use super::{detail, log, metrics, names, phases};
+use super::{log, metrics, names, operations, phases};
+use crate::export::marks::Marks;
 use crate::protocol::{Passes, Phase};
 use crate::ui::digest::Figures;
 use crate::ui::figures::{OfPasses, Unit, achieved, figure, module_name, percent, ratio, real};
@@ -64,29 +65,37 @@ fn columns(app: &App, width: usize) -> Vec<Column<'_>> {
             .sorted(by(Sort::Params)),
     ];
     type Group = fn(Figures) -> Option<Passes>;
-    let groups: [(Group, _, _, _); 2] = [
-        (|figures| figures.flops, Unit::of_work(most.flops as f64), Sort::Flops, 6),
-        (|figures| figures.time_ns, Unit::of_time(most.pass_ns as f64), Sort::Time, 7),
+    type Mark = fn(Marks, String) -> String;
+    let groups: [(Group, Mark, _, _, _); 2] = [
+        (|it| it.flops, Marks::work, Unit::of_work(most.flops as f64), Sort::Flops, 6),
+        (|it| it.time_ns, Marks::time, Unit::of_time(most.pass_ns as f64), Sort::Time, 7),
     ];
-    for (group, unit, sort, priority) in groups {
+    for (group, mark, unit, sort, priority) in groups {
+        // Only times take five digits, which leave no room for a mark.
+        let has_five_digits = unit.number(most.pass_ns as f64).len() > 4 && sort == Sort::Time;
+        let cells = 5 + usize::from(has_five_digits && most.marks.estimated);
         let passes: [(_, OfPasses); 3] =
             [("fwd", |p| p.forward), ("bwd", |p| p.backward), ("redo", |p| p.recompute)];
         for (title, pass) in passes.into_iter().take(2 + usize::from(most.recompute)) {
-            let cell = move |row| unit.cell(group(figures(row)).map(|passes| pass(&passes) as f64));
-            let column = Column::number(title, 5, cell).group(unit.name).sorted(by(sort));
+            let cell = move |row| {
+                let show = |passes| mark(figures(row).marks, unit.number(pass(&passes) as f64));
+                figure(group(figures(row)), show)
+            };
+            let column = Column::number(title, cells, cell).group(unit.name).sorted(by(sort));
             columns.push(column.priority(claim(sort, priority)));
         }
     }
     let unit = Unit::of_work(app.digest.highest_rate);
-    let rate = move |row| unit.cell(achieved(figures(row).flops, figures(row).time_ns));
+    let rate = move |row| {
+        let Figures { flops, time_ns, marks, .. } = figures(row);
+        figure(achieved(flops, time_ns), |rate| marks.rate(unit.number(rate)))
+    };
     let rate = Column::number(&format!("{}/s", unit.name), 7, rate).sorted(by(Sort::Rate));
     columns.push(rate.priority(claim(Sort::Rate, 3)));
     if let Some(title) = names::baseline_title(app) {
         let change = move |row: usize| outline.change(outline.rows[row]);
-        let flops =
-            Column::number("FLOP", 6, move |row| names::shift(change(row).and_then(|c| c.flops)));
-        let time =
-            Column::number("time", 6, move |row| names::shift(change(row).and_then(|c| c.time)));
+        let flops = Column::number("FLOP", 6, move |row| names::flops_shift(change(row)));
+        let time = Column::number("time", 6, move |row| names::time_shift(change(row)));
         columns.extend([flops, time.sorted(by(Sort::Change))].map(|c| c.group(&title).priority(9)));
     }
     if app.digest.has_memory() {
@@ -111,14 +120,14 @@ fn share_column(app: &App, longest_ns: u64, width: usize) -> Column<'_> {
     let step = phases::step_on_all_ranks(&app.snapshot);
     let title = if width >= WIDE { "SHARE OF STEP" } else { "OF STEP" };
     Column::text(title, 10..width / 4, move |row, width| {
-        let time = app.outline.figures(app.outline.rows[row]).time_ns;
+        let Figures { time_ns: time, marks, .. } = app.outline.figures(app.outline.rows[row]);
         let share = time.zip(step).and_then(|(time, step)| ratio(time.total(), step));
         let length = |part: u64| ratio(part, longest_ns).unwrap_or_default();
         let colours = [Phase::Forward, Phase::Backward].map(phase_colour);
         let bar = time.map_or(Line::default(), |time| {
             split_bar(length(time.forward), length(time.total()), width - 6, colours)
         });
-        join([right(row![figure(share, percent)], 5), bar], blank(1))
+        join([right(row![figure(share, |it| marks.time(percent(it)))], 5), bar], blank(1))
     })
 }
 
@@ -132,8 +141,8 @@ fn panels(app: &App, screen: &mut Buffer, mut area: Area) {
     if let Some(module) = app.outline.selected() {
         let name = module_name(&app.snapshot.modules[module].info.path);
         let whose = row![plain(tail(name, area.width().saturating_sub(35).max(12)))];
-        let title = heading("Operations", detail::scope(whose), area.width());
+        let title = heading("Operations", operations::scope(whose), area.width());
         area.stack(screen, vec![title]);
-        area.paint(screen, detail::operations(app, module, area.width(), area.height()));
+        area.paint(screen, operations::lines(app, module, area.width(), area.height()));
     }
 }

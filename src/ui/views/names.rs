@@ -2,12 +2,12 @@
 
 use ratatui::style::Color;
 
-use crate::export::diff::Change;
+use crate::export::diff::{Change, ModuleChange};
 use crate::protocol::ModuleInfo;
 use crate::ui::digest::MARKS;
 use crate::ui::figures::{DASH, counted, module_name, percent};
 use crate::ui::state::{App, Sort};
-use crate::ui::theme::{BAD, GOOD, RULE, WARNING, bold, dim, owner, plain, tint};
+use crate::ui::theme::{BAD, GOOD, RULE, WARNING, bold, dim, owner, plain, styled, tint};
 use crate::ui::widgets::lines::{blank, clip, join, tail};
 use crate::ui::widgets::table::Column;
 use crate::ui::widgets::{Line, Span, row};
@@ -130,6 +130,23 @@ pub fn caption(app: &App) -> Line {
 /// The title of the columns that compare with the baseline.
 pub fn baseline_title(app: &App) -> Option<String> {
     Some(format!("vs step {}", app.outline.baseline.as_ref()?.step()))
+}
+
+/// A change of lower bounds says nothing of the uncounted work, so it gets a `?`.
+pub fn flops_shift(change: Option<ModuleChange>) -> Span {
+    doubted(change.as_ref().and_then(|it| Some((it.flops?, it.either().lower_bound))))
+}
+
+pub fn time_shift(change: Option<ModuleChange>) -> Span {
+    doubted(change.as_ref().and_then(|it| Some((it.time?, it.either().estimated))))
+}
+
+fn doubted(change: Option<(Change, bool)>) -> Span {
+    let span = shift(change.map(|(change, _)| change));
+    match change {
+        Some((_, true)) => styled(format!("{}?", span.content), span.style),
+        _ => span,
+    }
 }
 
 /// `+12%`; `~3.1%` within noise; `=` for no change at all.

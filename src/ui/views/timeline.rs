@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 
 use ratatui::buffer::Buffer;
 
-use super::phases;
+use super::{phases, traffic};
 use crate::profile::{Lane, RankRow, Snapshot};
 use crate::protocol::Phase;
-use crate::ui::figures::{figure, module_name, percent, ratio};
+use crate::ui::figures::{coordinate, figure, percent, ratio};
 use crate::ui::state::{App, Controls, View};
-use crate::ui::theme::{RULE, WARNING, bold, dim, phase_colour, plain, tint};
-use crate::ui::widgets::bars::meter;
-use crate::ui::widgets::lines::{blank, heading, join, labelled, left, remark, right, tail};
+use crate::ui::theme::{RULE, WARNING, bold, dim, plain, tint};
+use crate::ui::widgets::lines::{blank, heading, join, labelled, left, right};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
 use crate::ui::widgets::{GUTTER, Line, Span, row};
@@ -20,6 +19,7 @@ use crate::units;
 /// The height of the phases' heading, titles and rows.
 const LOWER_HEIGHT: usize = 11;
 const BUSY_WIDTH: usize = 5;
+const COLLECTIVES_WIDTH: usize = 48;
 
 pub const VIEW: View =
     View { has_content, controls: Controls::Timeline, ..View::new("Timeline", '3', draw) };
@@ -45,9 +45,11 @@ fn draw(app: &App, screen: &mut Buffer, mut area: Area) {
         area.stack(screen, ranks(snapshot, area.width(), rows));
         area.cut_top(1);
     }
-    let width = area.width().saturating_sub(GUTTER) / 2;
-    let moved = traffic(app, width, area.height());
-    if !moved.is_empty() && width >= 35 {
+    let both = area.width().saturating_sub(GUTTER);
+    let least = if snapshot.collectives.is_empty() { 0 } else { COLLECTIVES_WIDTH };
+    let moved = traffic::lines(app, (both / 2).max(least), area.height());
+    if !moved.is_empty() && both >= 70 {
+        let width = (both / 2).min(both - least);
         area.cut_left(width).paint(screen, phases::lines(snapshot, width));
         area.cut_left(GUTTER);
         area.paint(screen, moved);
@@ -185,7 +187,10 @@ fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
     let ranks = &ranks;
     let mut columns = vec![
         Column::number("RANK", 4, |row| plain(ranks[row].rank.to_string())),
-        Column::number("STAGE", 5, |row| plain(ranks[row].coords.pipeline.to_string())).priority(2),
+        Column::number("STAGE", 5, |row| {
+            coordinate(snapshot, snapshot.run.stages, ranks[row].coords.pipeline)
+        })
+        .priority(2),
     ];
     for (&phase, _) in snapshot.phases.iter().filter(|(_, time)| time.mean > 0) {
         let time =
@@ -199,36 +204,4 @@ fn ranks(snapshot: &Snapshot, width: usize, rows: usize) -> Vec<Line> {
     }
     let table = Table::new(columns, width).lines(0..rows);
     [vec![heading("Ranks", row![dim(note)], width)], table].concat()
-}
-
-fn traffic(app: &App, width: usize, height: usize) -> Vec<Line> {
-    let own = app.digest.sheet(true).modules.iter().zip(&app.snapshot.modules);
-    let mut moved: Vec<_> = own
-        .filter_map(|(own, module)| Some((own.traffic?, &module.info.path)))
-        .filter(|(traffic, _)| traffic.bytes > 0 || traffic.blocked_ns > 0)
-        .collect();
-    if moved.is_empty() {
-        return Vec::new();
-    }
-    moved.sort_by_key(|(traffic, _)| Reverse(traffic.blocked_ns));
-    let columns = vec![
-        Column::text("MODULE", 18..32, |row, width| {
-            row![plain(tail(module_name(moved[row].1), width))]
-        }),
-        Column::number("MOVED", 8, |row| plain(units::bytes(moved[row].0.bytes))),
-        Column::number("BLOCKED", 7, |row| plain(units::duration(moved[row].0.blocked_ns))),
-        Column::text("", 16..width, |row, width| {
-            let share = ratio(moved[row].0.blocked_ns, moved[0].0.blocked_ns);
-            meter(share.unwrap_or_default(), width, phase_colour(Phase::Gather))
-        })
-        .priority(1),
-    ];
-    let room = height.saturating_sub(2);
-    let rows = if moved.len() > room { room.saturating_sub(1) } else { moved.len() };
-    let mut lines = vec![heading("Traffic", row![dim("per step, all ranks")], width)];
-    lines.extend(Table::new(columns, width).lines(0..rows));
-    if rows < moved.len() {
-        lines.extend(remark(&format!("and {} more", moved.len() - rows), width));
-    }
-    lines
 }

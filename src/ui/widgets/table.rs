@@ -101,6 +101,14 @@ impl<'a> Table<'a> {
         std::iter::once(self.titles()).chain(rows.map(|row| self.row(row, false))).collect()
     }
 
+    /// The titles and the first rows in `height` lines, of which the last counts any left out.
+    pub fn first_lines(&self, rows: usize, height: usize) -> Vec<Line> {
+        let shown = if rows < height { rows } else { height.saturating_sub(2) };
+        let mut lines = self.lines(0..shown);
+        lines.extend((shown < rows).then(|| row![dim(format!("and {} more", rows - shown))]));
+        lines
+    }
+
     pub fn paint(&self, screen: &mut Buffer, mut area: Area, rows: usize, cursor: &Cursor) {
         area.stack(screen, vec![self.titles()]);
         let top = cursor.window(rows, area.height());
