@@ -106,8 +106,10 @@ def generate(options: Options) -> None:
 
 def python_agent(options: Options) -> None:
     script = str(Path(__file__).with_name("python_agent.py"))
-    command = [sys.executable, "-B", script, f"--dstop={DSTOP}", f"--rounds={options.long_rounds}"]
-    subprocess.run([*command, *options.workloads], check=True)
+    command = [sys.executable, "-B", script, f"--dstop={DSTOP}", f"--rounds={options.rounds}"]
+    subprocess.run(
+        [*command, *(options.workloads if len(options.workloads) == 1 else ())], check=True
+    )
 
 
 def python_memory(_: Options) -> None:

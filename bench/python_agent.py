@@ -1,22 +1,19 @@
-"""Measures what the Python agent costs a step, by alternating within one process.
+"""Measures what the Python agent and other profilers cost a step, against no profiler.
 
-    python bench/python_agent.py [--dstop target/release/dstop] [--rounds 8] [tiny] [small]
+    python bench/python_agent.py [--dstop target/release/dstop] [--rounds 8] [JOB or PEER ...]
 
-Each round trains for a while with the default hooks, with none, and with the agent taken out.
-A pacer trains the same model on the same core all along, and a turn's CPU time is set against its.
+One process trains in turns with the profiler and without. A pacer trains the same model on the same
+core all along, and a turn's CPU time is set against its.
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
-import itertools
 import json
-import mmap
 import multiprocessing
 import os
 import statistics
-import struct
 import subprocess
 import sys
 import tempfile
@@ -27,19 +24,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import profilers
 import torch
+from paced import JOBS, PACE, PACE_FILE, Trainer, set_pace
 
-import workloads
 from turns import Series, heading, row
 
 RUN = "python-agent-bench"
-#: The steps after a command are all sampled, so they are left out of the steady state.
-SETTLING_STEPS = 4
-#: Multiples of the agent's sampling strides, so that each turn holds its share of samples.
-STEPS = {"tiny": 64, "small": 8}
-#: The file in which the pacer keeps its count of steps, and the CPU seconds up to the last one.
-PACE_FILE = "pace"
-PACE = struct.Struct("qd")
+#: A job whose shapes vary is counted in every step until the agent's reserve of time is spent.
+WARM_UP_STEPS = {"varying": 320}
 
 
 @contextmanager
@@ -47,10 +40,12 @@ def agent_taken_out() -> Iterator[None]:
     """Stops the agent's sampling, and removes all but the few patches that run once a step."""
     switch = importlib.import_module("dstop_agent.runtime.guard").switch
     sampler: Any = importlib.import_module("dstop_agent.health.heartbeat")
+    intercept = importlib.import_module("dstop_agent.probes.dispatch").intercept
     module: Any = torch.nn.Module
     watched, is_back = module.__call__, threading.Event()
     switch.on, module.__call__ = False, watched.__wrapped__
     sampler.sleep = lambda seconds: is_back.wait()
+    intercept(False)
     try:
         yield
     finally:
@@ -58,33 +53,10 @@ def agent_taken_out() -> Iterator[None]:
         is_back.set()
 
 
-class Trainer:
-    def __init__(self, name: str, folder: Path) -> None:
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-        torch.set_num_threads(1)
-        with (folder / PACE_FILE).open("r+b") as file:
-            self.pace = mmap.mmap(file.fileno(), PACE.size)
-        self.model = workloads.gpt2(workload := workloads.WORKLOADS[name])
-        self.optimizer = workloads.adamw(self.model.parameters())
-        self.inputs, self.labels = workloads.batch(workload, workload.global_batch)
-
-    def step(self) -> None:
-        self.optimizer.zero_grad()
-        workloads.loss(self.model(self.inputs), self.labels).backward()
-        self.optimizer.step()
-
-
-def set_pace(name: str, folder: Path) -> None:
-    pacer = Trainer(name, folder)
-    for steps in itertools.count(1):
-        pacer.step()
-        PACE.pack_into(pacer.pace, 0, steps, time.process_time())
-
-
-class Job(Trainer):
+class Watched(Trainer):
     def __init__(self, name: str, dstop: str) -> None:
         super().__init__(name, Path.cwd())
-        self.name, self.dstop = name, dstop
+        self.dstop = dstop
 
     def order(self, *verb: str) -> None:
         with subprocess.Popen([self.dstop, "ctl", RUN, *verb], stdout=subprocess.DEVNULL) as ctl:
@@ -93,63 +65,64 @@ class Job(Trainer):
         if ctl.returncode:
             sys.exit(ctl.returncode)
 
-    def turn(self) -> float:
-        """Returns the mean step time over the pacer's; a median would miss sampled steps."""
-        for _ in range(SETTLING_STEPS):
-            self.step()
-        began, (steps_before, seconds_before) = time.process_time(), PACE.unpack(self.pace)
-        for _ in range(STEPS[self.name]):
-            self.step()
-        own = (time.process_time() - began) / STEPS[self.name]
-        steps, seconds = PACE.unpack(self.pace)
-        return float(own * (steps - steps_before) / (seconds - seconds_before))
-
-    def claimed_share(self) -> float:
-        self.order("snapshot", "now.json")
-        return float(json.loads(Path("now.json").read_text())["rates"]["hook_share"])
-
-    def measure(self, rounds: int) -> None:
-        hooked, detached, bare, claimed = [], [], [], []
+    def against_no_agent(self, rounds: int) -> str:
+        watched, bare = [], []
         for _ in range(rounds):
-            hooked.append(self.turn())
-            claimed.append(self.claimed_share())
+            watched.append(self.turn())
             with agent_taken_out():
                 bare.append(self.turn())
+        return Series(watched).mean_over(Series(bare))
+
+    def claim(self) -> str:
+        shares = []
+        for _ in range(4):
+            self.turn()
+            self.order("snapshot", "now.json")
+            shares.append(json.loads(Path("now.json").read_text())["rates"]["hook_share"])
+        return f"{1 / (1 - statistics.median(shares)):.3f}"
+
+    def measure(self, rounds: int) -> None:
+        for _ in range(WARM_UP_STEPS.get(self.name, 0) + 12):
+            self.step()
+        row("dstop", self.name, self.against_no_agent(rounds), self.claim())
+        if self.name == "tiny":
             self.order("detach", "all", "**")
-            detached.append(self.turn())
-            for kind in ("flops", "time"):
-                self.order("attach", kind, "**")
-        ratios = [Series(times).over(Series(bare)).show(3) for times in (hooked, detached)]
-        row(self.name, *ratios, f"{1 / (1 - statistics.median(claimed)):.3f}")
+            self.turn()
+            row("dstop, hooks detached", self.name, self.against_no_agent(rounds), "")
 
 
-def run_job(name: str, dstop: str, rounds: int) -> None:
-    job = [sys.executable, __file__, name, f"--rounds={rounds}", f"--dstop={dstop}"]
+def run_job(name: str, command: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, PACE_FILE).write_bytes(bytes(PACE.size))
         pacer = multiprocessing.Process(target=set_pace, args=(name, Path(folder)), daemon=True)
         pacer.start()
-        watch = [dstop, "run", "--headless", "--name", RUN, "--", *job]
-        done = subprocess.run(watch, cwd=folder, stderr=subprocess.PIPE, text=True)
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         pacer.kill()
     if done.returncode:
-        sys.exit(done.stderr)
+        sys.exit(done.stdout + done.stderr)
+    print(*(it for it in done.stdout.splitlines() if it.startswith("| ")), sep="\n", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help="tiny and small by default")
+    choices = [*JOBS, *profilers.NAMES]
+    parser.add_argument("parts", nargs="*", help=f"all by default: {', '.join(choices)}")
     parser.add_argument("--dstop", default="target/release/dstop", type=os.path.abspath)
     parser.add_argument("--rounds", default=8, type=int)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(STEPS):
-        parser.error(f"{unknown.pop()} is no workload: choose from {', '.join(STEPS)}")
+    if unknown := set(options.parts) - set(choices):
+        parser.error(f"{unknown.pop()} is no part: choose from {', '.join(choices)}")
+    rounds = max(options.rounds, 2)
     if "dstop_agent" in sys.modules:
-        Job(options.workloads[0], options.dstop).measure(max(options.rounds, 2))
+        Watched(options.parts[0], options.dstop).measure(rounds)
         return
-    heading("Python job", "Default hooks ÷ no agent", "Detached", "As the Hooks view claims")
-    for name in options.workloads or STEPS:
-        run_job(name, options.dstop, options.rounds)
+    heading("Profiler", "Python job", "÷ no profiler", "As the Hooks view claims")
+    for name in options.parts or choices:
+        if name in JOBS:
+            job = [sys.executable, __file__, name, f"--rounds={rounds}", f"--dstop={options.dstop}"]
+            run_job(name, [options.dstop, "run", "--headless", "--name", RUN, "--", *job])
+        else:
+            run_job("tiny", profilers.command(name, rounds))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,12 @@ class Series:
         """Returns the ratio to `other` round by round, and between the fastest turns."""
         return self.over(other).show(digits), f"{self.undisturbed / other.undisturbed:.{digits}f}"
 
+    def mean_over(self, other: Series) -> str:
+        """The mean ratio and its standard error. A median would miss costs that come rarely."""
+        ratios = self.over(other).values
+        error = statistics.stdev(ratios) / len(ratios) ** 0.5
+        return f"{statistics.mean(ratios):.3f} ± {error:.3f}"
+
     def show(self, digits: int, scale: float = 1.0) -> str:
         """The median, and the quartiles around it."""
         low, middle, high = (scale * value for value in statistics.quantiles(self.values))

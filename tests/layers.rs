@@ -52,8 +52,17 @@ const ENGINE_PARTS: &[(&str, &str)] = &[
 ];
 
 /// The Python agent's packages, lowest first. Each may import only those before it.
-const AGENT_PACKAGES: [&str; 9] =
-    ["runtime", "health", "model", "probes", "tracking", "compiled", "checks", "integrations", "report"];
+const AGENT_PACKAGES: [&str; 9] = [
+    "runtime",
+    "health",
+    "model",
+    "probes",
+    "tracking",
+    "compiled",
+    "checks",
+    "integrations",
+    "report",
+];
 
 fn rust_imports() -> Graph {
     rust_graph(&read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "rs"))

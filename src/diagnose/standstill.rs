@@ -73,6 +73,7 @@ fn is_at_work(position: &Position, has_begun: bool, limit_ns: u64) -> bool {
             blocked_ns < LONGEST_PAUSE_NS
         }
         _ if is_in_own_module => false,
+        _ if position.is_spinning => *quiet_ns < limit_ns,
         // Loading, a first step and an evaluation's metrics may all compute for long.
         Some(Phase::Evaluation) => blocked_ns < limit_ns,
         _ if !(has_begun && position.is_followed) => blocked_ns < limit_ns,

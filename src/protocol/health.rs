@@ -59,6 +59,9 @@ pub struct Position {
     pub collective: Option<Collective>,
     /// Where the GPU is, if it has yet to finish what the rank has queued.
     pub on_gpu: Option<StepPoint>,
+    /// Whether the rank is in a loop that does nothing but test its condition.
+    #[serde(default)]
+    pub is_spinning: bool,
     /// The time since the rank began a call of its model, a pass, a batch or an update.
     pub still_ns: u64,
     /// Of that time, how long the rank and its children have used next to no processor time.

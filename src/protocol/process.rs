@@ -46,4 +46,5 @@ pub struct Heartbeat {
     pub stack: Vec<Frame>,
     pub collective: Option<Collective>,
     pub on_gpu: Option<StepPoint>,
+    pub is_spinning: bool,
 }

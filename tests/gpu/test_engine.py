@@ -143,6 +143,13 @@ class Engine(GpuTest):
         if NULL:
             self.assertTrue(all(again[name].equal(resumed["weights"][name]) for name in large))
 
+    def test_the_allocators_figures_are_read_between_steps(self):
+        self.use(LLAMA)
+        rank = self.train("--steps=3")["ranks"][0]
+        read = rank["memory"]["allocator"]
+        self.assertLessEqual(rank["bytes"]["params"], read["allocated"])
+        self.assertTrue(read["allocated"] < read["peak"] <= read["reserved"] < read["capacity"])
+
     def test_grouped_heads_in_fp32_need_no_quadratic_memory(self):
         self.use(LLAMA)
         settings = ["data.seq_len=2048", "train.global_batch=1", "--steps=2"]

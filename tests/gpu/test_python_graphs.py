@@ -16,7 +16,7 @@ class Graphs(PythonJobTest):
                 return graph.raw_cuda_graph()
             def sample_the_next_step():
                 from dstop_agent.tracking import sampling
-                sampling.is_chosen = lambda *args: True
+                sampling.Sampler.choose = lambda *args: (True, False)
                 step()
             ctl(step, "detach", "all", "**")
             sizes = [graph_size()]

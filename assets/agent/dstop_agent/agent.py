@@ -7,7 +7,6 @@ import os
 import sys
 from collections import deque
 from contextlib import suppress
-from functools import partial
 from threading import get_ident
 from time import monotonic, perf_counter_ns, sleep, time_ns
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from .checks.all import ALL_CHECKS
-from .checks.check import Checks
+from .checks.check import Checks, is_checked_step
 from .commands import Commands
 from .compiled.backends import Backends
 from .compiled.history import History
@@ -60,9 +59,7 @@ class Agent:
         self.models = Models()
         self.tracker = Tracker(self.models, self._before_call)
         self.operations = Operations(self.tracker)
-        self.backward = Backward(
-            self.tracker, self.operations, partial(self.check, "before_backward")
-        )
+        self.backward = Backward(self.tracker, self.operations, self._before_backward)
         self.updates = Updates(self.tracker, self._end_step)
         #: What libraries have reported about the run, as fields of the protocol's `RunInfo`.
         self.run_info: dict[str, Any] = {}
@@ -98,8 +95,15 @@ class Agent:
 
     def check(self, moment: str, *args: Any) -> None:
         """Runs the checks, which must add nothing to a CUDA graph."""
+        tracker, began = self.tracker, perf_counter_ns()
+        if not tracker.step.is_capture:
+            self.checks.run(moment, *args, is_checked=tracker.step.is_checked)
+            root = self.models.nodes[0] if self.models.nodes else None
+            tracker.charge(root, tracker.overhead_kind, began)
+
+    def _before_backward(self, outputs: Any, loss: Any) -> None:
         if not self.tracker.step.is_capture:
-            self.checks.run(moment, *args)
+            self.checks.run("before_backward", outputs, loss)
 
     def _connection(self) -> Connection | None:
         return self._peers[0].connection if self._peers else None
@@ -191,7 +195,7 @@ class Agent:
         # The step begins at the last one's end, or else their spans would overlap in a trace.
         step.unix_ns = time_ns() - (perf_counter_ns() - step.timeline.last.host_ns)
         step.is_sampled, step.is_traced = sampled, traced
-        step.age = number - self._first_step + 1
+        step.is_checked = is_checked_step(number - self._first_step + 1)
         if tracker.open_region is not None:
             step.regions.append(tracker.open_region)
         tracker.flop_cache.begin_step(step, "flops" in kinds, sampled)
@@ -237,7 +241,9 @@ class Agent:
         if age < 2 or reporter.is_outdated():
             reporter.layout(is_final=True)
         new_hooks = age < _CLOSE_WATCH and reporter.inventory.may_have_changed()
-        new_work = step.counts and self._sampler.note_work(sum(step.flops.values()))
+        new_work = step.counts and self._sampler.note_work(
+            None if step.is_repeat else sum(step.flops.values())
+        )
         if step.is_sampled or new_hooks or new_work or reporter.is_outdated():
             reporter.structure(self.updates.optimizers)
             reporter.run(**self.run_info)
@@ -251,7 +257,8 @@ class Agent:
             self._sampler.restart()
         if not age:
             self._after_first_step(reporter)
-        one_off |= self._describe_devices(step, reporter)
+        if step.shapes is not None or self._devices.all is not self._described:
+            one_off |= self._describe_devices(step, reporter)
         self._begin_step(step.number + 1, None if one_off else end)
 
     def _close(self, step: Step) -> None:
@@ -264,9 +271,7 @@ class Agent:
         for node in step.calls:
             for above in () if node.ever_called else node.chain:
                 above.ever_called = True
-        began = perf_counter_ns()
-        self.checks.run("end_step", step)
-        tracker.charge(None, tracker.overhead_kind, began)
+        self.check("end_step", step)
         tracker.phase, tracker.owner, tracker.is_evaluating = "other", None, False
         step.timeline.mark("other", None, 0, step.overhead_ns)
         step.copies_done = tensors.events_after_copies()
@@ -337,7 +342,7 @@ class Agent:
         else:
             self._plain_overhead_ns = step.overhead_ns
         if step.number > self._first_step:  # The first step is a warm-up.
-            self._sampler.note_step(sum(step.timeline.phases().values()))
+            self._sampler.note_step(row["time_ns"])
 
     def _at_exit(self) -> None:
         self.updates.after_update_by_hand()

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::io::Write;
 use std::os::fd::IntoRawFd;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
 use cudarc::driver::{CudaContext, CudaEvent, DriverError, result, sys};
@@ -13,8 +13,12 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::c10d::{Backend, Handle, Store, made};
 use super::{Error, check, memory};
+use crate::protocol::AllocatorBytes;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cuda_plugin.so"));
+
+/// The plug-in and the index of the GPU that this process has opened.
+static OPENED: OnceLock<(&Library, c_int)> = OnceLock::new();
 
 type Note = unsafe extern "C" fn(*const c_void, i64);
 
@@ -83,6 +87,19 @@ pub fn visible_gpus() -> Result<Vec<GpuInfo>> {
     (0..count).map(describe).collect()
 }
 
+/// What libtorch's allocator holds on this process's GPU, if it has one.
+pub fn allocator_bytes() -> Option<AllocatorBytes> {
+    let (&(plugin, index), mut figures) = (OPENED.get()?, [0; 4]);
+    // SAFETY: the signature is that of plugin.cpp, which writes four numbers.
+    unsafe {
+        type Read = unsafe extern "C" fn(c_int, *mut u64) -> Error;
+        let read = plugin.get::<Read>(b"dstop_cuda_allocator_bytes").ok()?;
+        check(read(index, figures.as_mut_ptr())).ok()?;
+    }
+    let [allocated, peak, reserved, capacity] = figures;
+    Some(AllocatorBytes { allocated, peak, reserved, capacity })
+}
+
 pub struct Gpu {
     context: Arc<CudaContext>,
     /// The plug-in, which is never unloaded because it has registered kernels and callbacks.
@@ -93,7 +110,7 @@ pub struct Gpu {
 impl Gpu {
     /// Opens a GPU. Call this before libtorch is first asked about CUDA, as it caches the answer.
     pub fn open(index: usize) -> Result<Self> {
-        let plugin = Box::leak(Box::new(load_plugin().context(
+        let plugin: &Library = Box::leak(Box::new(load_plugin().context(
             "libtorch's CUDA libraries did not load; build dstop again with DSTOP_CUDA=1 so that \
              it fetches them, or set train.device = \"cpu\"",
         )?));
@@ -106,6 +123,7 @@ impl Gpu {
             )?;
             made(|out| start(index as c_int, memory::dstop_memory_note, out))?
         };
+        _ = OPENED.set((plugin, index as c_int));
         Ok(Self { context, plugin, stream: stream.cast() })
     }
 

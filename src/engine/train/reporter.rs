@@ -1,5 +1,6 @@
 //! A rank's connection to the supervisor. Separate threads do the I/O, so training never waits.
 
+use std::cell::Cell;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, unbounded};
 
+use crate::engine::ffi::cuda::allocator_bytes;
 use crate::engine::ffi::exit_now;
 use crate::engine::probes::Activity;
 use crate::host::resources::resident_memory;
@@ -21,6 +23,7 @@ const MEMORY_EVERY: Duration = Duration::from_secs(1);
 const BACKLOG: usize = 64;
 
 pub struct Reporter {
+    next_reading: Cell<Instant>,
     events: Sender<Event>,
     writer: JoinHandle<()>,
     pub commands: Receiver<RankCommand>,
@@ -47,11 +50,22 @@ impl Reporter {
             }
             exit_now(1)
         })?;
-        Ok(Self { events, writer, commands, activity })
+        Ok(Self { events, writer, commands, activity, next_reading: Instant::now().into() })
     }
 
     pub fn send(&self, event: Event) {
-        let _ = self.events.send(event);
+        // A report comes at the end of a step, when no activations are held.
+        let reading = match &event {
+            Event::Report(report) if Instant::now() >= self.next_reading.get() => {
+                self.next_reading.set(Instant::now() + MEMORY_EVERY);
+                let (resident, allocator) = (None, allocator_bytes());
+                report.steps.last().map(|it| MemoryReading { step: it.step, resident, allocator })
+            }
+            _ => None,
+        };
+        for event in [event].into_iter().chain(reading.map(Event::Memory)) {
+            let _ = self.events.send(event);
+        }
     }
 
     pub fn is_behind(&self) -> bool {
@@ -74,21 +88,15 @@ fn write_events(
     // The hello comes before any heartbeat.
     let mut event = unsent.recv()?;
     let mut next_beat = Instant::now() + HEARTBEAT;
-    let mut next_reading = Instant::now();
     loop {
+        // Reading /proc is left to this thread.
+        if let Event::Memory(reading) = &mut event {
+            reading.resident = resident_memory();
+        }
         line.clear();
         serde_json::to_writer(&mut line, &event)?;
         line.push(b'\n');
         stream.write_all(&line)?;
-        // A report comes at the end of a step, so the memory is about that between steps.
-        if let Event::Report(report) = &event
-            && let Some(last) = report.steps.last().filter(|_| Instant::now() >= next_reading)
-        {
-            next_reading = Instant::now() + MEMORY_EVERY;
-            let (step, resident) = (last.step, resident_memory());
-            event = Event::Memory(MemoryReading { step, resident, allocator: None });
-            continue;
-        }
         event = match unsent.recv_deadline(next_beat) {
             Ok(event) => event,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

@@ -112,6 +112,7 @@ impl Positions {
                 movement.moved_ns = movement.moved_ns.max(*heard_ns);
             }
             position.is_followed = beat.progress.is_some();
+            position.is_spinning = beat.is_spinning;
             (position.point, position.stack) = (beat.point.clone(), beat.stack.clone());
             (position.collective, position.on_gpu) = (beat.collective.clone(), beat.on_gpu.clone());
             position.is_silent = now_ns.saturating_sub(*heard_ns) > SILENCE_NS;

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
-from dstop_agent.tracking.sampling import Sampler, is_chosen
+from dstop_agent.tracking.sampling import Sampler, chosen_in
 from support import Calls, linear, trainer
 
 PAUSE_NS = 5_000_000
@@ -114,7 +114,7 @@ def test_a_step_that_holds_a_long_evaluation_keeps_its_phases(run):
 @pytest.mark.parametrize("period", [2, 3, 4, 16, 64])
 def test_samples_fall_evenly_on_every_part_of_a_cycle(stride, period):
     state = random.getstate()
-    chosen = [step for step in range(stride, stride * 2_049) if is_chosen(step, stride)]
+    chosen = [chosen_in(block, stride) for block in range(1, 2_049)]
     assert [step // stride for step in chosen] == list(range(1, 2_049))
     places = Counter(step % period for step in chosen)
     expected = len(chosen) / period
@@ -123,7 +123,7 @@ def test_samples_fall_evenly_on_every_part_of_a_cycle(stride, period):
 
 
 def test_ranks_with_different_strides_share_steps():
-    chosen = [{step for step in range(4_096) if is_chosen(step, 2**k)} for k in range(8)]
+    chosen = [{chosen_in(block, 2**k) for block in range(4_096 >> k)} for k in range(8)]
     assert all(rare < frequent for frequent, rare in zip(chosen, chosen[1:]))
 
 

@@ -57,6 +57,16 @@ CASES = {
         ranks=2,
         hangs=True,
     ),
+    "busy_wait_between_steps": Case(
+        """
+        def wait():
+            end = time.monotonic() + 45  # Any computing would count as a stall after 60 s.
+            while step == 9 and time.monotonic() < end: pass  # cause
+        train(model, after=wait)
+        """,
+        "stall",
+        hangs=True,
+    ),
     "hang_holding_the_interpreters_lock": Case(
         """
         def act(x):

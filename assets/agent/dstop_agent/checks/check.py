@@ -15,6 +15,9 @@ from ..tracking.tracker import Tracker
 class Check:
     """A check overrides the methods that it needs. None may wait for the GPU."""
 
+    #: The moments that the check needs only in steps with `is_checked`.
+    rare_moments: tuple[str, ...] = ()
+
     def __init__(self, tracker: Tracker, connection: Callable[[], Connection | None]) -> None:
         self.tracker = tracker
         self._connection = connection
@@ -60,12 +63,15 @@ class Checks:
 
     def __init__(self, checks: Iterable[Check]) -> None:
         self._checks = list(checks)
-        self._methods: dict[str, list[Any]] = {}
+        self._methods: dict[tuple[str, bool], list[Any]] = {}
 
-    def run(self, moment: str, *args: Any) -> None:
-        if (methods := self._methods.get(moment)) is None:
-            overriding = (check for check in self._checks if moment in vars(type(check)))
-            methods = self._methods[moment] = [getattr(check, moment) for check in overriding]
+    def run(self, moment: str, *args: Any, is_checked: bool = True) -> None:
+        if (methods := self._methods.get((moment, is_checked))) is None:
+            methods = self._methods[moment, is_checked] = [
+                getattr(check, moment)
+                for check in self._checks
+                if moment in vars(type(check)) and (is_checked or moment not in check.rare_moments)
+            ]
         for method in methods:
             try:
                 method(*args)
@@ -92,6 +98,6 @@ class Checks:
             check.report("agent_off", {"reason": f"{what} after {guard.explain(error)}"})
 
 
-def is_checked_step(step: Step) -> bool:
-    """Picks steps by age alone, so all ranks pick the same: often at first, then rarely."""
-    return step.age < 4 or step.age % min(max(1 << step.age.bit_length() >> 4, 4), 512) == 0
+def is_checked_step(age: int) -> bool:
+    """Picks by a step's number in its process, so all ranks agree: often at first, then rarely."""
+    return age < 4 or age % min(max(1 << age.bit_length() >> 4, 4), 512) == 0

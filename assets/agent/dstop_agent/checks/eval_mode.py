@@ -14,12 +14,14 @@ from torch.compiler import is_dynamo_compiling
 from ..health import frames
 from ..model.tree import Node
 from ..runtime.guard import guarded, shielded
-from .check import Check, is_checked_step
+from .check import Check
 
 _CHECKS_NEEDED = 3
 
 
 class EvalMode(Check):
+    rare_moments = ("after_update",)
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         #: For each module that the job put into evaluation mode: the next step, and the line.
@@ -53,8 +55,6 @@ class EvalMode(Check):
 
     def after_update(self, optimizer: Any) -> None:
         number, nodes = self.tracker.step.number, self.tracker.models.nodes
-        if not is_checked_step(self.tracker.step):
-            return
         tops = [node for node in nodes if _is_eval(node) and not _is_eval(node.parent)]
         groups = getattr(optimizer, "param_groups", ()) if tops else ()
         updated = {id(p) for group in groups for p in group["params"] if p.grad is not None}

@@ -20,7 +20,7 @@ from ..probes.dispatch import unseen
 from ..runtime import tensors
 from ..runtime.connection import real
 from ..tracking.step import Step
-from .check import Check, is_checked_step
+from .check import Check
 from .module_sums import ModuleSums, total
 from .replay import Call, Replay
 
@@ -28,9 +28,11 @@ _CALLS_KEPT = 16
 _STEPS_WATCHED = 200
 _REPLAY_PATIENCE_S = 2
 #: The share of a CPU's step that checking gradients may take, and what checking one costs.
-_GRADIENT_SHARE = 0.002
-_NS_PER_TENSOR = 40_000
+_GRADIENT_SHARE = 0.001
+_NS_PER_TENSOR = 100_000
 _NS_PER_VALUE = 0.25
+#: Python adds up this many values faster than torch can start an operation with cold caches.
+_FEW_VALUES = 1024
 
 
 class NonFinite(Check):
@@ -84,7 +86,7 @@ class NonFinite(Check):
         step = self.tracker.step
         # Loss scaling overflows on purpose now and then.
         if self._fact is None and not self.tracker.scales_loss:
-            if self._checked is None or (step.micro_batches == 1 and is_checked_step(step)):
+            if self._checked is None or (step.micro_batches == 1 and step.is_checked):
                 self._checked = self._choose_gradients()
             for reference in self._checked:
                 gradient = tensors.local(getattr(reference(), "grad", None))
@@ -92,7 +94,7 @@ class NonFinite(Check):
                     continue
                 if not gradient.is_cpu:
                     self._gradients.append(tensors.to_host(total(gradient)))
-                elif not math.isfinite(total(gradient).item()):
+                elif not math.isfinite(_sum_on_cpu(gradient)):
                     self._found(step.number, "backward")
                     break
         self._calls = []
@@ -149,6 +151,10 @@ class NonFinite(Check):
 
     def read_step(self, step: Step, row: dict[str, Any]) -> None:
         self._step_ns = row["time_ns"]
+        is_finite = not (isinstance(row["loss"], str) or isinstance(row["grad_norm"], str))
+        if is_finite and self not in step.results:
+            self._weights_are_intact = True
+            return
         inputs, gradients, sums = step.results.get(self, ((), (), None))
         bad_loss = isinstance(row["loss"], str)
         bad_norm = isinstance(row["grad_norm"], str) and not self.tracker.scales_loss
@@ -188,6 +194,11 @@ class NonFinite(Check):
     def _settle(self, origin: dict[str, Any]) -> None:
         self._is_settled, self._fact = True, {**(self._fact or {}), **origin}
         self.report("non_finite", self._fact)
+
+
+def _sum_on_cpu(tensor: Any) -> float:
+    is_short = tensor.dim() == 1 and len(tensor) <= _FEW_VALUES
+    return float(abs(sum(tensor.tolist())) if is_short else total(tensor).item())
 
 
 def _any_non_finite(sums: Any) -> bool:

@@ -49,14 +49,13 @@ class Call(NamedTuple):
     @classmethod
     def now(cls, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        is_computed = any(tensor.grad_fn for tensor in tensors.within([args, kwargs]))
-        line = frames.source(frames.here()) if is_computed else None
+        inputs = [*tensors.within((*args, *kwargs.values()), 2)]
+        line = frames.source(frames.here()) if [it for it in inputs if it.grad_fn] else None
         state = torch.default_generator.get_state()
-        return cls(node, args, kwargs, state, autocast, _versions(args, kwargs), line)
+        return cls(node, args, kwargs, state, autocast, _versions(inputs), line)
 
 
-def _versions(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
-    inputs = tensors.within([args, kwargs])
+def _versions(inputs: list[Any]) -> list[int]:
     return [tensor._version for tensor in inputs if not tensor.is_inference()]
 
 
@@ -67,7 +66,10 @@ class Replay:
 
     @classmethod
     def start(cls, calls: list[Call], backward: bool, models: Models) -> Replay | None:
-        if any(call.versions != _versions(call.args, call.kwargs) for call in calls):
+        if any(
+            call.versions != _versions([*tensors.within([call.args, call.kwargs])])
+            for call in calls
+        ):
             return None
         if not all(tensors.is_dense(p) for node in models.nodes for p in node.own_parameters()):
             return None  # Distributed tensors would wait for other ranks.

@@ -21,7 +21,7 @@ from ..runtime.guard import guarded
 from ..runtime.imports import after_import
 from ..runtime.wrapping import around
 from ..tracking.step import Step
-from .check import Check, is_checked_step
+from .check import Check
 
 _PARAMETERS = 64
 _VALUES_OF_A_PARAMETER = 16
@@ -30,6 +30,8 @@ _VALUES_OF_AN_INPUT = 512
 
 
 class ReplicaChecksums(Check):
+    rare_moments = ("before_call", "end_step")
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._ddp: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -49,7 +51,7 @@ class ReplicaChecksums(Check):
 
     def before_call(self, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         step = self.tracker.step
-        if not is_checked_step(step) or rank_and_world()[1] == 1:
+        if rank_and_world()[1] == 1:
             return
         if not self._has_begun:
             self._has_begun = True
@@ -59,7 +61,7 @@ class ReplicaChecksums(Check):
                 self._inputs.append(_copy(tensor, _VALUES_OF_AN_INPUT))
 
     def end_step(self, step: Step) -> None:
-        if is_checked_step(step) and rank_and_world()[1] > 1:
+        if rank_and_world()[1] > 1:
             step.when_read.append((self._send, step.number, self._weights(), self._inputs))
             self._inputs = []
 

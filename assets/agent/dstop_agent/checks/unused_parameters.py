@@ -13,7 +13,7 @@ from ..probes.dispatch import unseen
 from ..runtime import tensors
 from ..runtime.wrapping import around
 from ..tracking.step import Step
-from .check import Check, is_checked_step
+from .check import Check
 
 #: How many steps a parameter must go without a gradient, if its module runs and if it does not.
 _STEPS_IF_CALLED = 20
@@ -32,6 +32,8 @@ class _Parameter(NamedTuple):
 
 
 class UnusedParameters(Check):
+    rare_moments = ("after_update", "end_step")
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -49,9 +51,10 @@ class UnusedParameters(Check):
         self._optimizers.add(optimizer)
 
     def after_backward(self) -> None:
-        if self.tracker.step.micro_batches == 1 and is_checked_step(self.tracker.step):
+        if self.tracker.step.micro_batches == 1 and self.tracker.step.is_checked:
             self._list_parameters()
-        self._note_gradients()
+        if self._waiting:
+            self._note_gradients()
 
     def after_update(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
@@ -79,7 +82,7 @@ class UnusedParameters(Check):
             del self._waiting[key]
 
     def end_step(self, step: Step) -> None:
-        if not is_checked_step(step) or len(self._waiting) == len(self._trainable):
+        if len(self._waiting) == len(self._trainable):
             return  # With no gradient at all, a library keeps the gradients elsewhere.
         idle = {key for key, it in self._waiting.items() if _is_overdue(it, step.number)}
         self._report("idle_parameters", idle, step.number)

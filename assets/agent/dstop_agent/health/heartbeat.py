@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from . import frames
 from .link import link
+from .spinning import is_busy_wait
 
 if TYPE_CHECKING:
     from .frames import Stack
@@ -36,6 +37,8 @@ class Heartbeat:
         self.describe: Callable[[], dict[str, Any]] = dict
         #: Gets each sample of the stack, with the nanoseconds that the sample stands for.
         self.on_sample: Callable[[Stack, int], None] = lambda stack, time_ns: None
+        #: Whether the job has made no progress for some heartbeats.
+        self.is_quiet = False
         self._started_in = 0
         self._pauses_collection = False
         os.register_at_fork(after_in_child=self._resume_collection)
@@ -91,7 +94,9 @@ class Heartbeat:
         if stack and stack[-1][0].f_code.co_name == "_engine_run_backward":
             threads.pop(main, None)
             stack += _autograds_stack(threads)
-        return {"stack": frames.describe(stack), **self.locate(stack)}
+        # Reading bytecode takes a while, so it waits for a sign that the job stands still.
+        is_spinning = self.is_quiet and is_busy_wait(stack)
+        return {"stack": frames.describe(stack), "is_spinning": is_spinning, **self.locate(stack)}
 
 
 def _autograds_stack(threads: dict[int, FrameType]) -> Stack:

@@ -23,6 +23,7 @@ _WRAPPERS = {
     "DeepSpeedEngine": "module",
     "OptimizedModule": "_orig_mod",
 }
+_FIELDS = frozenset(_WRAPPERS.values())
 #: The limit on searches for a model, since each scans every object of the process.
 _SEARCHES = 16
 _FORGOTTEN_AFTER_STEPS = 20
@@ -49,6 +50,8 @@ class Models:
         self._rules = [(True, "flops", "**"), (True, "time", "**")]
 
     def unwrap(self, module: Module) -> Module:
+        if _FIELDS.isdisjoint(module._modules):
+            return module
         for cls in type(module).__mro__:
             field = _WRAPPERS.get(cls.__name__)
             if field and (inner := module._modules.get(field)) is not None:

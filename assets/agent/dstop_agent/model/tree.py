@@ -49,6 +49,7 @@ class Node:
         self.is_trained = False
         #: The device of the module's first weight when the job last called it.
         self.device: object = None
+        self.first_weight: Callable[[], Any] = lambda: None
         #: The calls since the last sample, and the agent's own time in them by kind of hook.
         self.fired = 0
         self.spent = dict.fromkeys(KINDS, 0)

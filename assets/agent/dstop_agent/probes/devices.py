@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -41,8 +42,9 @@ class Devices:
 
     def note_call(self, node: Node) -> None:
         """Checks a called module's device by one weight only, since this runs in every step."""
-        module = node.module()
-        weight = None if module is None else next(module.parameters(), None)
+        if (weight := node.first_weight()) is None and (module := node.module()) is not None:
+            weight = next(module.parameters(), None)
+            node.first_weight = node.first_weight if weight is None else weakref.ref(weight)
         if weight is not None and weight.device != node.device:
             node.device = weight.device
             self.update()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from ..health import frames
+from ..health.heartbeat import heartbeat
 from ..health.link import link
 from ..integrations import flight_recorder
 from ..probes.timeline import Mark
@@ -56,7 +57,7 @@ class Position:
         before, self._progress = self._progress, tracker.progress
         self._quiet_beats = self._quiet_beats + 1 if before == self._progress else 0
         beat: dict[str, Any] = {}
-        is_quiet = self._quiet_beats >= _QUIET_BEATS
+        is_quiet = heartbeat.is_quiet = self._quiet_beats >= _QUIET_BEATS
         if guard.switch.on and tracker.thread:
             self._send_addresses()
             beat["on_gpu"] = self._gpus_place() if is_quiet else None

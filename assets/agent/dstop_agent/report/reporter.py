@@ -36,6 +36,7 @@ class Reporter:
         #: The FLOPs and calls that were last sent. `_unsent` is a later step that differs.
         self._counted: tuple[object, object] = ({}, {})
         self._unsent: Step | None = None
+        self._compared: object = None
         self._counted_at = 0.0
         self._last_sample = first_step - 1
         self._told_of_memory = False
@@ -109,7 +110,8 @@ class Reporter:
     def step(self, step: Step) -> dict[str, Any]:
         """Returns the protocol's `Step` that was sent."""
         segments = step.timeline.read()
-        step.settle_counts()
+        if step.deferred:
+            step.settle_counts()
         step.batches.is_unknown |= self._mesh.layout.replicas is None
         self._most_micro_batches = max(self._most_micro_batches, step.chunks or step.micro_batches)
         row = step.row(self._most_micro_batches)
@@ -121,11 +123,12 @@ class Reporter:
             self._sample(step, segments)
         elif step.is_uncountable:
             self._unsent = step
-        elif step.counts:
+        elif step.counts and not (step.is_repeat and step.flops is self._compared):
+            self._compared = step.flops
             same = (step.flops, step.calls) == self._counted
             self._unsent = None if same else step
-            if not same and monotonic() - self._counted_at >= REPORT_EVERY_S:
-                self.counts()
+        if self._unsent and monotonic() - self._counted_at >= REPORT_EVERY_S:
+            self.counts()
         return row
 
     def counts(self) -> None:
@@ -138,6 +141,7 @@ class Reporter:
 
     def _send(self, step: Step, sample: dict[str, Any]) -> None:
         self.connection.report_sample(sample)
+        self._compared = None
         self._counted, self._unsent, self._counted_at = (step.flops, step.calls), None, monotonic()
 
     def _sample(self, step: Step, segments: list[timeline.Segment]) -> None:

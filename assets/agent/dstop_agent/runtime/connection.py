@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any
 
-REPORT_EVERY_S = 0.1
+REPORT_EVERY_S = 0.25
 TIMEOUT_S = 5.0
 STEPS_KEPT = 10_000
 EVENTS_KEPT = 1_000

@@ -69,6 +69,11 @@ def local(tensor: Any) -> Tensor | None:
     return tensor if is_dense(tensor) else None
 
 
+def may_be_wrapped() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """The values inside `torch.func`'s wrappers; under `vmap`, those of the whole batch."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -103,4 +108,4 @@ def to_host(tensor: Tensor) -> Tensor | None:
 
 def events_after_copies() -> list[Any]:
     """The copies that `to_host` has made so far can be read once these events have passed."""
-    return [_copying.pop().record_event() for _ in range(len(_copying))]
+    return [_copying.pop().record_event() for _ in range(len(_copying))] if _copying else []

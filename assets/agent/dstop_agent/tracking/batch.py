@@ -28,7 +28,9 @@ class Batches:
     def add(self, model: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         fields = args[0] if args and isinstance(args[0], dict) else kwargs
         first = fields.get("input_ids")
-        if first is None:
+        if first is None and args and isinstance(args[0], Tensor):
+            first = args[0]
+        elif first is None:
             first = next((it for it in (*args, *kwargs.values()) if _holds_tensor(it)), None)
         batch = first if isinstance(first, Tensor) else next(tensors.within(first), None)
         if batch is None:

@@ -128,7 +128,7 @@ class FlopCache:
         earned_ns = int((self._began_ns - began_ns) * _SHARE)
         self._reserve_ns = min(self._reserve_ns + earned_ns - spent_ns, _RESERVE_NS)
         if self._skipped is not None:
-            step.take_counts(self._known[len(self._skipped)].counts)
+            step.take_counts(self._known[len(self._skipped)].counts, is_repeat=True)
         elif self._recorded is not None:
             acts, known = [*self._recorded, self._record(step, None)], self._known
             alike = [act.signature for act in acts] == [act.signature for act in known]

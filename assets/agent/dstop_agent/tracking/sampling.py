@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 _SHORTEST_GAP_NS = 100_000_000
-_LIGHT_SHARE = 0.005
+_LIGHT_SHARE = 0.0025
 #: A larger share of the time for `memory` and `numerics`, whose users want figures more than speed.
 _HEAVY_SHARE = 0.1
 _DETAILS_EVERY_NS = 10_000_000_000
@@ -20,6 +20,7 @@ class Sampler:
     def __init__(self) -> None:
         #: One step in `stride` is sampled. The stride is a power of two.
         self.stride = 1
+        self._block, self._chosen = (0, 0), 0
         self._owed = _AFTER_A_CHANGE
         self._costs: deque[int] = deque(maxlen=3)
         self._times: deque[int] = deque(maxlen=3)
@@ -30,8 +31,12 @@ class Sampler:
     def restart(self) -> None:
         self._owed = _AFTER_A_CHANGE
 
-    def note_work(self, flops: int) -> bool:
-        """Returns whether a steady job's FLOPs have just changed, and if so asks for a sample."""
+    def note_work(self, flops: int | None) -> bool:
+        """Returns whether a steady job's FLOPs have just changed, and if so asks for a sample.
+
+        `None` stands for the same FLOPs again.
+        """
+        flops = self._flops if flops is None else flops
         changed = flops != self._flops and self._steady_for >= _STEADY
         self._steady_for = self._steady_for + 1 if flops == self._flops else 0
         self._flops = flops
@@ -42,7 +47,9 @@ class Sampler:
     def choose(self, step: int) -> tuple[bool, bool]:
         """Whether to sample the step, and whether in detail."""
         owed, self._owed = self._owed > 0, max(self._owed - 1, 0)
-        sampled = owed or is_chosen(step, self.stride)
+        if (block := (step // self.stride, self.stride)) != self._block:
+            self._block, self._chosen = block, chosen_in(*block)
+        sampled = owed or step == self._chosen
         detailed = owed or (sampled and self._since_details_ns >= _DETAILS_EVERY_NS)
         if detailed:
             self._since_details_ns = 0
@@ -64,19 +71,17 @@ class Sampler:
         self._gap_ns = max(_SHORTEST_GAP_NS, int(min(self._costs) / share))
 
 
-def is_chosen(step: int, stride: int) -> bool:
+def chosen_in(block: int, stride: int) -> int:
     """Picks one step from each block of `stride`, at a place that no cycle of the job can follow.
 
     A hash picks one half of each block, then one half of that, and so on. So a step that is chosen
     at one stride is chosen at every smaller one, and ranks with different strides share steps.
     """
-    size = 1
-    while size < stride:
-        middle = step & -size | size
-        if bool(step & size) != _hash_bit(middle):
-            return False
-        size *= 2
-    return True
+    step, size = block * stride, stride // 2
+    while size:
+        step += size * _hash_bit(step | size)
+        size //= 2
+    return step
 
 
 def _hash_bit(number: int) -> bool:

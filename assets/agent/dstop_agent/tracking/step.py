@@ -43,8 +43,8 @@ class Collective(NamedTuple):
 class Step:
     def __init__(self, number: int, timeline: Timeline) -> None:
         self.number = number
-        #: The step's number in this process, from 1.
-        self.age = number
+        #: Whether the checks that are too costly for every step run in this one.
+        self.is_checked = False
         self.timeline = timeline
         self.unix_ns = 0
         #: The CUDA events after which the host copies of the step's figures can be read.
@@ -54,6 +54,8 @@ class Step:
         self.is_capture = False
         self.is_replicated = False
         self.counts = False
+        #: Whether the counts are those of an earlier step, which this one has repeated.
+        self.is_repeat = False
         self.is_uncountable = False
         #: Whether calls inside the model are followed at all.
         self.follows = False
@@ -130,9 +132,11 @@ class Step:
     def copy_of_counts(self) -> tuple[Any, ...]:
         return self.calls.copy(), self.flops.copy(), self.uncounted.copy(), self.uncountable.copy()
 
-    def take_counts(self, counts: tuple[Any, ...]) -> None:
-        self.calls, self.flops, self.uncounted, self.uncountable = (it.copy() for it in counts)
-        self.counts = self.follows = True
+    def take_counts(self, counts: tuple[Any, ...], is_repeat: bool = False) -> None:
+        """The counts of a repeat are final, and so are shared and not copied."""
+        own = counts if is_repeat else [it.copy() for it in counts]
+        self.calls, self.flops, self.uncounted, self.uncountable = own
+        self.counts, self.follows, self.is_repeat = True, True, is_repeat
 
     def main_type(self) -> Any:
         """Returns the dtype in which most of the work was done, if that was measured."""
@@ -208,6 +212,8 @@ class Step:
         """Returns a value that `float` can read once the step is over."""
         if not isinstance(value, Tensor):
             return value
+        if type(value) is Tensor and value.is_cpu and not tensors.may_be_wrapped():
+            return value.item() if value.numel() == 1 and not value.is_complex() else None
         is_partial = any(not p.is_replicate() for p in getattr(value, "placements", ()))
         share = None if is_partial else tensors.local(tensors.unwrapped(value))
         if share is None or share.numel() != 1 or share.is_complex():

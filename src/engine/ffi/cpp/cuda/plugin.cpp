@@ -64,6 +64,17 @@ Error dstop_cuda_identity(GpuIdentity* out) {
   });
 }
 
+// Gives the fields of `AllocatorBytes`, in order. They are the host's own counts, so nothing waits.
+Error dstop_cuda_allocator_bytes(int index, uint64_t* out) {
+  return guarded([&] {
+    const auto stats = allocator::getDeviceStats(index);
+    out[0] = stats.allocated_bytes[0].current;
+    out[1] = stats.allocated_bytes[0].peak;
+    out[2] = stats.reserved_bytes[0].current;
+    out[3] = at::cuda::getDeviceProperties(index)->totalGlobalMem;
+  });
+}
+
 Error dstop_cuda_empty_cache() {
   return guarded([] { allocator::emptyCache(); });
 }
