@@ -3,11 +3,15 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use tinyvec::TinyVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::stats;
 use super::tree::Tree;
 use crate::protocol::{HookCost, HookInfo, Owner};
+
+/// A time for each kind. A snapshot reads thousands of these, so the usual two kinds lie in place.
+pub type HookTimes = TinyVec<[(Arc<str>, u64); 2]>;
 
 #[derive(Default)]
 pub struct Inventory {
@@ -50,7 +54,7 @@ impl Inventory {
     }
 
     /// Adds up the hooks' costs per step, by kind.
-    pub fn costs(&self, of_hooks: &[Option<HookCost>]) -> Vec<(Arc<str>, u64)> {
+    pub fn costs(&self, of_hooks: &[Option<HookCost>]) -> HookTimes {
         let mut sums = vec![None; self.kinds.len()];
         for (&kind, cost) in self.kind_of.iter().zip(of_hooks) {
             if let Some(kind) = kind {

@@ -65,5 +65,5 @@ pub fn ratio(part: f64, whole: f64) -> Option<f64> {
 
 /// The sum of the terms that are known.
 pub fn add(sum: Option<u64>, term: Option<u64>) -> Option<u64> {
-    sum.into_iter().chain(term).reduce(u64::saturating_add)
+    term.map(|term| term.saturating_add(sum.unwrap_or(0))).or(sum)
 }

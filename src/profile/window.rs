@@ -1,8 +1,8 @@
 //! A rank's recent samples, cut down to what means and findings need.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
+use super::hooks::HookTimes;
 use super::series::push_bounded;
 use super::stats;
 use crate::protocol::{CollectiveTraffic, Passes, Phase, Span};
@@ -27,7 +27,7 @@ pub struct Tick {
     pub lower_bound: bool,
     pub collectives: Vec<CollectiveTraffic>,
     /// The cost of the user hooks, by the name of their kind.
-    pub hook_ns: Vec<(Arc<str>, u64)>,
+    pub hook_ns: HookTimes,
     /// Forward, backward and recompute time for each of the window's `timed`.
     pub times: Vec<[u64; 3]>,
 }

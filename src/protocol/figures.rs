@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::long_list::long_list;
 use super::{Phase, Real, Span};
 
 /// One step on one rank. Indices refer to that rank's latest `Modules` and `Hooks`.
@@ -19,13 +18,10 @@ pub struct Sample {
     /// The phases, which sum to `time_ns`. Empty for a step that the Python agent only counted.
     pub phases: BTreeMap<Phase, u64>,
     /// The spans, in order and not overlapping.
-    #[serde(deserialize_with = "long_list")]
     pub spans: Vec<Span>,
     /// Every module that has a user hook or traffic on this rank, called or not.
-    #[serde(deserialize_with = "long_list")]
     pub modules: Vec<ModuleSample>,
     /// A cost for each hook of the inventory; `None` where calls cannot be seen.
-    #[serde(deserialize_with = "long_list")]
     pub hooks: Vec<Option<HookCost>>,
     pub bytes: Bytes,
     pub peak_at: Option<Moment>,

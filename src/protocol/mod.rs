@@ -11,7 +11,6 @@ mod figures;
 mod finding;
 mod health;
 mod kernels;
-mod long_list;
 mod model;
 mod phase;
 mod process;

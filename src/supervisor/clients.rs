@@ -68,12 +68,12 @@ impl Clients {
     }
 
     /// Answers the clients that wait for a change, or for the first inventory.
-    pub fn serve(&mut self, journal: &mut Journal, inventory_known: bool) {
+    pub fn serve(&mut self, journal: &mut Journal, inventory_known: impl Fn() -> bool) {
         for client in self.0.values_mut() {
             if client.wants_snapshot {
                 client.refresh(journal);
             }
-            if client.wants_hooks && inventory_known {
+            if client.wants_hooks && inventory_known() {
                 client.wants_hooks = false;
                 let _ =
                     client.responses.try_send(ClientResponse::Hooks(journal.profile().hook_rows()));

@@ -198,7 +198,7 @@ impl Supervisor<'_> {
         for request in self.sources.advance() {
             self.complete(request);
         }
-        self.clients.serve(&mut self.journal, self.sources.inventory_known());
+        self.clients.serve(&mut self.journal, || self.sources.inventory_known());
     }
 
     fn complete(&mut self, request: Request) {

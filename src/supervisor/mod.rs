@@ -7,6 +7,7 @@ mod journal;
 pub mod launcher;
 pub mod lines;
 mod link;
+mod report_parser;
 mod run_dir;
 mod shutdown;
 mod socket;

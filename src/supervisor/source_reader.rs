@@ -13,6 +13,7 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use super::link::{Inbound, PeerId, Reading, SupervisorLink};
+use super::report_parser;
 use crate::protocol::Event;
 use crate::transport::wire::{BUFFER_BYTES, Decoder, Reader, WireError};
 
@@ -123,7 +124,7 @@ impl Source {
     fn decode(&mut self, mut bytes: &[u8], burst: &mut Vec<Inbound>) -> Option<()> {
         let mut after_heartbeat = false;
         while !bytes.is_empty() {
-            match self.decoder.next(&mut bytes) {
+            match self.decoder.next(&mut bytes, report_parser::parse) {
                 Ok(None) => {}
                 Ok(Some(event)) => {
                     // A heartbeat replaces the one before it, so only the last of a series is sent.

@@ -78,7 +78,11 @@ pub struct Decoder {
 
 impl Decoder {
     /// Takes `bytes` up to the end of their first line. Returns `None` if they hold no such end.
-    pub fn next<T: DeserializeOwned>(&mut self, bytes: &mut &[u8]) -> Result<Option<T>, WireError> {
+    pub fn next<T>(
+        &mut self,
+        bytes: &mut &[u8],
+        parse: fn(&str) -> serde_json::Result<T>,
+    ) -> Result<Option<T>, WireError> {
         let end = memchr::memchr(b'\n', bytes);
         let piece = &bytes[..end.unwrap_or(bytes.len())];
         *bytes = bytes.get(piece.len() + 1..).unwrap_or_default();
@@ -92,8 +96,7 @@ impl Decoder {
         let Some(_) = end else { return Ok(None) };
         let line = if self.is_in_mid_line() { &self.line } else { piece };
         // Checking a whole line's UTF-8 is faster than the parser's check of each string.
-        let text = str::from_utf8(line).map_err(serde::de::Error::custom);
-        let message = text.and_then(serde_json::from_str);
+        let message = str::from_utf8(line).map_err(serde::de::Error::custom).and_then(parse);
         self.line.clear();
         self.line.shrink_to(4 << 20);
         message.map(Some).map_err(WireError::Malformed)
@@ -124,7 +127,8 @@ impl<R: Read> Reader<R> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 other => other?,
             };
-            let (length, message) = (bytes.len(), self.decoder.next(&mut bytes));
+            let length = bytes.len();
+            let message = self.decoder.next(&mut bytes, |line| serde_json::from_str(line));
             let used = length - bytes.len();
             self.stream.consume(used);
             if !matches!(message, Ok(None)) {
