@@ -43,6 +43,11 @@ pub fn rank_list(ranks: impl IntoIterator<Item = u32>) -> String {
     format!("{noun} {}", Vec::from_iter(runs).join(", "))
 }
 
+/// `SIGKILL`, or `signal 40`.
+pub fn signal_name(number: i32) -> String {
+    signal_hook::low_level::signal_name(number).map_or(format!("signal {number}"), String::from)
+}
+
 fn is_command(character: char) -> bool {
     let line_break_or_direction = matches!(
         character,

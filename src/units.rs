@@ -31,6 +31,11 @@ pub fn duration(nanoseconds: u64) -> String {
     }
 }
 
+/// `42%`.
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
 /// `7.09`, `55.1`, `612`, `1190`.
 pub fn three_digits(value: f64) -> String {
     match value.abs() {

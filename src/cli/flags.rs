@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueHint;
 
 use crate::error::Failure;
-use crate::supervisor::RunOptions;
 use crate::transport::registry;
 
-#[derive(clap::Args, Debug, Default, PartialEq)]
+#[derive(clap::Args, Clone, Debug, Default, PartialEq)]
 pub struct RunFlags {
     /// Print plain progress lines and stay in the foreground (implied when output is no terminal)
     #[arg(long)]
@@ -19,16 +18,6 @@ pub struct RunFlags {
     /// Write a snapshot to this file at the end
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub snapshot: Option<PathBuf>,
-}
-
-impl RunFlags {
-    pub fn options(&self) -> Result<RunOptions, Failure> {
-        Ok(RunOptions {
-            name: self.name.clone(),
-            headless: self.headless,
-            snapshot: self.snapshot.as_deref().map(output_file).transpose()?,
-        })
-    }
 }
 
 /// The absolute path of a file to be written later. Fails now if the write is bound to fail.

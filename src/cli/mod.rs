@@ -134,15 +134,8 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
 }
 
 pub fn main(workload: Workload) -> ExitCode {
-    #[cfg(feature = "engine")]
-    if let Some(outcome) = crate::engine::launch::run_if_rank() {
-        return outcome.unwrap_or_else(report);
-    }
-    run(workload).map_or_else(report, |()| ExitCode::SUCCESS)
-}
-
-/// A failure with no message only sets the exit code.
-fn report(failure: Failure) -> ExitCode {
+    let Err(failure) = run(workload) else { return ExitCode::SUCCESS };
+    // A failure with no message only sets the exit code.
     if !failure.message.is_empty() {
         say(&format!("error: {failure}"));
     }
@@ -174,6 +167,8 @@ fn parse(workload: Workload) -> Result<clap::ArgMatches, Failure> {
 }
 
 fn run(workload: Workload) -> Result<(), Failure> {
+    #[cfg(feature = "engine")]
+    crate::engine::launch::run_if_rank()?;
     let matches = parse(workload)?;
     if let Some(name) = matches.subcommand_name().filter(|name| BUILT_IN_ONLY.contains(name))
         && workload == Workload::Custom

@@ -10,7 +10,7 @@ use crate::engine::data;
 use crate::engine::estimate::{Bytes, Estimate, Flops, MemoryBudget, StageEstimate};
 use crate::error::Failure;
 use crate::text::printable;
-use crate::units::{bytes, count, flop};
+use crate::units::{bytes, count, flop, percent};
 
 struct Report {
     config: Config,
@@ -210,8 +210,4 @@ impl Report {
         let document = Document { schema: "dstop.plan/1", flops: own.flops, rest };
         Ok(serde_json::to_string_pretty(&document).map_err(anyhow::Error::from)? + "\n")
     }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.0}%", 100.0 * share)
 }

@@ -23,5 +23,5 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if run_if_log_writer() {
         return Ok(());
     }
-    start(&args.flags.options()?, RunKind::Job, || Ok(PythonJob::new(args.command)))
+    start(&args.flags, RunKind::Job, || Ok(PythonJob::new(args.command)))
 }

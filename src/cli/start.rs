@@ -1,27 +1,28 @@
 //! Starts a run's supervisor, in this process or behind a screen.
 
 use super::detach;
+use super::flags::{RunFlags, output_file};
 use super::output::has_terminal;
 use crate::error::{Failure, RunResult};
 use crate::fs::{is_stderr, is_stdout};
 use crate::supervisor::launcher::{Launcher, RunKind};
-use crate::supervisor::{self, RunOptions};
+use crate::supervisor::supervise;
 
 /// Runs to the end, in the foreground or behind a screen. `make` is called only in the process that
 /// supervises, so a config is read once.
 pub fn start<L: Launcher>(
-    options: &RunOptions,
+    flags: &RunFlags,
     kind: RunKind,
     make: impl FnOnce() -> Result<L, Failure>,
 ) -> RunResult {
+    let snapshot = flags.snapshot.as_deref().map(output_file).transpose()?;
     let screen = detach::screen();
     // A supervisor behind a screen has other standard streams than this process.
-    let prints_snapshot = options
-        .snapshot
+    let prints_snapshot = snapshot
         .as_deref()
         .is_some_and(|file| is_stdout(file) || is_stderr(file) || file.as_os_str() == "/dev/tty");
-    if screen.is_none() && !options.headless && !prints_snapshot && has_terminal() {
+    if screen.is_none() && !flags.headless && !prints_snapshot && has_terminal() {
         return detach::start_and_view(kind);
     }
-    supervisor::supervise(options, kind, &mut make()?, screen)
+    supervise(flags.name.as_deref(), snapshot, kind, &mut make()?, screen)
 }

@@ -2,24 +2,23 @@
 
 use std::path::{Path, PathBuf};
 
-use super::flags::{RankArgs, TrainFlags};
+use super::flags::{RankArgs, RunFlags, TrainFlags};
 use super::start::start;
 use crate::config::{self, Config, Workload};
 use crate::engine::job::Job;
 use crate::engine::launch::Ranks;
 use crate::engine::launch::multi_host::{RankEnvironment, member};
 use crate::error::{Failure, RunResult};
-use crate::supervisor::RunOptions;
 use crate::supervisor::launcher::RunKind;
 
 pub fn run(file: Option<&Path>, workload: Workload, flags: &TrainFlags) -> RunResult {
-    start(&flags.run.options()?, RunKind::Ranks, || {
+    start(&flags.run, RunKind::Ranks, || {
         Ok(Ranks::new(load_job(file, workload, flags)?, default_name(file), None))
     })
 }
 
 pub fn run_demo(flags: &TrainFlags) -> RunResult {
-    start(&flags.run.options()?, RunKind::Ranks, || {
+    start(&flags.run, RunKind::Ranks, || {
         let job = job(config::demo(&overrides(flags))?, "demo".as_ref(), flags)?;
         Ok(Ranks::new(job, "demo".into(), None))
     })
@@ -39,9 +38,9 @@ pub fn run_rank(RankArgs { config: file, flags }: &RankArgs, workload: Workload)
         return member::run(environment, job);
     }
     // The launcher owns this process and its output; `dstop attach` gives the screen.
-    let options = RunOptions { headless: true, ..flags.run.options()? };
+    let flags = RunFlags { headless: true, ..flags.run.clone() };
     let name = default_name(file.as_deref());
-    start(&options, RunKind::Ranks, || Ok(Ranks::new(job, name, Some(environment))))
+    start(&flags, RunKind::Ranks, || Ok(Ranks::new(job, name, Some(environment))))
 }
 
 fn overrides(flags: &TrainFlags) -> Vec<String> {

@@ -5,7 +5,8 @@ use signal_hook::consts::SIGKILL;
 use super::wording;
 use crate::error::{Failure, RunResult};
 use crate::profile::{Liveness, Process, Profile};
-use crate::protocol::{Activity, Cause, Exit, State};
+use crate::protocol::{Activity, Cause, Exit, Finding, State};
+use crate::text::signal_name;
 
 /// How long after the first sign of trouble the other ranks may still report their own errors.
 const GRACE_NS: u64 = 1_500_000_000;
@@ -22,14 +23,14 @@ enum Trouble {
 
 /// The run's result, or `None` while its ranks still run or it is too early to blame one.
 pub fn ending(profile: &Profile, ranks: u32, memory_remedy: &str) -> Option<RunResult> {
-    let liveness @ Liveness { processes, tick_ns, .. } = profile.liveness();
+    let liveness @ Liveness { processes, tick_ns, .. } = &profile.liveness;
     let is_gone = |process: &Process| process.exit.is_some() && !process.connected;
     let over = (0..ranks).all(|rank| processes.get(&rank).is_some_and(is_gone));
     let Some(rank) = culprit(liveness) else { return over.then_some(Ok(())) };
     let troubled = processes.values().filter(|it| trouble(it).is_some());
     let since_ns = troubled.filter_map(|it| it.ended_ns).min()?;
     // The last output of a rank that never connected may still be on its way.
-    let all_heard = over && profile.ranks().len() >= ranks as usize;
+    let all_heard = over && profile.ranks.len() >= ranks as usize;
     (all_heard || tick_ns.abs_diff(since_ns) >= GRACE_NS)
         .then(|| Err(describe(profile, rank, memory_remedy)))
 }
@@ -43,8 +44,15 @@ fn culprit(liveness: &Liveness) -> Option<u32> {
 /// The rank of the engine that has made the run fail, unless the user's input did.
 pub fn blamed_rank(profile: &Profile) -> Option<(u32, &Process)> {
     profile.failure.as_ref().filter(|failure| failure.code != 2)?;
-    let rank = culprit(profile.liveness())?;
-    Some((rank, &profile.liveness().processes[&rank]))
+    let rank = culprit(&profile.liveness)?;
+    Some((rank, &profile.liveness.processes[&rank]))
+}
+
+/// The finding for a blamed rank, in the words of the run's failure.
+pub fn blame(profile: &Profile, rank: u32, remedy: &str) -> Finding {
+    let failure = profile.failure.as_ref().map_or("", |it| wording::first_line(&it.message));
+    let module = profile.liveness.processes[&rank].activity.clone().and_then(|it| it.module);
+    Finding { rank: Some(rank), module, ..wording::error(failure.into(), remedy) }
 }
 
 fn trouble(process: &Process) -> Option<Trouble> {
@@ -67,9 +75,9 @@ fn silent_rank(liveness: &Liveness) -> Option<u32> {
 }
 
 fn describe(profile: &Profile, rank: u32, remedy: &str) -> Failure {
-    let process = &profile.liveness().processes[&rank];
+    let process = &profile.liveness.processes[&rank];
     let who = match profile.hello(rank).map(|hello| &hello.host) {
-        Some(host) if profile.ranks().values().any(|other| other.hello.host != *host) => {
+        Some(host) if profile.ranks.values().any(|other| other.hello.host != *host) => {
             format!("rank {rank} on {host}")
         }
         _ => format!("rank {rank}"),
@@ -91,8 +99,7 @@ fn describe(profile: &Profile, rank: u32, remedy: &str) -> Failure {
             ));
         }
         (_, Some(Exit::Signal(signal))) => {
-            let name = wording::signal(signal);
-            format!("{who} was killed by {name} {location}{output}")
+            format!("{who} was killed by {} {location}{output}", signal_name(signal))
         }
         (_, Some(Exit::Code(code))) => format!("{who} exited with code {code} {location}{output}"),
         (_, Some(Exit::Unreachable) | None) => {

@@ -40,7 +40,7 @@ impl<'a> Evidence<'a> {
     pub fn new(profile: &'a Profile) -> Self {
         let mut periods = Vec::from(PERIOD_STEPS.map(|steps| {
             let mut stages = Stages::new();
-            for (&id, rank) in profile.ranks() {
+            for (&id, rank) in &profile.ranks {
                 let period = rank.timings.latest(steps, PERIOD_NS);
                 if period.steps() >= FEWEST_STEPS && period.time_ns() >= SHORTEST_NS {
                     stages.entry(rank.hello.coords.pipeline).or_default().push(Replica {
@@ -62,9 +62,7 @@ impl<'a> Evidence<'a> {
 
     /// The bytes that the host has left.
     pub fn free_memory(&self) -> Option<u64> {
-        self.facts
-            .iter()
-            .find_map(|it| if let Fact::FreeMemory(free) = it.1 { Some(*free) } else { None })
+        self.facts.iter().find_map(|(_, fact)| fact.try_as_free_memory_ref().copied())
     }
 
     /// The lines that take a rank's time in a phase, with their time per step, longest first.
@@ -75,7 +73,7 @@ impl<'a> Evidence<'a> {
     /// Pairs each rank with the first of its replicas on this host.
     pub fn replica_pairs(&self) -> impl Iterator<Item = ReplicaPair<'a>> {
         let mut firsts = BTreeMap::new();
-        self.profile.ranks().iter().filter_map(move |(&rank, own)| {
+        self.profile.ranks.iter().filter_map(move |(&rank, own)| {
             // Ranks that hold different parts of the model are no replicas, whatever they say.
             let group = (own.checksums.last()?.first_replica?, own.hello.coords.work());
             let &mut (other_rank, other) = firsts.entry(group).or_insert((rank, own));
@@ -87,7 +85,7 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn is_python(&self) -> bool {
-        self.profile.ranks().values().next().is_some_and(|it| it.hello.source == Source::Python)
+        self.profile.ranks.values().next().is_some_and(|it| it.hello.source == Source::Python)
     }
 
     /// Whether layers or sequences are split over ranks, which then exchange activations.

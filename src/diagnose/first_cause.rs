@@ -51,8 +51,8 @@ fn has_failed(ending: &Ending) -> bool {
         Some(Exit::Signal(SIGTERM | SIGHUP | SIGQUIT | SIGKILL) | Exit::Unreachable) => {
             !ending.after_stop
         }
-        Some(Exit::Code(code)) if ending.raised.is_none() && ending.after_stop => {
-            ![1, 128 + SIGINT, 128 + SIGTERM].contains(&code)
+        Some(exit @ Exit::Code(code)) if ending.raised.is_none() && ending.after_stop => {
+            code != 1 && !exit.is_orderly()
         }
         Some(_) => true,
         None => ending.raised.is_some(),

@@ -17,7 +17,7 @@ type Heartbeat = (u32, u64, Option<Activity>);
 
 /// The late ranks; `None` means that all wait for each other. Cheap enough for every tick.
 pub fn late_ranks(profile: &Profile) -> Vec<Option<u32>> {
-    let Heartbeats { taken_ns, usual_ns, ranks, .. } = &profile.liveness().heartbeats;
+    let Heartbeats { taken_ns, usual_ns, ranks, .. } = &profile.liveness.heartbeats;
     if *taken_ns < usual_ns.map_or(0, |usual| usual.saturating_mul(5) / 4) + GRACE_NS {
         return Vec::new();
     }

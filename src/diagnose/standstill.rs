@@ -31,14 +31,14 @@ pub struct Standstill<'a> {
 impl<'a> Standstill<'a> {
     pub fn of(profile: &'a Profile) -> Option<Self> {
         let positions = profile.health.standstill();
-        let recent = profile.steps().iter().rev().take(RECENT_STEPS);
+        let recent = profile.series.steps.iter().rev().take(RECENT_STEPS);
         let usual_ns = stats::median(recent.map(|step| step.training_ns() as f64));
         let usual_ns = usual_ns.map(|time| time as u64);
         let limit_ns = usual_ns.unwrap_or(0).saturating_mul(USUAL_STEPS_IN_A_STALL);
         let limit_ns = limit_ns.max(SHORTEST_STALL_NS);
         let (waiting, late): (Vec<_>, Vec<_>) =
             positions.iter().partition(|it| it.waiting().is_some() && !it.is_suspended);
-        let has_begun = !profile.steps().is_empty();
+        let has_begun = !profile.series.steps.is_empty();
         let stands = |it: &&Position| it.still_ns >= limit_ns;
         // Ranks that all wait at the start may be waiting for one that is still importing.
         let is_awaited_idle = |it: &&Position| has_begun || it.idle_ns >= limit_ns;

@@ -1,8 +1,7 @@
 //! The parts from which rules word their findings.
 
-use signal_hook::low_level::signal_name;
-
 use crate::protocol::{Finding, Frame, HookInfo, HotLine, IdleModule, Phase, Severity, StepPoint};
+pub use crate::units::percent;
 
 /// A warning about no particular module or rank. The kind is filled in from the rule's name.
 pub fn finding(message: String, remedy: impl Into<String>) -> Finding {
@@ -25,10 +24,6 @@ impl Finding {
     pub(super) fn with_stack(self, stack: &[Frame]) -> Self {
         Self { stack: stack.into(), ..self.at(Frame::source_in(stack)) }
     }
-}
-
-pub fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
 }
 
 pub fn quote_module(path: &str) -> String {
@@ -82,8 +77,4 @@ pub fn parameter_list(idle: &IdleModule) -> String {
 
 pub fn first_line(text: &str) -> &str {
     text.lines().next().unwrap_or_default()
-}
-
-pub fn signal(number: i32) -> String {
-    signal_name(number).map_or(format!("signal {number}"), String::from)
 }

@@ -1,14 +1,18 @@
-//! This process and its children: starting it again, and signals.
+//! This process and its children: starting it again, signals and exits.
 
 use std::ffi::OsStr;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 use std::{env, thread};
 
 use crossbeam_channel::{Receiver, never, unbounded};
 #[cfg(target_os = "linux")]
 use procfs::process::Process;
+use signal_hook::consts::SIGKILL;
 use signal_hook::iterator::Signals;
+
+use super::resources::oom_kills;
+use crate::protocol::Exit;
 
 /// A command that reruns this program with the same arguments, as a user's own binary needs.
 pub fn this_program() -> Command {
@@ -43,6 +47,15 @@ pub fn with_variable(name: &str, value: &OsStr) -> Vec<i32> {
     };
     let all = procfs::process::all_processes().into_iter().flatten().flatten();
     all.filter(has_it).map(|process| process.pid).collect()
+}
+
+pub fn exit_of(status: ExitStatus) -> Exit {
+    status.signal().map_or(Exit::Code(status.code().unwrap_or(1)), Exit::Signal)
+}
+
+/// Lays a SIGKILL on the kernel, if `oom_kills` has risen above `before`.
+pub fn or_out_of_memory(exit: Exit, before: i64) -> Exit {
+    if exit == Exit::Signal(SIGKILL) && oom_kills() > before { Exit::OutOfMemory } else { exit }
 }
 
 /// Makes this process the parent of its descendants' orphans, so that it can read how they end.

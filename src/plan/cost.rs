@@ -34,27 +34,19 @@ pub fn bubble(costs: &[f64], micro_batches: u32) -> f64 {
 #[derive(Default)]
 pub struct Allocator {
     live: Cell<f64>,
-    peak: Cell<f64>,
+    pub peak: Cell<f64>,
 }
 
 impl Allocator {
     pub fn take(self: &Rc<Self>, bytes: f64) -> Block {
         self.touch(bytes);
-        self.live.set(self.live() + bytes);
+        self.live.set(self.live.get() + bytes);
         Block { bytes, allocator: self.clone() }
     }
 
     /// Allocates `bytes` and frees them at once, which can only raise the peak.
     pub fn touch(&self, bytes: f64) {
-        self.peak.set(self.peak().max(self.live() + bytes));
-    }
-
-    pub fn live(&self) -> f64 {
-        self.live.get()
-    }
-
-    pub fn peak(&self) -> f64 {
-        self.peak.get()
+        self.peak.set(self.peak.get().max(self.live.get() + bytes));
     }
 }
 
@@ -65,7 +57,7 @@ pub struct Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        self.allocator.live.set(self.allocator.live() - self.bytes);
+        self.allocator.live.set(self.allocator.live.get() - self.bytes);
     }
 }
 
@@ -145,7 +137,7 @@ impl DryRun {
     /// Runs backward from the layer's output. Every other tensor must have gone out of scope.
     pub fn finish(&self, output: Tensor) -> LayerCost {
         let (allocator, (forward_flops, backward_flops)) = (&self.allocator, self.flops.get());
-        let (held, forward_peak) = (allocator.live(), allocator.peak());
+        let (held, forward_peak) = (allocator.live.get(), allocator.peak.get());
         allocator.peak.set(held);
         let mut steps = self.steps.take();
         let mut gradients = vec![None; steps.len()];
@@ -165,7 +157,7 @@ impl DryRun {
                 gradients[input] = Some(part);
             }
         }
-        let (output, backward_peak) = (output.bytes, allocator.peak() - held);
+        let (output, backward_peak) = (output.bytes, allocator.peak.get() - held);
         LayerCost { forward_flops, backward_flops, output, held, forward_peak, backward_peak }
     }
 

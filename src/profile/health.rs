@@ -44,19 +44,14 @@ impl Health {
 
     /// Where the ranks are if none of them has moved for some seconds, or else nothing.
     pub fn standstill(&self) -> &[Position] {
-        let found = self.facts.iter().find_map(|(.., fact)| match fact {
-            Fact::Standstill(list) => Some(&list[..]),
-            _ => None,
-        });
-        found.unwrap_or_default()
+        self.facts
+            .iter()
+            .find_map(|(.., fact)| fact.try_as_standstill_ref())
+            .map_or(&[], |list| list)
     }
 
     pub fn endings(&self) -> &[Ending] {
-        let found = self.facts.iter().find_map(|(.., fact)| match fact {
-            Fact::Endings(list) => Some(&list[..]),
-            _ => None,
-        });
-        found.unwrap_or_default()
+        self.facts.iter().find_map(|(.., fact)| fact.try_as_endings_ref()).map_or(&[], |list| list)
     }
 
     /// Groups the ranks that have equal stacks. Those that others wait for come first.

@@ -31,14 +31,12 @@ mod tree_union;
 mod window;
 
 pub use counts::Counts;
-pub use health::Health;
 pub use hooks::Inventory;
 pub use kernels::{GapRow, KernelRow, KernelTable};
 pub use liveness::{Liveness, Process};
 pub use memory_series::MemorySeries;
 pub use rank::Rank;
 pub use reducer::Profile;
-pub use series::Series;
 pub use snapshot::*;
 pub use timings::{Block, Period, Timings};
 pub use totals::{Moments, Totals};

@@ -69,7 +69,7 @@ fn add_detail(row: &mut ModuleRow, rank: &Rank, detail: &ModuleDetail) {
     if !detail.outputs.is_empty() && *row.outputs != detail.outputs {
         row.outputs = detail.outputs.clone().into();
     }
-    if rank.has_user_hook(detail.module) {
+    if rank.hooked[detail.module as usize] != 0 {
         Op::add_all(Arc::make_mut(&mut row.ops), &detail.ops);
     }
 }

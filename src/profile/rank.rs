@@ -34,7 +34,7 @@ pub struct Rank {
     pub tree: Arc<Tree>,
     pub inventory: Arc<Inventory>,
     /// For each module, a mask of the inventory's kinds that are on it.
-    hooked: Vec<u64>,
+    pub(super) hooked: Vec<u64>,
     pub step: u64,
     /// This rank's steps that some other rank has yet to report.
     pub ahead: VecDeque<Step>,
@@ -56,10 +56,6 @@ pub struct Rank {
 }
 
 impl Rank {
-    pub fn new(hello: Hello, lag_ns: i64) -> Self {
-        Self { hello, lag_ns, ..Self::default() }
-    }
-
     /// Whether steps wait for this rank. A Python job goes on after one rank's agent turns off.
     pub fn is_awaited(&self) -> bool {
         !(self.ended && self.hello.source == Source::Python)
@@ -71,10 +67,6 @@ impl Rank {
 
     pub fn runs(&self, module: &ModuleInfo) -> bool {
         module.stages.is_empty() || module.stages.contains(&self.hello.coords.pipeline)
-    }
-
-    pub fn has_user_hook(&self, module: u32) -> bool {
-        self.hooked[module as usize] != 0
     }
 
     pub fn has_counted(&self, step: u64) -> bool {

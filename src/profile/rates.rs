@@ -68,13 +68,13 @@ impl Profile {
 
     /// The steps after `after`, newest first. The newest step is always included.
     fn steps_after(&self, after: u64) -> impl Iterator<Item = &Step> {
-        let mut steps = self.steps().iter().rev();
+        let mut steps = self.series.steps.iter().rev();
         steps.next().into_iter().chain(steps.take_while(move |step| step.step > after))
     }
 
     fn recent_steps(&self) -> Vec<&Step> {
         let mut after = self.changed_at.max(self.end_of_warm_up(0));
-        if self.steps().iter().all(|step| step.phases.is_empty()) {
+        if self.series.steps.iter().all(|step| step.phases.is_empty()) {
             // Phases then come from samples, so go no further back than the oldest sample.
             let oldest = self.first_rank().and_then(|rank| rank.window.oldest_of_full());
             after = after.max(oldest.map_or(0, |tick| tick.step.saturating_sub(1)));

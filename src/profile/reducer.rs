@@ -13,10 +13,10 @@ use super::liveness::{Liveness, MAX_RANKS};
 use super::module_layout::ModuleLayout;
 use super::series::{self, Series, push_bounded};
 use super::tree::Tree;
-use super::{Bucket, LogLine, Rank, Totals, stats};
+use super::{LogLine, Rank, Totals, stats};
 use crate::error::Failure;
 use crate::protocol::{
-    Event, Fact, Gpu, Hello, HotLine, Progress, Record, RunInfo, Source, State, Status, Step,
+    Event, Fact, Gpu, Hello, HotLine, Progress, Record, RunInfo, Source, State, Status,
 };
 
 const LOG_LINES: usize = 500;
@@ -34,6 +34,7 @@ pub struct Profile {
     pub ranks: BTreeMap<u32, Rank>,
     /// The ranks that have yet to get past `step`.
     pub behind: BTreeSet<u32>,
+    /// The last step that every rank has reported.
     pub step: u64,
     /// Steps up to this one ran with other hooks, trainable parameters, sharding or shapes.
     pub changed_at: u64,
@@ -106,38 +107,11 @@ impl Profile {
         }
     }
 
-    /// The last step that every rank has reported.
-    pub fn step(&self) -> u64 {
-        self.step
-    }
-
     pub fn state(&self) -> State {
         match (self.state, self.status()) {
             (State::Finished | State::Failed, _) | (_, None) => self.state,
             (_, Some(status)) => status.state,
         }
-    }
-
-    pub fn run(&self) -> &RunInfo {
-        &self.run
-    }
-
-    /// The last 1,000 completed steps, oldest first.
-    pub fn steps(&self) -> &VecDeque<Step> {
-        &self.series.steps
-    }
-
-    /// The whole run, merged into buckets of steps.
-    pub fn history(&self) -> &[Bucket] {
-        &self.series.history
-    }
-
-    pub fn ranks(&self) -> &BTreeMap<u32, Rank> {
-        &self.ranks
-    }
-
-    pub fn liveness(&self) -> &Liveness {
-        &self.liveness
     }
 
     /// The facts, each with the rank that sent it, earliest first.
@@ -197,7 +171,7 @@ impl Profile {
         if let Some(rank) = self.ranks.get_mut(&id) {
             (rank.hello, rank.lag_ns, rank.ended) = (hello.clone(), lag_ns, false);
         } else if self.ranks.len() < MAX_RANKS {
-            self.ranks.insert(id, Rank::new(hello.clone(), lag_ns));
+            self.ranks.insert(id, Rank { hello: hello.clone(), lag_ns, ..Rank::default() });
             self.behind.insert(id);
         }
     }

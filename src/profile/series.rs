@@ -11,6 +11,7 @@ const BUCKETS: usize = 512;
 
 #[derive(Clone, Default)]
 pub struct Series {
+    /// The last 1,000 completed steps, oldest first.
     pub steps: VecDeque<Step>,
     /// The whole run in buckets. All but the last bucket hold the same number of steps.
     pub history: Vec<Bucket>,

@@ -37,7 +37,7 @@ impl Profile {
             failure: self.failure.clone(),
             step: self.step,
             resumed_from: self.resumed_from(),
-            steps: self.steps().iter().cloned().collect(),
+            steps: self.series.steps.iter().cloned().collect(),
             history: self.series.history.clone(),
             rates,
             phases,

@@ -18,7 +18,9 @@ pub struct RankCommand {
 }
 
 /// A command, applied between steps. Before it replies, a rank sends whatever the command changed.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(
+    Clone, Debug, PartialEq, Serialize, Deserialize, strum::IntoStaticStr, strum::VariantNames,
+)]
 #[serde(tag = "verb", rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Command {

@@ -9,7 +9,7 @@ use super::{
 };
 
 /// A fact stands until the same rank sends one that `replaces` it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, strum::EnumTryAs)]
 #[serde(rename_all = "snake_case")]
 pub enum Fact {
     /// The gradient norm was not finite. There is no `origin` if every pass was finite.

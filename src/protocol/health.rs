@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::{Frame, Phase};
 
@@ -14,6 +15,14 @@ pub enum Exit {
     OutOfMemory,
     /// The rank's host has stopped answering, or its process has gone without a known status.
     Unreachable,
+}
+
+impl Exit {
+    /// Whether a process ended well, or of a signal that `stop` sends and not while it handled it.
+    pub fn is_orderly(self) -> bool {
+        let is_of = |signal| self == Self::Signal(signal) || self == Self::Code(128 + signal);
+        self == Self::Code(0) || is_of(SIGINT) || is_of(SIGTERM)
+    }
 }
 
 /// A point in training. All of it is unknown before the job first calls its model.

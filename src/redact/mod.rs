@@ -39,11 +39,6 @@ pub fn known_secrets() -> &'static [String] {
     &OWN.known
 }
 
-/// Initialises redaction ahead of time, so that the first call is not slow.
-pub fn prepare() {
-    text("");
-}
-
 pub fn text(text: &str) -> Cow<'_, str> {
     OWN.text(text)
 }

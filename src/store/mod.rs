@@ -8,5 +8,5 @@ mod tests;
 mod v1;
 pub mod v2;
 
-pub use snapshot::{parse_snapshot, write_snapshot};
+pub use snapshot::write_snapshot;
 pub use stored::Stored;

@@ -11,7 +11,7 @@ use super::journal::Journal;
 use super::link::PeerId;
 use crate::error::RunResult;
 use crate::profile::Snapshot;
-use crate::protocol::Outcome;
+use crate::protocol::{ClientRequest, Outcome};
 use crate::transport::delta::Delta;
 use crate::transport::wire::ClientResponse;
 
@@ -54,17 +54,12 @@ impl Clients {
         }
     }
 
-    pub fn watch(&mut self, peer: PeerId) {
-        self.0.entry(peer).and_modify(|client| client.wants_snapshot = true);
-    }
-
-    /// Like `watch`, but the answer is a whole snapshot, whatever the client holds.
-    pub fn want_snapshot(&mut self, peer: PeerId) {
-        self.0.entry(peer).and_modify(|client| (client.sent, client.wants_snapshot) = (None, true));
-    }
-
-    pub fn want_hooks(&mut self, peer: PeerId) {
-        self.0.entry(peer).and_modify(|client| client.wants_hooks = true);
+    /// Notes what a client waits for. `Snapshot` gets a whole one, whatever the client holds.
+    pub fn note(&mut self, peer: PeerId, request: &ClientRequest) {
+        let Some(client) = self.0.get_mut(&peer) else { return };
+        client.sent.take_if(|_| *request == ClientRequest::Snapshot);
+        client.wants_hooks |= *request == ClientRequest::Hooks;
+        client.wants_snapshot |= *request != ClientRequest::Hooks;
     }
 
     /// Answers the clients that wait for a change, or for the first inventory.
@@ -76,7 +71,7 @@ impl Clients {
             if client.wants_hooks && inventory_known() {
                 client.wants_hooks = false;
                 let _ =
-                    client.responses.try_send(ClientResponse::Hooks(journal.profile().hook_rows()));
+                    client.responses.try_send(ClientResponse::Hooks(journal.profile.hook_rows()));
             }
         }
     }

@@ -77,10 +77,10 @@ impl Console {
     pub fn tick(&mut self, journal: &mut Journal) {
         let now = Instant::now();
         let is_due = now >= self.next_look || journal.late_ranks != self.late_ranks;
-        if !is_due || journal.version() == self.seen_version {
+        if !is_due || journal.version == self.seen_version {
             return;
         }
-        (self.seen_version, self.late_ranks) = (journal.version(), journal.late_ranks.clone());
+        (self.seen_version, self.late_ranks) = (journal.version, journal.late_ranks.clone());
         self.report(&journal.snapshot());
         // Lines thin out as the run goes on, and never take a measurable share of a core.
         let interval =

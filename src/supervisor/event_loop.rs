@@ -8,13 +8,13 @@ use signal_hook::consts::SIGINT;
 
 use super::clients::{Clients, Requester};
 use super::console::Console;
-use super::journal::{Journal, stamp};
+use super::journal::Journal;
 use super::launcher::{Launcher, RunKind};
 use super::link::{Inbound, PeerId, Stop};
 use super::sources::{Request, Sources};
 use crate::error::RunResult;
-use crate::host::gpus;
-use crate::protocol::{Answer, ClientRequest, Command, Event};
+use crate::host::{gpus, unix_ns};
+use crate::protocol::{Answer, ClientRequest, Command, Event, Record};
 use crate::transport::wire::{ClientResponse, Summary};
 use crate::{export, redact};
 
@@ -30,7 +30,7 @@ pub struct Supervisor<'a> {
     pub clients: Clients,
     pub console: Option<Console>,
     /// Sends each rank's `CUDA_VISIBLE_DEVICES` to the thread that reads the GPUs.
-    pub gpu_variables: Option<Sender<gpus::RankVariable>>,
+    pub gpu_variables: Sender<gpus::RankVariable>,
     pub stop_ordered: bool,
     /// The clients that sent `stop`. They are answered at the end, once the files are written.
     pub stoppers: Vec<Requester>,
@@ -49,7 +49,7 @@ impl Supervisor<'_> {
             }
             self.next_tick = now + TICK;
             self.record(None, Event::Tick);
-            let ending = self.launcher.poll(self.journal.profile());
+            let ending = self.launcher.poll(&self.journal.profile);
             self.record_launchers_events();
             if let Some(ending) = ending {
                 return ending;
@@ -63,16 +63,15 @@ impl Supervisor<'_> {
 
     pub fn handle(&mut self, message: Inbound) {
         match message {
-            Inbound::Source { peer, hello, orders } => match self
-                .sources
-                .admit(peer, &hello, orders)
-            {
-                Ok(()) => self.hear(hello.rank, Event::Hello(hello)),
-                Err(why) => self
-                    .record(None, Event::Log(format!("not watching process {}: {why}", hello.pid))),
-            },
+            Inbound::Source { peer, hello, orders } => {
+                if let Err(why) = self.sources.admit(peer, &hello, orders) {
+                    let line = format!("not watching process {}: {why}", hello.pid);
+                    return self.record(None, Event::Log(line));
+                }
+                self.hear(hello.rank, Event::Hello(hello));
+            }
             Inbound::FromSource { peer, event } => {
-                if let Some(rank) = self.sources.rank(peer) {
+                if let Some(&rank) = self.sources.ranks.get(&peer) {
                     self.hear(rank, event);
                 }
             }
@@ -86,8 +85,7 @@ impl Supervisor<'_> {
             Inbound::Gone { peer } => {
                 self.clients.remove(peer);
                 if let Some(rank) = self.sources.remove(peer) {
-                    self.record(Some(rank), Event::Disconnected);
-                    self.launcher.disconnected(rank);
+                    self.hear(rank, Event::Disconnected);
                 }
             }
             Inbound::Event { rank, event } => {
@@ -107,10 +105,7 @@ impl Supervisor<'_> {
     fn hear(&mut self, rank: u32, event: Event) {
         self.launcher.observe(rank, &event);
         match event {
-            Event::Placement(placement) => {
-                let variable = (rank, placement.visible_devices);
-                let _ = self.gpu_variables.as_ref().map(|gpus| gpus.send(variable));
-            }
+            Event::Placement(it) => _ = self.gpu_variables.send((rank, it.visible_devices)),
             Event::Reply { id, mut outcome } => {
                 if let Err(failure) = &mut outcome {
                     redact::failure(failure);
@@ -120,7 +115,7 @@ impl Supervisor<'_> {
             }
             Event::Trace(spans) => self.sources.add_trace(rank, &spans),
             Event::Hooks(_) => {
-                self.sources.note_inventory(rank);
+                self.sources.with_inventory.insert(rank);
                 self.record(Some(rank), event);
             }
             _ => self.record(Some(rank), event),
@@ -133,7 +128,7 @@ impl Supervisor<'_> {
 
     pub fn record(&mut self, rank: Option<u32>, mut event: Event) {
         redact::event(&mut event);
-        let record = stamp(rank, event);
+        let record = Record { at_ns: unix_ns(), rank, event };
         let events = self.journal.add(&record);
         if let Some(console) = &mut self.console {
             console.observe(&record);
@@ -144,21 +139,21 @@ impl Supervisor<'_> {
     fn take(&mut self, peer: PeerId, request: ClientRequest) {
         match request {
             ClientRequest::Summary => {
-                let profile = self.journal.profile();
+                let profile = &self.journal.profile;
                 let summary = Summary {
                     pid: std::process::id(),
                     state: profile.state(),
-                    step: profile.step(),
-                    total_steps: profile.run().total_steps,
-                    ranks: self.sources.world(),
-                    model: profile.run().model.clone(),
-                    dir: profile.run().dir.clone(),
+                    step: profile.step,
+                    total_steps: profile.run.total_steps,
+                    ranks: self.sources.world,
+                    model: profile.run.model.clone(),
+                    dir: profile.run.dir.clone(),
                 };
                 self.clients.respond(peer, ClientResponse::Summary(summary));
             }
-            ClientRequest::Snapshot => self.clients.want_snapshot(peer),
-            ClientRequest::Watch => self.clients.watch(peer),
-            ClientRequest::Hooks => self.clients.want_hooks(peer),
+            ClientRequest::Snapshot | ClientRequest::Watch | ClientRequest::Hooks => {
+                self.clients.note(peer, &request)
+            }
             ClientRequest::Command { ticket, command: Command::Stop } => {
                 self.stoppers.push(Requester { peer, ticket });
                 self.stop(Stop::Verb);
@@ -205,7 +200,7 @@ impl Supervisor<'_> {
         let Some(requester) = request.requester else { return };
         let outcome = request.outcome().and_then(|answer| {
             let Some((file, spans)) = request.trace else { return Ok(answer) };
-            export::write_trace(&file, &spans, self.journal.profile())?;
+            export::write_trace(&file, &spans, &self.journal.profile)?;
             Ok(Answer::new(format!("wrote {}", file.display())))
         });
         self.clients.reply(requester, outcome, &mut self.journal);

@@ -9,22 +9,21 @@ use serde::Deserialize;
 use crate::config::ModuleTable;
 use crate::diagnose::FindingAges;
 use crate::fs::write_atomically;
-use crate::host::unix_ns;
 use crate::profile::{Profile, Snapshot};
 use crate::protocol::{Event, Fact, Finding, Record};
-use crate::store::recording::Recorder;
+use crate::store::recording::{LIMITS, Recorder};
 use crate::{diagnose, export};
 
 const COMPARE_EVERY_NS: u64 = 5_000_000_000;
 
 #[derive(Default)]
 pub struct Journal {
-    profile: Profile,
+    pub profile: Profile,
     recorder: Option<Recorder>,
     /// The module table that the config asks for, until it is due.
     table: Option<ModuleTable>,
     /// Counts the changes so far, so that the console can tell when there is news.
-    version: u64,
+    pub version: u64,
     snapshot: Option<Arc<Snapshot>>,
     /// The ranks that were late at the last tick.
     pub late_ranks: Vec<Option<u32>>,
@@ -36,7 +35,7 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(dir: &Path) -> Self {
-        Self { recorder: Some(Recorder::start(dir)), ..Self::default() }
+        Self { recorder: Some(Recorder::start(dir, LIMITS)), ..Self::default() }
     }
 
     /// Returns the events that follow from this one: lines for the log, and past findings.
@@ -61,7 +60,7 @@ impl Journal {
         {
             self.table = ModuleTable::deserialize(&config["profile"]["table"]).ok();
         }
-        if let Some(table) = self.table.take_if(|table| self.profile.step() >= table.step) {
+        if let Some(table) = self.table.take_if(|table| self.profile.step >= table.step) {
             lines.extend(self.deliver(table).lines().map(String::from));
         }
         let past = self.past_findings(record).into_iter().map(|it| Event::Past(it.into()));
@@ -94,24 +93,12 @@ impl Journal {
         }
     }
 
-    pub fn version(&self) -> u64 {
-        self.version
-    }
-
     pub fn snapshot(&mut self) -> Arc<Snapshot> {
         self.snapshot.get_or_insert_with(|| Arc::new(diagnose::snapshot(&self.profile))).clone()
-    }
-
-    pub fn profile(&self) -> &Profile {
-        &self.profile
     }
 
     /// Closes the files after the last event. Returns a warning if the recording is incomplete.
     pub fn finish(&mut self) -> Option<String> {
         self.recorder.take()?.finish(&self.profile)
     }
-}
-
-pub fn stamp(rank: Option<u32>, event: Event) -> Record {
-    Record { at_ns: unix_ns(), rank, event }
 }

@@ -1,10 +1,6 @@
 //! The `Launcher` trait, by which a supervisor starts, stops and watches the sources of its events.
 
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::sync::Arc;
-
-use signal_hook::consts::{SIGINT, SIGTERM};
 
 pub use super::link::{Stop, SupervisorLink};
 use crate::error::{Failure, RunResult};
@@ -27,18 +23,13 @@ pub trait Launcher {
     fn start(&mut self, context: RunContext) -> Result<(), Failure>;
 
     /// The signals that reach `stop` instead of ending the supervisor.
-    fn signals(&self) -> &'static [i32] {
-        &[SIGINT, SIGTERM]
-    }
+    fn signals(&self) -> Vec<i32>;
 
     /// Stops the job, or returns false to have the supervisor send the sources a `stop` command.
     fn stop(&mut self, why: Stop) -> bool;
 
-    /// Sees each event of a source before the profile does.
-    fn observe(&mut self, _rank: u32, _event: &Event) {}
-
-    /// Called once everything that this source sent has been observed.
-    fn disconnected(&mut self, _rank: u32) {}
+    /// Sees each event of a source before the profile does. The last is `Disconnected`.
+    fn observe(&mut self, rank: u32, event: &Event);
 
     /// The launcher's own observations since the last call, each with its rank.
     fn take_events(&mut self) -> Vec<(Option<u32>, Event)> {
@@ -58,9 +49,8 @@ pub struct RunContext {
     pub private: PathBuf,
     /// `dstop-runs/NAME`, as an absolute path.
     pub dir: PathBuf,
-    /// If false, the supervisor has no terminal, and children must not inherit its streams.
+    /// If false, the supervisor has no terminal, and children must not inherit its streams. Its
+    /// standard output then holds what a job is to read.
     pub headless: bool,
-    /// Behind a screen, the command's standard input, unless that is the terminal.
-    pub input: Option<Arc<OwnedFd>>,
     pub link: SupervisorLink,
 }

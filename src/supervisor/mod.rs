@@ -17,4 +17,4 @@ mod startup;
 
 #[cfg(feature = "engine")]
 pub use link::{Inbound, PeerId};
-pub use startup::{RunOptions, Screen, supervise};
+pub use startup::supervise;

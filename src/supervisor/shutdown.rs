@@ -107,7 +107,7 @@ impl Supervisor<'_> {
 
     /// The job's last lines of output, to print on the terminal once the screen has closed.
     fn last_output(&self) -> String {
-        let log = &self.journal.profile().log;
+        let log = &self.journal.profile.log;
         let last = log.range(log.len().saturating_sub(LINES_QUOTED)..);
         last.map(|line| format!("\n  {}", printable(&line.text))).collect()
     }

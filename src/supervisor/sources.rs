@@ -20,13 +20,14 @@ const JOB_GATHERING: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Sources {
     is_job: bool,
-    ranks: HashMap<PeerId, u32>,
+    pub ranks: HashMap<PeerId, u32>,
     connected: BTreeMap<u32, ConnectedRank>,
-    world: u32,
+    /// The number of ranks, or 0 before the first hello.
+    pub world: u32,
     last_hello: Option<Instant>,
     /// Whether every rank has connected. It stays set when ranks disconnect.
     gathered: bool,
-    with_inventory: BTreeSet<u32>,
+    pub with_inventory: BTreeSet<u32>,
     /// The open requests, oldest first. Sent requests come before unsent ones.
     open: VecDeque<Request>,
     next_id: u64,
@@ -82,15 +83,6 @@ impl Sources {
         Ok(())
     }
 
-    /// The number of ranks, or 0 before the first hello.
-    pub fn world(&self) -> u32 {
-        self.world
-    }
-
-    pub fn rank(&self, peer: PeerId) -> Option<u32> {
-        self.ranks.get(&peer).copied()
-    }
-
     pub fn remove(&mut self, peer: PeerId) -> Option<u32> {
         let rank = self.ranks.remove(&peer)?;
         self.connected.remove(&rank);
@@ -101,10 +93,6 @@ impl Sources {
             }
         }
         Some(rank)
-    }
-
-    pub fn note_inventory(&mut self, rank: u32) {
-        self.with_inventory.insert(rank);
     }
 
     pub fn inventory_known(&self) -> bool {

@@ -4,10 +4,9 @@ use std::process::{Command, Stdio};
 
 use crate::cli::output::{print_check, print_check_line};
 use crate::error::Failure;
-use crate::fs::read_within_limit;
 use crate::profile::Snapshot;
 use crate::protocol::Step;
-use crate::store::parse_snapshot;
+use crate::store::Stored;
 use crate::units;
 
 const ONE_RANK: &str = "parallel.data=1 parallel.pipeline=1";
@@ -63,7 +62,7 @@ fn train(device: &str, settings: &[&str]) -> Result<Snapshot, Failure> {
         let said = String::from_utf8_lossy(&output.stderr);
         return Err(Failure::run(said.rsplit("error: ").next().unwrap_or_default().trim()));
     }
-    parse_snapshot(&read_within_limit(&folder.path().join("end.json"))?).map_err(Failure::run)
+    Ok(Stored::open(&folder.path().join("end.json"))?.last_snapshot())
 }
 
 fn describe(run: &Snapshot) -> String {

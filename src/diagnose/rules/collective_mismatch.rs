@@ -58,7 +58,7 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
             error(message, remedy).on(odd.rank, &odd.point).with_stack(stack_of_wait(odd))
         }
         Symptom::Left(left, others, stack) => {
-            let step = evidence.profile.ranks().get(&left.rank).map(|rank| rank.step);
+            let step = evidence.profile.ranks.get(&left.rank).map(|rank| rank.step);
             let when = step.map_or(String::new(), |step| format!(" after step {step}"));
             let message = format!("Rank {} has left{when} with no error, and {others}.", left.rank);
             let remedy = "Give every rank the same number of batches, and have all stop together.";

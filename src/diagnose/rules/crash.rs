@@ -2,22 +2,22 @@
 
 use signal_hook::consts::{SIGKILL, SIGTERM};
 
-use crate::diagnose::ending::blamed_rank;
+use crate::diagnose::ending::{blame, blamed_rank};
 use crate::diagnose::evidence::Evidence;
 use crate::diagnose::first_cause::{FirstCause, first_cause};
-use crate::diagnose::wording::{at_point, error, first_line, signal};
+use crate::diagnose::wording::{at_point, error, first_line};
 use crate::protocol::{Ending, Exit, Finding};
+use crate::text::signal_name;
 
 pub enum Symptom<'a> {
     Process(&'a Ending),
-    EngineRank(u32, Option<String>),
+    EngineRank(u32),
 }
 
 /// Running out of memory has a rule of its own.
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Symptom<'a>> {
     if let Some((rank, process)) = blamed_rank(evidence.profile) {
-        let module = process.activity.as_ref().and_then(|it| it.module.clone());
-        return (!process.ran_out_of_memory()).then_some(Symptom::EngineRank(rank, module));
+        return (!process.ran_out_of_memory()).then_some(Symptom::EngineRank(rank));
     }
     let FirstCause::Died(ending) = first_cause(evidence.profile)? else { return None };
     let out_of_memory = ending.exit == Some(Exit::OutOfMemory)
@@ -28,14 +28,9 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Symptom<'a>> {
 pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
     let ending = match symptom {
         Symptom::Process(ending) => ending,
-        Symptom::EngineRank(rank, module) => {
-            let failure = evidence.profile.failure.as_ref().map_or("", |it| &it.message);
+        Symptom::EngineRank(rank) => {
             let remedy = "Mend the cause, and go on from the last checkpoint with --resume.";
-            return Finding {
-                rank: Some(rank),
-                module,
-                ..error(first_line(failure).into(), remedy)
-            };
+            return blame(evidence.profile, rank, remedy);
         }
     };
     let Ending { rank, pid, last_point, .. } = ending;
@@ -58,11 +53,11 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
     let (how, remedy) = match ending.exit {
         Some(Exit::Code(code)) => (format!("exited with code {code}"), "See its last output."),
         Some(Exit::Signal(number @ (SIGKILL | SIGTERM))) => (
-            format!("was killed by {}", signal(number)),
+            format!("was killed by {}", signal_name(number)),
             "Look for who sent the signal: a scheduler's limit on time or memory is the usual cause.",
         ),
         Some(Exit::Signal(number)) => (
-            format!("was killed by {}", signal(number)),
+            format!("was killed by {}", signal_name(number)),
             "Native code failed under this line: see its last output, and the library's version.",
         ),
         _ => ("has gone without a word".into(), "See whether something killed its process."),
@@ -74,7 +69,7 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
         let stack = ending.last_stack.clone();
         return Finding { rank: Some(*rank), stack, ..finding };
     }
-    let step = Some(evidence.profile.step()).filter(|&step| step > 0);
+    let step = Some(evidence.profile.step).filter(|&step| step > 0);
     let when = step.map_or(String::new(), |step| format!(" after step {step}"));
     let finding =
         Finding { rank: Some(*rank), step, ..error(format!("{who} {how}{when}."), remedy) };

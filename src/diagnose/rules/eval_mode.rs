@@ -2,14 +2,11 @@
 
 use crate::diagnose::evidence::Evidence;
 use crate::diagnose::wording::{finding, quote_module};
-use crate::protocol::{Fact, Finding, TrainedInEvalMode};
+use crate::protocol::{Finding, TrainedInEvalMode};
 use crate::text::counted;
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(u32, &'a TrainedInEvalMode)> {
-    evidence.facts.iter().find_map(|&(rank, fact)| match fact {
-        Fact::EvalMode(it) => Some((rank, it)),
-        _ => None,
-    })
+    evidence.facts.iter().find_map(|&(rank, fact)| Some((rank, fact.try_as_eval_mode_ref()?)))
 }
 
 pub fn describe((rank, it): (u32, &TrainedInEvalMode), _: &Evidence) -> Finding {

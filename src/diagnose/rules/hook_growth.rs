@@ -2,13 +2,10 @@
 
 use crate::diagnose::evidence::Evidence;
 use crate::diagnose::wording::{finding, quote_hook, quote_module};
-use crate::protocol::{CountedHook, Fact, Finding};
+use crate::protocol::{CountedHook, Finding};
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = &'a CountedHook> {
-    evidence.facts.iter().flat_map(|&(_, fact)| match fact {
-        Fact::GrowingHooks(hooks) => &hooks[..],
-        _ => &[],
-    })
+    evidence.facts.iter().filter_map(|(_, fact)| fact.try_as_growing_hooks_ref()).flatten()
 }
 
 pub fn describe(CountedHook { hook, count, first_count }: &CountedHook, _: &Evidence) -> Finding {

@@ -14,7 +14,7 @@ pub fn check(evidence: &Evidence) -> Option<Bubble> {
         let idle = stages.values().flatten().map(|rank| rank.period.share(Phase::Idle));
         stats::ratio(idle.clone().sum(), idle.count() as f64).filter(|&idle| idle > 0.2)
     })?;
-    let run = evidence.profile.run();
+    let run = &evidence.profile.run;
     Some((idle, ideal, run.stages?, run.micro_batches?))
 }
 

@@ -13,10 +13,10 @@ const MOST_BEFORE: usize = 50;
 type Spike<'a> = (&'a Step, f64, f64, bool);
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Spike<'a>> {
-    let known = evidence.profile.steps().iter().filter_map(|step| Some((step, step.loss?.0)));
+    let known = evidence.profile.series.steps.iter().filter_map(|step| Some((step, step.loss?.0)));
     let (steps, losses): (Vec<_>, Vec<_>) = known.filter(|(_, loss)| loss.is_finite()).unzip();
     // Near zero a loss jumps by large factors, which mean nothing beside the run's first loss.
-    let start = evidence.profile.history().iter().find_map(|bucket| bucket.loss)?.max.0;
+    let start = evidence.profile.series.history.iter().find_map(|bucket| bucket.loss)?.max.0;
     (FEWEST_BEFORE..losses.len()).rev().find_map(|place| {
         let (before, loss) = (&losses[place.saturating_sub(MOST_BEFORE)..place], losses[place]);
         if before.iter().any(|&earlier| earlier >= loss) {

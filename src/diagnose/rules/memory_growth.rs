@@ -24,7 +24,7 @@ pub struct Growth {
 
 pub fn check(evidence: &Evidence) -> Option<Growth> {
     let mut found = Vec::new();
-    for (&rank, state) in evidence.profile.ranks() {
+    for (&rank, state) in &evidence.profile.ranks {
         let series = &state.memory;
         let (Some(first), Some(&latest)) = (series.whole_run.first(), series.recent.back()) else {
             continue;
@@ -85,7 +85,7 @@ pub fn describe(growth: Growth, evidence: &Evidence) -> Finding {
         Some(allocator) => Some(allocator.capacity.saturating_sub(allocator.peak)),
         None => evidence.free_memory(),
     };
-    let step_ns = evidence.profile.ranks()[&rank].recent().step_ns();
+    let step_ns = evidence.profile.ranks[&rank].recent().step_ns();
     let left_ns = room.zip(step_ns).map(|(room, step_ns)| room as f64 / per_step * step_ns);
     let mut message = format!(
         "Rank {rank}'s {} memory grows by {} a step, and is at {}",
@@ -95,10 +95,7 @@ pub fn describe(growth: Growth, evidence: &Evidence) -> Finding {
     );
     message += &left_ns
         .map_or(".".into(), |it| format!(": it runs out in about {}.", duration(it as u64)));
-    let retained = evidence.facts_of(rank).find_map(|fact| match fact {
-        Fact::Retained(retained) => Some(retained),
-        _ => None,
-    });
+    let retained = evidence.facts_of(rank).find_map(Fact::try_as_retained_ref);
     let explains = |it: &&Retained| it.holds_graph || it.bytes as f64 > per_step / 4.0;
     let mut remedy = "Look for a list or a cache that every step adds to.";
     let kept = retained.filter(explains);

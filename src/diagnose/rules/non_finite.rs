@@ -19,10 +19,10 @@ pub enum Symptom<'a> {
 
 /// Returns each symptom with its rank and step.
 pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = (u32, u64, Symptom<'a>)> {
-    let in_jobs = evidence.facts.iter().filter_map(|&(rank, fact)| match fact {
-        Fact::NonFinite(it) => Some((rank, it)),
-        _ => None,
-    });
+    let in_jobs = evidence
+        .facts
+        .iter()
+        .filter_map(|&(rank, fact)| Some((rank, fact.try_as_non_finite_ref()?)));
     // Averaging spreads one rank's non-finite gradients to all, so only the origin is named.
     let first = in_jobs.min_by_key(|(_, it)| (it.step, it.place, it.module.is_none()));
     let others = evidence.facts.iter().filter_map(|&(rank, fact)| match fact {

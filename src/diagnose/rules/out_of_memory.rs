@@ -1,9 +1,9 @@
 //! An allocation has failed, or the kernel has killed a rank for want of memory.
 
-use crate::diagnose::ending::blamed_rank;
+use crate::diagnose::ending::{blame, blamed_rank};
 use crate::diagnose::evidence::Evidence;
 use crate::diagnose::first_cause::{FirstCause, first_cause};
-use crate::diagnose::wording::{at_point, error, first_line};
+use crate::diagnose::wording::{at_point, error};
 use crate::protocol::{Ending, Exit, Fact, FailedAllocation, Finding, Severity};
 use crate::units::bytes;
 
@@ -13,13 +13,12 @@ pub enum Symptom<'a> {
     /// The rank, the allocation, and whether the rank has ended on it.
     Allocation(u32, &'a FailedAllocation, bool),
     Killed(&'a Ending),
-    EngineRank(u32, Option<String>),
+    EngineRank(u32),
 }
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Symptom<'a>> {
     if let Some((rank, process)) = blamed_rank(evidence.profile) {
-        let module = process.activity.as_ref().and_then(|it| it.module.clone());
-        return process.ran_out_of_memory().then_some(Symptom::EngineRank(rank, module));
+        return process.ran_out_of_memory().then_some(Symptom::EngineRank(rank));
     }
     let died = match first_cause(evidence.profile) {
         Some(FirstCause::Died(it)) if it.exit == Some(Exit::OutOfMemory) => {
@@ -43,7 +42,7 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
         Symptom::Allocation(rank, failed, is_fatal) => {
             let asked = failed.asked.map_or("more".into(), bytes);
             let place = if failed.on_device { "GPU" } else { "host" };
-            let goes_on = !is_fatal && evidence.profile.step() >= failed.point.step.unwrap_or(1);
+            let goes_on = !is_fatal && evidence.profile.step >= failed.point.step.unwrap_or(1);
             let message = format!(
                 "Rank {rank} could not get {asked} of {place} memory {}.{}{}",
                 at_point(&failed.point),
@@ -64,7 +63,7 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
         }
         Symptom::Killed(Ending { rank, is_worker, last_point, last_stack, .. }) => {
             let who = if *is_worker { "a loader's worker of rank" } else { "rank" };
-            let series = evidence.profile.ranks().get(rank).map(|rank| &rank.memory.recent);
+            let series = evidence.profile.ranks.get(rank).map(|rank| &rank.memory.recent);
             let held = series.and_then(|it| it.back()?.resident).filter(|_| !is_worker);
             let held = held.map(|held| format!("; between steps it held {}", bytes(held)));
             let seen =
@@ -76,10 +75,8 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
             let remedy = "Use smaller batches or fewer loader workers, or ask for more memory.";
             error(message, remedy).on(*rank, last_point).with_stack(last_stack)
         }
-        Symptom::EngineRank(rank, module) => {
-            let failure = evidence.profile.failure.as_ref().map_or("", |it| &it.message);
-            let remedy = "`dstop plan` shows a layout and a micro-batch that fit.";
-            Finding { rank: Some(rank), module, ..error(first_line(failure).into(), remedy) }
+        Symptom::EngineRank(rank) => {
+            blame(evidence.profile, rank, "`dstop plan` shows a layout and a micro-batch that fit.")
         }
     }
 }

@@ -41,7 +41,7 @@ pub fn check(evidence: &Evidence) -> Option<Symptom> {
 
 /// The agent's own time per step, which is a part of `other` but none of the job's doing.
 fn overhead_ns(evidence: &Evidence, replica: &Replica) -> f64 {
-    let steps = evidence.profile.steps().iter().rev().take(replica.period.steps() as usize);
+    let steps = evidence.profile.series.steps.iter().rev().take(replica.period.steps() as usize);
     stats::mean(steps.filter_map(|step| Some(step.overhead_ns? as f64)))
         .map_or(0.0, |it| it.mean as f64)
 }

@@ -2,17 +2,16 @@
 
 use crate::diagnose::evidence::Evidence;
 use crate::diagnose::wording::finding;
-use crate::protocol::{Fact, Finding, Recompiled};
+use crate::protocol::{Finding, Recompiled};
 use crate::units::duration;
 
 /// Training, evaluation and a last short batch of each may well compile in this many steps less one.
 const FEWEST_STEPS: u64 = 5;
 
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<(u32, &'a Recompiled)> {
-    let all = evidence.facts.iter().flat_map(|&(rank, fact)| match fact {
-        Fact::Recompiles(functions) => functions.iter().map(|it| (rank, it)).collect(),
-        _ => Vec::new(),
-    });
+    let lists =
+        evidence.facts.iter().filter_map(|&(rank, it)| Some((rank, it.try_as_recompiles_ref()?)));
+    let all = lists.flat_map(|(rank, functions)| functions.iter().map(move |it| (rank, it)));
     all.filter(|(_, it)| it.steps >= FEWEST_STEPS).min_by_key(|(_, it)| u64::MAX - it.steps)
 }
 

@@ -24,7 +24,7 @@ pub fn describe(share: f64, evidence: &Evidence) -> Finding {
                       group smaller, or keep it on one host.";
         return finding(format!("Ranks wait in all-gathers for {share} of the step."), remedy);
     }
-    let config = evidence.profile.run().config.as_ref();
+    let config = evidence.profile.run.config.as_ref();
     let engine = if config.is_some_and(|config| config["parallel"]["reshard"] == "layer") {
         "Set parallel.reshard = \"step\" to gather once a step, if the stage fits in memory; or \
          raise train.micro_batch."

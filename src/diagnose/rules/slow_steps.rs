@@ -51,8 +51,9 @@ pub fn check(evidence: &Evidence) -> Option<Symptom> {
 /// several ranks, those do not say which rank was slow.
 fn of_engine(evidence: &Evidence) -> Option<Symptom> {
     let (&rank, first) =
-        evidence.profile.ranks().first_key_value().filter(|it| it.1.hello.world == 1)?;
-    let steps = evidence.profile.steps().iter().filter(|_| first.hello.source == Source::Engine);
+        evidence.profile.ranks.first_key_value().filter(|it| it.1.hello.world == 1)?;
+    let steps =
+        evidence.profile.series.steps.iter().filter(|_| first.hello.source == Source::Engine);
     let usual_ns = stats::median(steps.clone().map(|step| step.time_ns as f64))? as u64;
     let extras = steps.map(|step| (step.step, step.time_ns.saturating_sub(usual_ns)));
     let slow = extras.filter(|&(_, extra_ns)| extra_ns > usual_ns.max(LEAST_EXTRA_NS));
@@ -70,7 +71,7 @@ fn judge(evidence: &Evidence, rank: u32, usual_ns: u64, slow: &[SlowStep]) -> Op
     let gap = stats::median(gaps.iter().map(|&gap| gap as f64))? as u64;
     let on_period = gaps.iter().filter(|&&it| it.abs_diff(gap) <= gap / 20).count();
     let is_periodic = steps.len() >= FEWEST_BY_PERIOD && 4 * on_period >= 3 * gaps.len();
-    let state = evidence.profile.ranks().get(&rank)?;
+    let state = evidence.profile.ranks.get(&rank)?;
     let mut periods = evidence.periods.iter().flat_map(|stages| stages.values().flatten());
     let waits_on_data =
         periods.any(|it| it.id == rank && it.share_over(Phase::Data, 0.2).is_some());

@@ -28,7 +28,7 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> impl Iterator<Item = Symptom<'a>> {
 pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
     let Standstill { mut late, sides, usual_ns } = match symptom {
         Symptom::EngineRank(rank) => {
-            return of_engine(rank, &evidence.profile.liveness().heartbeats);
+            return of_engine(rank, &evidence.profile.liveness.heartbeats);
         }
         Symptom::Job(standstill) => standstill,
     };
@@ -49,7 +49,7 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
     let (doing, remedy) = doing(first);
     let point = first.on_gpu.as_ref().unwrap_or(&first.point);
     // A silent rank cannot say its step, nor report the last ones that it finished.
-    let reported = evidence.profile.ranks().get(&first.rank).map(|it| it.step);
+    let reported = evidence.profile.ranks.get(&first.rank).map(|it| it.step);
     let place = match (reported.filter(|_| first.point.step.is_none()), &first.point.module) {
         (Some(step), None) => format!("after step {step}"),
         (Some(step), Some(_)) => format!("after step {step}, {}", at_point(&first.point)),

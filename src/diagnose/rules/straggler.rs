@@ -70,7 +70,7 @@ fn slow_module<'a>(slow: Replica<'a>, evidence: &Evidence<'a>, gap_ns: f64) -> O
     };
     let work = load(slow.rank);
     let peers =
-        evidence.profile.ranks().iter().filter(|(id, it)| **id != slow.id && load(it) == work);
+        evidence.profile.ranks.iter().filter(|(id, it)| **id != slow.id && load(it) == work);
     let (own, usual) = (times(slow.rank), times(peers.map(|it| it.1).next()?));
     let has_gap = |(path, &time): (&&'a str, &f64)| {
         let usual_ns = *usual.get(path)?;

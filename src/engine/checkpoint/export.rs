@@ -15,6 +15,7 @@ use super::save::MODEL_FOLDER;
 use super::tensor_file::{self, CHUNK, write_header, write_values};
 use super::{Companions, RankState, check_writable};
 use crate::config::{Config, Init};
+use crate::engine::data::COMPANIONS;
 use crate::error::Failure;
 use crate::fs::write_atomically;
 use crate::plan::shards::piece;
@@ -36,18 +37,13 @@ const WEIGHT_FILES: [&str; 11] = [
     "tf_model.h5",
     "flax_model.msgpack",
 ];
-const COMPANION_FILES: [&str; 11] = [
+/// The files that go with a model's weights, besides the tokenizer's `COMPANIONS`.
+const MODEL_FILES: [&str; 5] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
     "chat_template.json",
-    "vocab.json",
-    "merges.txt",
 ];
 
 /// Which run an export came from.
@@ -76,7 +72,7 @@ impl Target<'_> {
 
     /// `holds_own_export` is asked only if it matters, since it may read all the weights.
     fn check_with(&self, holds_own_export: impl FnOnce() -> bool) -> Result<(), Failure> {
-        let found = self.files(&[&WEIGHT_FILES[..], &COMPANION_FILES].concat());
+        let found = self.files(&[&WEIGHT_FILES[..], &MODEL_FILES, &COMPANIONS].concat());
         if let Some(file) = found.first().filter(|_| !self.overwrite && !holds_own_export()) {
             let name = file.file_name().unwrap_or_default().display();
             return Err(self.refusal(format!(
@@ -149,7 +145,7 @@ impl Target<'_> {
             write_atomically(&draft.path().join(name), |out| out.write_all(content))?;
         }
         // Files that the user has put beside this run's weights, or beside bare weights, stay.
-        let mut replaced = self.files(&COMPANION_FILES);
+        let mut replaced = self.files(&[&MODEL_FILES[..], &COMPANIONS].concat());
         if let Some(own) = own {
             replaced.retain(|file| own.companions.iter().any(|name| file.ends_with(name)));
         } else {

@@ -17,7 +17,7 @@ pub use loader::{Loader, to_device};
 pub use model::weights::read_header as read_safetensors_header;
 use serde::{Deserialize, Serialize};
 pub use spec::*;
-pub use tokenizer::Codec;
+pub use tokenizer::{COMPANIONS, Codec};
 
 use self::corpus::{HeadStart, Preparation};
 use self::model::ModelSource;

@@ -3,10 +3,11 @@
 pub mod multi_host;
 mod process;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread;
 
-use crossbeam_channel::{Receiver, TryRecvError, bounded};
+use crossbeam_channel::{Receiver, bounded};
 pub use process::run_if_rank;
 use signal_hook::consts::SIGINT;
 
@@ -77,7 +78,7 @@ impl Ranks {
             (Some(_), None) => return Ok(()),
             (Some(environment), Some(job_info)) => vec![environment.placement(job_info)],
         };
-        let Some(prepared) = finished(preparing).transpose()? else { return Ok(()) };
+        let Some(prepared) = preparing.try_recv().ok().transpose()? else { return Ok(()) };
         self.preparing = None;
         for (rank, (local, rendezvous)) in (0..).zip(placements) {
             let (socket, job, prepared) =
@@ -141,7 +142,7 @@ impl Launcher for Ranks {
         Ok(())
     }
 
-    fn signals(&self) -> &'static [i32] {
+    fn signals(&self) -> Vec<i32> {
         process::stop_signals()
     }
 
@@ -178,18 +179,10 @@ impl Launcher for Ranks {
 fn prepare(job: Job, on_event: OnEvent, on_done: impl FnOnce() + Send + 'static) -> Preparing {
     let (sender, preparing) = bounded(1);
     thread::spawn(move || {
-        let _ = sender.send(train::prepare(&job, on_event));
+        let prepared = catch_unwind(AssertUnwindSafe(|| train::prepare(&job, on_event)));
+        let problem = "preparing the model and the data failed on an internal error";
+        let _ = sender.send(prepared.unwrap_or(Err(Failure::run(problem))));
         on_done();
     });
     preparing
-}
-
-fn finished(preparing: &Preparing) -> Option<Result<Prepared, Failure>> {
-    match preparing.try_recv() {
-        Ok(prepared) => Some(prepared),
-        Err(TryRecvError::Empty) => None,
-        Err(TryRecvError::Disconnected) => {
-            Some(Err(Failure::run("preparing the model and the data failed on an internal error")))
-        }
-    }
 }

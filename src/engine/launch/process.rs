@@ -1,21 +1,22 @@
 //! A rank's process, from its parent's side and from its own.
 
 use std::io::{self, PipeReader};
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ExitCode, Stdio};
+use std::process::{Child, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::low_level::emulate_default_handler;
 
 use crate::engine::train::{LAUNCH_VARIABLE, Launch, run_rank};
 use crate::error::Failure;
-use crate::host::process::{ignores_signal, receive_signals, this_program};
+use crate::host::process::{
+    exit_of, ignores_signal, or_out_of_memory, receive_signals, this_program,
+};
 use crate::host::resources::oom_kills;
 use crate::protocol::Exit;
 
@@ -50,12 +51,7 @@ impl RankProcess {
     }
 
     pub fn exit(&mut self) -> Option<Exit> {
-        let status = self.child.try_wait().ok()??;
-        Some(match status.signal() {
-            Some(SIGKILL) if oom_kills() > self.oom_kills => Exit::OutOfMemory,
-            Some(signal) => Exit::Signal(signal),
-            None => Exit::Code(status.code().unwrap_or(1)),
-        })
+        Some(or_out_of_memory(exit_of(self.child.try_wait().ok()??), self.oom_kills))
     }
 
     pub fn kill(&mut self) {
@@ -75,27 +71,27 @@ pub fn announce_stop(socket: &Path) {
     let _ = fs::write(socket.with_file_name(STOPPING), "");
 }
 
-/// If this process was started as a rank, runs the rank and returns its exit code.
-pub fn run_if_rank() -> Option<Result<ExitCode, Failure>> {
-    let file = PathBuf::from(env::var_os(LAUNCH_VARIABLE)?);
+/// If this process was started as a rank, runs the rank and exits.
+pub fn run_if_rank() -> Result<(), Failure> {
+    let Some(file) = env::var_os(LAUNCH_VARIABLE).map(PathBuf::from) else { return Ok(()) };
     // If the parent died before this call, its socket is closed, which also ends the rank.
     let _ = set_parent_process_death_signal(Some(Signal::KILL));
     defer_to_parent(file.with_file_name(STOPPING));
     // A save that passes the limit on file size must fail as a write does, and not kill the rank.
     let _ = signal_hook::flag::register(SIGXFSZ, Arc::<AtomicBool>::default());
     let read = || -> anyhow::Result<Launch> { Ok(serde_json::from_slice(&fs::read(&file)?)?) };
-    Some(read().map(run_rank).map_err(|error| {
+    run_rank(read().map_err(|error| {
         Failure::run(format!(
             "cannot read {}: {error}; {LAUNCH_VARIABLE} is dstop's own, so unset it",
             file.display()
         ))
-    }))
+    })?)
 }
 
 /// Ignores a stop signal if the parent got it too: terminals and schedulers signal a whole job, and
 /// the step must still finish. A signal sent to this rank alone has its usual effect.
 fn defer_to_parent(stopping: PathBuf) {
-    let signals = receive_signals(stop_signals());
+    let signals = receive_signals(&stop_signals());
     thread::spawn(move || {
         for signal in signals {
             thread::sleep(Duration::from_millis(1500));
@@ -109,10 +105,7 @@ fn defer_to_parent(stopping: PathBuf) {
 /// The signals on which a run finishes its step, saves and ends.
 /// SIGHUP comes from a closed terminal, and SIGUSR1 from a scheduler ahead of the time limit.
 /// Under `nohup`, SIGHUP stays ignored.
-pub fn stop_signals() -> &'static [i32] {
-    static SIGNALS: LazyLock<Vec<i32>> = LazyLock::new(|| {
-        let hangup = Some(SIGHUP).filter(|&signal| !ignores_signal(std::process::id(), signal));
-        [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup).collect()
-    });
-    &SIGNALS
+pub fn stop_signals() -> Vec<i32> {
+    let hangup = Some(SIGHUP).filter(|&signal| !ignores_signal(std::process::id(), signal));
+    [SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup).collect()
 }

@@ -1,9 +1,9 @@
 //! The life of a rank process, from its hello to its exit.
 
 use std::collections::BTreeMap;
-use std::process::ExitCode;
 
 use anyhow::Result;
+use strum::VariantNames;
 
 use super::reporter::Reporter;
 use super::{Launch, Trainer, out_of_memory};
@@ -15,17 +15,11 @@ use crate::engine::ffi::{LIBTORCH_VERSION, exit_now};
 use crate::engine::parallel::{PassFailure, PeerLost, RankGrid};
 use crate::error::Failure;
 use crate::host::unix_ns;
-use crate::protocol::{self, Cause, Event, Hello, Source, State};
+use crate::protocol::{self, Cause, Command, Event, Hello, RankCoords, Source, State};
 
-/// Runs a rank to its end. The process exits early if the supervisor's socket closes.
-pub fn run_rank(launch: Launch) -> ExitCode {
-    let reporter = match Reporter::connect(&launch.socket) {
-        Ok(reporter) => reporter,
-        Err(error) => {
-            eprintln!("rank {}: {error:#}", launch.rank);
-            return ExitCode::FAILURE;
-        }
-    };
+/// Runs a rank to its end, and exits. The process exits early if the supervisor's socket closes.
+pub fn run_rank(launch: Launch) -> Result<(), Failure> {
+    let reporter = Reporter::connect(&launch.socket)?;
     reporter.send(Event::Hello(hello(&launch)));
     let code = match caught(|| train(&launch, &reporter)) {
         Ok(()) => {
@@ -114,36 +108,22 @@ impl Trainer<'_> {
 fn hello(launch: &Launch) -> Hello {
     let config = &launch.job.config;
     let grid = RankGrid::new(launch.rank, config);
-    let mut verbs = vec![
-        "attach",
-        "detach",
-        "pause",
-        "step",
-        "resume",
-        "freeze",
-        "unfreeze",
-        "checkpoint",
-        "export",
-        "trace",
-        "stop",
-    ];
-    if config.parallel.zero == 3 && grid.replicas > 1 {
-        verbs.extend(["unshard", "reshard"]);
-    }
-    if launch.prepared.inputs.is_some() {
-        verbs.push("generate");
-    }
+    let is_offered = |verb: &&&str| match **verb {
+        "unshard" | "reshard" => config.parallel.zero == 3 && grid.replicas > 1,
+        "generate" => launch.prepared.inputs.is_some(),
+        _ => true,
+    };
     Hello {
         version: protocol::VERSION,
         source: Source::Engine,
         rank: launch.rank,
         world: config.ranks(),
-        coords: grid.coords(),
+        coords: RankCoords { pipeline: grid.stage, data: grid.replica, ..RankCoords::default() },
         pid: std::process::id(),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         clock_ns: unix_ns(),
         kinds: HookKind::user_names().into_iter().map(String::from).collect(),
-        verbs: verbs.into_iter().map(String::from).collect(),
+        verbs: Command::VARIANTS.iter().filter(is_offered).map(ToString::to_string).collect(),
         versions: BTreeMap::from([("libtorch".into(), LIBTORCH_VERSION.into())]),
     }
 }

@@ -84,7 +84,6 @@ fn write_events(
     unsent: &Receiver<Event>,
     activity: &Activity,
 ) -> Result<()> {
-    let mut line = Vec::new();
     // The hello comes before any heartbeat.
     let mut event = unsent.recv()?;
     let mut next_beat = Instant::now() + HEARTBEAT;
@@ -93,10 +92,7 @@ fn write_events(
         if let Event::Memory(reading) = &mut event {
             reading.resident = resident_memory();
         }
-        line.clear();
-        serde_json::to_writer(&mut line, &event)?;
-        line.push(b'\n');
-        stream.write_all(&line)?;
+        stream.write_all((serde_json::to_string(&event)? + "\n").as_bytes())?;
         event = match unsent.recv_deadline(next_beat) {
             Ok(event) => event,
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

@@ -17,7 +17,8 @@ pub struct Inspection {
 }
 
 pub struct Inspector {
-    requests: Sender<Vec<u32>>,
+    /// Takes the processes whose stacks are to be read, unless a request is under way.
+    pub requests: Sender<Vec<u32>>,
     pub results: Receiver<Inspection>,
 }
 
@@ -34,10 +35,5 @@ impl Inspector {
             })
         });
         Self { requests, results }
-    }
-
-    /// Asks for the job's usage and for these processes' stacks, unless a request is under way.
-    pub fn request(&self, pids: Vec<u32>) {
-        _ = self.requests.try_send(pids);
     }
 }

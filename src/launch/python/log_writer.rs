@@ -31,7 +31,8 @@ pub fn run_if_log_writer() -> bool {
     let batch = Mutex::new(Batch::default());
     let lock = || batch.lock().expect("no holder panics");
     let (reading, ended) = bounded::<()>(0);
-    crate::redact::prepare();
+    // The first redaction compiles its patterns, which must not hold up the job.
+    crate::redact::text("");
     let _ = writeln!(io::stdout());
     thread::scope(|scope| {
         // A supervisor that is stopped or dead holds up this thread alone.

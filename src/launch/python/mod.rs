@@ -18,16 +18,18 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Child, Command, ExitStatus, Stdio};
+use std::process::{self, Child, Command, ExitStatus};
 
 pub use log_writer::run_if_log_writer;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use signal_hook::consts::{SIGUSR1, SIGUSR2};
 
+use self::links::Links;
 use self::monitor::Monitor;
 use self::signals::{GroupSignalDetector, signal_descendants};
 use crate::error::{Failure, RunResult};
-use crate::host::process::{adopt_orphans, ignores_signal};
+use crate::host::process::{adopt_orphans, exit_of, ignores_signal};
+use crate::host::resources::oom_kills;
 use crate::plan::peak::peak_flops;
 use crate::profile::Profile;
 use crate::protocol::{Device, Event, PeakOrigin, RunInfo, State};
@@ -38,12 +40,12 @@ const NOTHING_SEEN: &str = "no training was seen: the agent needs torch 2.4 or l
     pass through an nn.Module, and a Python that keeps PYTHONPATH (no -I, -E or -S, no container); \
     a process forked after its parent has called a model is taken for a data worker";
 
+#[derive(Default)]
 pub struct PythonJob {
-    program: OsString,
-    arguments: Vec<OsString>,
-    signals: &'static [i32],
+    /// The program and its arguments. It is never empty.
+    command: Vec<OsString>,
     running: Option<Running>,
-    has_source: bool,
+    monitor: Monitor,
     precision: String,
     steps_done: u64,
     /// The rank that came first, whose device is announced, and the number of ranks.
@@ -62,37 +64,21 @@ struct Running {
     output: Option<PathBuf>,
     /// The job's own link to the supervisor's socket.
     socket: PathBuf,
-    monitor: Monitor,
+    links: Links,
     /// The command's exit status. After `stop`, its ranks may outlive it.
     status: Option<ExitStatus>,
 }
 
 impl PythonJob {
     pub fn new(command: Vec<OsString>) -> Self {
-        let mut words = command.into_iter();
-        Self {
-            program: words.next().unwrap_or_default(),
-            arguments: words.collect(),
-            signals: signals::passed_on().leak(),
-            running: None,
-            has_source: false,
-            precision: String::new(),
-            steps_done: 0,
-            first_rank: None,
-            backend: None,
-            device_line: String::new(),
-            stopped_with: None,
-        }
+        Self { command, ..Self::default() }
     }
 
-    fn words(&self) -> impl Iterator<Item = &OsString> {
-        [&self.program].into_iter().chain(&self.arguments)
-    }
-
-    /// Says what the job trains on, and again if that changes.
-    fn announce(&mut self, device: &Device) {
+    /// Says what the first rank trains on, and again if that changes.
+    fn announce(&mut self, rank: u32, device: &Device) {
         let who = match self.first_rank {
-            Some((rank, world @ 2..)) => format!("rank {rank} of {world} trains"),
+            Some((first, _)) if first != rank => return,
+            Some((_, world @ 2..)) => format!("rank {rank} of {world} trains"),
             _ => "training".into(),
         };
         let backend = self.backend.as_ref().map_or(String::new(), |it| format!(", backend {it}"));
@@ -104,7 +90,7 @@ impl PythonJob {
     }
 
     fn cannot_start(&self, error: &io::Error) -> Failure {
-        let program = self.program.to_string_lossy();
+        let program = self.command[0].to_string_lossy();
         let remedy = match error.kind() {
             _ if program.ends_with(".py") => {
                 format!("; name the interpreter too: `dstop run -- python {program}`")
@@ -118,50 +104,41 @@ impl PythonJob {
 
 impl Launcher for PythonJob {
     fn info(&self) -> RunInfo {
-        let script = self.words().find(|word| word.as_encoded_bytes().ends_with(b".py"));
+        let script = self.command.iter().find(|word| word.as_encoded_bytes().ends_with(b".py"));
         // The word may be a whole command line, as after `sh -c`.
-        let word = script.unwrap_or(&self.program).to_string_lossy();
+        let word = script.unwrap_or(&self.command[0]).to_string_lossy();
         let name = Path::new(&*redact::text(&word)).file_stem().unwrap_or_default().to_owned();
         RunInfo { name: Some(name.to_string_lossy().into()), ..RunInfo::default() }
     }
 
     fn start(&mut self, context: RunContext) -> Result<(), Failure> {
-        let mut command = Command::new(&self.program);
-        command.args(&self.arguments);
-        let unwritable = |folder: &Path, error: io::Error| {
-            Failure::run(format!("cannot write in {}: {error}", folder.display()))
-        };
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        let folder = &context.private;
+        let unwritable =
+            |error| Failure::run(format!("cannot write in {}: {error}", folder.display()));
         // Use a unique link, so that an orphaned job cannot connect to a later run of this name.
         let unique = format!("{:x}", process::id());
-        let socket = context.socket.with_file_name(&unique);
-        std::os::unix::fs::symlink(&context.socket, &socket)
-            .and_then(|()| {
-                agent::install(
-                    &context.private.join(format!("agent-{unique}")),
-                    &socket,
-                    &mut command,
-                )
-            })
-            .map_err(|error| unwritable(&context.private, error))?;
-        let monitor = Monitor::listen(&socket.with_file_name(unique + "h"))
-            .map_err(|error| unwritable(&context.private, error))?;
+        let (socket, agent) = (folder.join(&unique), folder.join(format!("agent-{unique}")));
+        std::os::unix::fs::symlink(&context.socket, &socket).map_err(unwritable)?;
+        agent::install(&agent, &socket, &mut command).map_err(unwritable)?;
+        let links = Links::listen(&folder.join(unique + "h")).map_err(unwritable)?;
         let mut output = None;
         if !context.headless {
             let cannot = |error| Failure::run(format!("cannot set up the job's streams: {error}"));
-            let input = context.input.as_ref().map(|input| input.try_clone()).transpose();
-            command.stdin(input.map_err(cannot)?.map_or_else(Stdio::null, Stdio::from));
             output = Some(output::capture(&context, &mut command).map_err(cannot)?);
-            command.process_group(0);
+            command.stdin(io::stdout()).process_group(0);
         }
+        self.monitor.processes.oom_kills = oom_kills();
         let group_signals = GroupSignalDetector::new();
         let child = command.spawn().map_err(|error| self.cannot_start(&error))?;
         self.running =
-            Some(Running { child, context, group_signals, output, socket, monitor, status: None });
+            Some(Running { child, context, group_signals, output, socket, links, status: None });
         Ok(())
     }
 
-    fn signals(&self) -> &'static [i32] {
-        self.signals
+    fn signals(&self) -> Vec<i32> {
+        signals::passed_on()
     }
 
     fn stop(&mut self, why: Stop) -> bool {
@@ -174,12 +151,12 @@ impl Launcher for PythonJob {
         if why == Stop::Verb {
             adopt_orphans();
         }
-        running.monitor.receive();
-        running.monitor.processes.is_stopping |= !matches!(why, Stop::Signal(SIGUSR1 | SIGUSR2));
+        self.monitor.receive(running.links.receive());
+        self.monitor.processes.is_stopping |= !matches!(why, Stop::Signal(SIGUSR1 | SIGUSR2));
         let job = Pid::from_child(&running.child);
         // A job that a script has started in the background ignores SIGINT.
         let interruptible = !ignores_signal(running.child.id(), Signal::INT.as_raw())
-            && !running.monitor.is_stuck_in_native_code;
+            && !self.monitor.is_stuck_in_native_code;
         if why == Stop::Verb && !running.context.headless && interruptible {
             // Send SIGINT as the terminal would, so that the job's handler can save its work.
             self.stopped_with = Some(Signal::INT);
@@ -199,55 +176,45 @@ impl Launcher for PythonJob {
     }
 
     fn observe(&mut self, rank: u32, event: &Event) {
-        self.has_source = true;
+        let Some(running) = &mut self.running else { return };
         match event {
-            Event::Hello(hello) if self.first_rank.is_none_or(|(first, _)| rank == first) => {
-                self.first_rank = Some((rank, hello.world));
+            Event::Hello(hello) => {
+                if self.first_rank.is_none_or(|(first, _)| rank == first) {
+                    self.first_rank = Some((rank, hello.world));
+                }
+                self.monitor.receive(running.links.receive());
+                self.monitor.processes.set_rank(hello.pid, rank);
             }
             Event::Placement(placement) => self.backend.clone_from(&placement.backend),
-            Event::Device(device) if self.first_rank.is_some_and(|(first, _)| rank == first) => {
-                self.announce(device);
-            }
-            _ => {}
-        }
-        match (event, &mut self.running) {
-            (Event::Hello(hello), Some(running)) => {
-                running.monitor.receive();
-                running.monitor.processes.set_rank(hello.pid, rank);
-            }
-            (Event::Fact(fact), Some(running)) => running.monitor.add_excerpts(fact),
-            (Event::Run(RunInfo { precision: Some(precision), .. }), _) => {
-                self.precision.clone_from(precision);
-            }
-            (Event::Report(report), _) => {
+            Event::Fact(fact) => self.monitor.add_excerpts(fact),
+            Event::Run(RunInfo { precision: Some(it), .. }) => self.precision.clone_from(it),
+            Event::Report(report) => {
                 self.steps_done = report.steps.iter().fold(self.steps_done, |n, s| n.max(s.step));
             }
-            (Event::Device(device), Some(running)) if device.peak_flops.is_none() => {
+            Event::Device(device) => {
                 if let Some(device) = with_datasheet_peak(device, &self.precision) {
                     running.context.link.event(Some(rank), Event::Device(device));
                 }
+                self.announce(rank, device);
+            }
+            // The next process of a sweep or a restart continues from this count.
+            Event::Disconnected => {
+                let file = running.context.private.join("steps-done");
+                let _ = fs::write(file, self.steps_done.to_string());
             }
             _ => {}
-        }
-    }
-
-    /// Saves the step count, from which the next process of a sweep or a restart continues.
-    fn disconnected(&mut self, _rank: u32) {
-        if let Some(running) = &self.running {
-            let file = running.context.socket.with_file_name("steps-done");
-            let _ = fs::write(file, self.steps_done.to_string());
         }
     }
 
     fn take_events(&mut self) -> Vec<(Option<u32>, Event)> {
-        self.running.as_mut().map(|it| std::mem::take(&mut it.monitor.events)).unwrap_or_default()
+        std::mem::take(&mut self.monitor.events)
     }
 
     fn poll(&mut self, profile: &Profile) -> Option<RunResult> {
         let running = self.running.as_mut()?;
         let ended = running.child.try_wait().ok().flatten();
-        running.monitor.receive();
-        running.monitor.look(running.child.id(), profile.state() == State::Paused);
+        self.monitor.receive(running.links.receive());
+        self.monitor.look(running.child.id(), profile.state() == State::Paused);
         let status = ended?;
         if let (None, Some(signal)) = (running.status.replace(status), self.stopped_with) {
             // A shell script passes no signal on to the Python that it runs.
@@ -255,22 +222,22 @@ impl Launcher for PythonJob {
             signal_descendants(&running.socket, signal);
         }
         let asked = self.stopped_with.filter(|&signal| signal != Signal::KILL);
-        if asked.is_some() && !running.monitor.processes.collect_ranks() {
+        if asked.is_some() && !self.monitor.processes.collect_ranks() {
             return None;
         }
-        let exit = exit::of_status(status);
-        running.monitor.command_ended(running.child.id(), exit);
-        let Running { context, output, monitor, .. } = self.running.as_ref()?;
-        if self.stopped_with.is_none() && status.success() && !self.has_source {
-            context.link.event(None, Event::Log(NOTHING_SEEN.into()));
+        let exit = exit_of(status);
+        self.monitor.command_ended(running.child.id(), exit);
+        if self.stopped_with.is_none() && status.success() && self.first_rank.is_none() {
+            running.context.link.event(None, Event::Log(NOTHING_SEEN.into()));
         }
-        let is_answer = asked.is_some() && exit::is_answer_to_stop(exit, self.words());
-        let mut failure = match monitor.processes.failed_while_stopping().filter(|_| is_answer) {
+        let is_answer = asked.is_some() && exit::is_answer_to_stop(exit, &self.command);
+        let failed_rank = self.monitor.processes.failed_while_stopping().filter(|_| is_answer);
+        let mut failure = match failed_rank {
             Some((rank, exit)) => exit::failure_of(&format!("while it stopped, rank {rank}"), exit),
             None if is_answer || status.success() => return Some(Ok(())),
             None => exit::failure_of("the job", exit),
         };
-        if let Some(file) = output {
+        if let Some(file) = &running.output {
             failure.message += &format!("; its output is in {}", file.display());
         }
         Some(Err(failure))
@@ -279,7 +246,7 @@ impl Launcher for PythonJob {
 
 /// Adds a GPU's datasheet peak. Measuring it would delay the job and take its memory.
 fn with_datasheet_peak(device: &Device, precision: &str) -> Option<Device> {
-    let peak = peak_flops(&device.name, precision)?;
+    let peak = peak_flops(&device.name, precision).filter(|_| device.peak_flops.is_none())?;
     let (peak_flops, peak_origin) = (Some(peak as u64), Some(PeakOrigin::Datasheet));
     Some(Device { peak_flops, peak_origin, ..device.clone() })
 }

@@ -1,23 +1,20 @@
 //! Watches the job's processes, and tells the supervisor where they are and how they end.
 
-use std::io;
-use std::path::Path;
-
 use super::excerpts::Excerpts;
 use super::inspector::Inspector;
-use super::links::Links;
+use super::links::Received;
 use super::positions::{Positions, STILL_NS};
 use super::processes::Processes;
 use crate::host::resources::available_memory;
 use crate::host::unix_ns;
-use crate::protocol::{Ending, Event, Exit, Fact, Position};
+use crate::protocol::{Ending, Event, Exit, Fact, Position, ProcessMessage};
 
 const SECOND_NS: u64 = 1_000_000_000;
 /// A long standstill is reported less and less often, since each report is recorded.
 const LONGEST_REPORT_GAP_NS: u64 = 30 * SECOND_NS;
 
+#[derive(Default)]
 pub struct Monitor {
-    links: Links,
     pub processes: Processes,
     positions: Positions,
     inspector: Option<Inspector>,
@@ -27,6 +24,8 @@ pub struct Monitor {
     /// A rank stands still where Python cannot act on a SIGINT.
     pub is_stuck_in_native_code: bool,
     endings: Vec<Ending>,
+    /// A process has sent more than heartbeats, so the endings are compared before they are due.
+    has_news: bool,
     free_memory: u64,
     looked_ns: u64,
     /// During a standstill: the number of ranks, and when it is next reported.
@@ -34,25 +33,10 @@ pub struct Monitor {
 }
 
 impl Monitor {
-    pub fn listen(path: &Path) -> io::Result<Self> {
-        Ok(Self {
-            links: Links::listen(path)?,
-            processes: Processes::new(),
-            positions: Positions::default(),
-            inspector: None,
-            excerpts: Excerpts::default(),
-            events: Vec::new(),
-            is_stuck_in_native_code: false,
-            endings: Vec::new(),
-            free_memory: 0,
-            looked_ns: 0,
-            standstill: None,
-        })
-    }
-
-    pub fn receive(&mut self) {
+    pub fn receive(&mut self, all: Vec<(u32, Received)>) {
         let now_ns = unix_ns();
-        for (pid, received) in self.links.receive() {
+        for (pid, received) in all {
+            self.has_news |= !matches!(received, Received::Message(ProcessMessage::Heartbeat(_)));
             if let Some((rank, fact)) = self.processes.apply(pid, received, now_ns) {
                 self.tell(Some(rank), fact);
             }
@@ -71,9 +55,11 @@ impl Monitor {
 
     /// Call this several times a second. `root` is the process of the job's command.
     pub fn look(&mut self, root: u32, is_paused: bool) {
-        self.tell_endings();
         let now_ns = unix_ns();
         let gap_ns = now_ns.abs_diff(self.looked_ns);
+        if std::mem::take(&mut self.has_news) || gap_ns >= SECOND_NS {
+            self.tell_endings();
+        }
         if gap_ns < SECOND_NS || self.processes.by_pid.is_empty() {
             return;
         }
@@ -93,7 +79,7 @@ impl Monitor {
         self.is_stuck_in_native_code =
             still_ns >= 3 * STILL_NS && positions.iter().any(is_in_native_code);
         if still_ns >= SECOND_NS || !to_read.is_empty() {
-            inspector.request(to_read);
+            _ = inspector.requests.try_send(to_read);
         }
         // Ranks that die of a standstill, or are stopped in it, leave it as the last thing seen.
         let has_shrunk = self.standstill.is_some_and(|(ranks, _)| positions.len() < ranks);

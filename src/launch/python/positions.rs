@@ -6,6 +6,7 @@ use super::agent::without_agent;
 use super::inspector::Inspection;
 use super::processes::{Process, Processes};
 use crate::host::process_tree::Usage;
+use crate::host::python_stacks::OutsideStack;
 use crate::protocol::{Position, WorkerStack};
 
 /// A rank that has missed two heartbeats is read from outside.
@@ -53,7 +54,11 @@ impl Positions {
             usage.iter().map(|(&pid, now)| (owner(pid), old.usage.get(&pid), now)).collect();
         for (pid, movement) in &mut self.by_pid {
             // Before it trains, a rank may be waiting for a process that has yet to become one.
-            let trains = processes.by_pid.get(pid).is_some_and(|it| progress_of(it).is_some());
+            let trains = processes
+                .by_pid
+                .get(pid)
+                .and_then(|it| it.heartbeat.as_ref()?.1.progress)
+                .is_some();
             let own = owners.iter().filter(|(owner, ..)| owner.map_or(!trains, |it| it == *pid));
             let rate = |figure: fn(&Usage) -> u64| {
                 let rise = |&(_, old, new): &(_, Option<&Usage>, _)| {
@@ -128,35 +133,26 @@ impl Positions {
     /// The last heartbeat of a silent rank came from before it stopped, so it is not used.
     fn read_from_outside(&self, position: &mut Position, process: &Process) {
         (position.stack, position.point) = Default::default();
-        match self.inspection.stacks.get(&position.pid) {
-            Some(Ok(stack)) => {
-                position.stack = without_agent(stack.frames.clone());
-                let mut modules = stack.modules.iter().filter_map(|it| process.modules.get(it));
-                position.point.module = modules.next_back().cloned();
-            }
-            Some(Err(why)) => position.unreadable = Some(why.clone()),
-            None => {}
-        }
+        let Some(stack) = self.stack_of(position.pid, position) else { return };
+        position.stack = without_agent(stack.frames.clone());
+        let mut modules = stack.modules.iter().filter_map(|it| process.modules.get(it));
+        position.point.module = modules.next_back().cloned();
     }
 
     fn add_worker(&self, position: &mut Position, pid: u32) {
-        match self.inspection.stacks.get(&pid) {
-            Some(Ok(stack)) => {
-                // A forked worker's stack begins with the frames of its parent at the fork.
-                let start = stack.frames.iter().rposition(|it| it.function == "_worker_loop");
-                let stack = without_agent(stack.frames[start.unwrap_or(0)..].to_vec());
-                let is_idle =
-                    stack.get(1).is_none_or(|it| it.file.ends_with("/multiprocessing/queues.py"));
-                position
-                    .workers
-                    .extend((start.is_some() && !is_idle).then_some(WorkerStack { pid, stack }));
-            }
-            Some(Err(why)) => position.unreadable = Some(why.clone()),
-            None => {}
-        }
+        let Some(stack) = self.stack_of(pid, position) else { return };
+        // A forked worker's stack begins with the frames of its parent at the fork.
+        let Some(start) = stack.frames.iter().rposition(|it| it.function == "_worker_loop") else {
+            return;
+        };
+        let stack = without_agent(stack.frames[start..].to_vec());
+        let is_idle = stack.get(1).is_none_or(|it| it.file.ends_with("/multiprocessing/queues.py"));
+        position.workers.extend((!is_idle).then_some(WorkerStack { pid, stack }));
     }
-}
 
-fn progress_of(process: &Process) -> Option<u64> {
-    process.heartbeat.as_ref()?.1.progress
+    /// If the stack could not be read, the position says why.
+    fn stack_of(&self, pid: u32, position: &mut Position) -> Option<&OutsideStack> {
+        let read = self.inspection.stacks.get(&pid)?.as_ref();
+        read.inspect_err(|&why| position.unreadable = Some(why.clone())).ok()
+    }
 }

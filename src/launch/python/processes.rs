@@ -5,12 +5,11 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::process::{Pid, WaitOptions, waitpid};
-use signal_hook::consts::SIGKILL;
 
 use super::agent::without_agent;
+use super::faults;
 use super::links::Received;
-use super::{exit, faults};
-use crate::host::resources::oom_kills;
+use crate::host::process::{exit_of, or_out_of_memory};
 use crate::protocol::{Ending, Exit, Fact, Heartbeat, ProcessMessage};
 
 /// A parent may collect a child's status this long after the child has gone.
@@ -21,7 +20,8 @@ const MOST_ENDINGS: usize = 256;
 pub struct Processes {
     pub by_pid: BTreeMap<u32, Process>,
     pub is_stopping: bool,
-    oom_kills: i64,
+    /// How many processes the kernel had killed for want of memory before the job began.
+    pub oom_kills: i64,
 }
 
 #[derive(Default)]
@@ -51,10 +51,6 @@ impl Process {
 }
 
 impl Processes {
-    pub fn new() -> Self {
-        Self { oom_kills: oom_kills(), ..Self::default() }
-    }
-
     /// A process that takes the rank of one that has ended is a restart, or the next of a sweep.
     pub fn set_rank(&mut self, pid: u32, rank: u32) {
         self.by_pid.retain(|_, it| it.rank != Some(rank) || !it.has_ended() || it.has_failed());
@@ -84,10 +80,8 @@ impl Processes {
         None
     }
 
-    fn set_exit(&mut self, pid: u32, mut exit: Exit) {
-        if exit == Exit::Signal(SIGKILL) && oom_kills() > self.oom_kills {
-            exit = Exit::OutOfMemory;
-        }
+    fn set_exit(&mut self, pid: u32, exit: Exit) {
+        let exit = or_out_of_memory(exit, self.oom_kills);
         self.by_pid.entry(pid).and_modify(|process| process.ending.exit = Some(exit));
     }
 
@@ -148,14 +142,12 @@ impl Processes {
         let Some((&pid, process)) = first else { return };
         if !process.has_failed() {
             // A shell reports a signal as 128 plus its number.
-            self.set_exit(
-                pid,
-                match exit {
-                    Exit::Code(code @ 129..160) => Exit::Signal(code - 128),
-                    _ if process.has_said_exit => exit,
-                    _ => Exit::Unreachable,
-                },
-            );
+            let exit = match exit {
+                Exit::Code(code @ 129..160) => Exit::Signal(code - 128),
+                _ if process.has_said_exit => exit,
+                _ => Exit::Unreachable,
+            };
+            self.set_exit(pid, exit);
         }
         self.by_pid.entry(pid).and_modify(|process| _ = process.rank.get_or_insert(0));
     }
@@ -189,9 +181,7 @@ impl Processes {
         let mut all_known = true;
         for (pid, may_be_reported) in open {
             match waitpid(Pid::from_raw(pid as i32), WaitOptions::NOHANG) {
-                Ok(Some((_, status))) => {
-                    self.set_exit(pid, exit::of_status(ExitStatus::from_raw(status.as_raw())));
-                }
+                Ok(Some((_, it))) => self.set_exit(pid, exit_of(ExitStatus::from_raw(it.as_raw()))),
                 Ok(None) => all_known = false,
                 Err(_) => all_known &= !may_be_reported,
             }
@@ -205,7 +195,7 @@ impl Processes {
         let endings = self.endings().into_iter().filter(|it| it.after_stop && !it.is_worker);
         let mut exits =
             endings.filter(|it| !lost_peer(it)).filter_map(|it| Some((it.rank, it.exit?)));
-        exits.find(|&(_, exit)| exit != Exit::Code(0) && !exit::is_of_stop_signal(exit))
+        exits.find(|&(_, exit)| !exit.is_orderly())
     }
 }
 

@@ -27,7 +27,7 @@ fn ranks_that_share_samples_or_tokens_count_them_once() {
             let steps = vec![Step { step: 1, loss, samples, tokens, padding, ..Step::default() }];
             job.send(rank, Event::Report(Report { steps, ..Report::default() }.into()));
         }
-        let step = &job.profile.steps()[0];
+        let step = &job.profile.series.steps[0];
         assert_eq!((step.samples.unwrap(), step.tokens.unwrap(), step.loss.unwrap().0), expected);
         assert_eq!(step.padding, Some(expected.1 / 4));
         assert_eq!(job.profile.snapshot().rates.padding_share, Some(0.25));
@@ -42,7 +42,7 @@ fn a_share_that_is_unknown_leaves_the_sum_unknown() {
         let steps = vec![Step { step: 1, tokens, padding: tokens, lr, lrs, ..Step::default() }];
         job.send(rank, Event::Report(Report { steps, ..Report::default() }.into()));
     }
-    let step = &job.profile.steps()[0];
+    let step = &job.profile.series.steps[0];
     assert_eq!((step.tokens, step.padding, step.lrs.len()), (None, None, 2));
 }
 
@@ -117,7 +117,7 @@ fn a_python_job_may_begin_after_the_step_that_it_resumed_from() {
         job.send(rank, Event::Status(Status { resumed_from: Some(500), ..training.clone() }));
         job.send(rank, Event::Status(training.clone()));
     }
-    assert_eq!(job.profile.step(), 500);
+    assert_eq!(job.profile.step, 500);
     job.step = 500;
     let snapshot = job.trained(12).snapshot();
     assert_eq!(

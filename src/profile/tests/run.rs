@@ -8,9 +8,9 @@ fn a_step_is_complete_when_every_rank_has_reported_it() {
     let mut job = Job::new(2, 1);
     job.report(0, job.sample(0, 1));
     job.report(0, job.sample(0, 2));
-    assert_eq!((job.profile.step(), job.profile.steps().len()), (0, 0));
+    assert_eq!((job.profile.step, job.profile.series.steps.len()), (0, 0));
     job.report(1, job.sample(1, 1));
-    assert_eq!((job.profile.step(), job.profile.steps().len()), (1, 1));
+    assert_eq!((job.profile.step, job.profile.series.steps.len()), (1, 1));
 }
 
 #[test]

@@ -8,4 +8,4 @@ mod segments;
 #[cfg(test)]
 mod tests;
 
-pub use recorder::{FILE_NAME, Recorder};
+pub use recorder::{FILE_NAME, LIMITS, Recorder};

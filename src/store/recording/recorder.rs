@@ -34,7 +34,8 @@ pub struct Limits {
     pub samples_per_s: u64,
 }
 
-const LIMITS: Limits = Limits { file: 24 << 20, segment_bytes: 4 << 20, samples_per_s: 64 << 10 };
+pub const LIMITS: Limits =
+    Limits { file: 24 << 20, segment_bytes: 4 << 20, samples_per_s: 64 << 10 };
 
 enum Chunk {
     Record(Vec<u8>),
@@ -63,11 +64,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(folder: &Path) -> Self {
-        Self::with_limits(folder, LIMITS)
-    }
-
-    pub(super) fn with_limits(folder: &Path, limits: Limits) -> Self {
+    pub fn start(folder: &Path, limits: Limits) -> Self {
         let (queue, chunks) = crossbeam_channel::bounded(QUEUE);
         // Create the file before the thread, since a run that is refused removes its folder.
         let file_segments = SegmentedFile::create(folder.join(FILE_NAME), limits.file);
@@ -126,8 +123,7 @@ impl Recorder {
     /// The heartbeats to write before this record, if any: when the late ranks change, when a stall
     /// has doubled in length, and before a report that may end the stall.
     fn heartbeats_before(&mut self, record: &Record, profile: &Profile) -> Option<Record> {
-        let (heartbeats, (written_late, written_ns)) =
-            (&profile.liveness().heartbeats, &self.stall);
+        let (heartbeats, (written_late, written_ns)) = (&profile.liveness.heartbeats, &self.stall);
         let is_stale = match record.event {
             Event::Tick => heartbeats.taken_ns / 2 >= *written_ns,
             Event::Report(_) if !written_late.is_empty() => heartbeats.taken_ns != *written_ns,
@@ -170,7 +166,7 @@ impl Recorder {
     }
 
     fn chart(&mut self, at_ns: u64, profile: &Profile) {
-        let steps = profile.steps();
+        let steps = &profile.series.steps;
         let new = steps.iter().rev().take_while(|step| step.step > self.charted_step).count();
         let new_steps = steps.range(steps.len() - new..);
         let bytes = new_steps.flat_map(|step| tensorboard::scalars(at_ns, step)).collect();
@@ -213,11 +209,11 @@ fn write(
             .write_all(&bytes)?,
         }
         if chunks.is_empty() {
-            file_segments.flush()?;
+            file_segments.file.flush()?;
             thread::sleep(PAUSE_AFTER_FLUSH);
         }
     }
-    file_segments.flush()
+    file_segments.file.flush()
 }
 
 fn create_event_file(folder: &Path, at_ns: u64) -> io::Result<File> {

@@ -50,10 +50,10 @@ impl Replay {
         let spacing = BOOKMARK_BYTES.max(bytes.len() / BOOKMARKS);
         let (mut frames, mut ends_in_stall) = (Vec::new(), false);
         for lines_read in 1.. {
-            let (line, step) = (line_at(&bytes, cursor.offset), cursor.profile.step());
+            let (line, step) = (line_at(&bytes, cursor.offset), cursor.profile.step);
             match cursor.read(line) {
                 _ if line.is_empty() => break,
-                Ok(false) if cursor.profile.step() == step => continue,
+                Ok(false) if cursor.profile.step == step => continue,
                 Ok(shows_stall) => ends_in_stall = shows_stall,
                 // The writer died in the middle of a line, or is still at it.
                 Err(_) if !line.ends_with(b"\n") => break,

@@ -12,7 +12,7 @@ const FEWEST_KEYFRAMES: u64 = 8;
 
 pub struct SegmentedFile {
     path: PathBuf,
-    file: BufWriter<File>,
+    pub file: BufWriter<File>,
     length: u64,
     limit: u64,
     keyframes: Vec<Mark>,
@@ -51,13 +51,9 @@ impl SegmentedFile {
         if self.length > self.limit { self.shed() } else { Ok(()) }
     }
 
-    pub fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
-    }
-
     /// Keeps the newest events in half of the limit, and keyframes of the rest in a quarter.
     fn shed(&mut self) -> io::Result<()> {
-        self.flush()?;
+        self.file.flush()?;
         let old = self.keyframes.partition_point(|mark| self.length - mark.start > self.limit / 2);
         let mut recent = self.keyframes.split_off(old.min(self.keyframes.len() - 1));
         thin(&mut self.keyframes, recent[0].number, self.limit / 4);

@@ -39,8 +39,7 @@ fn eventful(steps: u64) -> Job {
 
 fn record(job: &Job, limits: Limits) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
-    let (mut recorder, mut profile) =
-        (Recorder::with_limits(folder.path(), limits), Profile::default());
+    let (mut recorder, mut profile) = (Recorder::start(folder.path(), limits), Profile::default());
     for record in &job.records {
         profile.apply(record);
         assert_eq!(recorder.record(record, &profile), None);
@@ -121,7 +120,7 @@ fn a_replay_shows_the_stalls_and_the_crash_of_the_live_run_from_few_heartbeats()
     let moments: Vec<_> = (job.records.iter())
         .map(|record| {
             live.apply(record);
-            (live.step(), live.findings())
+            (live.step, live.findings())
         })
         .collect();
     let bytes = record(&job, ROOMY);
@@ -209,7 +208,7 @@ fn a_flood_of_output_loses_no_step_and_keeps_the_last_lines() {
 fn a_folder_that_cannot_be_written_is_reported_once() {
     let job = eventful(2);
     let file = tempfile::NamedTempFile::new().unwrap();
-    let mut recorder = Recorder::start(file.path());
+    let mut recorder = Recorder::start(file.path(), super::LIMITS);
     let mut complaints: Vec<_> =
         job.records.iter().filter_map(|record| recorder.record(record, &job.profile)).collect();
     complaints.extend(recorder.finish(&job.profile));

@@ -101,7 +101,7 @@ impl<'a> Encoder<'a> {
 pub struct Pieces<'a> {
     file: &'a DataFile,
     codec: &'a Codec,
-    reader: Box<dyn Reader>,
+    pub reader: Box<dyn Reader>,
     /// Buffered text. The part before `start` has been handed out, and is kept as context.
     text: String,
     start: usize,
@@ -117,11 +117,6 @@ impl<'a> Pieces<'a> {
         let (text, start, line) = (String::new(), 0, None);
         let (whole, starts_record, ends_record) = (false, false, false);
         Self { file, codec, reader, text, start, line, whole, starts_record, ends_record }
-    }
-
-    /// Roughly how many bytes of the input have been handed out.
-    pub fn position(&self) -> u64 {
-        self.reader.position()
     }
 
     pub fn read(&mut self) -> Result<Option<Piece<'a>>, Failure> {

@@ -122,7 +122,8 @@ impl Recipe {
                     batch.push(piece);
                     let threads = if extent.tokens < urgent { cores } else { cores.div_ceil(4) };
                     if batch_bytes >= threads * BATCH_BYTES_PER_THREAD {
-                        (extent.resume, extent.input) = ((part, count), input + pieces.position());
+                        extent.resume = (part, count);
+                        extent.input = input + pieces.reader.position();
                         self.append(&batch, &encoder, threads, &mut extent)?;
                         (batch, batch_bytes) = (Vec::new(), 0);
                         if extent.covers(goal) {
@@ -130,7 +131,7 @@ impl Recipe {
                         }
                     }
                 }
-                input += pieces.position();
+                input += pieces.reader.position();
             }
             earlier_input += self.part_bytes(part);
         }

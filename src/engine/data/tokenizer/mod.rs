@@ -20,7 +20,7 @@ const FILE: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// What `save_pretrained` writes beside a tokenizer.json.
-const COMPANIONS: [&str; 6] = [
+pub const COMPANIONS: [&str; 6] = [
     SETTINGS,
     SPECIAL_TOKENS,
     "added_tokens.json",

@@ -35,7 +35,7 @@ impl Stage<'_> {
             most = walk.activations.max(most);
         }
         walk.update();
-        [walk.allocator.peak(), most, walk.traffic]
+        [walk.allocator.peak.get(), most, walk.traffic]
     }
 }
 

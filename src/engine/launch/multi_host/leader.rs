@@ -31,7 +31,6 @@ type RelayEvent = Result<JobInfo, Failure>;
 pub struct Leader {
     pub events: Receiver<RelayEvent>,
     ending: Sender<RunResult>,
-    finished: Receiver<()>,
 }
 
 struct Relay {
@@ -57,7 +56,6 @@ impl Leader {
     pub fn start(environment: RankEnvironment, job: &Job, link: SupervisorLink) -> Self {
         let (event_sender, events) = unbounded();
         let (ending, ending_receiver) = bounded(1);
-        let (finish, finished) = bounded(1);
         let mut relay = Relay {
             environment,
             own: Join::new(job),
@@ -71,9 +69,8 @@ impl Leader {
             if let Err(error) = relay.run() {
                 relay.notify(Err(error.into()));
             }
-            let _ = finish.send(());
         });
-        Self { events, ending, finished }
+        Self { events, ending }
     }
 
     pub fn end(&self, ending: &RunResult) {
@@ -84,7 +81,8 @@ impl Leader {
 impl Drop for Leader {
     fn drop(&mut self) {
         self.end(&Err(Failure::run("rank 0 ended")));
-        let _ = self.finished.recv_timeout(SHUTDOWN_WAIT);
+        let deadline = Instant::now() + SHUTDOWN_WAIT;
+        while self.events.recv_deadline(deadline).is_ok() {}
     }
 }
 

@@ -12,7 +12,7 @@ use super::pipe::Pipe;
 use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, poll_interval};
 use crate::engine::job::Job;
 use crate::engine::launch::process::{RankProcess, announce_stop, stop_signals};
-use crate::engine::launch::{Preparing, finished, prepare};
+use crate::engine::launch::{Preparing, prepare};
 use crate::engine::train::{Launch, Prepared, out_of_memory};
 use crate::error::{Failure, RunResult};
 use crate::host::process::receive_signals;
@@ -40,7 +40,7 @@ struct Member {
 
 pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
     let (claim, listener) = Registry::open()?.claim_unlisted()?;
-    let signals = receive_signals(stop_signals());
+    let signals = receive_signals(&stop_signals());
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
     let (up, up_queue) = bounded(256);
     let (down_sender, down) = unbounded();
@@ -98,7 +98,7 @@ pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
 
 impl Member {
     fn poll(&mut self) -> RunResult {
-        if let Some(prepared) = self.preparing.as_ref().and_then(finished) {
+        if let Some(prepared) = self.preparing.as_ref().and_then(|it| it.try_recv().ok()) {
             self.preparing = None;
             if let Err(failure) = prepared.and_then(|prepared| self.spawn(prepared)) {
                 let message = format!("rank {}: {failure}", self.environment.rank);

@@ -19,7 +19,6 @@ use crate::config::Config;
 use crate::engine::ffi::c10d::{Backend, Store};
 use crate::engine::job::Rendezvous;
 use crate::plan::shards::ShardPlan;
-use crate::protocol::RankCoords;
 
 /// The grid of pipeline stages and replicas, and this rank's place in it.
 #[derive(Clone, Copy)]
@@ -34,10 +33,6 @@ impl RankGrid {
     pub fn new(rank: u32, config: &Config) -> Self {
         let (stages, replicas) = (config.parallel.pipeline, config.parallel.data);
         Self { stage: rank / replicas, stages, replica: rank % replicas, replicas }
-    }
-
-    pub fn coords(self) -> RankCoords {
-        RankCoords { pipeline: self.stage, data: self.replica, ..RankCoords::default() }
     }
 
     pub fn rank(self) -> u32 {
