@@ -81,7 +81,7 @@ pub fn opening_line(run: &RunInfo) -> String {
 /// The last line of a run that has ended well.
 pub fn closing_line(snapshot: &Snapshot) -> String {
     let early = snapshot.run.total_steps.is_some_and(|total| snapshot.step < total);
-    let how = if early { "stopped" } else { "finished" };
+    let how = if early || snapshot.stopped { "stopped" } else { "finished" };
     format!("{how} at step {}; files in {}", snapshot.step, folder(&snapshot.run))
 }
 

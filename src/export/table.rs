@@ -53,7 +53,8 @@ fn rates(snapshot: &Snapshot) -> Vec<String> {
     let total = snapshot.run.total_steps.map(|total| format!("/{total}")).unwrap_or_default();
     let facts = [
         Some(format!("step {}{total}", snapshot.step)),
-        (snapshot.state == State::Finished).then(|| "finished".into()),
+        (snapshot.state == State::Finished)
+            .then(|| if snapshot.stopped { "stopped" } else { "finished" }.into()),
         snapshot.steps.last().and_then(|step| step.loss).map(|loss| format!("loss {:.4}", loss.0)),
         rates.step_ns.map(|step| format!("{} a step", units::duration(step.mean))),
         rates.tokens_per_s.map(|rate| format!("{} tok/s", units::count(rate as u64))),

@@ -38,6 +38,9 @@ pub struct Snapshot {
     /// The commands that the source takes.
     pub verbs: Vec<String>,
     pub state: State,
+    /// Whether a Python job has ended after it was told to stop.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
     pub unsharded: bool,
     pub progress: Option<Progress>,
     pub failure: Option<Failure>,

@@ -32,6 +32,7 @@ impl Profile {
             kinds: hello.map(|hello| hello.kinds.clone()).unwrap_or_default(),
             verbs: hello.map(|hello| hello.verbs.clone()).unwrap_or_default(),
             state: self.state(),
+            stopped: self.health.facts.iter().any(|(.., fact)| *fact == Fact::Stopped),
             unsharded: self.status().is_some_and(|status| status.unsharded),
             progress: self.progress.clone(),
             failure: self.failure.clone(),

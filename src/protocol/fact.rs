@@ -67,6 +67,8 @@ pub enum Fact {
     Endings(Vec<Ending>),
     /// From the launcher: the bytes that the host or the job's container has left.
     FreeMemory(u64),
+    /// From the launcher: the job has ended after it was told to stop.
+    Stopped,
     /// The last attempt to save.
     Checkpoint {
         step: u64,

@@ -24,6 +24,7 @@ table_patch! {
         kinds: Replace<Vec<String>>,
         verbs: Replace<Vec<String>>,
         state: Replace<State>,
+        stopped: Replace<bool>,
         unsharded: Replace<bool>,
         progress: Replace<Option<Progress>>,
         failure: Replace<Option<Failure>>,

@@ -80,6 +80,8 @@ fn stop_ends_a_script_and_what_it_started() {
     run.ctl(&["stop"]).ok();
     assert_eq!(run.wait(), Some(0));
     wait_until_dead(&[shell, inner]);
+    assert!(run.log().contains("stopped at step 0;"), "{}", run.log());
+    assert!(sandbox.dstop(&["show", "dstop-runs/job"]).ok().contains("stopped"));
 }
 
 #[test]

@@ -102,7 +102,9 @@ impl Monitor {
     pub fn command_ended(&mut self, pid: u32, exit: Exit) {
         self.processes.command_ended(pid, exit);
         self.tell_endings();
-        if exit == Exit::Code(0) && !self.processes.is_stopping {
+        if self.processes.is_stopping {
+            self.tell(None, Fact::Stopped);
+        } else if exit == Exit::Code(0) {
             self.end_standstill();
         }
         self.events.push((None, Event::Positions(Vec::new())));

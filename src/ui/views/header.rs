@@ -111,7 +111,7 @@ fn state(app: &App) -> Line {
     let early = app.latest.run.total_steps.is_some_and(|total| app.latest.step < total);
     let stalled = app.latest.findings.iter().any(|finding| finding.is_standstill());
     let (word, colour) = match app.latest.state {
-        State::Finished if early => ("■ stopped", GOOD),
+        State::Finished if early || app.latest.stopped => ("■ stopped", GOOD),
         State::Finished => ("✓ finished", GOOD),
         State::Failed => ("✗ failed", BAD),
         _ if app.origin == Origin::Live && app.closed => ("✗ disconnected", BAD),
