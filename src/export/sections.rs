@@ -62,7 +62,7 @@ fn table<T>(align: &str, titles: Vec<String>, all: &[T], row: fn(&T) -> Vec<Stri
     let text = grid(align, &Vec::from_iter([titles].into_iter().chain(rows)));
     match all.len() {
         0 => String::new(),
-        ..=ROWS_SHOWN => text,
+        1..=ROWS_SHOWN => text,
         count => format!("{text}and {} more\n", count - ROWS_SHOWN),
     }
 }

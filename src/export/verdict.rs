@@ -52,7 +52,7 @@ fn uncounted_work(snapshot: &Snapshot) -> Option<String> {
     let listed = Vec::from_iter(names.iter().copied().take(OPERATIONS_LISTED)).join(", ");
     let what = match names.len() {
         0 => "some operations".into(),
-        ..=OPERATIONS_LISTED => listed,
+        1..=OPERATIONS_LISTED => listed,
         count => format!("{listed} and {} more", count - OPERATIONS_LISTED),
     };
     Some(format!("work: {}; no FLOP formula for {what}", figures.join(", ")))

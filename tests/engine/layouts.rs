@@ -56,7 +56,7 @@ fn adamw_with_clipping_and_decay_is_alike_on_the_grid() {
 #[test]
 fn the_same_seed_gives_the_same_bits_whatever_is_hooked() {
     let sandbox = Sandbox::tiny();
-    let all = r#"profile.hooks=["flops:**","time:**","memory:**","numerics:**"]"#;
+    let all = r#"profile.hooks=["flops:**","time:**","memory:**","numerics:**","kernels:**"]"#;
     for layout in ["", GRID, "train.precision=bf16"] {
         let bare = train(&sandbox, &format!("{DROPOUT} {layout} profile.hooks=[]"));
         train(&sandbox, &format!("{DROPOUT} {layout} {all}")).assert_like(&bare, 0.0, layout);

@@ -8,6 +8,7 @@ mod doctor;
 mod example;
 mod exports;
 mod faults;
+mod kernels;
 mod layouts;
 mod pipeline;
 mod probes;

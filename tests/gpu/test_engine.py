@@ -168,6 +168,21 @@ class Engine(GpuTest):
                 more = [after["syncs"] - before["syncs"] for before, after in zip(short, long)]
                 self.assertEqual(set(more), {4})
 
+    def test_kernels_are_listed_or_said_to_be_unavailable_and_cost_no_wait(self):
+        plain = self.train("--steps=6")
+        run = self.train("--steps=6", 'profile.hooks=["flops:**","time:**","kernels:**"]')
+        self.assert_like(run, plain, 1e-6)
+        table = run["kernels"]
+        self.assertTrue(table["on_gpu"])
+        if NULL:
+            self.assertIn("CUPTI reported nothing", table["unavailable"])
+            self.assertEqual(self.counters(run)[0]["syncs"], self.counters(plain)[0]["syncs"])
+            return
+        head = [row for row in table["kernels"] if row["module"] == "lm_head"]
+        counted = sum(row["flops"] for row in head if row["phase"] == "forward")
+        self.assertAlmostEqual(counted / flops(run)["lm_head"]["forward"], 1, delta=1e-3)
+        self.assertLess(table["idle_ns"], table["time_ns"])
+
     @only_null
     def test_times_are_the_gpus_and_not_those_of_launching(self):
         self.env["NULL_GPU_KERNEL_US"] = "2000"

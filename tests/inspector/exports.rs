@@ -11,7 +11,8 @@ use crate::support::{ENDLESS, GRID, Sandbox, wait_for};
 #[test]
 fn the_recording_ends_as_the_run_did() {
     let sandbox = Sandbox::tiny();
-    let hooks = r#"--set=profile.hooks=["flops:**","time:**","memory:**","numerics:**"]"#;
+    let hooks =
+        r#"--set=profile.hooks=["flops:**","time:**","memory:**","numerics:**","kernels:**"]"#;
     sandbox.train(&[&GRID[..], &[hooks, "--name", "kept", "--steps", "12"]].concat());
     for flags in [&[][..], &["--csv"]] {
         let show = |file| sandbox.dstop(&[&["show", file], flags].concat()).ok();

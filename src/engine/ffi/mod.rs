@@ -8,6 +8,7 @@ pub mod cuda;
 pub mod kernels;
 pub mod memory;
 pub mod panics;
+pub mod profiler;
 pub mod tensors;
 
 use std::ffi::{CStr, c_char, c_int, c_void};

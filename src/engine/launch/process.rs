@@ -39,6 +39,8 @@ impl RankProcess {
             let (output, writer) = io::pipe()?;
             let child = this_program()
                 .env(LAUNCH_VARIABLE, file)
+                // libtorch's profiler would log an error on every machine that has no GPU.
+                .env("KINETO_LOG_LEVEL", std::env::var_os("KINETO_LOG_LEVEL").unwrap_or("6".into()))
                 .stdin(Stdio::null())
                 .stdout(writer.try_clone()?)
                 .stderr(writer)

@@ -17,9 +17,20 @@ pub fn tensor_probe(kind: HookKind) -> Option<Box<dyn TensorProbe>> {
     }
 }
 
-/// Whether hooks of this kind cost so little that they run in every step, sampled or not.
-pub fn runs_in_every_step(kind: HookKind) -> bool {
-    matches!(kind, HookKind::Flops | HookKind::Time)
+/// In which steps the hooks of a kind run.
+#[derive(PartialEq)]
+pub enum Cadence {
+    EveryStep,
+    SampledSteps,
+    ProfiledSteps,
+}
+
+pub fn cadence(kind: HookKind) -> Cadence {
+    match kind {
+        HookKind::Flops | HookKind::Time => Cadence::EveryStep,
+        HookKind::Kernels => Cadence::ProfiledSteps,
+        _ => Cadence::SampledSteps,
+    }
 }
 
 fn owner(kind: HookKind) -> Owner {

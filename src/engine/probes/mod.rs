@@ -4,9 +4,11 @@
 mod activity;
 mod allocations;
 mod hooks;
+mod kernels;
 mod nonfinite_origin;
 mod numerics;
 mod op_details;
+mod profiling;
 mod readback;
 mod recorder;
 mod sample;

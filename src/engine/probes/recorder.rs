@@ -11,7 +11,8 @@ use tch::Tensor;
 
 use super::Activity;
 use super::allocations::Allocations;
-use super::hooks::{Registry, runs_in_every_step, tensor_probe};
+use super::hooks::{Cadence, Registry, cadence, tensor_probe};
+use super::kernels::Profiling;
 use super::nonfinite_origin::{NonFiniteSearch, Origin, is_bad};
 use super::op_details::{OpDetails, describe};
 use super::segments::{Attribution, Timeline};
@@ -76,7 +77,7 @@ pub struct Recorder {
     owners: Vec<Option<usize>>,
     /// Whether any node has an owner.
     watching: bool,
-    depth: Depth,
+    pub(super) depth: Depth,
     pub(super) attribution: Attribution,
     stack: Vec<usize>,
     /// Pairs of an autograd sequence number and the owner of the autograd nodes made from then on.
@@ -95,7 +96,9 @@ pub struct Recorder {
     pub(super) op_details: OpDetails,
     nonfinite_search: Option<NonFiniteSearch>,
     pub(super) steps_since_sample: u64,
-    gpu: Option<Rc<Gpu>>,
+    pub(super) gpu: Option<Rc<Gpu>>,
+    pub(super) profiling: Profiling,
+    pub(super) has_kernels_hooks: bool,
     /// Whether any hook is attached that runs only in sampled steps.
     pub has_sampled_hooks: bool,
 }
@@ -125,6 +128,8 @@ impl Recorder {
             nonfinite_search: None,
             steps_since_sample: 0,
             gpu: gpu.cloned(),
+            profiling: Profiling::default(),
+            has_kernels_hooks: false,
             has_sampled_hooks: false,
         }
     }
@@ -136,10 +141,12 @@ impl Recorder {
             let inherited = node.parent.and_then(|parent| self.owners[parent]);
             self.owners[id] = if hooked || self.depth.every_module { Some(id) } else { inherited };
         }
-        let is_sampled = |&kind: &HookKind| !runs_in_every_step(kind) && self.hooks.any(kind);
+        let is_sampled =
+            |&kind: &HookKind| cadence(kind) == Cadence::SampledSteps && self.hooks.any(kind);
         self.has_sampled_hooks = HookKind::USER.iter().any(is_sampled);
         self.watching = self.owners.iter().any(Option::is_some);
-        autograd::count_flops(self.hooks.any(HookKind::Flops))
+        self.has_kernels_hooks = self.hooks.any(HookKind::Kernels);
+        autograd::count_flops(self.hooks.any(HookKind::Flops) || self.has_kernels_hooks)
     }
 
     /// Restarts the clock, so that time since the last step, such as a pause, is not counted.
@@ -174,6 +181,7 @@ impl Recorder {
         let now = Instant::now();
         self.cut(now);
         self.attribution = Attribution::new(Phase::Other, None, None);
+        self.profiling.session.iter_mut().for_each(|session| session.end_step(self.attribution));
         let next = self.spare_timelines.pop().unwrap_or_else(|| Timeline::new(self.gpu.clone()));
         let timeline = std::mem::replace(&mut self.timeline, next);
         self.timeline.restart(now);
@@ -317,6 +325,7 @@ impl Recorder {
             self.makers.push((autograd::next_sequence(), attribution.module));
         }
         self.attribution = attribution;
+        self.profiling.session.iter_mut().for_each(|session| session.mark(attribution));
         if let Some(owner) = attribution.module.filter(|_| attribution.pass().is_some()) {
             let overhead = if self.allocations.is_open {
                 &mut self.overheads[owner].by_kind_ns[HookKind::Memory as usize]

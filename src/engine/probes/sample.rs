@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::hooks::runs_in_every_step;
+use super::hooks::{Cadence, cadence};
 use super::{FinishedStep, ParameterNorms, Recorder, timeline};
 use crate::config::HookKind;
 use crate::protocol::{
@@ -127,8 +127,12 @@ impl Recorder {
             let spent = std::mem::take(&mut self.overheads[node]);
             let mut shared_ns = spent.switching_ns;
             for &kind in HookKind::USER {
-                let calls =
-                    if runs_in_every_step(kind) { spent.fired } else { spent.fired_when_sampled };
+                let calls = match cadence(kind) {
+                    Cadence::EveryStep => spent.fired,
+                    Cadence::SampledSteps => spent.fired_when_sampled,
+                    // Such a hook counts one call as each of its steps begins.
+                    Cadence::ProfiledSteps => 0,
+                };
                 let cost_ns = spent.by_kind_ns[kind as usize];
                 match kind {
                     _ if self.hooks.has(node, kind) => {
@@ -140,7 +144,9 @@ impl Recorder {
             }
             self.hooks.share(node..node + 1, HookKind::USER, shared_ns);
         }
-        self.hooks.share_among_all(HookKind::Flops, counting_elsewhere_ns);
+        let counts =
+            if self.hooks.any(HookKind::Flops) { HookKind::Flops } else { HookKind::Kernels };
+        self.hooks.share_among_all(counts, counting_elsewhere_ns);
         let common_ns = std::mem::take(&mut self.common_ns);
         self.hooks.share(0..self.overheads.len(), HookKind::USER, common_ns);
     }

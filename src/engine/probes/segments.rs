@@ -27,7 +27,7 @@ impl Attribution {
     }
 
     /// A probe's own work is not part of the phase that it interrupts.
-    fn charged_phase(&self) -> Phase {
+    pub fn charged_phase(&self) -> Phase {
         if self.overhead { Phase::Other } else { self.phase }
     }
 
@@ -68,7 +68,8 @@ impl Timeline {
 
     pub fn restart(&mut self, now: Instant) {
         self.segments.clear();
-        (self.start, self.start_unix_ns) = (now, unix_ns());
+        (self.start, self.start_unix_ns) =
+            (now, unix_ns().saturating_sub(now.elapsed().as_nanos() as u64));
         if let Some(clock) = &mut self.gpu_clock {
             clock.restart();
         }

@@ -69,7 +69,7 @@ fn no_hook_on_a_shared_module_goes_stale_in_a_thousand_cycles() {
     };
     for cycle in 0..1000 {
         ["**", "**", "*.shared"].into_iter().for_each(|pattern| set(pattern, true));
-        assert_eq!(probes.recorder().hooks.inventory(&partition).len(), 4 * 7);
+        assert_eq!(probes.recorder().hooks.inventory(&partition).len(), 5 * 7);
         if cycle % 7 == 0 {
             step(&partition, &probes, 5).unwrap_err();
         }
@@ -121,5 +121,23 @@ fn operations_have_the_flops_of_the_test_vectors() {
             _ => panic!("no call is written for {name}"),
         });
         assert_eq!(autograd::flop_counter().flops - before, expected, "{name}");
+    }
+}
+
+#[test]
+fn only_the_stored_values_of_a_sparse_operand_count() {
+    autograd::count_flops(true).unwrap();
+    let options = (Type::Float, Device::Cpu);
+    let (diagonal, dense) = (Tensor::eye(8, options), Tensor::ones([8, 3], options));
+    for sparse in [diagonal.to_sparse_sparse_dim(2), diagonal.to_sparse_csr(None)] {
+        let products: [&dyn Fn() -> Tensor; 3] =
+            [&|| sparse.mm(&dense), &|| dense.tr().mm(&sparse), &|| {
+                Tensor::internal_sparse_mm(&sparse, &dense)
+            }];
+        for product in products {
+            let before = autograd::flop_counter().flops;
+            drop(product());
+            assert_eq!(autograd::flop_counter().flops - before, 2 * 8 * 3);
+        }
     }
 }

@@ -144,6 +144,9 @@ impl Trainer<'_> {
         for &node in nodes.iter().filter(|&&node| runs(node)) {
             self.probes.recorder().hooks.set(node, kind, attached);
         }
+        if kind == HookKind::Kernels {
+            self.probes.recorder().restart_profiling();
+        }
     }
 
     fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<String> {

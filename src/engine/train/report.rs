@@ -35,16 +35,28 @@ impl Trainer<'_> {
     pub(super) fn report(&mut self, ended: Unsettled) -> Result<()> {
         let settled = match self.hardware.gpu {
             Some(_) => self.sampling.unsettled.replace(ended),
-            None => Some(ended),
+            None => {
+                self.report_kernels();
+                Some(ended)
+            }
         };
         settled.map_or(Ok(()), |step| self.settle(step))
     }
 
     /// Reports the last step now, for a pause, a save or the end.
     pub(super) fn catch_up(&mut self) -> Result<()> {
-        let Some(last) = self.sampling.unsettled.take() else { return Ok(()) };
-        self.wait_for_gpu()?;
-        self.settle(last)
+        let last = self.sampling.unsettled.take();
+        if last.is_some() {
+            self.wait_for_gpu()?;
+        }
+        self.report_kernels();
+        last.map_or(Ok(()), |step| self.settle(step))
+    }
+
+    /// Ends any profiling. The GPU must have finished every step that has ended.
+    pub(super) fn report_kernels(&self) {
+        let events = self.probes.recorder().stop_profiling();
+        events.into_iter().for_each(|event| self.reporter.send(event));
     }
 
     fn settle(&mut self, Unsettled { step, mut recorded, sample }: Unsettled) -> Result<()> {

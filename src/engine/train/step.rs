@@ -34,9 +34,10 @@ impl Trainer<'_> {
     pub(super) fn step(&mut self) -> Result<()> {
         let (config, step) = (self.config, self.counters.step + 1);
         self.reporter.activity.set_step(step);
-        let depth =
-            self.sampling.depth(step == config.train.steps, !self.commands.traces.is_empty());
+        let is_traced = !self.commands.traces.is_empty();
+        let depth = self.sampling.depth(step == config.train.steps, is_traced);
         self.probes.recorder().begin_step(depth)?;
+        self.probes.recorder().profile_if_due(step, is_traced, self.grid.replica == 0);
         let totals = self.run_passes(self.has_unsaved_updates())?;
 
         self.probes.phase(Phase::Optimizer, None);
@@ -146,6 +147,9 @@ impl Trainer<'_> {
         self.prefetch();
         // This is the step's only wait for the GPU.
         self.wait_for_gpu()?;
+        if !self.probes.recorder().is_in_profiled_step() {
+            self.report_kernels();
+        }
         let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
         let leads = self.grid.rank() == 0;

@@ -31,9 +31,22 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 // a convolution's work follows from its output.
 using Formula = int64_t (*)(Arguments inputs, Arguments results);
 
-// The FLOPs of [.., m, k] × [.., k, n], where the right operand may also be a vector.
+void add_to_counter(int64_t flops) { flops < 0 ? ++flop_counter.uncounted : flop_counter.flops += flops; }
+
+bool is_sparse(const at::Tensor& tensor) {
+  return tensor.is_sparse() || tensor.unsafeGetTensorImpl()->is_sparse_compressed();
+}
+
+int64_t stored_values(const at::Tensor& tensor) {
+  if (!is_sparse(tensor)) return tensor.numel();
+  return (tensor.is_sparse() ? tensor._values() : tensor.values()).numel();
+}
+
+// The FLOPs of [.., m, k] × [.., k, n], where the right operand may also be a vector. Only the stored
+// values of a sparse operand take part, and the work of two such operands depends on their patterns.
 int64_t product_of(const at::Tensor& left, const at::Tensor& right) {
-  return 2 * left.numel() * (right.dim() > 1 ? right.size(-1) : 1);
+  if (is_sparse(right)) return is_sparse(left) ? -1 : 2 * (left.dim() > 1 ? left.size(-2) : 1) * stored_values(right);
+  return 2 * stored_values(left) * (right.dim() > 1 ? right.size(-1) : 1);
 }
 
 template <size_t first>
@@ -115,8 +128,7 @@ void count(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
     op.redispatchBoxed(keys & kBelow, stack);
   }
   const auto after = Clock::now();
-  const int64_t flops = formula(inputs, torch::jit::last(*stack, schema.returns().size()));
-  flops < 0 ? ++flop_counter.uncounted : flop_counter.flops += flops;
+  add_to_counter(formula(inputs, torch::jit::last(*stack, schema.returns().size())));
   flop_counter.cost_ns += std::chrono::nanoseconds((before - start) + (Clock::now() - after)).count();
 }
 
@@ -130,7 +142,7 @@ struct Unboxed<Op, first, Result(Inputs...)> {
     const c10::impl::ExcludeDispatchKeyGuard outermost(kKey);
     Result result = Op::redispatch(keys & kBelow, inputs...);
     const auto all = std::tie(inputs...);
-    flop_counter.flops += product_of(std::get<first>(all), std::get<first + 1>(all));
+    add_to_counter(product_of(std::get<first>(all), std::get<first + 1>(all)));
     return result;
   }
 };
@@ -153,7 +165,7 @@ void register_kernels() {
   add<product<0>>(aten, {"mm.out", "bmm", "bmm.out", "mv", "mv.out", "dot", "dot.out", "vdot", "_int_mm",
                          "_scaled_mm"});
   add<product<1>>(aten, {"addmm.out", "_addmm_activation", "baddbmm", "baddbmm_", "baddbmm.out", "addbmm", "addbmm_",
-                         "addbmm.out", "addmv", "addmv_", "addmv.out"});
+                         "addbmm.out", "addmv", "addmv_", "addmv.out", "_sparse_addmm"});
   add<outer_product>(aten, {"addr", "addr_", "addr.out"});
   add<grouped_product>(aten, {"_grouped_mm"});
   add<convolution>(aten, {"convolution"});
@@ -166,7 +178,7 @@ void register_kernels() {
   add<no_formula>(aten, {"_cdist_forward", "_cdist_backward", "_fft_c2c", "_fft_c2r", "_fft_r2c", "_linalg_svd",
                          "_linalg_eigh", "_linalg_solve_ex", "linalg_inv_ex", "linalg_cholesky_ex", "linalg_qr",
                          "linalg_solve_triangular", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward", "_cudnn_rnn",
-                         "_cudnn_rnn_backward", "_sparse_addmm"});
+                         "_cudnn_rnn_backward", "_sparse_sparse_matmul"});
 }
 
 }  // namespace
