@@ -173,6 +173,19 @@ def test_products_between_graphs_are_counted_or_marked(run):
     assert snapshot.flops()[0] == 2 * ONE and snapshot.rows[""]["lower_bound"]
 
 
+def test_a_frozen_product_between_graphs_is_marked(run):
+    class Frozen(nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                x = breaking(torch.matmul(x, torch.ones(8, 8)))
+            return x
+
+    run.start_agent()
+    trainer(compiled(Calls(lambda m, x: m.b(m.a(x)), a=Frozen(), b=linear())), BATCH)()
+    rows = run.finish().rows
+    assert rows["a"]["lower_bound"] and not rows["b"].get("lower_bound")
+
+
 def test_a_compiled_teacher_counts_and_a_compiled_evaluation_does_not(run):
     run.start_agent()
     student = nn.Sequential(linear())

@@ -6,14 +6,19 @@ may check a guard. Otherwise the job would compile other graphs, or the same one
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import math
+import re
+from types import CodeType
 from typing import Any, Callable, NamedTuple
 
 from torch import nn
 
 from ..model.graph import next_number
-from ..runtime.guard import guarded, shield_from, shielded
+from ..runtime import tensors
+from ..runtime.guard import code_of, guarded, shield_from, shielded
 from ..runtime.imports import after_import
 from ..runtime.wrapping import around
 from ..tracking.tracker import Tracker
@@ -23,6 +28,7 @@ _NEVER_COMPILED = {
     *(nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNN, nn.LSTM, nn.GRU),
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 }
+_PRODUCT = re.compile(r"@=?|\w*mm|matmul|einsum|linear|conv\w*|\w*attention")
 
 
 class Call(NamedTuple):
@@ -93,7 +99,25 @@ class Regions:
     def leave(self, call: Call, output: Any) -> None:
         if call.is_uncompiled:
             self._tracker.set_region(call.was_in_region)
+        elif call.was_in_region and self._tracker.step.counts:
+            self._mark_unseen(output)
         call.follower.leave(call.entered, output)
+
+    def _mark_unseen(self, output: Any) -> None:
+        """Products that run in no graph, and leave no autograd node, cannot be counted at all."""
+        node, step = self._tracker.here, self._tracker.step
+        if node is None or node in step.beside_graphs or node in step.in_graphs:
+            return
+        code = code_of(inspect.unwrap(getattr(node.module(), "forward", len)))
+        has_nodes = any(tensor.requires_grad for tensor in tensors.within(output))
+        if code is not None and not has_nodes and _names_a_product(code):
+            step.uncounted.add((node, "between graphs", "forward"))
+
+
+@functools.lru_cache(256)
+def _names_a_product(code: CodeType) -> bool:
+    operators = (it.argrepr for it in dis.get_instructions(code) if it.opname == "BINARY_OP")
+    return any(map(_PRODUCT.fullmatch, (*code.co_names, *operators)))
 
 
 def _is_never_compiled(module: nn.Module) -> bool:

@@ -150,7 +150,7 @@ class Runs:
     def _begin_backward(self, node: Any, *gradients: Any) -> _Running | None:
         tracker, step = self._tracker, self._tracker.step
         is_followed = step.follows and tracker.passes and tracker.is_ours()
-        if not is_followed or type(node).__name__ != "CompiledFunctionBackward":
+        if not is_followed or not autograd_graph.is_compiled_backward(node):
             return None
         began = perf_counter_ns()
         run = tracker.passes[-1][0].graph_runs.get(node._sequence_nr())

@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 from torch import Tensor
 
+from ..model.graph import is_compiled_backward, running_node
 from ..model.tree import Node
 from ..probes.timeline import Timeline
 from ..runtime import guard
@@ -116,7 +117,8 @@ class CudaGraphs:
         """Whether to follow this graph. `torch.compile`'s own are counted from their FX graphs."""
         tracker = self._tracker
         is_ours = not tracker.thread or tracker.is_ours()
-        return is_ours and tracker.watching and not tracker.in_region
+        is_compiled = tracker.in_region or is_compiled_backward(running_node())
+        return is_ours and tracker.watching and not is_compiled
 
     def _forget(self, graph: Any) -> None:
         self._captures.pop(graph, None)

@@ -50,6 +50,10 @@ class Tags:
 tags = Tags()
 
 
+def is_compiled_backward(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def is_numbered(node: Any) -> bool:
     return node is not None and node._sequence_nr() != _UNNUMBERED
 

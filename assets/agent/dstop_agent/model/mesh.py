@@ -113,6 +113,8 @@ class Mesh:
             self._read_libraries()
             self._read_modules(nodes)
         groups = {axis: it for axis, it in self.declared.items() if len(it) > 1 and rank in it}
+        if set(groups.get("tensor", ())) <= set(groups.get("data", ())):
+            groups.pop("tensor", None)  # FSDP may shard over a dimension of any name.
         split = [groups[axis] for axis in _MODEL_AXES if axis in groups]
         replicas = world // math.prod(map(len, split))
         replica = _without(rank, split)

@@ -49,7 +49,8 @@ def _lower_bounds(step: Step) -> set[Node]:
     """The modules that ran uncounted work, and all above them."""
     working = {node for node, _, _ in step.flops}
     # A linear layer that ran no product has its own kernel, in an extension that torch cannot see.
-    silent = {it for it in step.calls if it.is_linear and working.isdisjoint(it.walk())}
+    linear = (node for node in step.calls if node.is_linear and not node.compiled)
+    silent = {node for node in linear if working.isdisjoint(node.walk())}
     uncounted = {node for node, _, _ in step.uncounted}
     return {above for node in uncounted | silent for above in node.chain}
 

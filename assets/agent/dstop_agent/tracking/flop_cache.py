@@ -153,8 +153,10 @@ class FlopCache:
                 self._skipped.append(self._number)
                 return
             # Work before the first act was skipped unchecked, and may have changed with it.
-            if expected.needs_tags or (not self._skipped and expected.counts[1]):
-                self._owed = max(self._owed, _FIRST_STEPS)
+            if not self._skipped and expected.counts[1]:
+                self._skipped, self._known = None, []
+                return
+            if expected.needs_tags:
                 self._give_up(step)
                 return
             step.take_counts(expected.counts)

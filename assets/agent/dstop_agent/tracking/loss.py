@@ -14,6 +14,8 @@ from typing import Any, Callable, NamedTuple
 
 from torch import Tensor
 
+from ..model.graph import is_compiled_backward
+
 _SUM = 2  # torch's code for `reduction="sum"`
 _PASSED_OVER = ("AddBackward", "ToCopyBackward", "NegBackward", "SqueezeBackward", "CloneBackward")
 _DEEPEST = 12
@@ -56,7 +58,7 @@ def scale_of(loss: Tensor, keep: Callable[[Any], Any], compiled: tuple[int, Any]
                 summed = (
                     (count,) if count is not None else getattr(_saved(node, "self"), "shape", ())
                 )
-            elif kind == "CompiledFunctionBackward" and node._sequence_nr() == compiled[0]:
+            elif is_compiled_backward(node) and node._sequence_nr() == compiled[0]:
                 factors.append((compiled[1], -1))
             break
         node = node.next_functions[operand][0]
