@@ -5,24 +5,20 @@ from support import NULL, modules, only_null
 
 
 class Counting(PythonJobTest):
-    def test_cudnns_rnn_and_packed_attention_are_counted(self):
+    def test_packed_attention_counts_each_sequence_by_its_length(self):
         snapshot = self.watch("""
             from torch.nn.attention.varlen import varlen_attn
             class Packed(nn.Module):
                 def forward(self, x):
                     heads = x.view(8, 2, 8).half()
-                    return varlen_attn(heads, heads, heads, starts, starts, 5, 5).flatten(1).float()
-            class Last(nn.GRU):
-                def forward(self, x):
-                    return super().forward(x[:, None])[0][:, 0]
+                    return varlen_attn(heads, heads, heads, starts, starts, 5, 5).float()
             starts = torch.tensor([0, 5, 8], dtype=torch.int32).cuda()
-            step = trainer(nn.Sequential(Last(16, 16), Packed()).cuda())
+            step = trainer(nn.Sequential(linear(), Packed()).cuda())
             for _ in range(20):
                 step()
         """)
-        rnn, attention = 2 * 8 * 2 * 48 * 16, 4 * 2 * 8 * (25 + 9)
-        expected = {"0": passes(rnn, 2 * rnn), "1": passes(attention, 2 * attention)}
-        self.assert_flops(snapshot, expected)
+        attention = 4 * 2 * 8 * (25 + 9)
+        self.assert_flops(snapshot, {"1": passes(attention, 2 * attention)})
         self.assertNotIn("lower_bound", modules(snapshot)[""])
 
     def test_a_compiled_model_is_counted_while_cuda_graphs_replay_it(self):

@@ -28,7 +28,7 @@ class ExpertLoads:
 
     def read(self, node: Node) -> list[int] | None:
         loads = [it if isinstance(it, list) else it.tolist() for it in self._loads.get(node, ())]
-        return [int(sum(counts)) for counts in zip(*loads)] or None
+        return [max(int(sum(counts)), 0) for counts in zip(*loads)] or None
 
 
 def _is_list(node: Node) -> bool:

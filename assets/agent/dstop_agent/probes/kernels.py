@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
@@ -75,6 +76,7 @@ class Profiler:
             recording.unavailable = JOB_PROFILES
             return recording
         # `profile.__exit__` would wait for the GPU, so this calls what that class calls.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would write to the job's output.
         config = profiler.profile(use_kineto=True).config()
         activities = {kinds.CPU, kinds.CUDA} if on_gpu else {kinds.CPU}
         _C._autograd._prepare_profiler(config, activities)

@@ -76,7 +76,7 @@ class Batches:
         samples = sum(counts) if counts and None not in counts else None
         figures = {"samples": samples, "tokens": self._tokens}
         if self._masks:
-            figures["padding"] = sum(size - int(real) for size, real in self._masks)
+            figures["padding"] = sum(max(size - int(real), 0) for size, real in self._masks)
         return figures
 
 
