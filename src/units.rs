@@ -36,6 +36,17 @@ pub fn percent(share: f64) -> String {
     format!("{:.0}%", share * 100.0)
 }
 
+/// `3.214`, `3.00e-4`, `NaN`.
+pub fn real(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".into(),
+        0.01..9.9995 => format!("{value:.3}"),
+        9.9995..99.995 => format!("{value:.2}"),
+        99.995..99_999.5 => three_digits(value),
+        _ => format!("{value:.2e}"),
+    }
+}
+
 /// `7.09`, `55.1`, `612`, `1190`.
 pub fn three_digits(value: f64) -> String {
     match value.abs() {

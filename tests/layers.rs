@@ -25,13 +25,13 @@ const PARTS: &[(&str, &str)] = &[
     ("store", "diagnose export profile protocol"),
     ("transport", "profile protocol"),
     ("supervisor", "config diagnose export host profile protocol redact store transport"),
-    ("launch", "host plan profile protocol redact supervisor"),
+    ("launch", "host plan profile protocol redact supervisor transport"),
     ("client", "export profile protocol store transport"),
     ("ui", "client export profile protocol store"),
     ("engine", "config diagnose host plan profile protocol supervisor transport"),
     (
         "cli",
-        "client config engine export host launch profile protocol redact store supervisor transport ui",
+        "client config diagnose engine export host launch profile protocol redact store supervisor transport ui",
     ),
 ];
 

@@ -1,9 +1,12 @@
 //! The flags of the commands that start or plan a run. They parse in a build with no engine too.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
+use clap::builder::PossibleValuesParser;
 
+use crate::diagnose::KINDS;
 use crate::error::Failure;
 use crate::transport::registry;
 
@@ -18,6 +21,29 @@ pub struct RunFlags {
     /// Write a snapshot to this file at the end
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub snapshot: Option<PathBuf>,
+    /// On such a finding: print it, save the snapshot, end the job and exit with 1
+    #[arg(long, value_name = "KIND[,KIND]", value_delimiter = ',', hide_possible_values = true, value_parser = PossibleValuesParser::new(KINDS))]
+    pub fail_on: Vec<String>,
+    /// Run this, without a shell, for each new finding, which is its input as JSON
+    #[arg(long, value_name = "PROGRAM", value_hint = ValueHint::ExecutablePath, value_parser = parse_program)]
+    pub on_finding: Option<PathBuf>,
+    /// Serve the header's figures and the findings to Prometheus, on loopback unless told otherwise
+    #[arg(long, value_name = "[ADDRESS:]PORT", value_parser = parse_endpoint)]
+    pub prometheus: Option<SocketAddr>,
+}
+
+/// Looks the program up now, since it may first be needed when nobody is there to see it fail.
+fn parse_program(name: &str) -> Result<PathBuf, String> {
+    which::which(name).map_err(|_| {
+        "there is no such executable; give its path (as in ./notify.sh), with no arguments".into()
+    })
+}
+
+fn parse_endpoint(text: &str) -> Result<SocketAddr, String> {
+    let on_loopback = text.parse::<u16>().map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    on_loopback
+        .or(text.parse())
+        .map_err(|_| "write a port, or an address with its port, such as 0.0.0.0:9464".into())
 }
 
 /// The absolute path of a file to be written later. Fails now if the write is bound to fail.

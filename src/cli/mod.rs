@@ -13,6 +13,7 @@ mod manual;
 mod output;
 #[cfg(feature = "engine")]
 mod plan;
+mod report;
 mod run;
 mod show;
 mod start;
@@ -43,6 +44,7 @@ dstop: top for model training
   dstop demo                     train a built-in model and watch it
   dstop train.toml               train your own (`dstop init` writes a config)
   dstop run -- python train.py   watch an unmodified PyTorch job
+  dstop run --pid PID            join one that is already running
   dstop ls, dstop attach NAME    find a live run and open its screen
 
 `dstop --help` lists everything.
@@ -76,7 +78,7 @@ enum Command {
     Rank(RankArgs),
 
     /// List this user's live runs
-    Ls,
+    Ls(ls::Args),
 
     /// Open a live run's screen
     Attach(attach::Args),
@@ -90,7 +92,10 @@ enum Command {
     /// Open a snapshot or a recording on the screen; print a table when piped
     Show(show::Args),
 
-    /// Compare two snapshots by phase, module and setting
+    /// Write one page about a run, in HTML or Markdown, to attach to a bug or send on
+    Report(report::Args),
+
+    /// Compare two snapshots by phase, loss, module and setting
     Diff(diff::Args),
 
     /// Predict FLOPs, memory, traffic and the bubble, on this layout and others, without training
@@ -120,11 +125,12 @@ fn dispatch(command: Command, workload: Workload) -> Result<(), Failure> {
         #[cfg(not(feature = "engine"))]
         Command::Demo(_) | Command::Rank(_) | Command::Plan(_) => Err(output::no_engine()),
         Command::Run(args) => run::run(args),
-        Command::Ls => ls::run(),
+        Command::Ls(args) => ls::run(args),
         Command::Attach(args) => attach::run(args),
         Command::Ctl(args) => ctl::run(args),
         Command::Export(args) => export::run(&args),
         Command::Show(args) => show::run(args),
+        Command::Report(args) => report::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Init(args) => init::run(args),
         Command::Doctor => doctor::run(),
@@ -197,6 +203,7 @@ fn bare(flags: &TrainFlags) -> Result<(), Failure> {
     }
     match Registry::open().and_then(|registry| registry.names()).unwrap_or_default().as_slice() {
         [only] if has_terminal() => viewer::attach(only),
+        names if has_terminal() && (names.len() > 1 || !ls::entries().is_empty()) => ls::choose(),
         [] => print(SHORT_HELP),
         names => print(&format!("{SHORT_HELP}Live runs: {}\n", names.join(", "))),
     }

@@ -14,14 +14,35 @@ use crate::supervisor::launcher::RunKind;
 pub struct Args {
     #[command(flatten)]
     flags: RunFlags,
+    /// Join a job that is already running, given any of its processes. It goes on when dstop ends
+    #[arg(long, conflicts_with = "command", value_parser = clap::value_parser!(u32).range(1..=i32::MAX.into()))]
+    pid: Option<u32>,
+    /// For `dstop.watch()`, which loads the agent itself.
+    #[arg(long, hide = true, requires = "pid")]
+    from_inside: bool,
     /// The job, as in `python train.py` or `torchrun --nproc-per-node 2 train.py`
-    #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
+pub fn run(Args { mut flags, pid, from_inside, command }: Args) -> Result<(), Failure> {
     if run_if_log_writer() {
         return Ok(());
     }
-    start(&args.flags, RunKind::Job, || Ok(PythonJob::new(args.command)))
+    // `srun` gives all tasks of a host the same flags, but a name and a port can be taken only once.
+    if let Some(task @ 1..) =
+        std::env::var("SLURM_LOCALID").ok().and_then(|it| it.parse::<u32>().ok())
+    {
+        flags.name = flags.name.map(|name| format!("{name}-task{task}"));
+        flags.prometheus = None;
+    }
+    match pid {
+        None => start(&flags, RunKind::Job, || Ok(PythonJob::new(command))),
+        #[cfg(target_os = "linux")]
+        Some(pid) => start(&flags, RunKind::Job, || {
+            crate::launch::python::JoinedJob::new(pid, from_inside, super::ls::run_that_watches)
+        }),
+        #[cfg(not(target_os = "linux"))]
+        Some(_) => Err(Failure::usage("joining a running job works only on Linux")),
+    }
 }

@@ -6,7 +6,7 @@ use super::output::has_terminal;
 use crate::error::{Failure, RunResult};
 use crate::fs::{is_stderr, is_stdout};
 use crate::supervisor::launcher::{Launcher, RunKind};
-use crate::supervisor::supervise;
+use crate::supervisor::{Options, supervise};
 
 /// Runs to the end, in the foreground or behind a screen. `make` is called only in the process that
 /// supervises, so a config is read once.
@@ -24,5 +24,11 @@ pub fn start<L: Launcher>(
     if screen.is_none() && !flags.headless && !prints_snapshot && has_terminal() {
         return detach::start_and_view(kind);
     }
-    supervise(flags.name.as_deref(), snapshot, kind, &mut make()?, screen)
+    let RunFlags { name, fail_on, on_finding, prometheus, .. } = flags.clone();
+    supervise(
+        Options { name, snapshot, fail_on, on_finding, prometheus },
+        kind,
+        &mut make()?,
+        screen,
+    )
 }

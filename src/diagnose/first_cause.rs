@@ -21,7 +21,7 @@ pub fn first_cause(profile: &Profile) -> Option<FirstCause<'_>> {
     let failed: Vec<_> = endings.iter().filter(|it| !it.is_worker && has_failed(it)).collect();
     let is_first_gone = |it: &Ending| {
         let is_later = |other: &&Ending| gone_ns(other) > gone_ns(it) || is_terminated(other);
-        failed.iter().filter(|other| other.pid != it.pid).all(is_later)
+        failed.iter().filter(|other| (other.rank, other.pid) != (it.rank, it.pid)).all(is_later)
     };
     let is_own = |it: &&Ending| !lost_peer(it) && (!is_terminated(it) || is_first_gone(it));
     let Some(first) = failed.iter().copied().filter(is_own).min_by_key(|it| time_ns(it)) else {

@@ -17,7 +17,7 @@ mod wording;
 pub use ending::ending;
 pub use late_ranks::late_ranks;
 pub use past::FindingAges;
-pub use rules::findings;
+pub use rules::{KINDS, findings};
 
 use crate::profile::{Profile, Snapshot};
 

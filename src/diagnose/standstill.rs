@@ -38,7 +38,10 @@ impl<'a> Standstill<'a> {
         let limit_ns = limit_ns.max(SHORTEST_STALL_NS);
         let (waiting, late): (Vec<_>, Vec<_>) =
             positions.iter().partition(|it| it.waiting().is_some() && !it.is_suspended);
-        let has_begun = !profile.series.steps.is_empty();
+        // A job that was stuck when dstop joined it has begun, though no step of it was seen.
+        let has_stood_long = |it: &Position| it.is_followed && it.still_ns >= LONGEST_PAUSE_NS;
+        let has_begun = !profile.series.steps.is_empty()
+            || (profile.run.joined == Some(true) && positions.iter().any(has_stood_long));
         let stands = |it: &&Position| it.still_ns >= limit_ns;
         // Ranks that all wait at the start may be waiting for one that is still importing.
         let is_awaited_idle = |it: &&Position| has_begun || it.idle_ns >= limit_ns;
@@ -68,6 +71,7 @@ fn is_at_work(position: &Position, has_begun: bool, limit_ns: u64) -> bool {
     let is_in_own_module = point.module.is_some() && stack.last().is_some_and(Frame::is_users);
     match point.phase {
         _ if position.is_suspended => false,
+        _ if position.is_between_tasks() => true,
         Some(Phase::Checkpoint | Phase::Compile) => blocked_ns < LONGEST_PAUSE_NS,
         _ if stack.iter().any(|it| is_saving(it) || is_compiling(it)) => {
             blocked_ns < LONGEST_PAUSE_NS

@@ -82,6 +82,8 @@ pub fn opening_line(run: &RunInfo) -> String {
 pub fn closing_line(snapshot: &Snapshot) -> String {
     let early = snapshot.run.total_steps.is_some_and(|total| snapshot.step < total);
     let how = if early || snapshot.stopped { "stopped" } else { "finished" };
+    let is_left = snapshot.stopped && snapshot.run.joined == Some(true);
+    let how = if is_left { "left the job running" } else { how };
     format!("{how} at step {}; files in {}", snapshot.step, folder(&snapshot.run))
 }
 

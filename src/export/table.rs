@@ -20,9 +20,10 @@ pub fn module_table(snapshot: &Snapshot, depth: Option<usize>) -> String {
         depth.is_none_or(|depth| row.info.path.split_terminator('.').count() <= depth)
     };
     text += "\n";
-    text += &modules(&snapshot.modules.iter().filter(shown).collect::<Vec<_>>());
-    let marks = snapshot.modules.iter().filter(shown).map(Marks::of);
-    text += &marks.fold(Marks::of_rates(&snapshot.rates), Marks::or).legend();
+    let shown: Vec<_> = snapshot.modules.iter().filter(shown).collect();
+    let rows = module_rows(&shown);
+    text += &grid(&format!("ll{}", "r".repeat(rows[0].len() - 2)), &rows);
+    text += &legend(snapshot, &shown);
     text += &sections::sections(snapshot);
     for finding in &snapshot.findings {
         text += &format!("\n{}: {}\n", printable(&finding.kind), printable(&finding.message));
@@ -35,7 +36,12 @@ pub fn module_table(snapshot: &Snapshot, depth: Option<usize>) -> String {
     text
 }
 
-fn run(snapshot: &Snapshot) -> Vec<String> {
+/// What the marks on these rows and on the run's rates mean.
+pub fn legend(snapshot: &Snapshot, rows: &[&ModuleRow]) -> String {
+    rows.iter().copied().map(Marks::of).fold(Marks::of_rates(&snapshot.rates), Marks::or).legend()
+}
+
+pub fn run(snapshot: &Snapshot) -> Vec<String> {
     let run = &snapshot.run;
     let facts = [
         run.name.clone(),
@@ -48,7 +54,7 @@ fn run(snapshot: &Snapshot) -> Vec<String> {
     facts.into_iter().flatten().collect()
 }
 
-fn rates(snapshot: &Snapshot) -> Vec<String> {
+pub fn rates(snapshot: &Snapshot) -> Vec<String> {
     let rates = &snapshot.rates;
     let total = snapshot.run.total_steps.map(|total| format!("/{total}")).unwrap_or_default();
     let facts = [
@@ -70,8 +76,8 @@ fn phases(snapshot: &Snapshot) -> Vec<String> {
     spent.map(|(phase, time)| format!("{} {}", phase.name(), units::duration(time.mean))).collect()
 }
 
-/// Columns of figures that no row has are left out.
-fn modules(rows: &[&ModuleRow]) -> String {
+/// The titles and then the rows. Columns of figures that no row has are left out.
+pub fn module_rows(rows: &[&ModuleRow]) -> Vec<Vec<String>> {
     type Column = (&'static str, fn(&ModuleRow) -> Option<String>);
     fn work(row: &ModuleRow, pass: fn(Passes) -> u64) -> Option<String> {
         Some(Marks::of(row).work(units::flop(pass(row.flops?) as f64)))
@@ -104,7 +110,7 @@ fn modules(rows: &[&ModuleRow]) -> String {
         line.extend(columns.iter().map(|(_, cell)| or_unknown(cell(row), |text| text)));
         lines.push(line);
     }
-    grid(&format!("ll{}", "r".repeat(columns.len())), &lines)
+    lines
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use super::plain;
 use crate::profile::{Snapshot, TimeSpent};
-use crate::protocol::Finding;
-use crate::units::{bytes, duration};
+use crate::protocol::{Finding, Severity};
+use crate::units::{bytes, duration, percent};
 
 /// A part of the run that is smaller than this goes unnamed.
 const LEAST_SHARE: f64 = 0.005;
@@ -26,20 +26,36 @@ pub fn lines(snapshot: &Snapshot) -> Vec<String> {
     lines
 }
 
-fn time(spent: &TimeSpent) -> String {
+/// The name, the time and the share of each part of the run that is worth naming, largest first.
+pub fn parts_of_time(spent: &TimeSpent) -> Vec<(&'static str, u64, f64)> {
     let mut parts: Vec<_> = spent.phases.iter().map(|(phase, &ns)| (phase.name(), ns)).collect();
     parts.push(("start-up", spent.start_up_ns));
     let known_ns = parts.iter().map(|part| part.1).fold(0, u64::saturating_add);
     parts.push(("outside any step", spent.total_ns.saturating_sub(known_ns)));
     parts.sort_by_key(|&(_, time_ns)| Reverse(time_ns));
-    let share = |(name, time_ns): (&str, u64)| {
-        let share = time_ns as f64 / spent.total_ns.max(known_ns) as f64;
-        (share >= LEAST_SHARE).then(|| format!("{name} {:.0}%", share * 100.0))
-    };
-    let garbage = spent.garbage_ns.and_then(|it| share(("garbage collection", it)));
-    let garbage = garbage.map_or(String::new(), |share| format!("; within those, {share}"));
-    let parts = Vec::from_iter(parts.into_iter().filter_map(share)).join(", ");
-    format!("time: {} in all: {parts}{garbage}", duration(spent.total_ns))
+    let share = |time_ns: u64| time_ns as f64 / spent.total_ns.max(known_ns) as f64;
+    parts
+        .into_iter()
+        .map(|(name, ns)| (name, ns, share(ns)))
+        .filter(|it| it.2 >= LEAST_SHARE)
+        .collect()
+}
+
+fn time(spent: &TimeSpent) -> String {
+    let garbage = spent
+        .garbage_ns
+        .map(|it| it as f64 / spent.total_ns as f64)
+        .filter(|&it| it >= LEAST_SHARE);
+    let garbage = garbage
+        .map_or(String::new(), |it| format!("; within those, garbage collection {}", percent(it)));
+    let parts = parts_of_time(spent)
+        .into_iter()
+        .map(|(name, _, share)| format!("{name} {}", percent(share)));
+    format!(
+        "time: {} in all: {}{garbage}",
+        duration(spent.total_ns),
+        Vec::from_iter(parts).join(", ")
+    )
 }
 
 /// Says why the run's FLOP/s are a lower bound, if they are.
@@ -73,7 +89,7 @@ fn memory(snapshot: &Snapshot) -> Option<String> {
 pub fn label(finding: &Finding) -> String {
     let parts = [
         Some(format!("{}{}", finding.kind, if finding.past { " (past)" } else { "" })),
-        finding.rank.map(|rank| format!("rank {rank}")),
+        finding.culprit(),
         finding.module.clone().filter(|path| !path.is_empty()),
         finding.short_source().map(Into::into),
     ];
@@ -82,7 +98,11 @@ pub fn label(finding: &Finding) -> String {
 
 /// The finding that explains why the run has failed.
 pub fn cause(snapshot: &Snapshot) -> Option<&Finding> {
-    let is_fatal = |it: &&Finding| !it.past && matches!(&it.kind[..], "crash" | "out_of_memory");
+    let is_fatal = |it: &&Finding| {
+        !it.past
+            && it.severity == Severity::Error
+            && matches!(&it.kind[..], "host_lost" | "crash" | "out_of_memory")
+    };
     snapshot.findings.iter().find(|it| is_fatal(it) || it.is_standstill())
 }
 
@@ -91,5 +111,6 @@ pub fn in_full(finding: &Finding) -> Vec<String> {
     let code = finding.excerpt.as_ref().and_then(|it| it.text()).map(|code| format!(": {code}"));
     let source = finding.source.as_ref().map(|it| format!("  at {it}{}", code.unwrap_or_default()));
     let remedy = finding.remedy.as_ref().map(|remedy| format!("  → {remedy}"));
-    [Some(finding.message.clone()), source, remedy].into_iter().flatten().collect()
+    let host = finding.host.as_ref().map(|host| format!("  on host {host}"));
+    [Some(finding.message.clone()), host, source, remedy].into_iter().flatten().collect()
 }

@@ -12,14 +12,15 @@ pub struct Usage {
     pub is_suspended: bool,
 }
 
-/// By process id, for `root` and every process below it.
+/// By process id, for `roots` and every process below them.
 #[cfg(target_os = "linux")]
-pub fn usage_below(root: u32) -> BTreeMap<u32, Usage> {
+pub fn usage_below(roots: &[u32]) -> BTreeMap<u32, Usage> {
     use procfs::WithCurrentSystemInfo;
 
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     let stats: Vec<_> = processes.filter_map(|it| it.stat().ok()).collect();
-    let (mut found, mut pending) = (BTreeMap::new(), vec![root as i32]);
+    let (mut found, mut pending) =
+        (BTreeMap::new(), Vec::from_iter(roots.iter().map(|&pid| pid as i32)));
     while let Some(pid) = pending.pop() {
         let Some(stat) = stats.iter().find(|stat| stat.pid == pid) else { continue };
         let ticks = stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64;
@@ -40,6 +41,6 @@ pub fn usage_below(root: u32) -> BTreeMap<u32, Usage> {
 
 /// Without /proc, nothing is known.
 #[cfg(not(target_os = "linux"))]
-pub fn usage_below(_root: u32) -> BTreeMap<u32, Usage> {
+pub fn usage_below(_roots: &[u32]) -> BTreeMap<u32, Usage> {
     BTreeMap::new()
 }

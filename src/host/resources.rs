@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use procfs::process::Process;
-use procfs::{CpuInfo, Current, Meminfo};
+use procfs::{CpuInfo, Current, CurrentSI, KernelStats, Meminfo};
 
 pub fn cores() -> u32 {
     std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
@@ -19,6 +19,20 @@ pub fn cpu_mask() -> Vec<u32> {
 pub fn cpu_name() -> String {
     let name = CpuInfo::current().ok().and_then(|info| info.model_name(0).map(String::from));
     name.unwrap_or("CPU".into())
+}
+
+/// The time that all processors have been busy, and the time in all, in ticks since boot.
+pub fn processor_ticks() -> Option<[u64; 2]> {
+    let it = KernelStats::current().ok()?.total;
+    let busy = it.user
+        + it.nice
+        + it.system
+        + [it.irq, it.softirq, it.steal].iter().flatten().sum::<u64>();
+    Some([busy, busy + it.idle + it.iowait.unwrap_or(0)])
+}
+
+pub fn total_memory() -> Option<u64> {
+    Some(Meminfo::current().ok()?.mem_total)
 }
 
 /// The host's available memory, or less where a control group of this process allows less.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem::discriminant;
 
 use super::StackGroup;
-use crate::protocol::{Ending, Excerpt, Fact, Finding, Frame, Position};
+use crate::protocol::{Ending, Excerpt, Fact, Finding, Frame, Host, Position};
 
 const MOST_EXCERPTS: usize = 1000;
 const MOST_PAST_FINDINGS: usize = 32;
@@ -52,6 +52,15 @@ impl Health {
 
     pub fn endings(&self) -> &[Ending] {
         self.facts.iter().find_map(|(.., fact)| fact.try_as_endings_ref()).map_or(&[], |list| list)
+    }
+
+    /// The hosts of a Python job that has several.
+    pub fn hosts(&self) -> &[Host] {
+        self.facts.iter().find_map(|(.., fact)| fact.try_as_hosts_ref()).map_or(&[], |list| list)
+    }
+
+    pub fn lost_hosts(&self) -> impl Iterator<Item = &Host> {
+        self.hosts().iter().filter(|host| host.loss.is_some())
     }
 
     /// Groups the ranks that have equal stacks. Those that others wait for come first.

@@ -13,14 +13,16 @@ use super::liveness::{Liveness, MAX_RANKS};
 use super::module_layout::ModuleLayout;
 use super::series::{self, Series, push_bounded};
 use super::tree::Tree;
-use super::{LogLine, Rank, Totals, stats};
+use super::{LogLine, Metrics, Milestone, MilestoneKind, Rank, Totals, stats};
 use crate::error::Failure;
 use crate::protocol::{
-    Event, Fact, Gpu, Hello, HotLine, Progress, Record, RunInfo, Source, State, Status,
+    Event, Fact, Gpu, Hello, HostReading, HotLine, Phase, Progress, Record, RunInfo, Source, State,
+    Status,
 };
 
 const LOG_LINES: usize = 500;
-const GPU_READINGS: usize = 120;
+const READINGS: usize = 120;
+const MILESTONES: usize = 500;
 
 #[derive(Clone, Default)]
 pub struct Profile {
@@ -50,6 +52,9 @@ pub struct Profile {
     /// The last lines of output, oldest first.
     pub log: VecDeque<LogLine>,
     pub gpus: VecDeque<Vec<Gpu>>,
+    pub host: VecDeque<HostReading>,
+    pub metrics: Metrics,
+    pub milestones: VecDeque<Milestone>,
     /// The tree last sent, which the next rank to send an equal one shares.
     pub newest_tree: Arc<Tree>,
     /// The inventory last sent for each stage, shared in the same way.
@@ -86,13 +91,18 @@ impl Profile {
                 let over = progress.total.is_some_and(|total| progress.done >= total);
                 self.progress = (!over).then(|| progress.clone());
             }
-            (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), GPU_READINGS),
+            (Event::Gpus(gpus), _) => push_bounded(&mut self.gpus, gpus.clone(), READINGS),
+            (Event::Host(reading), _) => push_bounded(&mut self.host, *reading, READINGS),
+            (Event::Scalars(scalars), rank) => self.metrics.add(rank.unwrap_or(0), scalars),
             (Event::Log(text), rank) => {
                 let text = shortened(text);
                 push_bounded(&mut self.log, LogLine { at_ns: record.at_ns, rank, text }, LOG_LINES);
             }
             (Event::Fact(fact), rank) if rank.is_none_or(|it| !self.ranks.contains_key(&it)) => {
                 self.health.note(rank.unwrap_or(0), record.at_ns, fact);
+                if matches!(fact, Fact::Hosts(_)) {
+                    self.stop_awaiting_lost_ranks();
+                }
             }
             (Event::Excerpt { source, excerpt }, None) => self.health.add_excerpt(source, excerpt),
             (Event::Past(finding), None) => self.health.add_past(finding),
@@ -176,7 +186,30 @@ impl Profile {
         }
     }
 
+    /// The steps of the other ranks go on without those of a host that is out of contact.
+    fn stop_awaiting_lost_ranks(&mut self) {
+        for id in self.health.lost_hosts().flat_map(|host| &host.ranks) {
+            self.ranks.entry(*id).and_modify(|rank| rank.ended = true);
+        }
+        self.find_ranks_behind();
+    }
+
+    /// How many ranks take part in a step now, whether or not they are watched.
+    fn ranks_training(&self) -> usize {
+        let lost: usize = self.health.lost_hosts().map(|host| host.ranks.len()).sum();
+        let finished = self.ranks.values().filter(|rank| rank.ended).count().saturating_sub(lost);
+        self.first_rank().map_or(0, |rank| rank.hello.world as usize).saturating_sub(finished)
+    }
+
+    fn add_milestone(&mut self, step: u64, kind: MilestoneKind) {
+        let milestone = Milestone { step, kind };
+        if step > 0 && self.milestones.back() != Some(&milestone) {
+            push_bounded(&mut self.milestones, milestone, MILESTONES);
+        }
+    }
+
     fn apply_to_rank(&mut self, id: u32, event: &Event) {
+        let is_first = self.ranks.keys().next() == Some(&id);
         let Some(rank) = self.ranks.get_mut(&id) else { return };
         let before = rank.step;
         let mut restarted = false;
@@ -221,6 +254,15 @@ impl Profile {
         if !rank.holds_back(self.step) {
             self.behind.remove(&id);
         }
+        match event {
+            Event::Hooks(_) if is_first && restarted => {
+                self.add_milestone(before, MilestoneKind::HookChange)
+            }
+            Event::Fact(Fact::Checkpoint { step, error: None }) => {
+                self.add_milestone(*step, MilestoneKind::Save)
+            }
+            _ => {}
+        }
         if self.behind.is_empty() && self.all_ranks_present() {
             self.complete_steps();
         }
@@ -239,8 +281,17 @@ impl Profile {
         }
         let partial = self.first_rank().is_some_and(|rank| rank.hello.source == Source::Python);
         let end_of_warm_up = self.end_of_warm_up(self.setup_since);
+        let ranks_training = self.ranks_training();
         for reports in completed.values() {
-            self.series.push(series::merge(reports, partial), end_of_warm_up);
+            let mut step = series::merge(reports, partial);
+            if partial && reports.len() < ranks_training {
+                (step.samples, step.tokens, step.padding) = (None, None, None);
+            }
+            // A Python job's save is timed as a part of the step that follows it.
+            if partial && step.phases.get(&Phase::Checkpoint) > Some(&0) {
+                self.add_milestone(step.step.saturating_sub(1), MilestoneKind::Save);
+            }
+            self.series.push(step, end_of_warm_up);
         }
         self.find_ranks_behind();
     }
@@ -256,6 +307,9 @@ fn fill_in(run: &mut RunInfo, new: RunInfo) {
     *run = RunInfo {
         name: new.name.or(old.name),
         dir: new.dir.or(old.dir),
+        command: new.command.or(old.command),
+        commit: new.commit.or(old.commit),
+        joined: new.joined.or(old.joined),
         model: new.model.or(old.model),
         precision: new.precision.or(old.precision),
         total_steps: new.total_steps.or(old.total_steps),

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::kernels::KernelTable;
 use crate::error::Failure;
 use crate::protocol::{
-    Bytes, CollectiveTraffic, Compilation, Device, Finding, Frame, Gpu, HookInfo, HotLine, Memory,
-    MemoryReading, ModuleInfo, Moment, Numerics, Op, Passes, Phase, Progress, RankCoords, Real,
-    RunInfo, Source, Span, State, Step, StepPoint, Traffic, WorkerStack,
+    Bytes, CollectiveTraffic, Compilation, Device, Finding, Frame, Gpu, HookInfo, HostReading,
+    HotLine, Memory, MemoryReading, ModuleInfo, Moment, Numerics, Op, Passes, Phase, Progress,
+    RankCoords, Real, RunInfo, Source, Span, State, Step, StepPoint, Traffic, WorkerStack,
 };
 
 pub const SCHEMA: &str = "dstop.snapshot/1";
@@ -51,6 +51,12 @@ pub struct Snapshot {
     pub steps: Vec<Step>,
     /// The whole run, merged into at most 512 buckets of steps.
     pub history: Vec<Bucket>,
+    /// The scalars that the job has logged, by name. Of a long series the older part is thinned.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub metrics: BTreeMap<String, Vec<MetricPoint>>,
+    /// The last 500 saves and changes of hooks, oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub milestones: Vec<Milestone>,
     pub rates: Rates,
     /// The time per step in each phase, as a mean over ranks and over the steps of `rates.step_ns`.
     pub phases: BTreeMap<Phase, Mean>,
@@ -96,6 +102,30 @@ pub struct Hardware {
     pub peak_flops: Option<u64>,
     /// Recent NVML readings, oldest first, each with one entry per GPU.
     pub gpus: Vec<Vec<Gpu>>,
+    /// Recent readings of the supervisor's host, five seconds apart and oldest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub host: Vec<HostReading>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct MetricPoint {
+    pub step: u64,
+    pub value: Real,
+}
+
+/// Something that happened after a step, and that charts mark.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Milestone {
+    pub step: u64,
+    pub kind: MilestoneKind,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum MilestoneKind {
+    #[default]
+    Save,
+    HookChange,
 }
 
 /// The run's speed, as means over recent steps.

@@ -40,6 +40,8 @@ impl Profile {
             resumed_from: self.resumed_from(),
             steps: self.series.steps.iter().cloned().collect(),
             history: self.series.history.clone(),
+            metrics: self.metrics.series.clone(),
+            milestones: self.milestones.iter().copied().collect(),
             rates,
             phases,
             overall: self.overall(),
@@ -127,6 +129,7 @@ impl Profile {
             devices: names.into_iter().cloned().collect(),
             peak_flops,
             gpus: self.gpus.iter().cloned().collect(),
+            host: self.host.iter().copied().collect(),
         }
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     Activity, Bytes, Cause, Checksum, Compilation, Excerpt, Exit, Fact, Finding, Gpu, Heartbeats,
     HookInfo, Kernels, MemoryReading, ModuleDetail, ModuleInfo, Outcome, Position, RankCoords,
-    Sample, Step, TraceSpan,
+    Real, Sample, Step, TraceSpan,
 };
 use crate::error::Failure;
 
@@ -70,6 +70,10 @@ pub enum Event {
     /// From the supervisor: a finding whose symptom has gone.
     Past(Box<Finding>),
     Gpus(Vec<Gpu>),
+    /// From the supervisor, every few seconds.
+    Host(HostReading),
+    /// Numbers that the job has logged.
+    Scalars(Vec<Scalar>),
     Log(String),
     Reply {
         id: u64,
@@ -129,6 +133,15 @@ pub struct RunInfo {
     pub name: Option<String>,
     /// The run's folder.
     pub dir: Option<String>,
+    /// A Python job's command line, without secrets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<String>,
+    /// The git commit of the job's code, with `-dirty` if tracked files differ from it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// True if dstop came to a job that was already running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub joined: Option<bool>,
     pub model: Option<String>,
     pub precision: Option<String>,
     pub total_steps: Option<u64>,
@@ -147,7 +160,7 @@ pub struct RunInfo {
     pub micro_batches: Option<u32>,
     /// How parameters are spread over replicas, for example `ZeRO-3`, `DDP` or `FSDP2`.
     pub sharding: Option<String>,
-    /// The resolved config, shaped like train.toml.
+    /// The resolved config, shaped like train.toml, or a Python job's training arguments.
     pub config: Option<serde_json::Value>,
     /// Where each value of the config came from, by `table.key`.
     pub origins: Option<BTreeMap<String, String>>,
@@ -215,6 +228,27 @@ pub struct Progress {
     /// The bytes that have been downloaded or loaded.
     pub done: u64,
     pub total: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Scalar {
+    pub name: String,
+    /// The step that the job gave, or else the last that it had finished.
+    pub step: u64,
+    pub value: Real,
+}
+
+/// The supervisor's host. The disk is the one that holds the run's folder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct HostReading {
+    /// How busy all of its processors were since the last reading.
+    pub cpu_percent: Option<u32>,
+    /// The bytes that are available, or fewer where a container allows fewer.
+    pub memory_free: Option<u64>,
+    pub memory_total: Option<u64>,
+    pub disk_free: Option<u64>,
+    pub disk_total: Option<u64>,
 }
 
 /// Finished steps. A rank sends at most ten reports a second, and one after a command and at exit.

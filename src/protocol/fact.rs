@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Activity, Ending, FailedAllocation, Frame, HookInfo, HotLine, NonFinite, Position, Real,
+    Activity, Ending, FailedAllocation, Frame, HookInfo, Host, HotLine, NonFinite, Position, Real,
     Recompiled, Retained, SlowStep, SyncLine,
 };
 
@@ -65,6 +65,8 @@ pub enum Fact {
     Standstill(Vec<Position>),
     /// From the launcher: the ranks that have ended, and the workers that have failed.
     Endings(Vec<Ending>),
+    /// From the launcher: the hosts of a job that has several.
+    Hosts(Vec<Host>),
     /// From the launcher: the bytes that the host or the job's container has left.
     FreeMemory(u64),
     /// From the launcher: the job has ended after it was told to stop.

@@ -14,6 +14,9 @@ pub struct Finding {
     pub module: Option<String>,
     /// The rank that causes the problem, and not those that wait for it.
     pub rank: Option<u32>,
+    /// That rank's host, in a job on several.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
     /// The first step that has the problem.
     pub step: Option<u64>,
     /// `FILE:LINE` of the cause, in the user's own code where that is on the stack.
@@ -54,6 +57,12 @@ impl Finding {
     /// Whether the finding says that the job stands still now.
     pub fn is_standstill(&self) -> bool {
         !self.past && matches!(&self.kind[..], "stall" | "collective_mismatch")
+    }
+
+    /// `rank 3`, or `rank 3 on node7`.
+    pub fn culprit(&self) -> Option<String> {
+        let host = self.host.as_ref().map_or(String::new(), |host| format!(" on {host}"));
+        Some(format!("rank {}{host}", self.rank?))
     }
 
     /// `train.py:12`, without the folder.

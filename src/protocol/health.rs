@@ -113,9 +113,43 @@ impl Position {
         }
     }
 
+    /// Whether this is a notebook, a prompt or a Ray worker that waits for its next piece of work.
+    pub fn is_between_tasks(&self) -> bool {
+        let has = |file: &str, function: &str| {
+            self.stack.iter().any(|it| it.file.contains(file) && it.function.starts_with(function))
+        };
+        let has_prompt =
+            has("/ipykernel/", "start") || has("/IPython/", "mainloop") || has("/_pyrepl/", "");
+        let runs_input = has("/IPython/", "run_code") || has("", "runcode");
+        let is_in_ray = |it: &Frame| it.file.contains("/ray/") && it.function == "main_loop";
+        let is_at_old_prompt = self.stack.is_empty()
+            && self.unreadable.is_none()
+            && !self.is_silent
+            && self.is_followed;
+        (has_prompt && !runs_input) || is_at_old_prompt || self.stack.last().is_some_and(is_in_ray)
+    }
+
     pub fn is_in_loader(&self) -> bool {
         self.stack.iter().any(|frame| frame.file.ends_with("/torch/utils/data/dataloader.py"))
     }
+}
+
+/// One supervisor's share of a job. Under `srun`, several have the same host's name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Host {
+    pub name: String,
+    pub ranks: Vec<u32>,
+    pub loss: Option<HostLoss>,
+}
+
+/// How the first host has lost contact with another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HostLoss {
+    /// Nothing comes from it any more, so it is down or cut off.
+    Silent,
+    /// Its connection closed without a last message, so dstop was killed there.
+    Closed,
 }
 
 /// An exception on which a process ends.

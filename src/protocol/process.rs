@@ -19,6 +19,10 @@ pub enum ProcessMessage {
     Rank(u32),
     /// Sent once a second, from the first call of a model or of `init_process_group` on.
     Heartbeat(Box<Heartbeat>),
+    /// From rank 0 of a job that may span hosts. The launcher answers with a file.
+    Store(Store),
+    /// The contents of that file, from any other rank, which has found them in the job's store.
+    Invitation(String),
     /// The address and the path of each module.
     Addresses(Vec<(usize, String)>),
     Fact(Box<Fact>),
@@ -34,6 +38,14 @@ pub enum ProcessMessage {
         pid: u32,
         exit: Exit,
     },
+}
+
+/// Where the ranks of a job meet.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+pub struct Store {
+    pub host: String,
+    pub port: u16,
+    pub world: u32,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]

@@ -6,8 +6,9 @@ mod scan;
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::env;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
 use regex::Regex;
 use serde::Deserialize;
@@ -23,8 +24,13 @@ const SHORTEST_KNOWN: usize = 6;
 static OWN: LazyLock<Redactor> = LazyLock::new(|| {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let variables = env::vars_os().map(|(name, value)| (text(name), text(value)));
-    Redactor::new(variables, &env::args_os().map(text).collect::<Vec<_>>())
+    let (of_job, mut arguments) = JOINED.get().cloned().unwrap_or_default();
+    arguments.extend(env::args_os().map(text));
+    Redactor::new(variables.chain(of_job), &arguments)
 });
+
+/// The variables and the arguments of a job that this process did not start.
+static JOINED: OnceLock<(BTreeMap<String, String>, Vec<String>)> = OnceLock::new();
 
 static COLOURS: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\x1b\[[0-9;]*m").expect("it is valid"));
@@ -32,6 +38,22 @@ static COLOURS: LazyLock<Regex> =
 struct Redactor {
     /// Values that are secret wherever they appear.
     known: Vec<String>,
+}
+
+/// Call this before anything is redacted.
+pub fn learn_secrets_of(variables: &BTreeMap<String, String>, arguments: &[String]) {
+    let _ = JOINED.set((variables.clone(), arguments.into()));
+}
+
+/// Another process's arguments, without the secrets that they or its variables hold.
+pub fn words_of(variables: &BTreeMap<String, String>, arguments: &[String]) -> Vec<String> {
+    let redactor = Redactor::new(variables.clone().into_iter(), arguments);
+    arguments.iter().map(|word| redactor.text(word).into()).collect()
+}
+
+/// Redacts every string in a value.
+pub fn json(value: &mut Value) {
+    OWN.json("", value);
 }
 
 /// The secrets in this process's environment and arguments.
@@ -91,10 +113,14 @@ pub fn event(event: &mut Event) {
             let frames = graphs.iter_mut().map(|it| &mut it.function).chain(sources);
             frames.for_each(|frame| OWN.in_place(&mut frame.file));
         }
+        Event::Scalars(scalars) => scalars.iter_mut().for_each(|it| OWN.in_place(&mut it.name)),
         Event::Kernels(kernels) => kernels.unavailable.iter_mut().for_each(|it| OWN.in_place(it)),
         Event::Run(run) => {
             let origins = run.origins.iter_mut().flat_map(|origins| origins.values_mut());
-            origins.chain(&mut run.model).for_each(|text| OWN.in_place(text));
+            origins
+                .chain(&mut run.model)
+                .chain(&mut run.command)
+                .for_each(|text| OWN.in_place(text));
             run.config.iter_mut().for_each(|config| OWN.json("", config));
         }
         _ => {}

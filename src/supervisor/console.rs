@@ -74,9 +74,9 @@ impl Console {
         }
     }
 
-    pub fn tick(&mut self, journal: &mut Journal) {
+    pub fn tick(&mut self, journal: &mut Journal, at_once: bool) {
         let now = Instant::now();
-        let is_due = now >= self.next_look || journal.late_ranks != self.late_ranks;
+        let is_due = at_once || now >= self.next_look || journal.late_ranks != self.late_ranks;
         if !is_due || journal.version == self.seen_version {
             return;
         }
@@ -86,6 +86,11 @@ impl Console {
         let interval =
             ((now - self.began) / 20).clamp(Duration::from_secs(1), Duration::from_secs(10));
         self.next_look = now + interval.max(now.elapsed() * 200).min(Duration::from_secs(30));
+    }
+
+    /// Prints nothing more, and returns the thread that is still printing.
+    pub fn close_quietly(self) -> JoinHandle<()> {
+        self.printer
     }
 
     /// Returns the thread that is still printing the last lines.

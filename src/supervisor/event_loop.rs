@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 use signal_hook::consts::SIGINT;
 
+use super::alerts::Alerts;
 use super::clients::{Clients, Requester};
 use super::console::Console;
 use super::journal::Journal;
@@ -29,6 +30,7 @@ pub struct Supervisor<'a> {
     pub sources: Sources,
     pub clients: Clients,
     pub console: Option<Console>,
+    pub alerts: Alerts,
     /// Sends each rank's `CUDA_VISIBLE_DEVICES` to the thread that reads the GPUs.
     pub gpu_variables: Sender<gpus::RankVariable>,
     pub stop_ordered: bool,
@@ -55,9 +57,14 @@ impl Supervisor<'_> {
                 return ending;
             }
             self.answer();
-            if let Some(console) = &mut self.console {
-                console.tick(&mut self.journal);
+            if self.launcher.is_led() {
+                continue;
             }
+            let stop = self.alerts.tick(&mut self.journal);
+            if let Some(console) = &mut self.console {
+                console.tick(&mut self.journal, stop.is_some());
+            }
+            stop.into_iter().for_each(|why| self.stop(why));
         }
     }
 
@@ -97,6 +104,8 @@ impl Supervisor<'_> {
                 }
                 self.record(rank, event);
             }
+            Inbound::Relayed { rank, order } => self.sources.pass_on(rank, order),
+            Inbound::Snapshot(reply) => _ = reply.send(self.journal.snapshot()),
             Inbound::Stop(why) => self.stop(why),
             Inbound::Wake => self.next_tick = Instant::now(),
         }
@@ -139,7 +148,8 @@ impl Supervisor<'_> {
     fn take(&mut self, peer: PeerId, request: ClientRequest) {
         match request {
             ClientRequest::Summary => {
-                let profile = &self.journal.profile;
+                let snapshot = self.journal.snapshot();
+                let (profile, worst) = (&self.journal.profile, snapshot.findings.first());
                 let summary = Summary {
                     pid: std::process::id(),
                     state: profile.state(),
@@ -148,6 +158,10 @@ impl Supervisor<'_> {
                     ranks: self.sources.world,
                     model: profile.run.model.clone(),
                     dir: profile.run.dir.clone(),
+                    loss: snapshot.steps.last().and_then(|step| step.loss),
+                    step_ns: snapshot.rates.step_ns.map(|time| time.mean),
+                    finding: worst.filter(|it| !it.past).map(|it| it.kind.clone()),
+                    watched: self.launcher.pids(),
                 };
                 self.clients.respond(peer, ClientResponse::Summary(summary));
             }

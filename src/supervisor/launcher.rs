@@ -20,6 +20,26 @@ pub trait Launcher {
     /// What is known of the run beforehand. Its `name` is the default for `--name`.
     fn info(&self) -> RunInfo;
 
+    /// The folder whose git commit is the run's. It may be relative to the current one.
+    fn code_folder(&self) -> PathBuf {
+        PathBuf::new()
+    }
+
+    /// The Python processes that are watched on this host.
+    fn pids(&self) -> Vec<u32> {
+        Vec::new()
+    }
+
+    /// Whether another host's supervisor speaks for the job, so that this one keeps quiet.
+    fn is_led(&self) -> bool {
+        false
+    }
+
+    /// Whether the run's end is the job's too, so that the ranks' last events are worth a wait.
+    fn is_job_over(&self) -> bool {
+        true
+    }
+
     fn start(&mut self, context: RunContext) -> Result<(), Failure>;
 
     /// The signals that reach `stop` instead of ending the supervisor.
@@ -43,6 +63,7 @@ pub trait Launcher {
 /// Where a run lives.
 #[derive(Clone)]
 pub struct RunContext {
+    pub name: String,
     /// Sources connect here and open with a hello.
     pub socket: PathBuf,
     /// A folder that only this user can enter, removed when the run ends.

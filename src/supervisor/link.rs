@@ -6,8 +6,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::{Sender, TrySendError};
+use serde::{Deserialize, Serialize};
 
 use super::lines::for_each_line;
+use crate::profile::Snapshot;
 use crate::protocol::{ClientRequest, Event, Hello, RankCommand};
 use crate::transport::wire::ClientResponse;
 
@@ -22,23 +24,50 @@ impl PeerId {
 }
 
 /// Why the run is to end early.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stop {
     /// The `stop` verb.
     Verb,
     /// The supervisor got one of the launcher's `signals`.
     Signal(i32),
-    /// A second Ctrl-C on the screen.
+    /// A finding that `--fail-on` names.
+    Finding,
+    /// A second Ctrl-C on the screen, or a job that does not end after `Finding`.
     Abort,
 }
 
 pub enum Inbound {
-    Source { peer: PeerId, hello: Hello, orders: Sender<RankCommand> },
-    FromSource { peer: PeerId, event: Event },
-    Client { peer: PeerId, responses: Sender<ClientResponse>, writer: JoinHandle<()> },
-    Requested { peer: PeerId, request: ClientRequest },
-    Gone { peer: PeerId },
-    Event { rank: Option<u32>, event: Event },
+    Source {
+        peer: PeerId,
+        hello: Hello,
+        orders: Sender<RankCommand>,
+    },
+    FromSource {
+        peer: PeerId,
+        event: Event,
+    },
+    Client {
+        peer: PeerId,
+        responses: Sender<ClientResponse>,
+        writer: JoinHandle<()>,
+    },
+    Requested {
+        peer: PeerId,
+        request: ClientRequest,
+    },
+    Gone {
+        peer: PeerId,
+    },
+    /// A command from the first host's supervisor, which awaits the answer itself.
+    Relayed {
+        rank: u32,
+        order: RankCommand,
+    },
+    Snapshot(Sender<Arc<Snapshot>>),
+    Event {
+        rank: Option<u32>,
+        event: Event,
+    },
     Stop(Stop),
     Wake,
 }

@@ -1,5 +1,6 @@
 //! The process that starts a job, keeps its profile, and serves screens and scripts.
 
+mod alerts;
 mod clients;
 mod console;
 mod event_loop;
@@ -7,6 +8,7 @@ mod journal;
 pub mod launcher;
 pub mod lines;
 mod link;
+mod prometheus;
 mod report_parser;
 mod run_dir;
 mod shutdown;
@@ -15,6 +17,5 @@ mod source_reader;
 mod sources;
 mod startup;
 
-#[cfg(feature = "engine")]
 pub use link::{Inbound, PeerId};
-pub use startup::supervise;
+pub use startup::{Options, supervise};

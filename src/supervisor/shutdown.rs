@@ -26,7 +26,10 @@ impl Supervisor<'_> {
     pub(super) fn drain(&mut self, inbox: &Receiver<Inbound>, link: &SupervisorLink) {
         let began = Instant::now();
         let mut deadline = began + DRAIN;
-        while (link.is_reading() || !inbox.is_empty()) && began.elapsed() < DRAIN * 10 {
+        let awaits_ranks = self.launcher.is_job_over();
+        while ((awaits_ranks && link.is_reading()) || !inbox.is_empty())
+            && began.elapsed() < DRAIN * 10
+        {
             let Ok(message) = inbox.recv_deadline(deadline) else { break };
             if matches!(message, Inbound::FromSource { event: Event::Report(_), .. }) {
                 deadline = Instant::now() + DRAIN;
@@ -44,6 +47,10 @@ impl Supervisor<'_> {
     ) -> RunResult {
         self.record_launchers_events();
         self.answer();
+        let is_led = self.launcher.is_led();
+        if let Some(failure) = self.alerts.failure() {
+            ending = Err(failure);
+        }
         let mut how_it_ended = String::new();
         if let Err(failure) = &mut ending {
             redact::failure(failure);
@@ -57,8 +64,17 @@ impl Supervisor<'_> {
             self.record(None, Event::Log(complaint));
         }
         let snapshot = self.journal.snapshot();
-        if let (Err(failure), Some(cause), RunKind::Job) =
-            (&mut ending, verdict::cause(&snapshot), self.kind)
+        let was_ended = self.alerts.failure().is_some();
+        let (failure, complaints) =
+            if is_led { Default::default() } else { self.alerts.finish(&snapshot) };
+        complaints.into_iter().for_each(|line| self.record(None, Event::Log(line)));
+        match (failure, &mut ending) {
+            (Some(failure), Ok(())) => ending = Err(failure),
+            (Some(_), Err(own)) => own.code = 1,
+            (None, _) => {}
+        }
+        if let (Err(failure), Some(cause), RunKind::Job, false) =
+            (&mut ending, verdict::cause(&snapshot), self.kind, was_ended)
         {
             // The job's own output ends with its launcher's noise, so the cause goes below it.
             failure.message += &format!("\nfirst cause: {}", verdict::in_full(cause).join("\n"));
@@ -71,7 +87,9 @@ impl Supervisor<'_> {
             run_dir.discard();
         } else {
             let own = write_snapshot(&run_dir.dir.join("snapshot.json"), &snapshot);
-            let asked = snapshot_file.map(|file| write_snapshot(&file, &snapshot));
+            // Hosts often share a disk, and then the first host's snapshot must be the one that stays.
+            let asked =
+                snapshot_file.filter(|_| !is_led).map(|file| write_snapshot(&file, &snapshot));
             let own = own.map_err(|failure| match self.kind {
                 // A failure to write an unrequested file does not change a job's exit code.
                 RunKind::Job => {
@@ -81,7 +99,10 @@ impl Supervisor<'_> {
             });
             ending = both(both(ending, asked.unwrap_or(Ok(()))), own);
         }
-        let printer = self.console.map(|console| console.close(&snapshot, ending.is_ok()));
+        let printer = self.console.map(|console| match is_led {
+            true => console.close_quietly(),
+            false => console.close(&snapshot, ending.is_ok()),
+        });
         // The name is free before anybody hears of the end, so a script can start the next run.
         drop(run_dir);
         inbox.try_iter().take(INBOX).for_each(|message| {
@@ -91,6 +112,9 @@ impl Supervisor<'_> {
         });
         let stopped = match &ending {
             Err(failure) if self.kind == RunKind::Ranks => Err(failure.clone()),
+            _ if !self.launcher.is_job_over() => {
+                Ok(Answer::new(format!("left the job at step {}; it goes on", snapshot.step)))
+            }
             _ => Ok(Answer::new(format!("stopped at step {}{how_it_ended}", snapshot.step))),
         };
         for requester in self.stoppers {

@@ -123,6 +123,10 @@ impl Sources {
         Ok(())
     }
 
+    pub fn pass_on(&self, rank: u32, order: RankCommand) {
+        let _ = self.connected.get(&rank).map(|source| source.orders.send(order));
+    }
+
     pub fn answer(&mut self, rank: u32, id: u64, outcome: Outcome) {
         if let Some(request) = self.open.iter_mut().find(|request| request.order.id == id)
             && request.awaited.as_mut().is_some_and(|awaited| awaited.remove(&rank))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::slice::from_ref;
 use std::sync::Arc;
 
-use super::patch::{Column, Patch, Replace, Slide, add_to_column, table_patch};
+use super::patch::{Column, Entries, Patch, Replace, Slide, add_to_column, table_patch};
 use crate::error::Failure;
 use crate::profile::*;
 use crate::protocol::*;
@@ -32,6 +32,8 @@ table_patch! {
         resumed_from: Replace<Option<u64>>,
         steps: Slide<Step>,
         history: Slide<Bucket>,
+        metrics: Entries<Slide<MetricPoint>>,
+        milestones: Slide<Milestone>,
         rates: Replace<Rates>,
         phases: Replace<BTreeMap<Phase, Mean>>,
         overall: Replace<Option<Overall>>,

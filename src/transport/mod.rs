@@ -3,4 +3,5 @@
 pub mod delta;
 mod patch;
 pub mod registry;
+pub mod relay;
 pub mod wire;

@@ -1,5 +1,7 @@
 //! The ways in which a change to a value or a list is written down.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tinyvec::TinyVec;
 
@@ -51,6 +53,31 @@ impl<T: Clone + Default + PartialEq> Patch for Slide<T> {
         list.drain(..dropped);
         list.extend_from_slice(added);
         Some(())
+    }
+}
+
+/// For a map: the patch for each entry that is new or has changed, and `None` for one that is gone.
+#[derive(Serialize, Deserialize)]
+pub struct Entries<P>(BTreeMap<String, Option<P>>);
+
+impl<P: Patch<Value: Default>> Patch for Entries<P> {
+    type Value = BTreeMap<String, P::Value>;
+
+    fn between(old: &Self::Value, new: &Self::Value) -> Option<Self> {
+        let empty = P::Value::default();
+        let patch = |(key, value): (&String, _)| {
+            Some((key.clone(), Some(P::between(old.get(key).unwrap_or(&empty), value)?)))
+        };
+        let gone = old.keys().filter(|key| !new.contains_key(*key)).map(|key| (key.clone(), None));
+        let patches: BTreeMap<_, _> = new.iter().filter_map(patch).chain(gone).collect();
+        (!patches.is_empty()).then_some(Self(patches))
+    }
+
+    fn apply(&self, map: &mut Self::Value) -> Option<()> {
+        self.0.iter().try_for_each(|(key, patch)| match patch {
+            Some(patch) => patch.apply(map.entry(key.clone()).or_default()),
+            None => map.remove(key).map(drop),
+        })
     }
 }
 

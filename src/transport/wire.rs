@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::delta::Delta;
 use crate::error::RunResult;
 use crate::profile::{HookRow, Snapshot};
-use crate::protocol::{Hello, Outcome, State};
+use crate::protocol::{Hello, Outcome, Real, State};
 use crate::units;
 
 /// The version of what clients and a supervisor say to each other.
@@ -56,6 +56,13 @@ pub struct Summary {
     pub ranks: u32,
     pub model: Option<String>,
     pub dir: Option<String>,
+    pub loss: Option<Real>,
+    pub step_ns: Option<u64>,
+    /// The kind of the worst finding that is not past.
+    pub finding: Option<String>,
+    /// The Python processes that the run watches on this host.
+    #[serde(default)]
+    pub watched: Vec<u32>,
 }
 
 #[derive(Debug, thiserror::Error)]

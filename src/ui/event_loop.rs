@@ -10,8 +10,9 @@ use crossbeam_channel::{at, never, select_biased, unbounded};
 use ratatui::Terminal;
 use ratatui::backend::CrosstermBackend;
 
+use super::keyboard::Input;
 use super::state::{App, Effect, Exit, Role};
-use super::terminal::{Input, Tty};
+use super::terminal::{Tty, has_colour};
 use super::views;
 use crate::client::feed::{Feed, Update};
 use crate::profile::Snapshot;
@@ -27,7 +28,7 @@ pub fn run(feed: Feed, role: Role) -> anyhow::Result<Exit> {
     let backend = CrosstermBackend::new(BufWriter::with_capacity(1 << 16, stdout()));
     // `Terminal`'s destructor prints, and panics if the terminal is gone. `Tty` cleans up instead.
     let mut terminal = ManuallyDrop::new(Terminal::new(backend)?);
-    let colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let colour = has_colour();
     let mut app = App::new(feed.origin, role, views::VIEWS);
     let (mut updates, requests) = (feed.updates, feed.requests);
     let (wrote, written) = unbounded();
@@ -62,12 +63,7 @@ pub fn run(feed: Feed, role: Role) -> anyhow::Result<Exit> {
             }
             next_tick = app.awaits_tick().then(|| next_tick.unwrap_or(Instant::now() + TICK));
             select_biased! {
-                recv(tty.inputs) -> input => match input {
-                    Ok(Input::Key(key)) => app.press(key),
-                    Ok(Input::Interrupt) => app.interrupt(),
-                    Ok(Input::Resized) => {}
-                    Ok(Input::HungUp) | Err(_) => return Ok(app.leaving()),
-                },
+                recv(tty.inputs) -> input => app.take(input.unwrap_or(Input::HungUp)),
                 recv(written) -> reply => reply.into_iter().for_each(|reply| app.receive(reply)),
                 recv(updates) -> update => match update {
                     // A slow terminal gets the newest frame, not every frame.

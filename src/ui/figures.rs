@@ -8,6 +8,7 @@ use crate::profile::Snapshot;
 use crate::protocol::Passes;
 pub use crate::text::counted;
 use crate::units;
+pub use crate::units::real;
 
 /// Picks one figure from those of all passes.
 pub type OfPasses = fn(&Passes) -> u64;
@@ -29,17 +30,6 @@ pub fn percent(share: f64) -> String {
         0.0..0.05 => "<0.1%".into(),
         value @ -9.95..9.95 => format!("{value:.1}%"),
         value => format!("{value:.0}%"),
-    }
-}
-
-/// `3.214`, `3.00e-4`, `NaN`.
-pub fn real(value: f64) -> String {
-    match value.abs() {
-        0.0 => "0".into(),
-        0.01..9.9995 => format!("{value:.3}"),
-        9.9995..99.995 => format!("{value:.2}"),
-        99.995..99_999.5 => units::three_digits(value),
-        _ => format!("{value:.2e}"),
     }
 }
 

@@ -5,6 +5,7 @@ mod event_loop;
 mod figures;
 mod keyboard;
 mod keys;
+pub mod run_list;
 mod state;
 mod terminal;
 #[cfg(test)]

@@ -10,24 +10,20 @@ use std::thread;
 
 use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender};
-use crossterm::event::KeyEvent;
+use crossterm::style::Print;
 use crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
 use crossterm::{cursor, execute, terminal};
 use rustix::event::{PollFd, PollFlags, poll};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::{Handle, Signals};
 
-use super::keyboard::Decoder;
+use super::keyboard::{Decoder, Input};
 
 static TAKEN: AtomicBool = AtomicBool::new(false);
 
-pub enum Input {
-    Key(KeyEvent),
-    Resized,
-    /// SIGINT or SIGTERM.
-    Interrupt,
-    HungUp,
-}
+/// Presses and the wheel, in the SGR encoding. crossterm's command would report every movement too.
+const MOUSE_ON: Print<&str> = Print("\x1b[?1000h\x1b[?1006h");
+const MOUSE_OFF: Print<&str> = Print("\x1b[?1006l\x1b[?1000l");
 
 /// The terminal is in raw mode, on its alternate screen, for as long as this lives.
 pub struct Tty {
@@ -53,7 +49,12 @@ impl Tty {
         restore_on_panic();
         terminal::enable_raw_mode().context("cannot take over the terminal")?;
         TAKEN.store(true, Ordering::SeqCst);
-        execute!(stdout(), EnterAlternateScreen, terminal::Clear(terminal::ClearType::All))?;
+        execute!(
+            stdout(),
+            EnterAlternateScreen,
+            MOUSE_ON,
+            terminal::Clear(terminal::ClearType::All)
+        )?;
 
         let from_signals = sender.clone();
         thread::spawn(move || forward_signals(signals, &from_signals));
@@ -77,9 +78,14 @@ impl Drop for Tty {
     }
 }
 
+/// Follows the convention of `NO_COLOR`.
+pub fn has_colour() -> bool {
+    std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+}
+
 fn restore() {
     if TAKEN.swap(false, Ordering::SeqCst) {
-        _ = execute!(stdout(), LeaveAlternateScreen, cursor::Show);
+        _ = execute!(stdout(), MOUSE_OFF, LeaveAlternateScreen, cursor::Show);
         _ = terminal::disable_raw_mode();
     }
 }
@@ -119,7 +125,7 @@ fn forward_keys(mut keyboard: File, wake: &UnixStream, inputs: &Sender<Input>) -
             Ok(0) => return Ok(()),
             Ok(length) => {
                 for key in decoder.keys(&bytes[..length]) {
-                    _ = inputs.send(Input::Key(key));
+                    _ = inputs.send(key);
                 }
             }
             Err(e)

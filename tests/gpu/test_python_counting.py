@@ -6,6 +6,7 @@ from support import NULL, modules, only_null
 
 class Counting(PythonJobTest):
     def test_packed_attention_counts_each_sequence_by_its_length(self):
+        self.env.pop("NULL_GPU_BYTE", None)  # The lengths are read from the GPU.
         snapshot = self.watch("""
             from torch.nn.attention.varlen import varlen_attn
             class Packed(nn.Module):

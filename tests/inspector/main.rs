@@ -8,4 +8,5 @@ mod support;
 mod exports;
 #[cfg(feature = "engine")]
 mod findings;
+mod report;
 mod stored;

@@ -36,6 +36,12 @@ fn diagnosis() {
 }
 
 #[test]
+fn running_jobs_hosts_and_the_wheel() {
+    let hosts = support::opted_out_of("namespaces").then_some("--ignore=anywhere/test_hosts.py");
+    pytest(&Vec::from_iter(["anywhere"].into_iter().chain(hosts)));
+}
+
+#[test]
 fn with_transformers_and_deepspeed() {
     pytest(&["libraries"]);
 }

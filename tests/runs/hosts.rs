@@ -127,6 +127,9 @@ fn rank_0s_host_shows_and_controls_the_whole_job() {
     let [mut leader, mut member] = hosts.endless_pair();
     assert_eq!(sandbox.live_runs(), [("job".into(), leader.pid())]);
     let pids = rank_pids(&leader.after_steps(2));
+    for host in 0..2 {
+        hosts.shell(host, &format!("! ss -Hltn | grep -v '10.9.0.{}:'", host + 1));
+    }
     leader.ctl(&["detach", "all", "**"]).ok();
     assert!(leader.hooks().iter().all(|[owner, ..]| owner != "user"));
     leader.ctl(&["trace", "trace.json"]).ok();

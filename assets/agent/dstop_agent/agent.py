@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
-import os
 import sys
 from collections import deque
 from contextlib import suppress
@@ -27,6 +25,8 @@ from .integrations.cuda_graphs import CudaGraphs
 from .integrations.data_parallel import Replicas
 from .integrations.parallel import Parallel
 from .integrations.resuming import Resumption
+from .integrations.scalars import Scalars
+from .model.mesh import rank_and_world
 from .model.models import Models
 from .model.tree import KINDS, Node
 from .probes import dispatch, host, memory
@@ -34,11 +34,13 @@ from .probes.experts import ExpertLoads
 from .probes.kernels import Profiler
 from .probes.numerics import Numerics
 from .probes.timeline import Mark, Timeline
+from .report import settings
 from .report.position import Position
 from .report.reporter import Reporter
-from .runtime import tensors
+from .runtime import tensors, undo
 from .runtime.connection import Connection
 from .runtime.guard import guarded, is_out_of_memory, may_query_events, switch
+from .runtime.wrapping import existing
 from .tracking.backward import Backward
 from .tracking.operations import Operations
 from .tracking.sampling import Sampler
@@ -55,7 +57,7 @@ _OWN_FRAMES = 40
 
 class Agent:
     def __init__(self, socket: str) -> None:
-        self._socket = socket
+        self.socket = socket
         self.models = Models()
         self.tracker = Tracker(self.models, self._before_call)
         self.operations = Operations(self.tracker)
@@ -68,10 +70,11 @@ class Agent:
         self.cuda_graphs = CudaGraphs(self.tracker, self.updates, self._sampler.restart)
         self.regions, self.resumption = Regions(self.tracker), Resumption()
         self._history, self._profiler = History(), Profiler()
-        collectives = Collectives(self.tracker)
+        collectives, self._scalars = Collectives(self.tracker), Scalars(self.steps_done)
         #: The parts that patch torch by themselves.
         self.integrations: list[Any] = [
             *(self.regions, self.resumption, self._history, self._profiler, collectives),
+            self._scalars,
             Backends(self.tracker, Runs(self.tracker, self.operations), self._history),
             Parallel(self.tracker, self.backward, collectives),
         ]
@@ -91,7 +94,23 @@ class Agent:
         heartbeat.locate, heartbeat.describe = self._position.locate, self._position.describe
         endings.locate = self._locate_last_error
         switch.when_off, switch.on_job_error = self._turned_off, guarded(self._job_raised)
-        os.register_at_fork(after_in_child=self._forked)
+        undo.in_forked_child(self._forked)
+
+    def join(self, is_in_mid_step: bool, in_region: bool) -> None:
+        """Starts in a running job. The rest of a step that is under way is not followed."""
+        self.tracker.in_region = self.regions.came_inside = in_region
+        optimizers = existing.of(torch.optim.Optimizer)
+        updates_in_backward = any(
+            getattr(parameter, "_post_accumulate_grad_hooks", None)
+            for optimizer in optimizers
+            for group in getattr(optimizer, "param_groups", ())
+            for parameter in group["params"][:1]
+        )
+        if is_in_mid_step and optimizers and not (updates_in_backward and len(optimizers) > 1):
+            self.tracker.watching = False
+            self.updates.is_first_boundary = self.resumption.learn_after_update
+        elif optimizers:
+            self.resumption.note_optimizer(optimizers[-1])
 
     def check(self, moment: str, *args: Any) -> None:
         """Runs the checks, which must add nothing to a CUDA graph."""
@@ -140,17 +159,19 @@ class Agent:
         if self._kernels is not None:
             return
         self._first_step = self.steps_done() + 1
-        if self._first_step > host.steps_done_before(self._socket) + 1:
+        if self._first_step > host.steps_done_before(self.socket) + 1:
             self._resumed_from = self._first_step - 1
         self._kernels = dispatch.Kernels(self.operations)
         sys.setrecursionlimit(sys.getrecursionlimit() + _OWN_FRAMES)
+        undo.on_leaving(lambda: sys.setrecursionlimit(sys.getrecursionlimit() - _OWN_FRAMES))
         heartbeat.start()
         self._devices.update()
         self._begin_step(self._first_step)
         leave = guarded(self._at_exit)
-        atexit.register(leave)
+        undo.at_exit(leave)
         if "multiprocessing.util" in sys.modules:  # Its forked children skip `atexit`.
-            sys.modules["multiprocessing.util"].Finalize(None, leave, exitpriority=0)
+            finalizer = sys.modules["multiprocessing.util"].Finalize(None, leave, exitpriority=0)
+            undo.on_leaving(finalizer.cancel)
 
     def connect(self) -> tuple[Reporter, Commands] | None:
         """Connects after the first backward pass; only then is the process's rank certain."""
@@ -161,10 +182,11 @@ class Agent:
                 self.models.set_hooks(False, "time", "**")
             hello = host.hello(kinds)
             try:
-                connection = Connection(self._socket, hello)
+                connection = Connection(self.socket, hello)
             except OSError:
                 switch.turn_off()
                 return None
+            undo.on_leaving(connection.disown)
             status = {"resumed_from": self._resumed_from}
             connection.send({"status": {**status, "state": "training"}})
             reporter = Reporter(connection, self.models, self.tracker.mesh, self._first_step)
@@ -176,7 +198,7 @@ class Agent:
 
     def steps_done(self) -> int:
         if self._kernels is None:
-            return max(host.steps_done_before(self._socket), self.resumption.steps())
+            return max(host.steps_done_before(self.socket), self.resumption.steps())
         return self.tracker.step.number - 1
 
     def _held(self) -> dict[str, int]:
@@ -288,6 +310,9 @@ class Agent:
         self.tracker.dispatch_overhead_ns = host.dispatch_overhead_ns()
         self.run_info.setdefault("sharding", self.models.sharding())
         reporter.run(**self.run_info)
+        if rank_and_world()[0] == 0:
+            with suppress(Exception):  # The job's own objects may do anything when they are read.
+                reporter.run(config=settings.find())
 
     def _describe_devices(self, step: Step, reporter: Reporter) -> bool:
         """Reports a change of the devices or the precision. Returns whether there was one."""
@@ -319,6 +344,8 @@ class Agent:
                 sleep(0.005)
             else:
                 break
+        if self._scalars.unsent:
+            self._scalars.send(self._peers[0].connection, at_once=wait)
         if wait:
             self._peers[0].counts()
 

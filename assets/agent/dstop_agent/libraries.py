@@ -8,9 +8,10 @@ import torch
 
 from .agent import Agent
 from .model.mesh import rank_and_world, ranks_of
+from .runtime import undo
 from .runtime.guard import guarded
 from .runtime.imports import after_import
-from .runtime.wrapping import around
+from .runtime.wrapping import around, existing, on_creation
 
 
 def install(agent: Agent) -> None:
@@ -49,14 +50,14 @@ def _deepspeed(agent: Agent, module: Any) -> None:
         step.note_norm(engine.get_global_grad_norm())
         updates.end(engine.optimizer)
 
-    def made(engine: Any, result: None) -> None:
+    def made(engine: Any) -> None:
         if (group := vars(engine).get("data_parallel_group")) is not None:
             agent.tracker.mesh.declare("data", ranks_of(group))
 
     def loaded(engine: Any, result: Any) -> None:
         agent.resumption.announced = int(engine.global_steps)
 
-    around(module.DeepSpeedEngine, "__init__", lambda engine, *args, **kwargs: engine, made)
+    on_creation(module.DeepSpeedEngine, made)
     around(module.DeepSpeedEngine, "load_checkpoint", lambda engine, *a, **k: engine, loaded)
     around(module.DeepSpeedEngine, "backward", backward)
     around(module.DeepSpeedEngine, "_take_model_step", begin_update, end_update)
@@ -66,7 +67,7 @@ def _pipeline(agent: Agent, module: Any) -> None:
     """DeepSpeed's schedule takes the micro-batches in order, so counting gives their numbers."""
     tracker, engine_class = agent.tracker, module.PipelineEngine
 
-    def made(engine: Any, result: None) -> None:
+    def made(engine: Any) -> None:
         if (grid := vars(engine).get("grid")) is not None:
             tracker.mesh.declared["pipeline"] = list(grid.pp_group)
             tracker.mesh.declare("tensor", list(grid.slice_group))
@@ -79,10 +80,12 @@ def _pipeline(agent: Agent, module: Any) -> None:
     def backward(engine: Any, buffer_id: int) -> None:
         tracker.step.chunk, agent.backward.announced = tracker.step.micro_batches, (None, None)
 
-    around(engine_class, "__init__", lambda engine, *args, **kwargs: engine, made)
+    on_creation(engine_class, made)
     # The schedule calls these through a table, which holds the functions themselves.
+    table = dict(engine_class._INSTRUCTION_MAP)
+    undo.replace(engine_class, "_INSTRUCTION_MAP", table)
     for name, before in (("_exec_forward_pass", forward), ("_exec_backward_pass", backward)):
-        original, table = getattr(engine_class, name), engine_class._INSTRUCTION_MAP
+        original = getattr(engine_class, name)
         around(engine_class, name, before)
         table.update({key: getattr(engine_class, name) for key in table if table[key] is original})
 
@@ -94,3 +97,7 @@ def _trainer(agent: Agent, module: Any) -> None:
         agent.run_info["total_steps"] = max(done + int(state.max_steps - state.global_step), 0)
 
     around(module.CallbackHandler, "on_train_begin", train_begin)
+    for state in existing.of(module.TrainerState):
+        if 0 < state.global_step < state.max_steps or (state.max_steps and state.epoch == 0):
+            agent.backward.sums_losses, agent.run_info["total_steps"] = True, int(state.max_steps)
+            agent.resumption.trainer_state = state

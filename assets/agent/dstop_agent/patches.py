@@ -18,11 +18,13 @@ from torch.optim.optimizer import (
 
 from . import libraries
 from .agent import Agent
+from .health import frames
 from .health.heartbeat import heartbeat
 from .health.link import link
-from .integrations import phases, undispatched
+from .integrations import hosts, phases, undispatched
+from .runtime import undo
 from .runtime.guard import fail, guarded, is_capturing, is_profiled, set_compiler, shielded, switch
-from .runtime.wrapping import around
+from .runtime.wrapping import around, on_creation
 from .tracking.tracker import Place
 
 
@@ -39,7 +41,7 @@ def install(agent: Agent) -> None:
     phases.install(agent.tracker)
     libraries.install(agent)
     agent.checks.run("install")
-    _process_group()
+    _process_group(agent.socket)
 
 
 def _module_calls(agent: Agent) -> None:
@@ -97,7 +99,7 @@ def _module_calls(agent: Agent) -> None:
                 if compiler is not None:
                     set_compiler(compiler)
 
-    torch.nn.Module.__call__ = shielded(watched_call)  # type: ignore[method-assign]
+    undo.replace(torch.nn.Module, "__call__", shielded(watched_call))
 
 
 def _backward(agent: Agent) -> None:
@@ -105,9 +107,12 @@ def _backward(agent: Agent) -> None:
         if not agent.tracker.is_ours() or agent.connect() is None:
             return None
         gradients, keeps_graph, builds_graph, inputs = args[:4]
-        # A functional loop takes its weights' gradients with `autograd.grad`.
+        # A functional loop takes its weights' gradients with `autograd.grad`, and so does the
+        # warm-up before a CUDA graph's capture, which is no step.
         is_final = kwargs.get("accumulate_grad", False) or (
-            not keeps_graph and any(isinstance(it, torch.nn.Parameter) for it in inputs)
+            not keeps_graph
+            and any(isinstance(it, torch.nn.Parameter) for it in inputs)
+            and not any(it.f_code.co_name == "make_graphed_callables" for it, _ in frames.here())
         )
         return agent.backward.begin(outputs, gradients, builds_graph, is_final)
 
@@ -131,10 +136,10 @@ def _updates(agent: Agent) -> None:
             agent.check("after_update", optimizer)
         updates.end(optimizer)
 
-    register_optimizer_step_pre_hook(guarded(updating))
-    register_optimizer_step_post_hook(guarded(updated))
+    undo.on_leaving(register_optimizer_step_pre_hook(guarded(updating)).remove)
+    undo.on_leaving(register_optimizer_step_post_hook(guarded(updated)).remove)
 
-    def made_optimizer(*args: Any, **kwargs: Any) -> None:
+    def made_optimizer(optimizer: Any) -> None:
         updates.has_optimizer = True
 
     def begin_clipping(*args: Any, **kwargs: Any) -> Place | None:
@@ -153,7 +158,7 @@ def _updates(agent: Agent) -> None:
             scale = scaler._scale
             tracker.step.numerics.loss_scale = scaler._init_scale if scale is None else scale
 
-    around(torch.optim.Optimizer, "__init__", made_optimizer)
+    on_creation(torch.optim.Optimizer, made_optimizer)
     for name in ("clip_grad_norm_", "get_total_norm"):
         if hasattr(torch.nn.utils, name):
             around(torch.nn.utils, name, begin_clipping, end_clipping)
@@ -179,7 +184,7 @@ def _data(agent: Agent) -> None:
     around(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", begin, end)
 
 
-def _process_group() -> None:
+def _process_group(socket: str) -> None:
     """Makes a process known as a rank before it waits for the others, where it may hang."""
 
     def begin(*args: Any, **kwargs: Any) -> bool:
@@ -191,6 +196,8 @@ def _process_group() -> None:
     def end(token: bool, result: None) -> None:
         if torch.distributed.is_initialized():
             link.send({"rank": torch.distributed.get_rank()})
+            hosts.meet(socket)
 
     if torch.distributed.is_available():
         around(torch.distributed, "init_process_group", begin, end)
+        end(True, None)

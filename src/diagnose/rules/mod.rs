@@ -12,6 +12,8 @@ macro_rules! rules {
     ($($kind:ident,)*) => {
         $(mod $kind;)*
 
+        pub const KINDS: &[&str] = &[$(stringify!($kind)),*];
+
         fn present(profile: &Profile) -> Vec<Finding> {
             let evidence = Evidence::new(profile);
             [$({
@@ -24,6 +26,7 @@ macro_rules! rules {
 
 // Findings of equal severity are listed in this order.
 rules! {
+    host_lost,
     crash,
     out_of_memory,
     collective_mismatch,
@@ -59,12 +62,22 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
     let mut findings = present(profile);
     findings.sort_by_key(|finding| finding.severity);
     for finding in &mut findings {
+        finding.host = finding.rank.and_then(|rank| host_of(profile, rank));
         finding.excerpt =
             finding.source.as_ref().and_then(|it| profile.health.excerpts.get(it)).cloned();
     }
     let has_gone = |past: &&Finding| findings.iter().all(|it| it.subject() != past.subject());
     let past: Vec<_> = profile.health.past_findings.iter().filter(has_gone).cloned().collect();
     [findings, past].concat()
+}
+
+/// A rank's host, if the job has several.
+fn host_of(profile: &Profile, rank: u32) -> Option<String> {
+    let listed = profile.health.hosts().iter().find(|host| host.ranks.contains(&rank));
+    let name = listed.map(|host| &host.name).or(profile.hello(rank).map(|hello| &hello.host))?;
+    let of_ranks = profile.ranks.values().map(|rank| &rank.hello.host);
+    let mut all = profile.health.hosts().iter().map(|host| &host.name).chain(of_ranks);
+    all.any(|other| other != name).then(|| name.clone())
 }
 
 /// Keeps only the last of the findings that are about the same module and rank.

@@ -40,10 +40,19 @@ pub fn describe(symptom: Symptom, evidence: &Evidence) -> Finding {
         let (waiter, side) = (sides[0][0], describe_side(&sides[0]));
         let message =
             format!("No rank here has moved for {}{usual}: {side}.", duration(waiter.still_ns));
-        let remedy = "No rank on this host is late: look at the other hosts and the network, or \
-                      for a rank that never started.";
+        let lost = evidence.profile.health.lost_hosts().next();
+        let remedy = match lost {
+            Some(host) => format!("Look at host {}, which is out of contact.", host.name),
+            None if evidence.profile.health.hosts().is_empty() => {
+                "No rank on this host is late: look at the other hosts and the network, or for a \
+                 rank that never started."
+                    .into()
+            }
+            None => "No watched rank is late: look at the network between the hosts.".into(),
+        };
         let finding = error(message, remedy).with_stack(stack_of_wait(waiter));
-        return Finding { step: waiter.point.step, ..finding };
+        let rank = lost.and_then(|host| host.ranks.first().copied());
+        return Finding { rank, step: waiter.point.step, ..finding };
     };
     late.retain(|it| it.rank != first.rank);
     let (doing, remedy) = doing(first);

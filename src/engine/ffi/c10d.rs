@@ -1,6 +1,8 @@
 //! libtorch's stores and process groups.
 
 use std::ffi::{CString, c_char, c_int, c_void};
+use std::net::TcpListener;
+use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -32,7 +34,7 @@ unsafe extern "C" {
     fn dstop_store_tcp(
         host: *const c_char,
         port: u16,
-        serve: bool,
+        listener: c_int,
         timeout_ms: i64,
         out: *mut Handle,
     ) -> Error;
@@ -44,7 +46,6 @@ unsafe extern "C" {
         out: Handle,
         keep: extern "C" fn(Handle, *const u8, usize),
     ) -> Error;
-    fn dstop_store_delete(store: Handle, key: *const c_char) -> Error;
     fn dstop_store_free(store: Handle);
     fn dstop_group_gloo(
         store: Handle,
@@ -88,11 +89,18 @@ impl Store {
         unsafe { made(|out| dstop_store_file(path.as_ptr(), out)) }.map(Self)
     }
 
-    /// With `serve`, this process listens on the port; otherwise it retries until `timeout`.
-    pub fn tcp(host: &str, port: u16, serve: bool, timeout: Duration) -> Result<Self> {
+    /// With a listener, this process serves the store on it; otherwise it retries until `timeout`.
+    pub fn tcp(
+        host: &str,
+        port: u16,
+        listener: Option<TcpListener>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let listener = listener.map_or(-1, TcpListener::into_raw_fd);
         let (host, timeout) = (CString::new(host)?, timeout.as_millis() as i64);
         // SAFETY: the string outlives the call.
-        unsafe { made(|out| dstop_store_tcp(host.as_ptr(), port, serve, timeout, out)) }.map(Self)
+        unsafe { made(|out| dstop_store_tcp(host.as_ptr(), port, listener, timeout, out)) }
+            .map(Self)
     }
 
     /// A view of the same store in which every key has this prefix.
@@ -121,12 +129,6 @@ impl Store {
         // SAFETY: key and value outlive the call.
         unsafe { check(dstop_store_get(self.0, key.as_ptr(), (&raw mut value).cast(), keep)) }?;
         Ok(value)
-    }
-
-    pub fn delete(&self, key: &str) -> Result<()> {
-        let key = CString::new(key)?;
-        // SAFETY: the key outlives the call.
-        unsafe { check(dstop_store_delete(self.0, key.as_ptr())) }
     }
 }
 

@@ -41,6 +41,7 @@ pub struct Ranks {
     leader: Option<Leader>,
     job_info: Option<JobInfo>,
     interrupted: bool,
+    is_failed_on_finding: bool,
     /// The run's result, set when the run must end without waiting for the ranks.
     cut_short: Option<RunResult>,
 }
@@ -58,6 +59,7 @@ impl Ranks {
             leader: None,
             job_info: None,
             interrupted: false,
+            is_failed_on_finding: false,
             cut_short: None,
         }
     }
@@ -155,6 +157,7 @@ impl Launcher for Ranks {
         } else if !self.loaded {
             self.cut_short = Some(Ok(()));
         }
+        self.is_failed_on_finding |= why == Stop::Finding;
         self.interrupted |= why == Stop::Signal(SIGINT);
         self.cut_short.is_some()
     }
@@ -166,7 +169,8 @@ impl Launcher for Ranks {
     fn poll(&mut self, profile: &Profile) -> Option<RunResult> {
         let ending = self.ending(profile)?;
         if let Some(leader) = &self.leader {
-            leader.end(&ending);
+            let failure = Err(Failure::run("--fail-on ended the job; rank 0 says why"));
+            leader.end(if self.is_failed_on_finding { &failure } else { &ending });
         }
         // Kill all ranks before reaping any, so that no rank has time to report a lost peer.
         self.processes.iter_mut().for_each(RankProcess::kill);

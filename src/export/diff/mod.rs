@@ -1,5 +1,6 @@
 //! What changed between two snapshots, and which of it is more than noise.
 
+mod losses;
 mod report;
 mod settings;
 #[cfg(test)]

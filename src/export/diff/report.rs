@@ -1,6 +1,6 @@
 //! A comparison as plain text.
 
-use super::{Change, Comparison, ModuleChange, settings};
+use super::{Change, Comparison, ModuleChange, losses, settings};
 use crate::export::grid::{UNKNOWN, cells, grid, module_name};
 use crate::export::marks::Marks;
 use crate::profile::Snapshot;
@@ -11,7 +11,9 @@ const MODULES_SHOWN: usize = 30;
 const PATHS_SHOWN: usize = 5;
 
 pub fn report(comparison: &Comparison, before: &Snapshot, after: &Snapshot) -> String {
-    let mut sections = vec![totals(comparison, before, after), modules(&comparison.modules)];
+    let mut sections = vec![totals(comparison, before, after)];
+    sections.extend(losses::compare(before, after));
+    sections.push(modules(&comparison.modules));
     sections.extend(only_in("A", &comparison.removed));
     sections.extend(only_in("B", &comparison.added));
     let mut settings = settings::differences(before, after);

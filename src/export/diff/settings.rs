@@ -6,12 +6,13 @@ use serde_json::{Value, json};
 
 use crate::export::grid::or_unknown;
 use crate::profile::Snapshot;
-use crate::protocol::Owner;
+use crate::protocol::{Owner, Source};
 
 /// Rows of key, value before and value after.
 pub fn differences(before: &Snapshot, after: &Snapshot) -> Vec<Vec<String>> {
-    // Compare the runs' descriptions only if a config is missing, since configs say more.
-    let described = before.config.is_none() || after.config.is_none();
+    // Compare the runs' descriptions unless both have a train.toml, which says more.
+    let described =
+        [before, after].iter().any(|it| it.config.is_none() || it.source == Some(Source::Python));
     let [before, after] = [before, after].map(|side| settings(side, described));
     let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
     let row = |key: &String| {
@@ -33,6 +34,8 @@ fn settings(snapshot: &Snapshot, described: bool) -> BTreeMap<String, String> {
         |all: &Value| flat.extend(flatten("", all).into_iter().map(|(k, v)| (k, text(v))));
     snapshot.config.iter().for_each(&mut add);
     add(&json!({
+        "command": run.command,
+        "commit": run.commit,
         "versions": snapshot.versions,
         "devices": snapshot.hardware.devices.join(", "),
         "attached": hooks,

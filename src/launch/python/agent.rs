@@ -14,10 +14,13 @@ pub const SOCKET_VARIABLE: &str = "DSTOP_AGENT_SOCKET";
 
 static AGENT: Dir = include_dir!("$CARGO_MANIFEST_DIR/assets/agent");
 
-/// Unpacks the agent into `folder`, where every Python that `command` starts will find it.
-pub fn install(folder: &Path, socket: &Path, command: &mut Command) -> io::Result<()> {
+pub fn unpack(folder: &Path) -> io::Result<()> {
     std::fs::create_dir_all(folder)?;
-    AGENT.extract(folder)?;
+    AGENT.extract(folder)
+}
+
+/// Has every Python that `command` starts find the agent in `folder`.
+pub fn install(folder: &Path, socket: &Path, command: &mut Command) -> io::Result<()> {
     let mut path = env::join_paths([folder]).map_err(io::Error::other)?;
     if let Some(theirs) = env::var_os("PYTHONPATH").filter(|theirs| !theirs.is_empty()) {
         path.extend([OsString::from(":"), theirs]);

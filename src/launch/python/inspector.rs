@@ -23,15 +23,15 @@ pub struct Inspector {
 }
 
 impl Inspector {
-    /// `root` is the process of the job's command.
-    pub fn start(root: u32) -> Self {
+    /// All of the job's processes are among `roots`, or below them.
+    pub fn start(roots: Vec<u32>) -> Self {
         let ((requests, queue), (done, results)) = (bounded::<Vec<u32>>(0), bounded(1));
         thread::spawn(move || {
             let mut reader = StackReader::default();
             queue.iter().try_for_each(|pids| {
                 reader.keep_only(&pids);
                 let stacks = pids.into_iter().map(|pid| (pid, reader.read(pid))).collect();
-                done.send(Inspection { stacks, usage: usage_below(root), at_ns: unix_ns() }).ok()
+                done.send(Inspection { stacks, usage: usage_below(&roots), at_ns: unix_ns() }).ok()
             })
         });
         Self { requests, results }

@@ -1,13 +1,14 @@
 //! Watches the job's processes, and tells the supervisor where they are and how they end.
 
 use super::excerpts::Excerpts;
+use super::hosts::leader::Leader;
 use super::inspector::Inspector;
 use super::links::Received;
 use super::positions::{Positions, STILL_NS};
 use super::processes::Processes;
 use crate::host::resources::available_memory;
 use crate::host::unix_ns;
-use crate::protocol::{Ending, Event, Exit, Fact, Position, ProcessMessage};
+use crate::protocol::{Ending, Event, Exit, Fact, Host, Position, ProcessMessage};
 
 const SECOND_NS: u64 = 1_000_000_000;
 /// A long standstill is reported less and less often, since each report is recorded.
@@ -16,6 +17,9 @@ const LONGEST_REPORT_GAP_NS: u64 = 30 * SECOND_NS;
 #[derive(Default)]
 pub struct Monitor {
     pub processes: Processes,
+    /// Set on the first host of several, which judges the ranks of all.
+    pub leader: Option<Leader>,
+    hosts: Vec<Host>,
     positions: Positions,
     inspector: Option<Inspector>,
     excerpts: Excerpts,
@@ -53,8 +57,8 @@ impl Monitor {
         self.events.push((rank, Event::Fact(fact)));
     }
 
-    /// Call this several times a second. `root` is the process of the job's command.
-    pub fn look(&mut self, root: u32, is_paused: bool) {
+    /// Call this several times a second. The job's processes are `roots` and those below.
+    pub fn look(&mut self, roots: &[u32], is_paused: bool) {
         let now_ns = unix_ns();
         let gap_ns = now_ns.abs_diff(self.looked_ns);
         if std::mem::take(&mut self.has_news) || gap_ns >= SECOND_NS {
@@ -69,11 +73,11 @@ impl Monitor {
         }
         self.looked_ns = now_ns;
         self.processes.forget_old(now_ns);
-        let inspector = self.inspector.get_or_insert_with(|| Inspector::start(root));
+        let inspector = self.inspector.get_or_insert_with(|| Inspector::start(roots.into()));
         if let Ok(inspection) = inspector.results.try_recv() {
             self.positions.take_inspection(inspection, &self.processes);
         }
-        let (positions, to_read) = self.positions.update(&self.processes, now_ns);
+        let (mut positions, to_read) = self.positions.update(&self.processes, now_ns);
         let still_ns = positions.iter().map(|it| it.still_ns).min().unwrap_or(0);
         let is_in_native_code = |it: &Position| it.is_silent || it.waiting().is_some();
         self.is_stuck_in_native_code =
@@ -81,6 +85,9 @@ impl Monitor {
         if still_ns >= SECOND_NS || !to_read.is_empty() {
             _ = inspector.requests.try_send(to_read);
         }
+        positions.extend(self.leader.iter().flat_map(Leader::positions));
+        positions.sort_by_key(|it| it.rank);
+        let still_ns = positions.iter().map(|it| it.still_ns).min().unwrap_or(0);
         // Ranks that die of a standstill, or are stopped in it, leave it as the last thing seen.
         let has_shrunk = self.standstill.is_some_and(|(ranks, _)| positions.len() < ranks);
         let is_frozen = has_shrunk || self.processes.is_stopping;
@@ -101,10 +108,25 @@ impl Monitor {
 
     pub fn command_ended(&mut self, pid: u32, exit: Exit) {
         self.processes.command_ended(pid, exit);
+        self.job_ended(exit == Exit::Code(0));
+    }
+
+    /// A process of a joined job has gone. Only its parent learns its exit status.
+    pub fn note_gone(&mut self, pid: u32) {
+        self.has_news |= self.processes.note_gone(pid, unix_ns());
+    }
+
+    /// The run ends, and the job goes on.
+    pub fn leave(&mut self) {
+        self.tell(None, Fact::Stopped);
+        self.events.push((None, Event::Positions(Vec::new())));
+    }
+
+    pub fn job_ended(&mut self, is_success: bool) {
         self.tell_endings();
         if self.processes.is_stopping {
             self.tell(None, Fact::Stopped);
-        } else if exit == Exit::Code(0) {
+        } else if is_success {
             self.end_standstill();
         }
         self.events.push((None, Event::Positions(Vec::new())));
@@ -117,7 +139,15 @@ impl Monitor {
     }
 
     fn tell_endings(&mut self) {
-        let endings = self.processes.endings();
+        let mut endings = self.processes.endings();
+        if let Some(leader) = &self.leader {
+            endings.extend(leader.endings());
+            let hosts = leader.hosts(self.processes.ranks());
+            if hosts != self.hosts {
+                self.hosts.clone_from(&hosts);
+                self.tell(None, Fact::Hosts(hosts));
+            }
+        }
         if endings != self.endings {
             self.endings.clone_from(&endings);
             self.tell(None, Fact::Endings(endings));

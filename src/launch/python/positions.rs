@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use super::agent::without_agent;
 use super::inspector::Inspection;
-use super::processes::{Process, Processes};
+use super::processes::{Entry, Process, Processes};
 use crate::host::process_tree::Usage;
 use crate::host::python_stacks::OutsideStack;
-use crate::protocol::{Position, WorkerStack};
+use crate::protocol::{Frame, Position, WorkerStack};
 
 /// A rank that has missed two heartbeats is read from outside.
 const SILENCE_NS: u64 = 2_500_000_000;
@@ -34,6 +34,8 @@ struct Movement {
     progress: Option<u64>,
     /// The modules seen at this `progress`. A slow pass moves on to new ones, and a loop does not.
     modules: HashSet<Option<String>>,
+    /// The last stack of a joined rank whose training is not followed.
+    stack: Vec<Frame>,
 }
 
 impl Positions {
@@ -86,9 +88,13 @@ impl Positions {
             let process = &processes.by_pid[&pid];
             let mut position = Position { rank, pid, ..self.of_heartbeat(pid, process, now_ns) };
             let is_still = position.still_ns >= STILL_NS;
-            if position.is_silent || (process.heartbeat.is_none() && is_still) {
+            let is_joined = process.entry.is_some();
+            if position.is_silent || (process.heartbeat.is_none() && (is_still || is_joined)) {
                 to_read.push(pid);
                 self.read_from_outside(&mut position, process);
+            }
+            if is_joined && !position.is_followed {
+                self.follow_stack(&mut position, process, now_ns);
             }
             if is_still && position.is_in_loader() {
                 let is_worker = |(_, it): &(_, &Process)| it.parent == pid && !it.has_ended();
@@ -128,6 +134,18 @@ impl Positions {
         position.is_suspended = position.is_silent || process.heartbeat.is_none();
         position.is_suspended &= self.inspection.usage.get(&pid).is_some_and(|it| it.is_suspended);
         position
+    }
+
+    /// A joined rank has moved if its stack has changed. The same stack twice proves no standstill,
+    /// unless the rank has also failed to load the agent that it was asked to.
+    fn follow_stack(&mut self, position: &mut Position, process: &Process, now_ns: u64) {
+        position.is_followed = process.entry == Some(Entry::Asked);
+        let Some(movement) = self.by_pid.get_mut(&position.pid) else { return };
+        let before = std::mem::replace(&mut movement.stack, position.stack.clone());
+        if !before.is_empty() && before != position.stack {
+            movement.moved_ns = now_ns;
+            (position.still_ns, position.idle_ns, position.quiet_ns) = (0, 0, 0);
+        }
     }
 
     /// The last heartbeat of a silent rank came from before it stopped, so it is not used.

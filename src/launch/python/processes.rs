@@ -1,10 +1,11 @@
 //! The job's Python processes: which of them are ranks, and how each has ended.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::process::{Pid, WaitOptions, waitpid};
+use signal_hook::consts::SIGKILL;
 
 use super::agent::without_agent;
 use super::faults;
@@ -35,6 +36,16 @@ pub struct Process {
     pub modules: HashMap<usize, String>,
     pub ending: Ending,
     has_said_exit: bool,
+    /// Whether dstop came to the process while it ran, and if so how far the agent has got.
+    pub entry: Option<Entry>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Entry {
+    Outside,
+    /// The process will load the agent as soon as it runs any Python.
+    Asked,
+    Inside,
 }
 
 impl Process {
@@ -57,11 +68,60 @@ impl Processes {
         self.by_pid.entry(pid).and_modify(|process| process.rank = Some(rank));
     }
 
+    /// Adds a process that was running before dstop came, unless it is known.
+    pub fn add_joined(&mut self, pid: u32, parent: u32, rank: Option<u32>) {
+        let process = Process { parent, rank, entry: Some(Entry::Outside), ..Process::default() };
+        self.by_pid.entry(pid).or_insert(process);
+    }
+
+    pub fn await_agent(&mut self, pid: u32) {
+        let process = self.by_pid.get_mut(&pid).filter(|it| it.entry == Some(Entry::Outside));
+        process.into_iter().for_each(|process| process.entry = Some(Entry::Asked));
+    }
+
+    pub fn has_any_agent(&self) -> bool {
+        self.by_pid.values().any(|process| process.entry == Some(Entry::Inside))
+    }
+
+    /// Returns whether this is news. An agent that has not said `Exiting` has been killed.
+    pub fn note_gone(&mut self, pid: u32, now_ns: u64) -> bool {
+        let Some(process) = self.by_pid.get_mut(&pid) else { return false };
+        let before = process.ending.clone();
+        if process.entry == Some(Entry::Inside) && !process.has_said_exit {
+            let killed = or_out_of_memory(Exit::Signal(SIGKILL), self.oom_kills);
+            let exit = if killed == Exit::OutOfMemory { killed } else { Exit::Unreachable };
+            process.ending.exit.get_or_insert(exit);
+        }
+        if !process.has_ended() {
+            process.apply(Received::Closed, now_ns, self.is_stopping);
+        }
+        process.ending != before
+    }
+
+    /// The first rank of a joined job that is known to have failed, and its exit if that is known.
+    pub fn failed_rank(&self) -> Option<(u32, Option<Exit>)> {
+        // A stack is sent with a call of `exit` only if its status is a failure.
+        let failed =
+            self.by_pid.values().filter(|it| it.has_failed() || !it.ending.stack.is_empty());
+        let first = failed.filter(|it| it.rank.is_some()).min_by_key(|it| it.ending.gone_ns)?;
+        Some((first.rank?, first.ending.exit))
+    }
+
+    /// Every rank that this host has or had.
+    pub fn ranks(&self) -> Vec<u32> {
+        BTreeSet::from_iter(self.by_pid.values().filter_map(|it| it.rank)).into_iter().collect()
+    }
+
     /// Returns a fact that the process has sent, with the rank that it counts for.
     pub fn apply(&mut self, pid: u32, received: Received, now_ns: u64) -> Option<(u32, Fact)> {
         match received {
             Received::Message(ProcessMessage::Started { parent, rank, .. }) => {
-                let process = Process { parent, started_ns: now_ns, ..Process::default() };
+                let mut process = Process { parent, started_ns: now_ns, ..Process::default() };
+                if let Some(known) =
+                    self.by_pid.get(&pid).filter(|it| it.entry.is_some() && !it.has_ended())
+                {
+                    (process.rank, process.entry) = (known.rank, Some(Entry::Inside));
+                }
                 self.by_pid.insert(pid, process);
                 if let Some(rank) = rank.filter(|_| self.rank_of(parent).is_none()) {
                     self.set_rank(pid, rank);

@@ -148,9 +148,11 @@ impl Recorder {
                 let timed = !sample.phases.is_empty();
                 (if timed { &mut self.samples } else { &mut self.counts }, sample.step)
             }
-            Event::Details(_) | Event::Memory(_) | Event::Compilation(_) | Event::Kernels(_) => {
-                (&mut self.details, 0)
-            }
+            Event::Details(_)
+            | Event::Memory(_)
+            | Event::Compilation(_)
+            | Event::Kernels(_)
+            | Event::Scalars(_) => (&mut self.details, 0),
             Event::Log(_) => (&mut self.log, 0),
             _ => return Some(json_line("", record, "")),
         };

@@ -8,11 +8,12 @@ use serde::{Deserialize, Serialize};
 use super::parts::{Counts, Liveness, Timings, Totals, Window};
 use crate::error::Failure;
 use crate::profile::{
-    self, Bucket, Inventory, KernelTable, LogLine, MemorySeries, Profile, Rank, Tree,
+    self, Bucket, Inventory, KernelTable, LogLine, MemorySeries, MetricPoint, Milestone, Profile,
+    Rank, Tree,
 };
 use crate::protocol::{
-    Checksum, Compilation, Device, Excerpt, Fact, Finding, Gpu, Hello, HookInfo, MemoryReading,
-    ModuleDetail, ModuleInfo, Phase, Progress, RunInfo, Sample, State, Status, Step,
+    Checksum, Compilation, Device, Excerpt, Fact, Finding, Gpu, Hello, HookInfo, HostReading,
+    MemoryReading, ModuleDetail, ModuleInfo, Phase, Progress, RunInfo, Sample, State, Status, Step,
 };
 
 /// The first line of a recording names this format.
@@ -72,6 +73,10 @@ copied! {
         past_findings: Vec<Finding> = health.past_findings,
         log: Vec<LogLine> = log,
         gpus: Vec<Vec<Gpu>> = gpus,
+        host: Vec<HostReading> = host,
+        metrics: BTreeMap<String, Vec<MetricPoint>> = metrics.series,
+        metric_ranks: BTreeMap<String, u32> = metrics.ranks,
+        milestones: Vec<Milestone> = milestones,
     }
 }
 

@@ -102,7 +102,7 @@ pub const SECTIONS: &[Section] = &[
     ]},
     Section { title: "Dialogs", bindings: &[
         key(QUIT, "On quitting: stop training", &[(Char('s'), Run(RunAction::Stop))])
-            .needs(App::is_running).hint("stop training", 9),
+            .needs(App::is_running).hint("stop", 9),
         key(QUIT, "On quitting: leave it running", &[(Char('l'), Leave), (Char('q'), Leave)])
             .needs(LIVE).hint("leave it running", 9),
         key(FORM, "Confirm", &[(Enter, Run(RunAction::Submit))]).hint("confirm", 9),

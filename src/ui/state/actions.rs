@@ -20,7 +20,7 @@ impl App {
         }
     }
 
-    fn act(&mut self, action: Action) {
+    pub(super) fn act(&mut self, action: Action) {
         match action {
             Action::Move(motion) => self.go(motion),
             Action::Sideways(forward) => self.sideways(forward),

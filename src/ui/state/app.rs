@@ -1,10 +1,12 @@
 //! The state of the whole screen, and what a view tells it about itself.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
 
 use super::{Cursor, Form, Inventory, Notices, Outline, Replay, Sampler, Scroll, Zoom};
 use crate::client::feed::{Origin, Update};
@@ -111,6 +113,8 @@ pub struct App {
     /// The views, in the order of their tabs. The screen opens on the first.
     pub views: &'static [View],
     pub view: &'static View,
+    /// Where each tab was last drawn, with its view's key.
+    pub tabs: RefCell<Vec<(Rect, char)>>,
     /// Whether the selected module's detail covers the view.
     pub detail: bool,
     pub dialog: Option<Dialog>,
@@ -145,6 +149,7 @@ impl App {
             closed: false,
             views,
             view: &views[0],
+            tabs: RefCell::default(),
             detail: false,
             dialog: None,
             outline: Outline::default(),

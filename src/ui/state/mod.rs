@@ -6,6 +6,7 @@ mod baseline;
 mod commands;
 mod filter;
 mod form;
+mod input;
 mod inventory;
 mod notices;
 mod outline;

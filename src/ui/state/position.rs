@@ -4,6 +4,8 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use ratatui::layout::{Position, Rect};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Motion {
     Back,
@@ -65,6 +67,8 @@ pub struct Cursor {
     at: usize,
     rows: usize,
     scroll: Scroll,
+    /// Where the rows were last drawn, if each took one line.
+    pub area: Cell<Rect>,
 }
 
 impl Cursor {
@@ -74,6 +78,13 @@ impl Cursor {
 
     pub fn go(&mut self, motion: Motion) {
         self.at = motion.from(self.at, self.scroll.height.get(), self.rows.saturating_sub(1));
+    }
+
+    /// Selects the row at this place. Returns whether it was selected already.
+    pub fn click(&mut self, at: Position) -> bool {
+        let area = self.area.get();
+        let row = self.scroll.top.get() + usize::from(at.y.saturating_sub(area.y));
+        area.contains(at) && row < self.rows && std::mem::replace(&mut self.at, row) == row
     }
 
     /// Follows the selection into a new list; if it is gone, its neighbour is selected.

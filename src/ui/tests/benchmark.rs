@@ -71,7 +71,7 @@ fn measure(title: &str, mut make: impl FnMut() -> Snapshot) {
     let mut terminal =
         Terminal::with_options(CrosstermBackend::new(std::io::sink()), options).unwrap();
     for (scene, lead, keys) in SCENES {
-        Decoder::default().keys(lead.as_bytes()).into_iter().for_each(|key| app.press(key));
+        Decoder::default().keys(lead.as_bytes()).into_iter().for_each(|key| app.take(key));
         let mut timed = |change: &mut dyn FnMut(&mut App)| {
             let start = Instant::now();
             change(&mut app);
@@ -83,7 +83,7 @@ fn measure(title: &str, mut make: impl FnMut() -> Snapshot) {
             timed(&mut |app| app.receive(update.take().unwrap()))
         });
         let keys = Decoder::default().keys(keys.as_bytes());
-        let key = keys.into_iter().map(|key| timed(&mut |app| app.press(key))).fold(0.0, f64::max);
+        let key = keys.into_iter().map(|key| timed(&mut |app| app.take(key))).fold(0.0, f64::max);
         let (median, worst) =
             (stats::median(frames).unwrap(), frames.into_iter().fold(0.0, f64::max));
         println!("{scene:30} {median:12.2} {worst:12.2} {key:12.2}");

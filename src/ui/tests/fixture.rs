@@ -47,7 +47,7 @@ pub fn engine() -> Snapshot {
             .map(|(key, origin)| (key.into(), origin.into()))
             .into(),
         versions: [("libtorch".into(), "2.11.0".into())].into(),
-        hardware: Hardware { devices: vec!["Some CPU".into()], peak_flops: Some(400e9 as u64), gpus: Vec::new() },
+        hardware: Hardware { devices: vec!["Some CPU".into()], peak_flops: Some(400e9 as u64), ..Hardware::default() },
         kinds: words("flops time memory numerics"),
         verbs: words("attach detach pause step resume unshard reshard generate freeze unfreeze checkpoint trace stop"),
         state: State::Training,

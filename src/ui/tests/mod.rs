@@ -9,6 +9,7 @@ mod fixture;
 mod manual;
 mod navigation;
 mod properties;
+mod run_details;
 mod screens;
 
 use ratatui::buffer::Buffer;
@@ -51,7 +52,7 @@ impl Screen {
     /// Takes the bytes that a terminal would send, and draws after each key as the event loop does.
     fn press(&mut self, keys: &str) -> &mut Self {
         for key in Decoder::default().keys(keys.as_bytes()) {
-            self.app.press(key);
+            self.app.take(key);
             self.draw(true);
         }
         self

@@ -24,6 +24,8 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         let (first, rest) = (width * 3 / 5, width - width * 3 / 5 - GUTTER);
         let second = spaced([run(snapshot, rest), ranks(snapshot, rest)]);
         beside(settings(snapshot, first), second, first, GUTTER)
+    } else if snapshot.run.command.is_some() {
+        spaced([run(snapshot, width), ranks(snapshot, width), settings(snapshot, width)])
     } else {
         spaced([settings(snapshot, width), run(snapshot, width), ranks(snapshot, width)])
     };
@@ -34,8 +36,10 @@ fn settings(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let Some(config) = &snapshot.config else { return Vec::new() };
     let entries = flatten("", config);
     let key_width = entries.iter().map(|(key, _)| key.len() + 2).max().unwrap_or(0).min(width / 2);
-    let value_width = (width - key_width) * 3 / 5;
-    let mut lines = vec![heading("Settings", row![dim("and where each came from")], width)];
+    let value_width = (width - key_width) * if snapshot.origins.is_empty() { 5 } else { 3 } / 5;
+    let note =
+        if snapshot.origins.is_empty() { row![] } else { row![dim("and where each came from")] };
+    let mut lines = vec![heading("Settings", note, width)];
     for (key, value) in entries {
         let mut keys = std::iter::successors(Some(&key[..]), |key| Some(key.rsplit_once('.')?.0));
         let origin = keys.find_map(|key| snapshot.origins.get(key)).map_or("", String::as_str);
@@ -58,8 +62,13 @@ fn run(snapshot: &Snapshot, width: usize) -> Vec<Line> {
     let facts = [
         ("name", run.name.clone()),
         ("model", run.model.clone()),
+        ("command", run.command.clone()),
+        ("commit", run.commit.clone()),
         ("folder", run.dir.clone()),
-        ("resumed from", snapshot.resumed_from.map(|step| format!("step {step}"))),
+        (
+            if run.joined == Some(true) { "joined after" } else { "resumed from" },
+            snapshot.resumed_from.map(|step| format!("step {step}")),
+        ),
         ("hardware", (!hardware.devices.is_empty()).then(|| hardware.devices.join(", "))),
         ("peak", hardware.peak_flops.map(peak)),
     ];

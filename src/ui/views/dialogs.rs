@@ -65,12 +65,15 @@ fn quit(app: &App, width: usize) -> Vec<Line> {
     let choice =
         |key, text: &str| hanging(left(row![strong(key, ACCENT)], 5), text, plain("").style, width);
     let name = app.latest.run.name.as_deref().unwrap_or_default();
+    let is_joined = app.latest.run.joined == Some(true);
     let leave = format!(
-        "Leave it running; `{}` brings this screen back",
+        "{}; `{}` brings this screen back",
+        if is_joined { "Keep watching" } else { "Leave it running" },
         format!("dstop attach {name}").trim()
     );
     let job = app.latest.source == Some(Source::Python);
-    let stop = choice("s", if job { "Stop the job" } else { "Stop training after this step" });
+    let stop = if job { "Stop the job" } else { "Stop training after this step" };
+    let stop = choice("s", if is_joined { "Stop watching; the job goes on" } else { stop });
     let stop = if app.is_running() { stop } else { remark("The run has ended.", width) };
     [stop, choice("l", &leave), choice("Esc", "Stay")].concat()
 }

@@ -82,7 +82,7 @@ fn entry(finding: &Finding, selected: bool, width: usize) -> Vec<Line> {
     let name = format!(" {name} ");
     let mut title = vec![if selected { inverse(name, colour) } else { strong(name, colour) }];
     title.extend(finding.module.as_ref().map(|path| plain(module_name(path))));
-    title.extend(finding.rank.map(|rank| dim(format!("rank {rank}"))));
+    title.extend(finding.culprit().map(dim));
     title.extend(finding.short_source().map(|source| tint(source, ACCENT)));
     let mut lines = vec![join(title.into_iter().map(Line::from), blank(1))];
     lines.extend(hanging(row![blank(3)], &finding.message, plain("").style, width));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{findings, memory_levels, tabs};
+use super::{findings, host, memory_levels, tabs};
 use crate::client::feed::Origin;
 use crate::export::marks::Marks;
 use crate::export::plain as text;
@@ -42,7 +42,8 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
         lines.extend([progress, rates].map(|parts| fitting(parts, blank(3), width)));
     }
     let gap = (screen_height >= TALL).then(Line::default);
-    lines.extend(gap.clone().into_iter().chain([tabs::line(app, width)]).chain(gap));
+    lines.extend(gap.clone());
+    lines.extend([tabs::line(app, width, lines.len())].into_iter().chain(gap));
     let View { key, name, .. } = findings::VIEW;
     if let Some(failure) = snapshot.failure.as_ref().filter(|_| app.detail || app.view.key != key) {
         let style = tint("", BAD).style;
@@ -67,7 +68,7 @@ fn worst_finding(finding: &Finding, width: usize) -> Line {
     let module = finding.module.as_ref().filter(|path| !path.is_empty());
     let parts = [
         (9, Some(strong(name, colour))),
-        (6, finding.rank.map(|rank| plain(format!("rank {rank}")))),
+        (6, finding.culprit().map(plain)),
         (7, module.map(|path| bold(tail(path, room / 3)))),
         (8, finding.short_source().map(|source| tint(source, ACCENT))),
     ];
@@ -111,6 +112,9 @@ fn state(app: &App) -> Line {
     let early = app.latest.run.total_steps.is_some_and(|total| app.latest.step < total);
     let stalled = app.latest.findings.iter().any(|finding| finding.is_standstill());
     let (word, colour) = match app.latest.state {
+        State::Finished if app.latest.stopped && app.latest.run.joined == Some(true) => {
+            ("■ left", GOOD)
+        }
         State::Finished if early || app.latest.stopped => ("■ stopped", GOOD),
         State::Finished => ("✓ finished", GOOD),
         State::Failed => ("✗ failed", BAD),
@@ -167,6 +171,8 @@ fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
         eta = snapshot.rates.step_ns.filter(|_| going).map(|step| step.mean.saturating_mul(left));
     }
     let mut parts = vec![(9, step)];
+    let elapsed = snapshot.time_spent.as_ref().map(|spent| roughly(spent.total_ns));
+    parts.extend(elapsed.map(|time| (5, labelled("elapsed", plain(time)))));
     parts.extend(eta.map(|eta| (7, labelled("eta", plain(roughly(eta))))));
     let losses: Vec<_> = snapshot.steps.iter().filter_map(|step| Some(step.loss?.0)).collect();
     if let Some(&loss) = losses.last() {
@@ -217,7 +223,13 @@ fn rates(snapshot: &Snapshot) -> Vec<(u8, Line)> {
         (3, hooks),
         (7, (snapshot.dropped > 0).then(|| row![tint(dropped, WARNING)])),
     ];
-    parts.into_iter().filter_map(|(priority, part)| Some((priority, part?))).collect()
+    let of_host = snapshot.hardware.host.last().into_iter().flat_map(host::figures).flatten();
+    let of_host = of_host.map(|(is_low, line)| (if is_low { 7 } else { 0 }, line));
+    parts
+        .into_iter()
+        .filter_map(|(priority, part)| Some((priority, part?)))
+        .chain(of_host)
+        .collect()
 }
 
 /// `measured ` or `datasheet `, to stand before "peak".

@@ -1,16 +1,20 @@
 //! Charts of the run's scalars, and the GPUs' own readings.
 
+use std::collections::BTreeSet;
+
 use ratatui::buffer::Buffer;
 use ratatui::style::Color;
 
+use super::host;
+use crate::export::milestones::marks;
 use crate::export::plain::padding;
-use crate::profile::{Bucket, Range, Snapshot};
+use crate::profile::{Bucket, MetricPoint, Range, Snapshot};
 use crate::protocol::{Gpu, Real, Step};
 use crate::ui::figures::{figure, per_second, ratio, real};
 use crate::ui::state::{App, Controls, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
 use crate::ui::widgets::bars::sparkline;
-use crate::ui::widgets::chart::{Chart, Point};
+use crate::ui::widgets::chart::{Chart, Point, sign};
 use crate::ui::widgets::lines::{beside, blank, flow, heading, join, labelled, right, section};
 use crate::ui::widgets::paint::Area;
 use crate::ui::widgets::table::{Column, Table};
@@ -78,14 +82,18 @@ pub const VIEW: View = View { controls: Controls::Metrics, ..View::new("Metrics"
 
 fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let (snapshot, width) = (&*app.snapshot, area.width());
-    let below = [parameter_groups(snapshot, width), gpus(snapshot, width)].concat();
+    let below =
+        [parameter_groups(snapshot, width), gpus(snapshot, width), host::lines(snapshot, width)]
+            .concat();
     let known: Vec<_> = known(snapshot).collect();
     let Some((first, rest)) = known.split_first() else {
         return area.explain(screen, "The charts appear after the first step.");
     };
     let across = if width >= 60 { 2 } else { 1 };
     let rows = rest.len().div_ceil(across);
-    let room = area.height().saturating_sub(below.len());
+    // The job's own scalars begin on the first page, so that they are found.
+    let peek = if snapshot.metrics.is_empty() { 0 } else { 2 };
+    let room = area.height().saturating_sub(below.len() + peek);
     let height = (room / (rows + 1)).max(LOWEST_CHART);
     let gap = usize::from(height > 8);
     let chart = |metric: &Metric, width, height: usize| {
@@ -104,7 +112,34 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         });
     }
     lines.extend(below);
+    let logged: Vec<_> = snapshot.metrics.iter().collect();
+    for series in logged.chunks(across) {
+        let chart = |at: usize, width| {
+            logged_chart(series[at].0, series[at].1, app.whole_run, width, height)
+        };
+        lines.extend(match series.len() {
+            2 => beside(chart(0, half), chart(1, half), half, width - 2 * half),
+            _ => chart(0, width),
+        });
+    }
     area.page(screen, lines, &app.scroll);
+}
+
+/// A scalar that the job logs, over the job's own step numbers.
+fn logged_chart(
+    name: &str,
+    series: &[MetricPoint],
+    whole_run: bool,
+    width: usize,
+    height: usize,
+) -> Vec<Line> {
+    let shown = &series[if whole_run { 0 } else { series.len().saturating_sub(RECENT_STEPS) }..];
+    let Some((first, last)) = shown.first().zip(shown.last()) else { return Vec::new() };
+    let points = shown.iter().map(|it| Point::single(it.step, it.value.0)).collect();
+    let axis = [format!("step {}", first.step), last.step.to_string()];
+    let chart = Chart { points, colour: ACCENT, label: real, from_zero: false, axis };
+    let title = heading(name, row![bold(real(last.value.0)), dim("  logged")], width);
+    [vec![title], chart.lines(width, height.saturating_sub(1))].concat()
 }
 
 /// The most telling chart that the source has figures for.
@@ -155,8 +190,17 @@ impl Metric {
         };
         let (colour, label, from_zero) = (self.colour, self.label, self.from_zero);
         let chart = Chart { points, colour, label, from_zero, axis };
+        let mut marks = marks(snapshot);
+        // A bucket's point stands at its first step.
+        let last_x = chart.points.last().map_or(0, |point| point.x);
+        marks.iter_mut().for_each(|(step, _)| *step = last_x.min(*step));
+        if self.title == METRICS[0].title {
+            let kinds: BTreeSet<_> = chart.marks_within(&marks).map(|it| it.1).collect();
+            notes
+                .extend(kinds.into_iter().map(|it| row![sign(it), dim(format!(" {}", it.name()))]));
+        }
         let title = heading(self.title, join(notes, blank(2)), width);
-        [vec![title], chart.lines(width, height.saturating_sub(1))].concat()
+        [vec![title], chart.with_marks(&marks, width, height.saturating_sub(1))].concat()
     }
 
     /// A run of steps that has no finite value because all were skipped is marked as such.

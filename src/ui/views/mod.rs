@@ -6,6 +6,7 @@ mod experts;
 mod footer;
 mod frame;
 mod header;
+mod host;
 mod memory_levels;
 mod names;
 mod numerics;

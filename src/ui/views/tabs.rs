@@ -1,11 +1,14 @@
 //! The line of tabs, in the longest form that fits.
 
+use ratatui::layout::Rect;
+
 use crate::ui::state::{App, View};
 use crate::ui::theme::{ACCENT, RULE, WARNING, inverse, plain, strong, tint};
 use crate::ui::widgets::lines::{blank, join};
 use crate::ui::widgets::{Line, row};
 
-pub fn line(app: &App, width: usize) -> Line {
+/// `y` is the screen's row for the line, which starts after a margin of one column.
+pub fn line(app: &App, width: usize, y: usize) -> Line {
     let tab = |view: &View, pad: &str, gap: &str, letters: usize| {
         let (key, shown, alarms) =
             (view.key, view.key == app.view.key, (view.alarms)(&app.snapshot));
@@ -28,10 +31,17 @@ pub fn line(app: &App, width: usize) -> Line {
     let in_full = [(" ", " ", whole), ("", " ", whole), ("", "", whole)];
     let cut = [("", " ", 4), ("", "", 4), ("", "", 3), ("", " ", 0)];
     let forms = in_full.into_iter().chain(cut).map(|(pad, gap, letters)| {
-        join(offered.iter().map(|&entry| tab(entry, pad, gap, letters)), blank(1))
+        Vec::from_iter(offered.iter().map(|&entry| tab(entry, pad, gap, letters)))
     });
-    let line = forms.reduce(|kept, next| if kept.width() <= width { kept } else { next });
-    let mut line = line.unwrap_or_default();
+    let fits = |tabs: &[Line]| tabs.iter().map(|tab| tab.width() + 1).sum::<usize>() <= width + 1;
+    let tabs = forms.reduce(|kept, next| if fits(&kept) { kept } else { next }).unwrap_or_default();
+    let places = tabs.iter().zip(&offered).scan(1, |x, (tab, view)| {
+        let place = Rect::new(*x, y as u16, tab.width() as u16, 1);
+        *x = place.right() + 1;
+        Some((place, view.key))
+    });
+    app.tabs.replace(places.collect());
+    let mut line = join(tabs, blank(1));
     if width > line.width() + 8 {
         line.push_span(tint(format!(" {}", "─".repeat(width - line.width() - 1)), RULE));
     }

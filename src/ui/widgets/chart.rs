@@ -3,8 +3,9 @@
 use ratatui::style::Color;
 
 use super::lines::{blank, ends, join, right};
-use super::{Line, row};
-use crate::ui::theme::{BAD, RULE, dim, strong, tint};
+use super::{Line, Span, row};
+use crate::export::milestones::Mark;
+use crate::ui::theme::{BAD, GOOD, RULE, WARNING, dim, strong, tint};
 
 const LABEL_WIDTH: usize = 8;
 /// The bit of each dot in a braille cell, by row from the top, then by column.
@@ -25,6 +26,10 @@ impl Point {
     }
 }
 
+pub fn sign(mark: Mark) -> Span {
+    tint(mark.sign(), [GOOD, WARNING, BAD][mark as usize])
+}
+
 pub struct Chart {
     pub points: Vec<Point>,
     pub colour: Color,
@@ -42,6 +47,19 @@ impl Chart {
     }
 
     pub fn lines(&self, width: usize, height: usize) -> Vec<Line> {
+        self.with_marks(&[], width, height)
+    }
+
+    /// The marks that fall within the chart, each at its `x`.
+    pub fn marks_within<'a>(
+        &self,
+        marks: &'a [(u64, Mark)],
+    ) -> impl Iterator<Item = &'a (u64, Mark)> {
+        let ends = self.points.first().zip(self.points.last()).map(|(a, b)| a.x..=b.x);
+        marks.iter().filter(move |(x, _)| ends.as_ref().is_some_and(|ends| ends.contains(x)))
+    }
+
+    pub fn with_marks(&self, marks: &[(u64, Mark)], width: usize, height: usize) -> Vec<Line> {
         let (columns, rows) = (width.saturating_sub(LABEL_WIDTH + 2), height.saturating_sub(1));
         if columns == 0 || rows == 0 {
             return Vec::new();
@@ -94,6 +112,11 @@ impl Chart {
             let line = &mut lines[0].spans;
             let at = line.len() - columns + self.column(point, columns);
             line[at] = strong("!", BAD);
+        }
+        for &(x, mark) in self.marks_within(marks) {
+            let line = &mut lines[rows - 1].spans;
+            let at = line.len() - columns + self.column(&Point::single(x, 0.0), columns);
+            line[at] = sign(mark);
         }
         let axis = ends(row![dim(&self.axis[0])], row![dim(&self.axis[1])], columns);
         lines.push(join([Line::default(), axis], blank(LABEL_WIDTH + 2)));

@@ -111,6 +111,7 @@ impl<'a> Table<'a> {
 
     pub fn paint(&self, screen: &mut Buffer, mut area: Area, rows: usize, cursor: &Cursor) {
         area.stack(screen, vec![self.titles()]);
+        cursor.area.set(area.0);
         let top = cursor.window(rows, area.height());
         area.paint(screen, (top..rows).map(|row| self.row(row, row == cursor.at())));
         area.scrollbar(screen, top, rows);

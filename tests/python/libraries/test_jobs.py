@@ -43,6 +43,15 @@ def test_the_hugging_face_trainer_under_accelerate_launch():
         assert figures == pytest.approx(expected, rel=1e-4)
     assert "data" in snapshot["phases"] and snapshot["findings"] == []
     assert_counted_like_the_engine(snapshot, folder)
+    assert [it["value"] for it in snapshot["metrics"]["loss"]] == [it["loss"] for it in logged]
+    assert snapshot["config"]["trainer"]["gradient_accumulation_steps"] == 2
+    assert snapshot["milestones"] == [{"step": step, "kind": "save"} for step in (2, 4)]
+
+
+def test_lightnings_log_and_hyperparameters_are_shown_once():
+    snapshot, _ = watch(sys.executable, JOBS / "lit.py")
+    assert [it["value"] for it in snapshot["metrics"]["reward"]] == [0, 0.25, 0.5, 0.75]
+    assert snapshot["config"] == {"hparams": {"lr": 0.01}} and snapshot["findings"] == []
 
 
 @pytest.mark.parametrize(

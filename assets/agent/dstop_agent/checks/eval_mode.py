@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..health import frames
 from ..model.tree import Node
+from ..runtime import undo
 from ..runtime.guard import guarded, shielded
 from .check import Check
 
@@ -42,7 +43,7 @@ class EvalMode(Check):
                 note(module, mode, sys._getframe(1))
             return train(module, mode)
 
-        nn.Module.train = shielded(watched_train)  # type: ignore[method-assign, assignment]
+        undo.replace(nn.Module, "train", shielded(watched_train))
 
     def _note_switch(self, module: Any, mode: bool, caller: Any) -> None:
         if mode:

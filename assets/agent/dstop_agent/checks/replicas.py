@@ -19,7 +19,7 @@ from ..runtime import tensors
 from ..runtime.connection import real
 from ..runtime.guard import guarded
 from ..runtime.imports import after_import
-from ..runtime.wrapping import around
+from ..runtime.wrapping import around, existing, on_creation
 from ..tracking.step import Step
 from .check import Check
 
@@ -36,13 +36,13 @@ class ReplicaChecksums(Check):
         super().__init__(*args)
         self._ddp: weakref.WeakSet[Any] = weakref.WeakSet()
         self._inputs: list[Any] = []
-        self._has_uneven_steps = False
+        #: Ranks that were joined late may have begun to count at different steps.
+        self._has_uneven_steps = existing.is_late
         self._has_begun = False
 
     def install(self) -> None:
         if torch.distributed.is_available():
-            ddp = torch.nn.parallel.DistributedDataParallel
-            around(ddp, "__init__", lambda it, *a, **k: it, lambda it, _: self._ddp.add(it))
+            on_creation(torch.nn.parallel.DistributedDataParallel, self._ddp.add)
             after_import("torch.distributed.algorithms.join", guarded(self._watch_join))
 
     def _watch_join(self, module: Any) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from ..model.tree import Node, common_ancestor
 from ..probes.dispatch import unseen
 from ..runtime import tensors
-from ..runtime.wrapping import around
+from ..runtime.wrapping import on_creation
 from ..tracking.step import Step
 from .check import Check
 
@@ -45,10 +45,7 @@ class UnusedParameters(Check):
         self._sent: dict[str, object] = {}
 
     def install(self) -> None:
-        around(torch.optim.Optimizer, "__init__", lambda it, *a, **k: it, self._note_optimizer)
-
-    def _note_optimizer(self, optimizer: Any, result: None) -> None:
-        self._optimizers.add(optimizer)
+        on_creation(torch.optim.Optimizer, self._optimizers.add)
 
     def after_backward(self) -> None:
         if self.tracker.step.micro_batches == 1 and self.tracker.step.is_checked:

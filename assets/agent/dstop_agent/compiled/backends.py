@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 from typing import Any, Callable
 
+from ..runtime import undo
 from ..runtime.guard import guarded, switch
 from ..runtime.imports import after_import
 from ..runtime.wrapping import around
@@ -78,7 +79,7 @@ class Backends:
             finally:
                 now.is_in_backend, now.used_aot = outer
 
-        module.OutputGraph.call_user_compiler = call_user_compiler
+        undo.replace(module.OutputGraph, "call_user_compiler", call_user_compiler)
 
     def _follow_other_backend(self, traced: Any, inputs: list[Any], compiled: Any) -> Any:
         if (graph := self._describe(traced, inputs)) is None:
@@ -107,7 +108,7 @@ class Backends:
             finally:
                 now.graph, now.path = outer
 
-        module.AotAutograd.__call__ = compile_graph
+        undo.replace(module.AotAutograd, "__call__", compile_graph)
 
     def _follow_aot(self, graph: Graph, traced: Any, reader: CostReader, compiled: Any) -> Any:
         if reader.has_read:
@@ -133,7 +134,7 @@ class Backends:
         def lookup(key: str, *args: Any, **kwargs: Any) -> Any:
             return None if lacks_costs(key) else original(key, *args, **kwargs)
 
-        module.AOTAutogradCache._lookup = staticmethod(lookup)
+        undo.replace(module.AOTAutogradCache, "_lookup", staticmethod(lookup))
 
 
 def _reading(backend: Any, reader: CostReader) -> Any:

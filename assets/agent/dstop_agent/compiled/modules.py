@@ -52,6 +52,10 @@ class GraphModules:
     def index_of(self, node: Any) -> int:
         return self._indices.get(_without_counts(_known_keys(node)), -1)
 
+    def is_in_tree(self, index: int, nodes: list[Node]) -> bool:
+        """A module that is no part of the model is bound to its caller's node."""
+        return nodes[index] is not nodes[self._modules[index][1]]
+
     def outermost(self) -> list[Module]:
         found = (module() for module, caller in self._modules if caller < 0)
         return [module for module in found if module is not None]

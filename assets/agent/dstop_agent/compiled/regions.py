@@ -17,10 +17,10 @@ from typing import Any, Callable, NamedTuple
 from torch import nn
 
 from ..model.graph import next_number
-from ..runtime import tensors
+from ..runtime import tensors, undo
 from ..runtime.guard import code_of, guarded, shield_from, shielded
 from ..runtime.imports import after_import
-from ..runtime.wrapping import around
+from ..runtime.wrapping import around, existing
 from ..tracking.tracker import Tracker
 
 #: Dynamo compiles nothing in these layers when it has had to leave their caller to Python.
@@ -42,6 +42,8 @@ class Call(NamedTuple):
 class Regions:
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
+        #: The agent came while the job was inside a region, whose end it will not see.
+        self.came_inside = False
 
     def install(self) -> None:
         after_import("torch._dynamo.eval_frame", guarded(self._watch))
@@ -51,27 +53,45 @@ class Regions:
         begin, end = guarded(self._begin), guarded(self._end)
 
         @shielded
-        def on_entry() -> Callable[[], object]:
-            begun = begin()
+        def on_entry(is_older: bool = False) -> Callable[[], object]:
+            begun = begin(is_older)
             return tuple if begun is None else functools.partial(end, *begun)
 
         def add_hook(context: Any, result: Any) -> None:
             context.enter_exit_hooks.append(on_entry)
 
+        def remove_hooks(kind: type) -> None:
+            for context in existing.of(kind):
+                hooks = context.enter_exit_hooks
+                hooks[:] = [it for it in hooks if getattr(it, "func", it) is not on_entry]
+
         for kind in (eval_frame.OptimizeContext, eval_frame.RunOnlyContext):
             around(kind, "__init__", lambda context, *args, **kwargs: context, add_hook)
+            for context in existing.of(kind):
+                context.enter_exit_hooks.append(functools.partial(on_entry, True))
+            undo.on_leaving(functools.partial(remove_hooks, kind))
 
-    def _begin(self) -> tuple[bool, list[float]] | None:
+    def _begin(self, is_older: bool) -> tuple[bool, list[float]] | None:
+        """`is_older` tells that the region may have graphs from before the agent came."""
         tracker = self._tracker
         if tracker.thread and not tracker.is_ours():
             return None
-        was_in_region, span = tracker.in_region, [next_number(), math.inf]
+        if is_older and tracker.watching:
+            self._enter_older()
+        was_in_region, span = tracker.in_region and not self.came_inside, [next_number(), math.inf]
+        self.came_inside = False
         tracker.progress += 1
         tracker.set_region(True)
         if tracker.step.counts or not tracker.step.regions:
             tracker.step.regions.append(span)
         tracker.open_region = tracker.open_region or span
         return was_in_region, span
+
+    def _enter_older(self) -> None:
+        """What such a graph computes is unknown, and so are the step's FLOPs."""
+        tracker = self._tracker
+        tracker.step.uncountable.update(tracker.models.nodes)
+        tracker.step.untimed.update(tracker.models.nodes[1:])
 
     def _end(self, was_in_region: bool, span: list[float]) -> None:
         tracker, span[1] = self._tracker, next_number()

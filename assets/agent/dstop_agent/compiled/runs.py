@@ -97,7 +97,7 @@ class Runs:
         step, graph, here = self._tracker.step, run.graph, run.nodes[-1]
         for index, calls in graph.modules.calls.items():
             node = run.nodes[index]
-            if phase == "forward" and (calls := calls - (node is here)):
+            if phase == "forward" and graph.modules.is_in_tree(index, run.nodes):
                 step.calls[node] += calls
             node.compiled = True
         step.in_graphs.update(run.nodes[:-1])

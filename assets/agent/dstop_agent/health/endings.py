@@ -6,11 +6,11 @@ it collects them.
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import time
 
+from ..runtime import undo
 from ..runtime.imports import after_import
 from . import frames
 from .link import link
@@ -43,7 +43,7 @@ class _Replacement:
     def __init__(self, module: Any, name: str, function: Callable[..., Any]) -> None:
         self.__module__, self.__name__, self.__qualname__ = module.__name__, name, name
         self.__doc__, self._function = getattr(module, name).__doc__, function
-        setattr(module, name, self)
+        undo.replace(module, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
@@ -82,13 +82,15 @@ class Endings:
         _Replacement(os, "waitpid", watched_waitpid)
         _Replacement(sys, "exit", watched_exit)
         _Replacement(os, "_exit", watched_immediate_exit)
-        os.register_at_fork(after_in_child=lambda: _quietly(self._after_fork))
-        atexit.register(_quietly, self._at_exit)
+        undo.in_forked_child(lambda: _quietly(self._after_fork))
+        undo.at_exit(lambda: _quietly(self._at_exit))
+        undo.on_leaving(link.close)
         after_import("multiprocessing.process", self._watch_children)
 
     def dump_faults(self) -> None:
         """Has a fatal signal write the stack to the link, unless the job wants it elsewhere."""
         import faulthandler
+        import functools
 
         link.open()
         if link.socket is None:
@@ -99,6 +101,8 @@ class Endings:
             # The link's own descriptor may be closed, and then reused for a file of the job.
             self._fault_descriptor = os.dup(link.socket.fileno())
             faulthandler.enable(self._fault_descriptor, all_threads=False)
+            undo.on_leaving(functools.partial(os.close, self._fault_descriptor))
+            undo.on_leaving(faulthandler.disable)
 
     def _after_fork(self) -> None:
         link.after_fork()
@@ -116,7 +120,7 @@ class Endings:
                 _quietly(self._raised, error)
                 raise
 
-        module.BaseProcess.run = watched_run
+        undo.replace(module.BaseProcess, "run", watched_run)
 
     def _exits_with_failure(self) -> None:
         """Hydra and `torch.multiprocessing` catch the job's exception, print it, and exit."""

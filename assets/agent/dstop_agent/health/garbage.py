@@ -9,6 +9,8 @@ from itertools import accumulate, cycle
 from operator import mul
 from time import perf_counter_ns
 
+from ..runtime import undo
+
 
 class GarbageTimer:
     """Its callback runs no Python code.
@@ -27,6 +29,7 @@ class GarbageTimer:
 
     def install(self) -> None:
         gc.callbacks.append(self._callback)
+        undo.on_leaving(lambda: gc.callbacks.remove(self._callback))
 
     @property
     def total_ns(self) -> int:

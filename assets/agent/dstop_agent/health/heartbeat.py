@@ -12,6 +12,7 @@ from time import perf_counter_ns, sleep
 from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable
 
+from ..runtime import undo
 from . import frames
 from .link import link
 from .spinning import is_busy_wait
@@ -37,15 +38,17 @@ class Heartbeat:
         self.describe: Callable[[], dict[str, Any]] = dict
         #: Gets each sample of the stack, with the nanoseconds that the sample stands for.
         self.on_sample: Callable[[Stack, int], None] = lambda stack, time_ns: None
+        #: Is called once the supervisor has gone.
+        self.on_lost: Callable[[], None] = lambda: None
         #: Whether the job has made no progress for some heartbeats.
         self.is_quiet = False
         self._started_in = 0
         self._pauses_collection = False
-        os.register_at_fork(after_in_child=self._resume_collection)
+        undo.in_forked_child(self._resume_collection)
 
-    def start(self) -> None:
-        """Starts to watch the calling thread."""
-        self.thread = threading.get_ident()
+    def start(self, thread: int | None = None) -> None:
+        """Starts to watch a thread, by default the calling one."""
+        self.thread = thread or threading.get_ident()
         if self._started_in != os.getpid():
             self._started_in = os.getpid()
             threading.Thread(target=self._run, name="dstop-heartbeat", daemon=True).start()
@@ -61,6 +64,7 @@ class Heartbeat:
             with suppress(Exception):
                 self._look(now - last, now >= next_beat)
             last, next_beat = now, next_beat if now < next_beat else now + _BEAT_EVERY_NS
+        self.on_lost()
 
     def _look(self, time_ns: int, is_beat: bool) -> None:
         # Before Python 3.12, reading another thread's frames can start a collection. That may let

@@ -60,6 +60,15 @@ class Link:
             except OSError:
                 self.close()
 
+    def is_alive(self) -> bool:
+        """Whether the supervisor is still there. It never writes, so only its end can be read."""
+        if self.socket is None or not os.path.exists(self.path):
+            return False
+        try:
+            return self.socket.recv(1) != b""
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
     def close(self) -> None:
         if self.socket is not None:
             self.socket.close()

@@ -11,7 +11,7 @@ from ..model.graph import nodes_behind
 from ..model.mesh import ranks_of
 from ..runtime.guard import guarded
 from ..runtime.imports import after_import
-from ..runtime.wrapping import around
+from ..runtime.wrapping import around, on_creation
 from ..tracking.backward import Backward
 from ..tracking.step import Collective
 from ..tracking.tracker import Place, Tracker
@@ -29,12 +29,11 @@ class Parallel:
     def install(self) -> None:
         if not torch.distributed.is_available():
             return
-        ddp = torch.nn.parallel.DistributedDataParallel
-        around(ddp, "__init__", lambda it, *args, **kwargs: it, self._made_ddp)
+        on_creation(torch.nn.parallel.DistributedDataParallel, self._made_ddp)
         after_import("torch.distributed.device_mesh", guarded(self._watch_meshes))
         after_import("torch.distributed.pipelining.stage", guarded(self._watch_stages))
 
-    def _made_ddp(self, ddp: Any, result: None) -> None:
+    def _made_ddp(self, ddp: Any) -> None:
         if (group := vars(ddp).get("process_group")) is not None:
             self._tracker.mesh.declare("data", ranks_of(group))
             self._ddp.add(ddp)
@@ -60,16 +59,16 @@ class Parallel:
         return found
 
     def _watch_meshes(self, module: Any) -> None:
-        def made(mesh: Any, result: None) -> None:
+        def made(mesh: Any) -> None:
             if getattr(mesh, "_dim_group_names", None) or getattr(mesh, "_dim_group_infos", None):
                 self._tracker.mesh.declare_names(mesh)
 
-        around(module.DeviceMesh, "__init__", lambda mesh, *args, **kwargs: mesh, made)
+        on_creation(module.DeviceMesh, made)
 
     def _watch_stages(self, module: Any) -> None:
         tracker, base = self._tracker, module._PipelineStageBase
 
-        def made(stage: Any, result: None) -> None:
+        def made(stage: Any) -> None:
             if hasattr(stage, "group_rank"):
                 tracker.mesh.declared["pipeline"] = ranks_of(stage.group)
                 tracker.models.is_pipelined = True
@@ -89,7 +88,7 @@ class Parallel:
             """A stage runs its model once only to learn the shapes."""
             return tracker.hide()
 
-        around(base, "__init__", lambda stage, *args, **kwargs: stage, made)
+        on_creation(base, made)
         around(base, "forward_one_chunk", forward)
         around(base, "backward_one_chunk", backward)
         if hasattr(base, "backward_weight_one_chunk"):

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..probes import custom_ops, dispatch
 from ..probes.flops import FORMULAS
+from ..runtime import undo
 from ..runtime.guard import guarded
 from ..runtime.imports import after_import
 from ..runtime.wrapping import around
@@ -47,7 +48,7 @@ def install(operations: Operations) -> None:
             is_seen = found is not None and dispatch.is_intercepting()
             return dispatch.reveal_inner_operations(found) if is_seen else found
 
-        module.lookup_jagged = lookup_jagged
+        undo.replace(module, "lookup_jagged", lookup_jagged)
 
     after_import("torch.nested._internal.ops", guarded(watch_jagged))
     after_import("triton.runtime.jit", guarded(lambda it: around(it.JITFunction, "run", launch)))

@@ -50,7 +50,8 @@ class Models:
         self._rules = [(True, "flops", "**"), (True, "time", "**")]
 
     def unwrap(self, module: Module) -> Module:
-        if _FIELDS.isdisjoint(module._modules):
+        # A scripted module's table of children cannot be iterated.
+        if not any(map(module._modules.__contains__, _FIELDS)):
             return module
         for cls in type(module).__mro__:
             field = _WRAPPERS.get(cls.__name__)

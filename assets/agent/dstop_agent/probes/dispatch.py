@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import functools
 import re
+import weakref
 from collections.abc import Iterable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Callable, Literal, Optional, Protocol
 
 import torch
 
+from ..runtime import undo
 from ..runtime.guard import fail, shielded, switch
 from . import custom_ops, flops
 
@@ -36,6 +38,10 @@ _ALWAYS = "BackendSelect"
 #: The operations by which a job copies a tensor in order to keep it.
 _COPIES = ("aten::clone", "aten::_to_copy", "aten::cat", "aten::stack")
 _NOT_ALLOCATING = re.compile("unsafe_(view|split)|Dimname|Storage|Stream")
+#: The attribute of `torch._ops` that keeps the key's fallthrough registered.
+_FALLTHROUGH = "_dstop_fallthrough"
+_libraries: weakref.WeakSet[Any] = weakref.WeakSet()
+undo.on_leaving(lambda: [it._destroy() for it in list(_libraries) if it.m is not None])
 
 Allocations = Optional[Literal["all", "copies"]]
 
@@ -78,19 +84,26 @@ class Observer(Protocol):
     def new_tensors(self, result: Any) -> None: ...
 
 
+def _let_operations_pass() -> None:
+    """This is never undone: work that was queued on other threads may still carry the key."""
+    if _C._dispatch_has_backend_fallback(_KEY):
+        raise RuntimeError(f"another library (torchdistx?) uses the dispatch key {_KEY_NAME}")
+    library = _C._dispatch_library("IMPL", "_", _KEY_NAME)
+    library.fallback_fallthrough()
+    setattr(torch._ops, _FALLTHROUGH, library)
+    # Operators that take functions are dispatched in Python, which has a list of its own.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(_KEY)
+
+
 class Kernels:
     """The agent's kernel registrations, which last as long as this object."""
 
     def __init__(self, observer: Observer) -> None:
-        if _C._dispatch_has_backend_fallback(_KEY):
-            raise RuntimeError(f"another library (torchdistx?) uses the dispatch key {_KEY_NAME}")
+        if not hasattr(torch._ops, _FALLTHROUGH):
+            _let_operations_pass()
         self._observer = observer
-        self._fallthrough = _C._dispatch_library("IMPL", "_", _KEY_NAME)
-        self._fallthrough.fallback_fallthrough()
-        # Operators that take functions are dispatched in Python, which has a list of its own.
-        torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
-        for operator in torch._ops._higher_order_ops.values():
-            operator.fallthrough(_KEY)
         self._heavy: dict[str, Any] = {}
         self._examined: set[str] = set()
         self._allocating: Any = None
@@ -272,7 +285,8 @@ def _attention_kernel() -> Callable[..., Any]:
 
 
 def _library(space: str) -> Any:
-    return torch.library.Library(space, "IMPL")
+    _libraries.add(library := torch.library.Library(space, "IMPL"))
+    return library
 
 
 def _operator(name: str) -> Any:

@@ -90,7 +90,7 @@ class Connection:
             self._writer.join(TIMEOUT_S)
 
     def disown(self) -> None:
-        """Closes a forked child's copy of the socket, which would hide the parent's exit."""
+        """Closes this process's descriptor. A forked child's would hide the parent's exit."""
         with suppress(OSError):
             socket.close(self._socket.detach())
 

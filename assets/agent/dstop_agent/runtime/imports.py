@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import sys
 
+from . import undo
+
 # Importing `typing` would slow the start of every Python process in the job.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +24,12 @@ def after_import(name: str, action: Callable[[Any], object]) -> None:
     _waiting.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
+        undo.on_leaving(_stop_waiting)
+
+
+def _stop_waiting() -> None:
+    _waiting.clear()
+    sys.meta_path.remove(_finder)
 
 
 class _Finder:

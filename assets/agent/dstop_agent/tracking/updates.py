@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from threading import get_ident
 from typing import Any, Callable
 
 from ..model.mesh import rank_and_world
@@ -19,6 +20,8 @@ class Updates:
         self.optimizers = tracker.optimizers
         #: Without an optimizer the job updates weights by hand, and each backward is a step.
         self.has_optimizer = False
+        #: In a job that was joined in mid-step: is told of each update until it returns true.
+        self.is_first_boundary: Callable[[Any], bool] | None = None
         self._in_backward = False
         #: How many optimizer calls are under way, since optimizers can wrap one another.
         self._depth = 0
@@ -90,6 +93,11 @@ class Updates:
 
     def _after_update(self, optimizer: Any) -> None:
         tracker, step = self._tracker, self._tracker.step
+        if self.is_first_boundary is not None:
+            if self.is_first_boundary(optimizer):
+                self.is_first_boundary, tracker.watching = None, True
+                tracker.thread = get_ident()
+            return
         did_work = step.calls or step.micro_batches or step.untimed or step.regions
         if tracker.models.nodes and self._is_last(optimizer, bool(did_work)):
             self._close()

@@ -59,11 +59,12 @@ Error dstop_store_file(const char* path, Store** out) {
   return guarded([&] { *out = new Store(c10::make_intrusive<c10d::FileStore>(path, -1)); });
 }
 
-Error dstop_store_tcp(const char* host, uint16_t port, bool serve, int64_t timeout_ms, Store** out) {
+Error dstop_store_tcp(const char* host, uint16_t port, int listener, int64_t timeout_ms, Store** out) {
   return guarded([&] {
     c10d::TCPStoreOptions options;
     options.port = port;
-    options.isServer = serve;
+    options.isServer = listener >= 0;
+    if (options.isServer) options.masterListenFd = listener;
     options.waitWorkers = false;
     options.timeout = std::chrono::milliseconds(timeout_ms);
     *out = new Store(c10::make_intrusive<c10d::TCPStore>(host, options));
@@ -84,10 +85,6 @@ Error dstop_store_get(Store* store, const char* key, void* out, void (*keep)(voi
     const auto value = (*store)->get(key);
     keep(out, value.data(), value.size());
   });
-}
-
-Error dstop_store_delete(Store* store, const char* key) {
-  return guarded([&] { (*store)->deleteKey(key); });
 }
 
 void dstop_store_free(Store* store) { delete store; }

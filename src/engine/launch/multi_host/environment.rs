@@ -1,5 +1,7 @@
 //! This process's place in a job, from the variables that torchrun or Slurm sets.
 
+use std::io;
+use std::net::{IpAddr, TcpListener};
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -8,6 +10,7 @@ use crate::config::Config;
 use crate::engine::ffi::c10d::Store;
 use crate::engine::job::{LocalRank, Rendezvous};
 use crate::error::Failure;
+use crate::host::network::address_of_job;
 
 /// How long the processes of a job wait for each other at the start.
 pub const JOIN_TIMEOUT: Duration = Duration::from_secs(600);
@@ -68,15 +71,25 @@ impl RankEnvironment {
 
     pub fn store(&self) -> Result<Store, Failure> {
         let (host, port, serve) = (&self.host, self.port, self.rank == 0 && !self.agent_store);
-        Store::tcp(host, port, serve, JOIN_TIMEOUT).map_err(|error| {
+        // By itself, c10d would listen on every interface.
+        let open = || -> anyhow::Result<Store> {
+            let listener = serve.then(|| TcpListener::bind((&host[..], port)));
+            Store::tcp(host, port, listener.transpose()?, JOIN_TIMEOUT)
+        };
+        open().map_err(|error| {
             let error = error.to_string();
             let cause = error.lines().next().unwrap_or_default();
             Failure::run(if serve {
-                format!("cannot listen on port {port}; choose another MASTER_PORT ({cause})")
+                format!("cannot listen on {host}:{port}; choose another MASTER_PORT ({cause})")
             } else {
                 format!("cannot reach {host}:{port}; check MASTER_ADDR and MASTER_PORT ({cause})")
             })
         })
+    }
+
+    /// The address at which the other hosts reach this one.
+    pub fn address(&self) -> io::Result<IpAddr> {
+        address_of_job(&self.host, self.port)
     }
 
     /// This rank's place on its host, and where it meets the other ranks.

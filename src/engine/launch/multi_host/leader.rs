@@ -1,27 +1,26 @@
 //! Rank 0's side of the relay: to the supervisor, every member looks like a local source.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, never, unbounded};
+use crossbeam_channel::{Receiver, Sender, after, bounded, select, unbounded};
 
 use super::environment::JOIN_TIMEOUT;
-use super::pipe::Pipe;
-use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, core_sharers, poll_interval};
-use crate::engine::ffi::c10d::Store;
+use super::{Down, INVITATION_KEY, JobInfo, Join, PATIENCE, RankEnvironment, Up, core_sharers};
 use crate::engine::job::Job;
 use crate::error::{Failure, RunResult};
 use crate::host::unix_ns;
-use crate::protocol::{Event, Exit, RankCommand};
+use crate::protocol::{Event, Exit};
 use crate::supervisor::launcher::{Stop, SupervisorLink};
 use crate::supervisor::{Inbound, PeerId};
+use crate::text::rank_list;
+use crate::transport::relay::{self, Connection, Outgoing};
 
-/// A member silent for this long is unreachable. A shorter silence is a stall, which may pass.
-const UNREACHABLE: Duration = Duration::from_secs(300);
-/// How long members get to hear of the end, before the store goes away with this process.
+const REMINDER_AFTER: Duration = Duration::from_secs(10);
+/// How long members get to hear of the end.
 const SHUTDOWN_WAIT: Duration = Duration::from_millis(1500);
 
 /// Rank 0's share of the job once all members have joined, or why the job cannot go on.
@@ -45,11 +44,7 @@ struct Relay {
 
 struct Member {
     join: Join,
-    peer: PeerId,
-    up: Pipe,
-    down: Pipe,
-    orders: Receiver<RankCommand>,
-    heard: Instant,
+    outgoing: Outgoing<Down>,
 }
 
 impl Leader {
@@ -58,7 +53,7 @@ impl Leader {
         let (ending, ending_receiver) = bounded(1);
         let mut relay = Relay {
             environment,
-            own: Join::new(job),
+            own: Join::new(0, job),
             run_dir: job.run_dir.clone(),
             link,
             events: event_sender,
@@ -88,68 +83,59 @@ impl Drop for Leader {
 
 impl Relay {
     fn run(&mut self) -> anyhow::Result<()> {
+        // If this process serves the store, the store lasts as long as this function runs.
         let store = self.environment.store()?;
-        let (began, mut all_joined, mut told) = (Instant::now(), false, false);
+        let ((joined, joins), link) = (unbounded(), self.link.clone());
+        let serve = move |connection| _ = serve(connection, &joined, &link);
+        let invitation = relay::listen(self.environment.address()?, PATIENCE, serve)?;
+        store.set(INVITATION_KEY, &serde_json::to_vec(&invitation)?)?;
+        let (reminder, timeout) = (after(REMINDER_AFTER), after(JOIN_TIMEOUT));
+        if self.missing().is_none() {
+            self.job_info();
+        }
         let ending = loop {
-            if !all_joined && self.gather(&store)? {
-                all_joined = true;
-                self.job_info()?;
-            } else if !all_joined && began.elapsed() > JOIN_TIMEOUT {
-                let message = format!("{} did not join within 10 minutes", self.missing());
-                self.notify(Err(Failure::run(message)));
-            } else if !all_joined && !told && began.elapsed() > Duration::from_secs(10) {
-                told = true;
-                let line = format!("waiting for {} to join", self.missing());
-                self.link.event(None, Event::Log(line));
-            }
-            self.exchange(&store).context("lost contact with the job's store")?;
-            let mut pause = poll_interval(self.environment.world);
-            if !all_joined {
-                clock::publish(&store, std::mem::take(&mut pause))?;
-            }
-            match self.ending.recv_timeout(pause) {
-                Err(RecvTimeoutError::Timeout) => {}
-                ending => break ending?,
+            select! {
+                recv(joins) -> member => self.admit(member?),
+                recv(reminder) -> _ => if let Some(missing) = self.missing() {
+                    self.link.event(None, Event::Log(format!("waiting for {missing} to join")));
+                },
+                recv(timeout) -> _ => if let Some(missing) = self.missing() {
+                    self.notify(Err(Failure::run(format!("{missing} did not join within 10 minutes"))));
+                },
+                recv(self.ending) -> ending => break ending?,
             }
         };
-        self.exchange(&store)?;
-        for member in self.members.values_mut() {
-            member.down.push(&Down::End(ending.clone()))?;
-            member.down.flush(&store)?;
-        }
-        for member in self.members.values() {
-            while !member.down.is_drained(&store)? {
-                thread::sleep(Duration::from_millis(20));
-            }
-        }
+        let members =
+            Vec::from_iter(std::mem::take(&mut self.members).into_values().chain(joins.try_iter()));
+        members.iter().for_each(|member| member.outgoing.send(Down::End(ending.clone())));
+        let deadline = Instant::now() + SHUTDOWN_WAIT;
+        members.into_iter().for_each(|member| member.outgoing.close(deadline));
         Ok(())
     }
 
-    /// Registers the members that have newly joined, and returns whether all have.
-    fn gather(&mut self, store: &Store) -> anyhow::Result<bool> {
-        for rank in 1..self.environment.world {
-            if !self.members.contains_key(&rank)
-                && let Some(join) = store.get(&Join::key(rank))?
-            {
-                store.delete(&Join::key(rank))?;
-                let join = serde_json::from_slice(&join)
-                    .with_context(|| format!("rank {rank} runs another version of dstop"))?;
-                self.members.insert(rank, Member::new(join));
-            }
+    fn admit(&mut self, member: Member) {
+        let rank = member.join.rank;
+        if !(1..self.environment.world).contains(&rank) || self.members.contains_key(&rank) {
+            let why =
+                format!("rank 0's job has no place for a process that says it is rank {rank}");
+            return member.outgoing.send(Down::End(Err(Failure::usage(why))));
         }
-        Ok(self.members.len() + 1 == self.environment.world as usize)
+        self.members.insert(rank, member);
+        if self.missing().is_none() {
+            self.job_info();
+        }
     }
 
-    fn job_info(&mut self) -> anyhow::Result<()> {
+    fn job_info(&self) {
         let difference = |(rank, member): (&u32, &Member)| differ(&self.own, *rank, &member.join);
         if let Some(refusal) = self.members.iter().find_map(difference) {
-            self.notify(Err(refusal));
-            return Ok(());
+            return self.notify(Err(refusal));
         }
         let mut hosts = BTreeMap::<&str, Vec<&Join>>::new();
         for join in self.members.values().map(|member| &member.join).chain([&self.own]) {
             hosts.entry(&join.host).or_default().push(join);
         }
+        let attempt = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
         let job_info = |join: &Join| {
             let neighbours = &hosts[join.host.as_str()];
             let masks = neighbours.iter().map(|it| &it.cpu_mask[..]);
@@ -157,43 +143,18 @@ impl Relay {
                 neighbours: neighbours.len() as u32,
                 core_sharers: core_sharers(&join.cpu_mask, masks),
                 run_dir: self.run_dir.clone(),
-                attempt: self.own.token.clone(),
+                attempt: attempt.clone(),
             }
         };
-        let own = job_info(&self.own);
-        let others: Vec<_> = self.members.values().map(|member| job_info(&member.join)).collect();
-        for (member, job_info) in self.members.values_mut().zip(others) {
-            member.down.push(&Down::JobInfo(job_info))?;
+        for member in self.members.values() {
+            member.outgoing.send(Down::JobInfo(job_info(&member.join)));
         }
-        self.notify(Ok(own));
-        Ok(())
+        self.notify(Ok(job_info(&self.own)));
     }
 
-    fn exchange(&mut self, store: &Store) -> anyhow::Result<()> {
-        for (&rank, member) in &mut self.members {
-            for order in member.orders.try_iter() {
-                member.down.push(&Down::RankCommand(order))?;
-            }
-            member.down.flush(store)?;
-            for message in member.up.receive(store)? {
-                member.heard = Instant::now();
-                member.deliver(rank, message, &self.link);
-            }
-            if member.heard.elapsed() > UNREACHABLE {
-                self.link.event(Some(rank), Event::Exited(Exit::Unreachable));
-            }
-        }
-        Ok(())
-    }
-
-    fn missing(&self) -> String {
+    fn missing(&self) -> Option<String> {
         let missing = (1..self.environment.world).filter(|rank| !self.members.contains_key(rank));
-        let names: Vec<_> = missing.map(|rank| rank.to_string()).collect();
-        match names.len() {
-            1 => format!("rank {}", names[0]),
-            ..=8 => format!("ranks {}", names.join(", ")),
-            count => format!("ranks {} and {} more", names[..8].join(", "), count - 8),
-        }
+        missing.clone().next().map(|_| rank_list(missing))
     }
 
     fn notify(&self, event: RelayEvent) {
@@ -202,35 +163,38 @@ impl Relay {
     }
 }
 
-impl Member {
-    fn new(join: Join) -> Self {
-        Self {
-            peer: PeerId::next(),
-            up: Pipe::new(&join.token, "up"),
-            down: Pipe::new(&join.token, "down"),
-            orders: never(),
-            heard: Instant::now(),
-            join,
-        }
-    }
-
-    fn deliver(&mut self, rank: u32, message: Up, link: &SupervisorLink) {
-        let peer = self.peer;
+/// Passes one member's messages to the supervisor, until its connection ends.
+fn serve(
+    connection: Connection<Down>,
+    joined: &Sender<Member>,
+    link: &SupervisorLink,
+) -> Option<()> {
+    let Connection { mut incoming, outgoing, ahead_ns } = connection;
+    let Ok(Up::Join(join)) = incoming.receive() else { return None };
+    let (rank, peer, mut queue) = (join.rank, PeerId::next(), Some(outgoing.queue.clone()));
+    joined.send(Member { join, outgoing }).ok()?;
+    let mut has_exited = false;
+    while let Ok(message) = incoming.receive() {
+        has_exited |= matches!(message, Up::About(Event::Exited(_)));
         link.send(match message {
             Up::FromSource(Event::Hello(mut hello)) => {
                 // Update the timestamp, so that the relay's delay is not taken for clock skew.
-                hello.clock_ns = unix_ns().wrapping_add_signed(self.join.ahead_ns);
-                let (orders, receiver) = unbounded();
-                self.orders = receiver;
+                hello.clock_ns = unix_ns().wrapping_add_signed(ahead_ns);
+                let ((orders, commands), queue) = (unbounded(), queue.take()?);
+                thread::spawn(move || {
+                    commands.iter().try_for_each(|it| queue.send(Down::RankCommand(it)).ok())
+                });
                 Inbound::Source { peer, hello, orders }
             }
             Up::FromSource(event) => Inbound::FromSource { peer, event },
             Up::About(event) => Inbound::Event { rank: Some(rank), event },
             Up::Closed => Inbound::Gone { peer },
             Up::Stop { at_once } => Inbound::Stop(if at_once { Stop::Abort } else { Stop::Verb }),
-            Up::Alive => return,
+            Up::Join(_) => continue,
         });
     }
+    link.send(Inbound::Gone { peer });
+    (!has_exited).then(|| link.event(Some(rank), Event::Exited(Exit::Unreachable)))
 }
 
 /// Refuses a rank whose settings differ from rank 0's, since the job would hang or train wrongly.

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, bounded, select, tick, unbounded};
 use signal_hook::consts::SIGINT;
 
-use super::pipe::Pipe;
-use super::{Down, JobInfo, Join, RankEnvironment, Up, clock, poll_interval};
+use super::environment::JOIN_TIMEOUT;
+use super::{Down, INVITATION_KEY, JobInfo, Join, PATIENCE, RankEnvironment, Up};
 use crate::engine::job::Job;
 use crate::engine::launch::process::{RankProcess, announce_stop, stop_signals};
 use crate::engine::launch::{Preparing, prepare};
@@ -18,10 +18,13 @@ use crate::error::{Failure, RunResult};
 use crate::host::process::receive_signals;
 use crate::protocol::{Event, Exit};
 use crate::supervisor::lines::for_each_line;
+use crate::text::say;
 use crate::transport::registry::{self, Claim, Registry};
+use crate::transport::relay::{self, Connection};
 use crate::transport::wire::{self, MESSAGE_LIMIT, Reader};
 
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(200);
+const MOST_UNSENT: usize = 256;
 /// How long a failed rank's member waits for rank 0 to say whose fault it was.
 const RESULT_WAIT: Duration = Duration::from_secs(10);
 
@@ -42,11 +45,11 @@ pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
     let (claim, listener) = Registry::open()?.claim_unlisted()?;
     let signals = receive_signals(&stop_signals());
     // Bounded, so that a rank whose events are not taken drops samples, as it does on one host.
-    let (up, up_queue) = bounded(256);
+    let (up, up_queue) = bounded(MOST_UNSENT);
     let (down_sender, down) = unbounded();
-    let (relay_environment, join) = (environment.clone(), Join::new(&job));
+    let (relay_environment, join) = (environment.clone(), Join::new(environment.rank, &job));
     thread::spawn(move || {
-        if let Err(error) = relay(&relay_environment, join, &up_queue, &down_sender) {
+        if let Err(error) = relay(&relay_environment, join, up_queue, &down_sender) {
             let lost = |_| Failure::run("lost contact with rank 0's host; its output may say why");
             let _ = down_sender.send(Err(error.downcast().unwrap_or_else(lost)));
         }
@@ -87,7 +90,7 @@ pub fn run(environment: RankEnvironment, job: Job) -> RunResult {
                 announce_stop(&member.claim.socket);
                 member.send(Up::Stop { at_once });
                 if at_once || member.job_info.is_none() {
-                    thread::sleep(poll_interval(member.environment.world) * 2);
+                    thread::sleep(PAUSE);
                     return Err(Failure::run("interrupted"));
                 }
             }
@@ -162,39 +165,51 @@ fn listen(listener: UnixListener, slot: Arc<OnceLock<UnixStream>>, up: Sender<Up
     });
 }
 
-/// Relays messages through the store. It needs its own thread, since a network outage blocks it.
+/// Passes messages between this process and rank 0's, until the last has come.
 fn relay(
     environment: &RankEnvironment,
-    mut join: Join,
-    queue: &Receiver<Up>,
+    join: Join,
+    queue: Receiver<Up>,
     down: &Sender<Result<Down, Failure>>,
 ) -> anyhow::Result<()> {
-    let store = environment.store()?;
-    join.ahead_ns = clock::measure(&store)?;
-    store.set(&Join::key(environment.rank), &serde_json::to_vec(&join)?)?;
-    let (mut outgoing, mut incoming) =
-        (Pipe::new(&join.token, "up"), Pipe::new(&join.token, "down"));
-    let mut last_alive = Instant::now();
+    let Connection { mut incoming, outgoing, .. } = connect(environment)?;
+    outgoing.send(Up::Join(join));
+    thread::spawn(move || {
+        for message in queue {
+            while outgoing.queue.len() > MOST_UNSENT {
+                thread::sleep(PAUSE);
+            }
+            outgoing.send(message);
+        }
+    });
     loop {
-        for message in incoming.receive(&store)? {
-            let is_last = matches!(message, Down::End(_));
-            let _ = down.send(Ok(message));
-            // The store goes away with rank 0, and libtorch prints a backtrace if it is asked then.
-            if is_last {
-                return Ok(());
-            }
+        let message = incoming.receive().map_err(|lost| anyhow::anyhow!("{lost:?}"))?;
+        let is_last = matches!(message, Down::End(_));
+        let _ = down.send(Ok(message));
+        if is_last {
+            return Ok(());
         }
-        while outgoing.has_room() {
-            match queue.try_recv() {
-                Ok(message) => outgoing.push(&message)?,
-                Err(_) if last_alive.elapsed() < KEEP_ALIVE => break,
-                Err(_) => {
-                    last_alive = Instant::now();
-                    outgoing.push(&Up::Alive)?;
-                }
-            }
-        }
-        outgoing.flush(&store)?;
-        thread::sleep(poll_interval(environment.world));
     }
+}
+
+/// torchrun keeps the store over a restart, so the invitation may at first be an earlier run's.
+fn connect(environment: &RankEnvironment) -> anyhow::Result<Connection<Up>> {
+    let (store, began) = (environment.store()?, Instant::now());
+    let mut why = "it did not start".to_owned();
+    while began.elapsed() < JOIN_TIMEOUT {
+        if let Some(Ok(invitation)) =
+            store.get(INVITATION_KEY)?.map(|it| serde_json::from_slice(&it))
+        {
+            match relay::connect(&invitation, PATIENCE).map_err(|error| error.to_string()) {
+                Ok(connection) => return Ok(connection),
+                Err(error) if error != why => {
+                    say(&format!("cannot reach rank 0 at {} yet: {error}", invitation.address));
+                    why = error;
+                }
+                Err(_) => {}
+            }
+        }
+        thread::sleep(PAUSE);
+    }
+    Err(Failure::run(format!("could not join rank 0 within 10 minutes: {why}")).into())
 }

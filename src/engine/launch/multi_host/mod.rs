@@ -1,15 +1,12 @@
 //! `dstop rank`: a job on several hosts. Rank 0's process leads: it is the supervisor. Every other
-//! process is a member: it starts its rank as a child, and relays events and commands through
-//! c10d's store.
+//! process is a member: it starts its rank as a child, and passes events and commands over the
+//! relay, whose invitation it finds in c10d's store.
 
-mod clock;
 mod environment;
 pub mod leader;
 pub mod member;
-mod pipe;
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -19,24 +16,27 @@ use serde_json::{Value, json};
 
 use crate::engine::job::Job;
 use crate::error::RunResult;
+use crate::host::network::host_name;
 use crate::host::resources;
 use crate::protocol::{Event, RankCommand};
 
-/// A member's first message, under a key that its rank alone determines.
+const INVITATION_KEY: &str = "dstop/invitation";
+/// A host silent for this long is unreachable. A shorter silence is a stall, which may pass.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+/// A member's first message.
 #[derive(Serialize, Deserialize)]
 struct Join {
-    /// A random name for the member's pipes, since torchrun keeps the store's keys over a restart.
-    token: String,
+    rank: u32,
     host: String,
     cpu_mask: Vec<u32>,
-    /// How far the member's clock is ahead of rank 0's.
-    ahead_ns: i64,
     settings: BTreeMap<String, Value>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Up {
+    Join(Join),
     /// An event from the rank's socket.
     FromSource(Event),
     /// An event from the member itself: the rank's output and exit, or why it could not be started.
@@ -45,7 +45,6 @@ enum Up {
     Stop {
         at_once: bool,
     },
-    Alive,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,18 +68,13 @@ pub struct JobInfo {
 }
 
 impl Join {
-    fn new(job: &Job) -> Self {
+    fn new(rank: u32, job: &Job) -> Self {
         Self {
             cpu_mask: resources::cpu_mask(),
-            token: format!("{:016x}", RandomState::new().hash_one(std::process::id())),
-            host: rustix::system::uname().nodename().to_string_lossy().into(),
-            ahead_ns: 0,
+            rank,
+            host: host_name(),
             settings: shared_settings(job),
         }
-    }
-
-    fn key(rank: u32) -> String {
-        format!("dstop/relay/join/{rank}")
     }
 }
 
@@ -112,11 +106,6 @@ fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
     }
     settings.retain(|key, _| !OWN.contains(&key.as_str()));
     settings
-}
-
-/// How often each side polls the store. A large job polls less often, to limit the store's load.
-fn poll_interval(world: u32) -> Duration {
-    Duration::from_millis(u64::from(world).clamp(100, 500))
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@ mod link;
 mod sharing;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -18,6 +17,7 @@ use super::device::Hardware;
 use crate::config::Config;
 use crate::engine::ffi::c10d::{Backend, Store};
 use crate::engine::job::Rendezvous;
+use crate::host::network::address_towards;
 use crate::plan::shards::ShardPlan;
 
 /// The grid of pipeline stages and replicas, and this rank's place in it.
@@ -114,10 +114,9 @@ impl Network {
                 one_host: true,
             },
             Rendezvous::Tcp { host, port, attempt } => Self {
-                store: Store::tcp(host, *port, false, Duration::from_secs(1800))?
-                    .within(attempt)?,
+                store: Store::tcp(host, *port, None, Duration::from_secs(1800))?.within(attempt)?,
                 interface: std::env::var("GLOO_SOCKET_IFNAME").unwrap_or_default(),
-                address: address_towards(host, *port)?,
+                address: address_towards(host, *port)?.to_string(),
                 one_host: false,
             },
         })
@@ -154,14 +153,4 @@ impl Network {
         gpu.finish()?;
         Ok(group)
     }
-}
-
-/// This host's address on the route to another. Connecting a UDP socket sends nothing.
-fn address_towards(host: &str, port: u16) -> Result<String> {
-    let mut targets: Vec<_> = (host, port).to_socket_addrs()?.collect();
-    targets.sort_by_key(|target| target.is_ipv6());
-    let target = targets.first().with_context(|| format!("{host} has no address"))?;
-    let socket = UdpSocket::bind(if target.is_ipv6() { "[::]:0" } else { "0.0.0.0:0" })?;
-    socket.connect(target)?;
-    Ok(socket.local_addr()?.ip().to_string())
 }
