@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import hooks
+import hosts
 import peers
 import scale
 from driver import DSTOP, paused_run
@@ -124,6 +125,7 @@ PARTS: dict[str, Callable[[Options], None]] = {
     "python-agent": python_agent,
     "python-memory": python_memory,
     "screen": lambda _: scale.screen(),
+    "hosts": lambda _: hosts.main(DSTOP),
     "large-screen": lambda _: scale.large_screen(),
     "long-run": lambda _: scale.long_run(),
     "large-corpus": lambda _: scale.large_corpus(),

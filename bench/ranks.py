@@ -21,12 +21,12 @@ PATHS = ["", *(f"h{index}" for index in range(STAGES * MODULES_OF_A_STAGE))]
 
 
 class Rank:
-    def __init__(self, rank: int, world: int) -> None:
+    def __init__(self, rank: int, world: int, source: str = "engine", pid: int = 0) -> None:
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.connect(os.environ["DSTOP_AGENT_SOCKET"])
         stage = rank % STAGES
         self.modules = [0, *range(1 + stage, len(PATHS), STAGES)]
-        identity = {"version": 1, "source": "engine", "rank": rank, "world": world, "pid": rank}
+        identity = {"version": 1, "source": source, "rank": rank, "world": world, "pid": pid}
         place = {"stage": stage, "replica": rank // STAGES, "host": "node"}
         offers = {"kinds": [], "verbs": ["pause", "resume"], "versions": {}}
         self.send(hello=identity | place | offers | {"clock_ns": time.time_ns()})

@@ -27,7 +27,7 @@ pub fn print(text: &str) -> Result<(), Failure> {
 #[cfg(not(feature = "engine"))]
 pub fn no_engine() -> Failure {
     Failure::usage(
-        "this build of dstop has no training engine; install it without --no-default-features, \
+        "this build of dstop has no training engine; build one with `cargo install`, \
          or watch a Python job with `dstop run -- python train.py`",
     )
 }

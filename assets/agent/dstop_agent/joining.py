@@ -58,7 +58,7 @@ class _AfterBackward:
                 autograd._engine_run_backward = original
 
         if (eval_frame := sys.modules.get("torch._dynamo.eval_frame")) is not None:
-            eval_frame.skip_code(run_backward.__code__)
+            eval_frame.skip_code(guard.code_of(run_backward))
         autograd._engine_run_backward = run_backward
         return remove
 
