@@ -24,7 +24,7 @@ pub struct ProseRecord {
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum ProseEvent {
-    Finding(Finding),
+    Finding(Box<Finding>),
     Cleared { kind: String },
 }
 
@@ -39,9 +39,9 @@ impl ProseFindings {
                 let of_kind = raised.iter().filter(|(_, old)| old.kind == new.kind).count();
                 if let Some(old) = raised.iter_mut().find(|(_, old)| old.subject() == new.subject())
                 {
-                    *old = (rank, new);
+                    *old = (rank, *new);
                 } else if of_kind < FINDINGS_OF_A_KIND && raised.len() < FINDINGS {
-                    raised.push((rank, new));
+                    raised.push((rank, *new));
                 }
             }
         }

@@ -173,6 +173,12 @@ def test_products_between_graphs_are_counted_or_marked(run):
     assert snapshot.flops()[0] == 2 * ONE and snapshot.rows[""]["lower_bound"]
 
 
+def test_a_list_inside_a_graph_that_is_timed_as_a_whole_has_no_time(run):
+    run.start_agent()
+    trainer(compiled(Net()), BATCH)()
+    assert run.finish().rows["blocks"]["time_ns"] is None
+
+
 def test_a_frozen_product_between_graphs_is_marked(run):
     class Frozen(nn.Module):
         def forward(self, x):

@@ -63,9 +63,10 @@ def more_steps(count=5):
 @contextlib.contextmanager
 def started(*command, log="job.log", **options):
     """Kills the command's process group at the end, and shows its output."""
+    options["start_new_session"] = True
     with open(log, "w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen([*map(str, command)], process_group=0, **streams, **options)
+        process = subprocess.Popen([*map(str, command)], **streams, **options)
     try:
         yield process
     finally:

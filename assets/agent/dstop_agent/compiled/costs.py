@@ -71,18 +71,30 @@ class _Shaped:
 
 class CostReader:
     def __init__(self, module_of: Callable[[Any], int]) -> None:
-        self._module_of = module_of
+        self._module_by_stack = module_of
+        #: The module of each forward operation, by autograd's sequence number.
+        self._numbered: dict[int, int] = {}
         #: The calls and the FLOPs by module, name, pass and type.
         self._work: dict[tuple[int, str, str, str], list[Any]] = defaultdict(lambda: [0, 0])
         self._operations: list[list[Operation]] = [[], []]
         self._merged: set[int] = set()
         self.has_read = False
 
+    def _module_of(self, node: Any) -> int:
+        """Older versions of torch give a backward node only the number of its forward."""
+        if node.meta.keys() & {"nn_module_stack", "fwd_nn_module_stack"} or not self._numbered:
+            return self._module_by_stack(node)
+        return self._numbered.get(node.meta.get("seq_nr"), -1)
+
     def read_whole(self, graph: Any) -> None:
         """Reads the graph before the compiler has padded or fused anything."""
         self._work.clear()
         self.has_read = True
         later = _after_tangents(graph)
+        if not any("fwd_nn_module_stack" in node.meta for node in later):
+            forward = (it for it in graph.graph.nodes if it not in later and "seq_nr" in it.meta)
+            for node in forward if later else ():
+                self._numbered.setdefault(node.meta["seq_nr"], self._module_by_stack(node))
         for node in graph.graph.nodes:
             self._add(node, "backward" if node in later else "forward")
         self._operations[0] = self._list(graph, set())

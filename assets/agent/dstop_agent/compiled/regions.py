@@ -126,11 +126,14 @@ class Regions:
     def _mark_unseen(self, output: Any) -> None:
         """Products that run in no graph, and leave no autograd node, cannot be counted at all."""
         node, step = self._tracker.here, self._tracker.step
-        if node is None or node in step.beside_graphs or node in step.in_graphs:
+        if node is None or node in step.in_graphs:
             return
         code = code_of(inspect.unwrap(getattr(node.module(), "forward", len)))
         has_nodes = any(tensor.requires_grad for tensor in tensors.within(output))
-        if code is not None and not has_nodes and _names_a_product(code):
+        if code is None or has_nodes or not _names_a_product(code):
+            return
+        # A graph that ran in this module may have held its products, or only what came between.
+        if node not in step.beside_graphs or not any(node in it[0].chain for it in step.flops):
             step.uncounted.add((node, "between graphs", "forward"))
 
 

@@ -134,7 +134,8 @@ class Runs:
         tracker, step, nodes = self._tracker, self._tracker.step, running.run.nodes
         self._running = running.outer
         if not running.is_timed:
-            step.untimed.update(set(nodes).difference(nodes[-1].chain))
+            inside = {above for node in set(nodes) for above in node.chain}
+            step.untimed.update(inside.difference(nodes[-1].chain))
         if step.kernels is not None:
             step.kernels.name_next(None)
         tracker.restore(running.place)
