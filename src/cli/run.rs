@@ -29,10 +29,11 @@ pub fn run(Args { mut flags, pid, from_inside, command }: Args) -> Result<(), Fa
     if run_if_log_writer() {
         return Ok(());
     }
-    // `srun` gives all tasks of a host the same flags, but a name and a port can be taken only once.
-    if let Some(task @ 1..) =
-        std::env::var("SLURM_LOCALID").ok().and_then(|it| it.parse::<u32>().ok())
-    {
+    // The tasks of `srun` and the ranks that call `watch()` all have the same flags, but a name and
+    // a port can be taken only once on a host.
+    let number = |variable| std::env::var(variable).ok()?.parse::<u32>().ok();
+    let local_rank = number("LOCAL_RANK").filter(|_| from_inside);
+    if let Some(task @ 1..) = local_rank.or(number("SLURM_LOCALID")) {
         flags.name = flags.name.map(|name| format!("{name}-task{task}"));
         flags.prometheus = None;
     }

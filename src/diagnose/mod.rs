@@ -18,6 +18,7 @@ pub use ending::ending;
 pub use late_ranks::late_ranks;
 pub use past::FindingAges;
 pub use rules::{KINDS, findings};
+pub use standstill::may_await_unseen_rank;
 
 use crate::profile::{Profile, Snapshot};
 

@@ -11,6 +11,7 @@ const USUAL_STEPS_IN_A_STALL: u64 = 3;
 const RECENT_STEPS: usize = 15;
 /// How long a rank may wait while it saves or compiles, or compute between two steps.
 const LONGEST_PAUSE_NS: u64 = 60_000_000_000;
+const LONGEST_UNSEEN_PAUSE_NS: u64 = 300_000_000_000;
 const COMPILERS: [&str; 6] = [
     "/_dynamo/convert_frame.py",
     "/_inductor/compile_fx.py",
@@ -60,6 +61,16 @@ impl<'a> Standstill<'a> {
         sides.sort_by_key(|side| (side.len(), side[0].point.is_in_every_step()));
         is_stuck.then_some(Self { late, sides, usual_ns })
     }
+}
+
+/// Whether the ranks in view all wait, perhaps for one out of view that only saves or evaluates.
+pub fn may_await_unseen_rank(profile: &Profile) -> bool {
+    let positions = profile.health.standstill();
+    let ended = profile.health.endings().iter().filter(|it| !it.is_worker).count();
+    let world = profile.first_rank().map_or(usize::MAX, |rank| rank.hello.world as usize);
+    Standstill::of(profile).is_some_and(|it| it.late.is_empty())
+        && positions.len() + ended < world
+        && positions.iter().any(|it| it.still_ns < LONGEST_UNSEEN_PAUSE_NS)
 }
 
 /// Whether a rank that begins nothing new is still getting something done.

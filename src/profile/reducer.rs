@@ -151,7 +151,7 @@ impl Profile {
         self.ranks.get(&rank).map(|rank| &rank.hello)
     }
 
-    pub(super) fn first_rank(&self) -> Option<&Rank> {
+    pub fn first_rank(&self) -> Option<&Rank> {
         self.ranks.values().next()
     }
 

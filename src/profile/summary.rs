@@ -97,7 +97,10 @@ impl Profile {
     }
 
     fn time_spent(&self) -> Option<TimeSpent> {
-        let (began_ns, trained_since_ns) = (self.began_ns?, self.trained_since_ns?);
+        let trained_since_ns = self.trained_since_ns?;
+        // A joined job was training all along, so the wait for its agent is no start-up.
+        let began_ns =
+            if self.run.joined == Some(true) { trained_since_ns } else { self.began_ns? };
         let garbage_ns = self.first_rank()?.facts.iter().find_map(|(_, fact)| match fact {
             Fact::HotLines { garbage_ns, .. } => Some(*garbage_ns),
             _ => None,

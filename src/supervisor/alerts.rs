@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::journal::Journal;
 use super::launcher::{RunContext, Stop, SupervisorLink};
+use crate::diagnose;
 use crate::error::Failure;
 use crate::export::verdict;
 use crate::fs::is_stream;
@@ -23,7 +24,7 @@ use crate::transport::wire;
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// How long a job gets to end before it is killed. One that still moves may be saving its work.
 const GRACE_IF_STUCK: Duration = Duration::from_secs(10);
-const GRACE: Duration = Duration::from_secs(300);
+pub const GRACE: Duration = Duration::from_secs(300);
 const PROGRAM_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Alerts {
@@ -71,8 +72,9 @@ impl Alerts {
         }
         let complaints = self.program.iter().flat_map(|(_, complaints)| complaints.try_iter());
         complaints.for_each(|line| self.link.event(None, Event::Log(line)));
-        let is_new =
-            self.fatal.is_none() && self.look(&crate::diagnose::findings(&journal.profile));
+        let profile = &journal.profile;
+        let is_new = self.fatal.is_none()
+            && self.look(&diagnose::findings(profile), diagnose::may_await_unseen_rank(profile));
         self.next_look = now + LOOK_EVERY.max(now.elapsed() * 20);
         let fatal = self.fatal.as_ref().filter(|_| is_new)?;
         self.kill_at = Some(now + if fatal.is_standstill() { GRACE_IF_STUCK } else { GRACE });
@@ -86,8 +88,9 @@ impl Alerts {
         Some(Stop::Finding)
     }
 
-    /// Passes new findings on. Returns whether one of them is to end the job.
-    fn look(&mut self, findings: &[Finding]) -> bool {
+    /// Passes new findings on. Returns whether one of them is to end the job. A standstill that
+    /// `may_pass` is not, or losing sight of another host could end healthy training.
+    fn look(&mut self, findings: &[Finding], may_pass: bool) -> bool {
         let before = std::mem::take(&mut self.standing);
         let present = findings.iter().filter(|finding| !finding.past);
         for finding in present.clone() {
@@ -99,7 +102,8 @@ impl Alerts {
             }
             self.standing.insert(subject);
         }
-        self.fatal = present.clone().find(|finding| self.is_fatal(finding)).cloned();
+        let mut certain = present.filter(|finding| !(may_pass && finding.is_standstill()));
+        self.fatal = certain.find(|finding| self.is_fatal(finding)).cloned();
         self.fatal.is_some()
     }
 
@@ -120,7 +124,7 @@ impl Alerts {
     /// Looks a last time, and waits for the program. Returns the run's failure, and the program's.
     pub fn finish(&mut self, snapshot: &Snapshot) -> (Option<Failure>, Vec<String>) {
         if self.fatal.is_none() {
-            self.look(&snapshot.findings);
+            self.look(&snapshot.findings, false);
         }
         let Some((queue, complaints)) = self.program.take() else {
             return (self.failure(), Vec::new());

@@ -18,6 +18,7 @@ pub struct Console {
     lines: Sender<String>,
     printer: JoinHandle<()>,
     kind: RunKind,
+    prints_steps: bool,
     /// The first line, held back until the engine's line that names the device has been printed.
     opening_line: Option<String>,
     lost: u64,
@@ -31,7 +32,7 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(kind: RunKind) -> Self {
+    pub fn new(kind: RunKind, prints_steps: bool) -> Self {
         let (lines, queue) = bounded::<String>(4096);
         let printer = thread::spawn(move || {
             for line in queue {
@@ -46,6 +47,7 @@ impl Console {
             lines,
             printer,
             kind,
+            prints_steps,
             opening_line: None,
             lost: 0,
             began: Instant::now(),
@@ -118,7 +120,7 @@ impl Console {
             Some(progress) => Some(plain::progress_line(progress)),
             None => (!snapshot.steps.is_empty()).then(|| plain::step_line(snapshot)),
         };
-        if let Some(line) = line.filter(|line| *line != self.last_line) {
+        if let Some(line) = line.filter(|line| self.prints_steps && *line != self.last_line) {
             self.last_line.clone_from(&line);
             self.print(line);
         }

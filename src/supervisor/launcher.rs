@@ -35,6 +35,11 @@ pub trait Launcher {
         false
     }
 
+    /// Whether a headless run prints a line of figures now and then, beside its findings.
+    fn prints_steps(&self) -> bool {
+        true
+    }
+
     /// Whether the run's end is the job's too, so that the ranks' last events are worth a wait.
     fn is_job_over(&self) -> bool {
         true

@@ -17,5 +17,6 @@ mod source_reader;
 mod sources;
 mod startup;
 
+pub use alerts::GRACE;
 pub use link::{Inbound, PeerId};
 pub use startup::{Options, supervise};

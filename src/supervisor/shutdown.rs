@@ -66,7 +66,7 @@ impl Supervisor<'_> {
         let snapshot = self.journal.snapshot();
         let was_ended = self.alerts.failure().is_some();
         let (failure, complaints) =
-            if is_led { Default::default() } else { self.alerts.finish(&snapshot) };
+            if is_led && !was_ended { Default::default() } else { self.alerts.finish(&snapshot) };
         complaints.into_iter().for_each(|line| self.record(None, Event::Log(line)));
         match (failure, &mut ending) {
             (Some(failure), Ok(())) => ending = Err(failure),

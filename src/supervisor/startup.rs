@@ -74,7 +74,7 @@ pub fn supervise(
         journal: Journal::new(&run_dir.dir),
         sources: Sources::new(kind),
         clients: Clients::default(),
-        console: context.headless.then(|| Console::new(kind)),
+        console: context.headless.then(|| Console::new(kind, launcher.prints_steps())),
         gpu_variables: gpus::watch(send),
         alerts: Alerts::new(fail_on, on_finding, files.collect(), &context),
         stop_ordered: false,

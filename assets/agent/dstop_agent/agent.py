@@ -70,6 +70,7 @@ class Agent:
         self.cuda_graphs = CudaGraphs(self.tracker, self.updates, self._sampler.restart)
         self.regions, self.resumption = Regions(self.tracker), Resumption()
         self._history, self._profiler = History(), Profiler()
+        self.tracker.on_long_phase = lambda it: self._profiler.stop(f"the step had a phase of {it}")
         collectives, self._scalars = Collectives(self.tracker), Scalars(self.steps_done)
         #: The parts that patch torch by themselves.
         self.integrations: list[Any] = [
@@ -146,6 +147,7 @@ class Agent:
 
     def _before_call(self, node: Node, args: Any, kwargs: dict[str, Any], is_graph: bool) -> None:
         self.wake()
+        self._profiler.stop_if_overdue()
         self.updates.after_update_by_hand()
         if torch.is_grad_enabled():
             self.tracker.end_evaluation()
@@ -282,6 +284,7 @@ class Agent:
         if step.shapes is not None or self._devices.all is not self._described:
             one_off |= self._describe_devices(step, reporter)
         self._begin_step(step.number + 1, None if one_off else end)
+        self._profiler.allow_next()
 
     def _close(self, step: Step) -> None:
         tracker = self.tracker
@@ -399,6 +402,7 @@ class Agent:
         """A child forked during training is a worker; a child forked earlier may be a rank."""
         if self._kernels is not None:
             switch.on = False
+            self._profiler.disown()
             dispatch.intercept(False)
             if self._peers is not None:
                 self._peers[0].connection.disown()

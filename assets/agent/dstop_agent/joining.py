@@ -93,6 +93,8 @@ def enter(socket: str, not_before_ns: int | None) -> None:
             guard.fail(error)
 
     heartbeat.on_lost = lambda: _after_backward.run(_leave)
+    # A job that spins never reaches the backward pass after which the agent would tell.
+    heartbeat.is_quiet = not_before_ns is not None
     if not_before_ns is None:
         start(False)
     else:

@@ -10,7 +10,6 @@ import os
 import runpy
 import subprocess
 import sys
-import tempfile
 
 __all__ = ["watch"]
 
@@ -23,7 +22,8 @@ def watch(name: str | None = None, *flags: str) -> str | None:
     """Starts to watch this process, and returns the run's name for `dstop attach`.
 
     `flags` are those of `dstop run`, such as `"--fail-on=stall"`. If the process is watched
-    already, nothing changes; under `dstop run` the result is then `None`.
+    already, nothing changes; under `dstop run` the result is then `None`. So it is if dstop cannot
+    start, which is printed and never raised.
     """
     global _watched
     if (agent := sys.modules.get("dstop_agent")) is not None:
@@ -32,33 +32,43 @@ def watch(name: str | None = None, *flags: str) -> str | None:
             return _watched[1] if _watched and _watched[0] == os.getpid() else None
         agent.joining.leave_now()
     run = _start_supervisor([*([f"--name={name}"] if name else []), *flags])
+    if run is None:
+        _say("not watching; the job goes on")
+        return None
     if sys.platform == "linux":
         # Most systems let only an ancestor read the stack of a process that is stuck.
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(run["pid"])), 0, 0, 0)
     runpy.run_path(os.path.join(run["agent"], "enter.py"))["enter"](run["agent"], run["socket"])
     _watched = os.getpid(), run["name"]
-    with contextlib.suppress(OSError):
-        print(f"dstop: watching; `dstop attach {run['name']}` shows it", file=sys.stderr)
+    _say(f"watching; `dstop attach {run['name']}` shows it")
+    if os.getpid() == 1:
+        _say("process 1 cannot be ended or outlived; start the container with --init")
     return run["name"]
 
 
-def _start_supervisor(flags: list[str]) -> dict[str, str]:
+def _say(line: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"dstop: {line}", file=sys.stderr)
+
+
+def _start_supervisor(flags: list[str]) -> dict[str, str] | None:
     """The supervisor is no child of this process, which would have to collect its status."""
     command = [_binary(), "run", "--headless", "--from-inside", f"--pid={os.getpid()}", *flags]
-    with tempfile.TemporaryFile("w+") as errors:
-        with subprocess.Popen(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            start_new_session=True,
-        ) as shell:
-            assert shell.stdout is not None
-            line = shell.stdout.readline()
-        if not line:
-            errors.seek(0)
-            raise RuntimeError(f"dstop did not start: {errors.read().strip()}")
-    return dict(json.loads(line))
+    environment = dict(os.environ)
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        # `mp.spawn` sets no such variable.
+        environment.setdefault("LOCAL_RANK", str(distributed.get_rank()))
+    with subprocess.Popen(
+        ["/bin/sh", "-c", '"$@" &', "sh", *command],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        assert shell.stdout is not None
+        line = shell.stdout.readline()
+    return dict(json.loads(line)) if line else None
 
 
 def _binary() -> str:

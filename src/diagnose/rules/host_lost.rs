@@ -33,8 +33,8 @@ pub fn describe(Symptom { host, mut ranks, loss }: Symptom, evidence: &Evidence)
             "See whether it is up, and its network; it is shown again if it comes back.",
         ),
         HostLoss::Closed => (
-            format!("dstop has been killed on host {host}, which has {ranks}"),
-            "See who killed it there: a scheduler or a limit on memory is the usual cause.",
+            format!("dstop has ended on host {host}, which has {ranks}"),
+            "If nobody stopped it there, a scheduler or a limit on memory is the usual cause.",
         ),
     };
     let lost_peer = health.endings().iter().flat_map(|it| &it.raised).any(|it| it.lost_peer);

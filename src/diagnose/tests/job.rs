@@ -60,6 +60,22 @@ fn the_rank_that_never_came_is_blamed_and_not_those_that_wait() {
 }
 
 #[test]
+fn ranks_that_wait_for_one_out_of_view_get_five_minutes() {
+    let may_pass = |positions: Vec<Position>| {
+        let mut job = Job::of(Source::Python, 1, 3);
+        job.train(10, |_, _| {});
+        job.tell(Event::Fact(Fact::Standstill(positions)));
+        crate::diagnose::may_await_unseen_rank(&job.profile)
+    };
+    let waits =
+        |rank, seconds| Position { still_ns: seconds * SECOND, ..waiting(rank, 9, "barrier") };
+    assert!(may_pass(vec![waits(1, 20), waits(2, 20)]));
+    assert!(!may_pass(vec![waits(1, 300), waits(2, 300)]));
+    assert!(!may_pass(vec![waits(0, 20), waits(1, 20), waits(2, 20)]));
+    assert!(!may_pass(vec![waits(1, 20), blocked(2, 5, 20)]));
+}
+
+#[test]
 fn the_smaller_side_of_a_mismatch_is_blamed() {
     let reducing = |rank| {
         let mut position = waiting(rank, 9, "all_reduce");

@@ -159,10 +159,13 @@ impl Host {
         let mut peers: Vec<_> = all().filter(|it| it.may_be_rank()).filter(is_peer).collect();
         // A rank's children inherit its number, but are younger.
         peers.sort_by_key(|it| (it.declared_rank().is_none(), it.started, it.pid));
-        let mut ranks = BTreeMap::new();
+        let mut ranks = BTreeMap::<u32, TorchProcess>::new();
         for peer in if peers.is_empty() { vec![first] } else { peers } {
             let free = (0..).find(|rank| !ranks.contains_key(rank));
-            ranks.entry(peer.declared_rank().or(free)?).or_insert_with(|| peer.clone());
+            // The children of `mp.spawn` all inherit the number of their Slurm task or their pod.
+            let is_sibling = |it: &TorchProcess| it.parent == peer.parent && peer.is_in_group;
+            let own = peer.declared_rank().filter(|rank| !ranks.get(rank).is_some_and(is_sibling));
+            ranks.entry(own.or(free)?).or_insert_with(|| peer.clone());
         }
         let pids: BTreeSet<_> = ranks.values().map(|it| it.pid).collect();
         let workers = all().filter(|it| pids.contains(&it.parent) && !pids.contains(&it.pid));
@@ -273,7 +276,10 @@ mod tests {
             (10, 1, "python a.py +group SLURM_PROCID=1 SLURM_JOB_ID=7 SLURM_STEP_ID=0"),
             (12, 2, "python a.py +group SLURM_PROCID=0 SLURM_JOB_ID=7 SLURM_STEP_ID=0"),
         ];
+        let child = format!("{child} SLURM_PROCID=0 SLURM_JOB_ID=7 SLURM_STEP_ID=0");
+        let spawn_in_slurm = [(10, 1, "python a.py"), (11, 10, &child), (12, 10, &child)];
         for pid in [10, 12] {
+            assert_eq!(ranks(&spawn_in_slurm, pid), [(0, 11), (1, 12)]);
             assert_eq!(ranks(&spawn, pid), [(0, 11), (1, 12)]);
             assert_eq!(ranks(&lightning, pid), [(0, 10), (1, 12)]);
             assert_eq!(ranks(&srun, pid), [(0, 12), (1, 10)]);

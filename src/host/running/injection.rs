@@ -26,11 +26,16 @@ const RED_ZONE: u64 = 128;
 const DIRECTION_FLAG: u64 = 1 << 10;
 /// A call takes microseconds, unless it waits for a lock that the stopped thread itself holds.
 const CALL_TIMEOUT: Duration = Duration::from_secs(1);
+/// A thread that waits for a disk cannot stop until that answers.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// Call this on a thread that then ends: only that lets go of a process which did not stop in
+/// time. Such a process is left as it was, and the error is an `io::ErrorKind::TimedOut`.
 pub fn run_python(pid: u32, code: &str) -> Result<()> {
-    let [mmap] = find_functions(pid, ["mmap"], |name| {
-        name.starts_with("libc") || name.starts_with("ld-musl")
-    })?;
+    // Each match is read whole, and CUDA's libraries begin with `libc` too.
+    let is_libc =
+        |name: &str| ["libc.so", "libc-2.", "ld-musl"].iter().any(|it| name.starts_with(it));
+    let [mmap] = find_functions(pid, ["mmap"], is_libc)?;
     let is_python = |name: &str| name.starts_with("libpython");
     let [add_pending_call, run_string] =
         find_functions(pid, ["Py_AddPendingCall", "PyRun_SimpleString"], is_python)?;
@@ -103,7 +108,10 @@ impl StoppedThread {
         thread.ask(libc::PTRACE_SEIZE, 0).context("ptrace failed")?;
         thread.ask(libc::PTRACE_INTERRUPT, 0)?;
         // A signal that was already on its way is delivered as if nobody were watching.
-        while let signal @ 1.. = thread.wait(None)? {
+        let deadline = Some(Instant::now() + STOP_TIMEOUT);
+        while let signal @ 1.. =
+            thread.wait(deadline)?.ok_or(io::Error::from(io::ErrorKind::TimedOut))?
+        {
             thread.ask(libc::PTRACE_CONT, signal)?;
             thread.ask(libc::PTRACE_INTERRUPT, 0)?;
         }
@@ -140,7 +148,12 @@ impl StoppedThread {
         let deadline = Instant::now() + CALL_TIMEOUT;
         loop {
             self.ask(libc::PTRACE_CONT, 0)?;
-            match self.wait(Some(deadline))? {
+            let mut signal = self.wait(Some(deadline))?;
+            if signal.is_none() {
+                self.ask(libc::PTRACE_INTERRUPT, 0)?;
+                signal = self.wait(None)?;
+            }
+            match signal.unwrap_or(0) {
                 libc::SIGSEGV => {
                     let registers = self.registers()?;
                     ensure!(registers.rip == 0, "a call in it failed");
@@ -152,22 +165,20 @@ impl StoppedThread {
         }
     }
 
-    /// Waits for a stop, and forces one at the deadline. Returns the signal that caused it, or 0.
-    fn wait(&self, mut deadline: Option<Instant>) -> Result<c_int> {
+    /// Waits for a stop until the deadline. Returns the signal that caused it, or 0.
+    fn wait(&self, deadline: Option<Instant>) -> Result<Option<c_int>> {
         let mut status = 0;
         loop {
             let flags = libc::__WALL | if deadline.is_some() { libc::WNOHANG } else { 0 };
             // SAFETY: the call writes only `status`.
             match unsafe { libc::waitpid(self.pid, &raw mut status, flags) } {
-                0 if deadline.take_if(|it| Instant::now() > *it).is_some() => {
-                    self.ask(libc::PTRACE_INTERRUPT, 0)?
-                }
+                0 if deadline.is_some_and(|it| Instant::now() > it) => return Ok(None),
                 0 => sleep(Duration::from_micros(50)),
                 -1 if io::Error::last_os_error().kind() == io::ErrorKind::Interrupted => {}
                 -1 => return Err(io::Error::last_os_error().into()),
                 _ if !libc::WIFSTOPPED(status) => bail!("it has ended"),
-                _ if status >> 16 == libc::PTRACE_EVENT_STOP => return Ok(0),
-                _ => return Ok(libc::WSTOPSIG(status)),
+                _ if status >> 16 == libc::PTRACE_EVENT_STOP => return Ok(Some(0)),
+                _ => return Ok(Some(libc::WSTOPSIG(status))),
             }
         }
     }

@@ -86,13 +86,19 @@ impl JoinedJob {
         };
         for (pid, _) in self.waiting.extract_if(.., has_moved) {
             let code = entry_code(watcher, self.not_before_ns);
-            // A thread in an uninterruptible wait takes as long to stop.
+            // A thread in an uninterruptible wait is slow to stop.
             self.injections.push((pid, thread::spawn(move || running::run_python(pid, &code))));
         }
         for (pid, injection) in self.injections.extract_if(.., |it| it.1.is_finished()) {
             match injection.join().unwrap_or_else(|_| Err(anyhow::anyhow!("of an internal error")))
             {
                 Ok(()) => watcher.monitor.processes.await_agent(pid),
+                Err(error)
+                    if error.downcast_ref().map(io::Error::kind)
+                        == Some(io::ErrorKind::TimedOut) =>
+                {
+                    self.waiting.extend((!self.is_leaving).then_some((pid, None)));
+                }
                 Err(error) => watcher.log(only_stacks(pid, &format!("{error:#}"))),
             }
         }
@@ -111,7 +117,7 @@ impl JoinedJob {
             return None;
         }
         if self.is_leaving {
-            watcher.monitor.leave();
+            watcher.leave();
             return Some(Ok(()));
         }
         if self.job.ranks.values().any(|rank| rank.is_alive()) || watcher.awaits_other_hosts() {
@@ -214,6 +220,11 @@ impl Launcher for JoinedJob {
         self.watcher.as_ref().is_some_and(Watcher::is_led)
     }
 
+    /// From inside, the lines go into the job's own output, perhaps a notebook's cell.
+    fn prints_steps(&self) -> bool {
+        !self.is_from_inside
+    }
+
     fn is_job_over(&self) -> bool {
         !self.is_leaving
     }
@@ -222,6 +233,9 @@ impl Launcher for JoinedJob {
         let pids = self.pids();
         if let Some(why) = self.watcher.as_mut()?.poll(&pids, profile) {
             self.stop(why);
+        }
+        if self.watcher.as_ref()?.has_leader_left() {
+            self.stop(Stop::Verb);
         }
         let mut watcher = self.watcher.take()?;
         let is_in_loader = profile.health.standstill().iter().any(|it| it.is_in_loader());

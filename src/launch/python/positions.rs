@@ -142,7 +142,7 @@ impl Positions {
         position.is_followed = process.entry == Some(Entry::Asked);
         let Some(movement) = self.by_pid.get_mut(&position.pid) else { return };
         let before = std::mem::replace(&mut movement.stack, position.stack.clone());
-        if !before.is_empty() && before != position.stack {
+        if !before.is_empty() && before != position.stack && !position.is_spinning {
             movement.moved_ns = now_ns;
             (position.still_ns, position.idle_ns, position.quiet_ns) = (0, 0, 0);
         }

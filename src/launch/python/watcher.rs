@@ -20,8 +20,9 @@ use crate::supervisor::launcher::{RunContext, Stop};
 
 /// How long this host's ranks get to say who they are, before the rest count as elsewhere.
 const LOCAL_RANKS_WAIT: Duration = Duration::from_millis(300);
-/// How long the first host waits for the others' last events, which may hold the first cause.
-const OTHER_HOSTS_WAIT: Duration = Duration::from_secs(10);
+/// How long the first host waits for the others' last events, which may hold the first cause. It
+/// outlasts the time after which `--fail-on` kills a stuck job.
+const OTHER_HOSTS_WAIT: Duration = Duration::from_secs(12);
 
 pub struct Watcher {
     pub context: RunContext,
@@ -39,6 +40,8 @@ pub struct Watcher {
     device_line: String,
     /// Where the job's store is, once rank 0 has said so and until that has been acted on.
     store: Option<(Instant, Store)>,
+    /// The text from which `member` was started. A second join first reads that of the first.
+    invitation: String,
     member: Option<Member>,
     descriptions: Descriptions,
     ended: Option<Instant>,
@@ -69,6 +72,7 @@ impl Watcher {
             backend: None,
             device_line: String::new(),
             store: None,
+            invitation: String::new(),
             member: None,
             descriptions: Descriptions::default(),
             ended: None,
@@ -87,7 +91,8 @@ impl Watcher {
                 false
             }
             Received::Message(ProcessMessage::Invitation(text)) => {
-                if self.monitor.leader.is_none() && self.member.is_none() {
+                if self.monitor.leader.is_none() && self.invitation != *text {
+                    self.invitation.clone_from(text);
                     let start = |it| Member::start(it, self.context.link.clone());
                     self.member = serde_json::from_str(text).ok().map(start);
                 }
@@ -137,8 +142,25 @@ impl Watcher {
         is_in_time && self.monitor.leader.as_ref().is_some_and(Leader::has_members)
     }
 
+    /// A run that ends long after the first host's must still not overwrite that one's snapshot.
     pub fn is_led(&self) -> bool {
-        self.member.as_ref().is_some_and(Member::is_led)
+        self.member.as_ref().is_some_and(if self.ended.is_some() {
+            Member::was_led
+        } else {
+            Member::is_led
+        })
+    }
+
+    pub fn has_leader_left(&self) -> bool {
+        self.member.as_ref().is_some_and(|member| member.has_leader_left)
+    }
+
+    /// The run ends, and the job goes on.
+    pub fn leave(&mut self) {
+        self.ended = Some(Instant::now());
+        self.monitor.leave();
+        self.monitor.leader.iter_mut().for_each(|leader| leader.has_left = true);
+        self.member.iter_mut().for_each(Member::leave);
     }
 
     pub fn observe(&mut self, rank: u32, event: &Event) {

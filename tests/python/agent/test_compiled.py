@@ -173,6 +173,27 @@ def test_products_between_graphs_are_counted_or_marked(run):
     assert snapshot.flops()[0] == 2 * ONE and snapshot.rows[""]["lower_bound"]
 
 
+def test_an_opaque_attention_between_graphs_is_marked(run):
+    class FlashAttn(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: gradient)
+
+    attend = Calls(torch.compiler.disable(lambda m, x: FlashAttn.apply(x)))
+    run.start_agent()
+    trainer(compiled(Calls(lambda m, x: m.b(m.a(x)), a=linear(), b=attend)), BATCH)()
+    rows = run.finish().rows
+    assert rows[""]["lower_bound"] and not rows["a"].get("lower_bound")
+
+
+def test_stored_costs_serve_only_the_sizes_that_were_fixed_in_them():
+    from dstop_agent.compiled import cache
+    from dstop_agent.compiled.costs import Costs
+
+    cache.store(path := Path("costs.json").absolute(), costs := Costs([], [], [], []), {"a[1]": 8})
+    assert cache.load(path, {"a[0]": 3, "a[1]": 8}) == costs
+    assert cache.load(path, {"a[0]": 3, "a[1]": 9}) is None
+
+
 def test_a_list_inside_a_graph_that_is_timed_as_a_whole_has_no_time(run):
     run.start_agent()
     trainer(compiled(Net()), BATCH)()

@@ -40,10 +40,28 @@ def test_only_hooked_modules_are_listed(run):
     assert {it["module"] for it in found["kernels"]} == {"2"}
 
 
-def test_the_jobs_own_profiler_comes_first(run):
+def profiling(run):
     step = attached(run)
     while not torch.autograd._profiler_enabled():
         run.order(step, "attach", "kernels", "**")
+        step()
+    return step
+
+
+def test_a_session_never_follows_another_at_once(run):
+    profiling(run)()
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_an_evaluation_is_not_recorded(run):
+    profiling(run)
+    with torch.no_grad():
+        linear().eval()(torch.rand(4, 8))
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_the_jobs_own_profiler_comes_first(run):
+    step = profiling(run)
     with torch.profiler.profile() as profile:
         for _ in range(2):
             step()

@@ -46,6 +46,20 @@ def test_arguments_are_found_without_their_secrets_and_keep_no_tensor_alive(run)
     }
 
 
+def test_a_dict_of_locals_that_the_job_keeps_stays_as_it_was(run):
+    def with_locals(lr):
+        config = locals()
+        (step := trainer(linear(), BATCH))()
+        return config if step else None
+
+    def with_vars(lr):
+        config = vars()
+        return config if with_locals(lr) == {"lr": lr} else None
+
+    run.start_agent()
+    assert with_vars(0.1) == {"lr": 0.1, "with_locals": with_locals}
+
+
 def test_saves_and_changes_of_hooks_are_milestones(run):
     run.start_agent()
     step = trainer(model := linear(), BATCH)

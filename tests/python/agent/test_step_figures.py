@@ -17,6 +17,10 @@ def last(run, *fields):
     return tuple(step.get(field) for field in fields)
 
 
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
+
+
 def entropy(each, **options):
     """A cross entropy whose terms are all 2."""
     return functional.nll_loss(-each.expand(8, 2), LABELS, **options)
@@ -41,7 +45,13 @@ def entropy(each, **options):
         ("entropy(each)", 2),
         ("entropy(each, reduction='sum', ignore_index=1) / torch.tensor(16)", 2),
         ("entropy(each, reduction='sum', ignore_index=1) / torch.tensor(4)", 2),
-        ("torch.compile(lambda it: it.mean() / 4, backend='aot_eager')(each)", 2),
+        ("compiled(lambda it: it.mean() / 4)(each)", 2),
+        ("compiled(lambda it: it.sum() / 32)(each)", 2),
+        ("compiled(lambda it: it.sum())(each) / 8", 2),
+        ("compiled(lambda it: (it / 4).mean())(each)", 2),
+        ("compiled(lambda it: it.mean() * 0.25 + 0 * it.sum())(each)", 2),
+        ("compiled(lambda it: it.sum() / (it > 0).sum())(each)", 2),
+        ("compiled(lambda it, n: it.sum() / n)(each, torch.tensor(32))", None),
     ],
 )
 def test_the_loss_is_that_of_the_whole_batch(run, spelling, expected):
@@ -53,7 +63,33 @@ def test_the_loss_is_that_of_the_whole_batch(run, spelling, expected):
         for _ in range(micro_batches):
             loss_of(model(torch.rand(8, 8)) * 0 + 2).backward()
         optimizer.step()
-    assert {round(loss, 4) for loss in run.finish().losses} == {expected}
+    assert {loss and round(loss, 4) for loss in run.finish().losses} == {expected}
+
+
+@pytest.mark.parametrize("is_by_step", [False, True])
+def test_a_masked_loss_may_be_divided_by_its_own_count_or_by_the_steps(run, is_by_step):
+    run.start_agent()
+    model = nn.Sequential(linear(8, 50))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    for counts in [(3, 5, 7), (4, 6, 9), (9, 9, 9), (200, 300, 350), (3, 5, 7)]:
+        for count in counts:
+            mask = (torch.arange(400) < count).view(8, 50)
+            each = model(torch.rand(8, 8)) * 0 + 2
+            ((each * mask).sum() / (sum(counts) if is_by_step else mask.sum())).backward()
+        optimizer.step()
+    assert run.finish().losses == pytest.approx([None if is_by_step else 2, 2, 2, 2, 2])
+
+
+def test_a_teacher_inside_the_trained_module_is_no_evaluation(run):
+    run.start_agent()
+    model = Calls(lambda m, x: m.student(x), student=linear(), teacher=linear().eval())
+    step = trainer(model, batch := torch.rand(4, 8))
+    for _ in range(4):
+        with torch.no_grad():
+            model.teacher(batch)
+        step()
+    snapshot = run.finish()
+    assert snapshot.flops("teacher") == (512, 0) and "evaluation" not in snapshot["phases"]
 
 
 @pytest.mark.parametrize(

@@ -161,3 +161,11 @@ def test_work_outside_every_module_is_the_roots_but_an_optimizers_is_not(run):
         optimizer.step()
     snapshot = run.finish()
     assert (snapshot.flops(), snapshot.flops("0")) == ((2 * ONE, 3 * ONE), (ONE, ONE))
+
+
+def test_a_name_is_light_only_if_it_names_no_heavy_work():
+    from dstop_agent.probes.custom_ops import may_be_heavy
+
+    heavy = ["x::qkvpacked_attn", "x::packed_gemm", "quantlib::forward", "x::swiglu_mlp"]
+    light = ["quantized::linear_prepack", "x::unpack_bits", "x::rms_norm", "_c10d_functional::x"]
+    assert [name for name in heavy + light if may_be_heavy(name)] == heavy

@@ -37,6 +37,8 @@ def step(pause=0.01):
 def asked(file):
     return os.path.exists(file)
 """
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 ENDLESS = "while not asked('end'):\n    step()"
 
 

@@ -4,7 +4,6 @@ import ctypes
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import pytest
 from running import (
     ENDLESS,
     FORWARD_FLOPS,
+    TORCHRUN,
     findings,
     has_figures,
     join,
@@ -27,8 +27,6 @@ from support import DSTOP, NAME, PATIENCE_S, Snapshot, dstop, wait_for
 
 JOINS = int(os.environ.get("DSTOP_TEST_JOINS", 3))
 NOBODY = 65534
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 def test_joining_and_leaving_again_and_again_changes_no_loss_and_leaves_nothing_behind():
@@ -64,6 +62,7 @@ def test_joining_and_leaving_again_and_again_changes_no_loss_and_leaves_nothing_
                 assert "it goes on" in dstop("ctl", NAME, "stop").stdout
                 assert run.wait(PATIENCE_S) == 0
             assert now.flops()[0] == FORWARD_FLOPS and not findings(now)
+            assert now["time_spent"]["start_up_ns"] == 0
             # The steps have the job's own numbers, and the first is whole.
             assert now.losses == pytest.approx([losses()[it["step"] - 1] for it in now["steps"]])
             Path("look").touch()
@@ -118,6 +117,20 @@ def test_a_job_that_is_stuck_already_is_explained_untouched_and_can_be_ended():
     [stall] = (snapshot := Snapshot.read()).findings("stall")
     assert stall["rank"] == 1 and stall["source"].endswith(line_of("# cause"))
     assert "rank 0 waits in barrier" in stall["message"] and not snapshot["ranks"]
+
+
+def test_a_job_that_spins_already_is_a_stall():
+    job = script("""
+        step()
+        while not asked("never"):  # cause
+            pass
+    """)
+    with started(*job) as process:
+        wait_for(losses)
+        with join(process.pid, "--fail-on=stall", "--snapshot=end.json") as run:
+            assert run.wait(PATIENCE_S) == 1
+    [stall] = Snapshot.read().findings("stall")
+    assert any(f"job.py:{it['line']}" == line_of("# cause") for it in stall["stack"])
 
 
 def test_a_job_compiled_before_is_not_compiled_again_and_has_no_false_flops():

@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from running import FORWARD_FLOPS, has_figures, losses, script, snapshot_when, started
+from running import (
+    FORWARD_FLOPS,
+    TORCHRUN,
+    findings,
+    has_figures,
+    losses,
+    more_steps,
+    script,
+    snapshot_when,
+    started,
+)
 from support import PATIENCE_S, Snapshot, dstop, wait_for
 
 
@@ -63,3 +73,27 @@ def test_a_process_can_ask_to_be_watched_also_after_its_model_was_made_and_again
         assert job.wait(PATIENCE_S) == 1
     wait_for((last := Path("dstop-runs/next/snapshot.json")).exists)
     assert "KeyError" in Snapshot.read(last).findings("crash")[0]["message"]
+
+
+def test_ranks_that_ask_to_be_watched_become_one_run_which_they_all_leave(installed):
+    script("import dstop\ndstop.watch('job')\nwhile True:\n    step()")
+    with started(installed / "python", *TORCHRUN[1:], "job.py"):
+        now = snapshot_when(lambda it: has_figures(it) and it["steps"][-1]["samples"] == 32)
+        assert len(now["ranks"]) == 2 and not findings(now)
+        dstop("ctl", "job", "stop")
+        wait_for(Path("dstop-runs/job-task1/snapshot.json").exists)
+        more_steps()
+
+
+def test_a_mistake_in_the_flags_or_an_old_error_at_a_prompt_ends_nothing(installed):
+    script("""
+        import dstop
+        assert dstop.watch("job", "--fail-on=stal") is None
+        dstop.watch("job")
+        sys.ps1, sys.last_value = ">>> ", KeyError(7)
+        step()
+    """)
+    with started(installed / "python", "job.py") as job:
+        assert job.wait(PATIENCE_S) == 0
+    wait_for((last := Path("dstop-runs/job/snapshot.json")).exists)
+    assert not Snapshot.read(last).findings("crash") and "stal" in Path("job.log").read_text()

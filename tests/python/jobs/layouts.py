@@ -59,6 +59,19 @@ class Exchange(nn.Module):
         return all_to_all_single_autograd(x, None, None, dist.group.WORLD) + 0
 
 
+class Mixture(nn.Module):
+    """Each rank has two of the four experts. Expert n gets n + 1 rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.exchange = Exchange()
+        self.experts = nn.ModuleList(nn.Linear(8, 8, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        rows = self.exchange(x).flatten(0, 1)
+        return x + sum(it(rows[: 2 * rank + n + 1]).sum() for n, it in enumerate(self.experts))
+
+
 def loss_of(logits, tokens):
     return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
 
@@ -79,6 +92,8 @@ elif form == "all to all":
     model.blocks[0].exchange = Exchange()
     model.blocks[0].register_forward_hook(lambda block, _, x: block.exchange(x))
     model, tokens = nn.parallel.DistributedDataParallel(model), tokens.chunk(2)[rank]
+elif form == "experts":
+    model.blocks.append(Mixture())
 elif form == "DeepSpeed":
     import deepspeed
 

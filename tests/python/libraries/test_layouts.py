@@ -76,6 +76,10 @@ def test_the_waits_of_an_all_to_all_and_of_ddp_are_no_compute():
     assert snapshot.rows["blocks.0.exchange"]["traffic"]["blocked_ns"] > 0
 
 
+def test_experts_on_different_ranks_stay_apart():
+    assert trained("experts").rows["blocks.2.experts"]["expert_tokens"] == [1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("form", ["1F1B", "InterleavedZeroBubble", "DeepSpeed"])
 def test_a_pipelines_stages_make_one_model(form):
     snapshot = trained(form)

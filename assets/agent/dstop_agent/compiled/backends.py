@@ -15,7 +15,7 @@ from ..runtime.wrapping import around
 from ..tracking.tracker import Tracker
 from . import cache, modules
 from .costs import CostReader
-from .graph import Graph, size_arguments
+from .graph import Graph, fixed_sizes, size_arguments
 from .history import History
 from .runs import Runs
 
@@ -112,11 +112,9 @@ class Backends:
 
     def _follow_aot(self, graph: Graph, traced: Any, reader: CostReader, compiled: Any) -> Any:
         if reader.has_read:
-            sizes = size_arguments(traced)
-            graph.costs = reader.finish(sizes)
-            # A size that tracing has fixed may be free in the next graph that has this cache key.
-            if self._now.path is not None and all(size.is_Symbol for size in sizes):
-                cache.store(self._now.path, graph.costs)
+            graph.costs = reader.finish(size_arguments(traced))
+            if self._now.path is not None:
+                cache.store(self._now.path, graph.costs, fixed_sizes(traced))
         return self._runs.follow(graph, compiled)
 
     def _watch_cache(self, module: Any) -> None:
@@ -127,7 +125,7 @@ class Backends:
         def lacks_costs(key: str) -> bool:
             if (graph := self._now.graph) is not None:
                 self._now.path = cache.path_of(key, graph.modules.structure)
-                graph.costs = cache.load(self._now.path)
+                graph.costs = cache.load(self._now.path, graph.hints)
             return graph is not None and graph.costs is None
 
         @functools.wraps(original)

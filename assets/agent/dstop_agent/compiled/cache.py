@@ -12,7 +12,7 @@ from pathlib import Path
 from .costs import Costs, Operation, Work
 
 #: Raise this when a formula or the stored form changes.
-_VERSION = 1
+_VERSION = 2
 
 
 def path_of(key: str, modules: object) -> Path:
@@ -23,18 +23,21 @@ def path_of(key: str, modules: object) -> Path:
     return Path(cache_dir(), "dstop", f"{digest}.json")
 
 
-def load(path: Path) -> Costs | None:
+def load(path: Path, sizes: dict[str, int]) -> Costs | None:
+    """A size that tracing has fixed may have another value in the next graph with this key."""
     with suppress(OSError, ValueError, TypeError):
-        work, forward, backward, merged = json.loads(path.read_text())
+        (work, forward, backward, merged), fixed = json.loads(path.read_text())
+        if not dict(fixed).items() <= sizes.items():
+            return None
         first, second = ([Operation(*it) for it in part] for part in (forward, backward))
         return Costs([Work(*it) for it in work], first, second, merged)
     return None
 
 
-def store(path: Path, costs: Costs) -> None:
+def store(path: Path, costs: Costs, fixed_sizes: dict[str, int]) -> None:
     """Replaces the file in one step, since all ranks write it at once."""
     with suppress(OSError):
         path.parent.mkdir(exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(costs, file)
+            json.dump([costs, fixed_sizes], file)
         os.replace(file.name, path)

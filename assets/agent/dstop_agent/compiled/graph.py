@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..model.tree import Node
+from ..tracking.loss import Scale, scale_of
 from ..tracking.operations import Operations
 from .costs import Costs
 from .launches import Launch, Launches
@@ -22,7 +23,9 @@ class Graph:
         placeholders = [node for node in traced.graph.nodes if node.op == "placeholder"]
         #: The arguments that are not a module's weights or buffers.
         self.inputs = [n for n, it in enumerate(placeholders) if not _is_state(it)]
-        self.divisor = _divisor(traced)
+        self.scale = _scale(traced, [placeholders[n] for n in self.inputs])
+        #: The value that each symbolic size has in the call for which the graph is compiled.
+        self.hints = {place: size.hint for place, size in _sizes(traced).items()}
         self._launches: dict[tuple[int, bool], list[Launch]] = {}
 
     @functools.cached_property
@@ -62,17 +65,24 @@ class GraphRun(NamedTuple):
 
 
 def size_arguments(traced: Any) -> dict[Any, str]:
-    """Maps each symbolic size of a Dynamo graph to where a call's arguments `a` have it."""
-    found: dict[Any, str] = {}
+    """Maps each symbolic size of a Dynamo graph to where a call's arguments `a` first have it."""
+    return {size.expr: place for place, size in reversed(_sizes(traced).items())}
+
+
+def fixed_sizes(traced: Any) -> dict[str, int]:
+    """The symbolic sizes that tracing has tied to a value or to each other, by their places."""
+    return {place: size.hint for place, size in _sizes(traced).items() if not size.expr.is_Symbol}
+
+
+def _sizes(traced: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     placeholders = (node for node in traced.graph.nodes if node.op == "placeholder")
     for index, node in enumerate(placeholders):
         value = node.meta.get("example_value")
         sizes = {f"a[{index}]": value}
         if isinstance(value, torch.Tensor) and not value.is_nested:
             sizes = {f"a[{index}].shape[{dim}]": size for dim, size in enumerate(value.shape)}
-        for place, size in sizes.items():
-            if isinstance(size, torch.SymInt):
-                found.setdefault(size.node.expr, place)
+        found |= {place: it.node for place, it in sizes.items() if isinstance(it, torch.SymInt)}
     return found
 
 
@@ -81,10 +91,32 @@ def _is_state(placeholder: Any) -> bool:
     return is_weight or any(word in placeholder.name for word in ("_buffers_", "_modules_"))
 
 
-def _divisor(traced: Any) -> float | None:
-    """The constant by which the graph divides a scalar result last, as under accumulation."""
-    for node in next(iter(reversed(traced.graph.nodes))).all_input_nodes:
-        is_scalar = getattr(node.meta.get("example_value"), "ndim", None) == 0
-        if is_scalar and "div" in getattr(node.target, "__name__", str(node.target)):
-            return node.args[1] if isinstance(node.args[-1], (int, float)) else None
+def _scale(traced: Any, inputs: list[Any]) -> Scale | None:
+    """How the graph makes its scalar result, read from the autograd graph of Dynamo's example."""
+    unreadable = []
+
+    def keep(value: Any) -> Any:
+        if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0:
+            return value.item()  # A number in the job's code.
+        unreadable.append(value)
+        return None
+
+    def is_scalar(node: Any) -> bool:
+        value = node.meta.get("example_value")
+        return isinstance(value, torch.Tensor) and value.dim() == 0
+
+    results = next(iter(reversed(traced.graph.nodes))).all_input_nodes
+    losses = [it.meta["example_value"] for it in results if is_scalar(it)]
+    for loss in (it for it in losses if it.grad_fn is not None):
+        factors, summed, _ = scale_of(loss, keep)
+        # A divisor computed in the graph is the batch's own count. One given to it may not be.
+        if any(it is not None for it in unreadable) and any(map(is_scalar, inputs)):
+            return Scale(is_known=False)
+        if factors or summed is not None:
+            return Scale(factors, summed and tuple(_hint(size) for size in summed))
     return None
+
+
+def _hint(size: Any) -> int:
+    """Comparing a symbolic size would add a guard to the job's graph."""
+    return int((size.node.hint or 1) if isinstance(size, torch.SymInt) else size)

@@ -95,6 +95,9 @@ class Regions:
 
     def _end(self, was_in_region: bool, span: list[float]) -> None:
         tracker, span[1] = self._tracker, next_number()
+        # Generating or evaluating makes no autograd nodes, in any number of calls.
+        if span[0] == span[1] and len(spans := tracker.step.regions) > 1 and spans[-1] is span:
+            spans.pop()
         if tracker.open_region is span:
             tracker.open_region = None
         tracker.set_region(was_in_region)

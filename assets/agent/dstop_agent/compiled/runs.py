@@ -51,8 +51,8 @@ class Runs:
 
         @functools.wraps(compiled, updated=())
         def run(*args: Any) -> Any:
-            if graph.divisor is not None:
-                tracker.divided_loss = (autograd_graph.next_number(), graph.divisor)
+            if graph.scale is not None:
+                tracker.compiled_loss = (autograd_graph.next_number(), graph.scale)
             entered = begin(graph, args, traced is not None) if tracker.watching else None
             if entered is None:
                 return compiled(*args)

@@ -130,7 +130,9 @@ class Endings:
             link.send({"exit_called": frames.describe(frames.here())})
 
     def _at_exit(self) -> None:
-        if isinstance(error := getattr(sys, "last_value", None), Exception):
+        # A notebook or a prompt outlives its errors.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if isinstance(error, Exception):
             self._raised(error)
         if link.socket is not None:
             link.send({"exiting": {"code": None}})

@@ -13,6 +13,7 @@ import torch
 
 from ..health.link import link
 from ..runtime import undo
+from ..runtime.wrapping import existing
 
 _KEY = "dstop/invitation"
 _PATIENCE_S = 120
@@ -25,8 +26,9 @@ def meet(socket: str) -> None:
     store = _store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    is_on_one_host = world == 1 or os.environ.get("LOCAL_WORLD_SIZE") == str(world)
-    if is_on_one_host or not isinstance(store, torch.distributed.TCPStore):
+    # Ranks that call `dstop.watch()` have a supervisor each, also on one host.
+    is_on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(world) and not existing.is_late
+    if world == 1 or is_on_one_host or not isinstance(store, torch.distributed.TCPStore):
         return
     if rank == 0:
         link.send({"store": {"host": store.host, "port": store.port, "world": world}})
@@ -63,7 +65,9 @@ def _publish(file: Path) -> bool:
 
 
 def _receive() -> bool:
+    """Returns whether the invitation is final. A joined job's may be that of an earlier join."""
     # `get` would wait for a missing key, and meanwhile block the job's own use of the store.
-    if is_there := bool(_store().check([_KEY])):
-        link.send({"invitation": _store().get(_KEY).decode()})
-    return is_there
+    if not _store().check([_KEY]):
+        return False
+    link.send({"invitation": (text := _store().get(_KEY).decode())})
+    return not (text and existing.is_late)

@@ -10,11 +10,15 @@ import torch
 
 _C: Any = torch._C
 _BUILT_IN = frozenset(_C._dispatch_get_all_op_names())
-_HEAVY = re.compile(r"linear|conv\d|convolution|conv_|mm$|matmul|gemm|lstm|gru|attn|attention|scan")
+_HEAVY = re.compile(
+    r"linear|conv\d|convolution|conv_|mm$|matmul|gemm|lstm|gru|attn|attention|scan|mlp|ffn|fused_moe"
+)
+#: Such an operator only rearranges the weights of a heavy one.
+_PACKS = re.compile(r"(pre|un|re)pack(?!ed)|pack(_|$)")
 #: Names of work that counts as 0 by the conventions, and of torch's own helpers that load later.
 _LIGHT = re.compile(
-    r"norm|rope|rotary|glu|gelu|silu|relu|softmax|dropout|quant|cross_entropy|embedding|adam|nms"
-    r"|roi_|permute|pack|^(_?c10d|_dtensor|fsdp|inductor|\w*prims|streams|export|device_mesh)"
+    r"^quantized_decomposed|::.*(norm|rope|rotary|glu|gelu|silu|relu|softmax|dropout|quant|cross_entropy|embedding|adam"
+    r"|nms|roi_|permute)|^(_?c10d|_dtensor|fsdp|inductor|\w*prims|streams|export|device_mesh)"
 )
 #: These run other operations on most devices, which are then counted one by one.
 _OF_NESTED_TENSORS = ("aten::linear_backward", "aten::matmul_backward")
@@ -25,10 +29,16 @@ def may_be_heavy(name: str) -> bool:
     short = name.partition(".")[0]
     if short.startswith("aten::"):
         return short in _OF_NESTED_TENSORS
-    if _HEAVY.search(short) and "pack" not in short:
+    if _PACKS.search(short):
+        return False
+    if names_heavy_work(short):
         return True
     is_torchs = name in _BUILT_IN and name not in torch._library.custom_ops.OPDEFS
     return not (is_torchs or _LIGHT.search(short))
+
+
+def names_heavy_work(name: str) -> bool:
+    return _HEAVY.search(name) is not None
 
 
 def registered_formula(target: Any) -> Any:

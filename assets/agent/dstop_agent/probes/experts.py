@@ -11,6 +11,8 @@ from ..model.tree import Node
 from ..runtime import tensors
 from .dispatch import unseen
 
+_MOST_EXPERTS = 1 << 16
+
 
 class ExpertLoads:
     def __init__(self) -> None:
@@ -26,9 +28,19 @@ class ExpertLoads:
         elif node.holds_experts and (load := _load_of_fused(node, given)) is not None:
             self._loads.setdefault(node, []).append(load)
 
-    def read(self, node: Node) -> list[int] | None:
+    def read(self, node: Node, position: int, ranks: int) -> list[int] | None:
+        """The experts may be dealt out to `ranks` ranks, of which this one has that `position`."""
         loads = [it if isinstance(it, list) else it.tolist() for it in self._loads.get(node, ())]
-        return [max(int(sum(counts)), 0) for counts in zip(*loads)] or None
+        own = [max(int(sum(counts)), 0) for counts in zip(*loads)]
+        if not (own and _is_list(node)):
+            return own or None
+        numbers = [int(name) for name in node.children if name.isdecimal()]
+        # A list with gaps, or a dictionary, may have the experts' numbers among all ranks.
+        if len(numbers) != len(own) or numbers == list(range(len(own))):
+            numbers = [position * len(own) + index for index in range(len(own))]
+        by_number = dict(zip(numbers, own))
+        count = min(max(max(numbers) + 1, ranks * len(own)), _MOST_EXPERTS)
+        return [by_number.get(number, 0) for number in range(count)]
 
 
 def _is_list(node: Node) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from time import monotonic
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .kernel_events import MARKER, Event
 
 _C: Any = torch._C
 JOB_PROFILES = "the job is running torch's profiler itself"
+#: A session's events are kept in the job's memory until it ends.
+_LONGEST_S = 30
 
 
 class Recording:
@@ -48,6 +51,10 @@ class Profiler:
         self._running: Recording | None = None
         #: The ids of the job's profilers that are prepared or running.
         self._jobs: set[int] = set()
+        self._deadline = 0.0
+        #: A range of torch's that outlives its session writes to that session's freed memory, if
+        #: another is running by then. So a step without a session follows each one.
+        self._has_just_stopped = False
 
     def install(self) -> None:
         def job_begins(own: Any, *args: Any, **kwargs: Any) -> None:
@@ -68,8 +75,8 @@ class Profiler:
         return bool(self._jobs) or (self._running is None and _C._autograd._profiler_enabled())
 
     def start(self, on_gpu: bool) -> Recording | None:
-        """Returns `None` while an earlier step is still being profiled."""
-        if self._running is not None:
+        """Returns `None` while an earlier step is being profiled, or just was."""
+        if self._running is not None or self._has_just_stopped:
             return None
         recording, kinds = Recording(on_gpu), profiler.ProfilerActivity
         if self.is_used_by_job:
@@ -80,9 +87,25 @@ class Profiler:
         config = profiler.profile(use_kineto=True).config()
         activities = {kinds.CPU, kinds.CUDA} if on_gpu else {kinds.CPU}
         _C._autograd._prepare_profiler(config, activities)
-        _C._autograd._enable_profiler(config, activities)
-        self._running = recording
+        # The job's own ranges are left out, since they may last from one session into another.
+        scopes = {_C._profiler.RecordScope.FUNCTION, _C._profiler.RecordScope.BACKWARD_FUNCTION}
+        _C._autograd._enable_profiler(config, activities, scopes)
+        self._running, self._deadline = recording, monotonic() + _LONGEST_S
         return recording
+
+    def allow_next(self) -> None:
+        """Call this once a new step has begun, with a session or without."""
+        self._has_just_stopped = False
+
+    def stop_if_overdue(self) -> None:
+        if self._running is not None and monotonic() > self._deadline:
+            self.stop(f"the step took more than {_LONGEST_S} s")
+
+    def disown(self) -> None:
+        """A forked child would record for as long as it lives, and cannot safely stop Kineto."""
+        if self._running is not None:
+            self._running = None
+            guard.hide_from_profiler()
 
     def finish(self, recording: Recording) -> None:
         if recording is self._running:
@@ -93,6 +116,7 @@ class Profiler:
         recording, self._running = self._running, None
         if recording is None:
             return
+        self._has_just_stopped = True
         recording.name_next(None)
         result = _C._autograd._disable_profiler()
         recording.unavailable = reason

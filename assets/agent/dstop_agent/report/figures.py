@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..model.mesh import Layout
@@ -55,7 +55,9 @@ def _lower_bounds(step: Step) -> set[Node]:
     return {above for node in uncounted | silent for above in node.chain}
 
 
-def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict[str, Any]]:
+def modules(
+    nodes: list[Node], step: Step, segments: list[Segment], layout: Layout
+) -> list[dict[str, Any]]:
     """Returns `ModuleSample`s, without the figures that the step could not measure."""
     scripted = (node for node in nodes if node.is_scripted())
     hidden = {below for node in scripted for below in node.walk() if below is not node}
@@ -89,13 +91,23 @@ def modules(nodes: list[Node], step: Step, segments: list[Segment]) -> list[dict
             row["memory"] = {"activations": held, "peak": step.memory.rise.get(node)}
         if step.numerics is not None and "numerics" in node.hooks:
             row["numerics"] = step.numerics.read(node)
-        if step.experts is not None and node.holds_experts and (loads := step.experts.read(node)):
-            row["expert_tokens"] = loads
+        if step.experts is not None and node.holds_experts:
+            ranks = _expert_ranks(node, step, layout)
+            if loads := step.experts.read(node, ranks.index(layout.rank), len(ranks)):
+                row["expert_tokens"] = loads
         if traffic and any(traffic[node.index]):
             row["traffic"] = dict(zip(("bytes", "blocked_ns"), traffic[node.index]))
         if len(row) > 1:
             rows.append(row)
     return rows
+
+
+def _expert_ranks(node: Node, step: Step, layout: Layout) -> Sequence[int]:
+    """The ranks that share out these experts: as declared, or those of their layer's all-to-all."""
+    layer = next((it for it in reversed(node.chain) if not it.holds_experts), node)
+    groups = [it.ranks for it in step.collectives if it.operation == "all_to_all"]
+    is_exchanged = groups and layout.rank in groups[0] and step.bytes_moved.keys() & layer.walk()
+    return layout.groups.get("expert") or (groups[0] if is_exchanged else [layout.rank])
 
 
 def collectives(step: Step, segments: list[Segment], layout: Layout) -> list[dict[str, Any]]:

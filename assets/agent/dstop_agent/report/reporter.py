@@ -13,6 +13,7 @@ from ..model.tree import KINDS, Node
 from ..probes import kernel_events, timeline
 from ..probes.foreign import Inventory
 from ..runtime.connection import REPORT_EVERY_S, Connection
+from ..tracking.loss import Accumulation
 from ..tracking.step import Step
 from . import figures, kernels
 
@@ -26,7 +27,7 @@ class Reporter:
         self._models = models
         self._mesh = mesh
         self._coords: dict[str, int] | None = None
-        self._most_micro_batches = 1
+        self._accumulation = Accumulation()
         self._modules: list[dict[str, Any]] = []
         self._hooks: list[dict[str, Any]] | None = None
         self._listed: list[tuple[Node, str] | None] = []
@@ -113,8 +114,9 @@ class Reporter:
         if step.deferred:
             step.settle_counts()
         step.batches.is_unknown |= self._mesh.layout.replicas is None
-        self._most_micro_batches = max(self._most_micro_batches, step.chunks or step.micro_batches)
-        row = step.row(self._most_micro_batches)
+        accumulation = self._accumulation
+        accumulation.usual = max(accumulation.usual, step.chunks or step.micro_batches)
+        row = step.row(accumulation)
         self.connection.report_step(row)
         if step.numerics is not None and step.numerics.lacked_memory and not self._told_of_memory:
             self._told_of_memory = True
@@ -134,7 +136,7 @@ class Reporter:
     def counts(self) -> None:
         """Sends changed counts as a sample of their own, since few steps are timed."""
         if (step := self._unsent) is not None:
-            rows = figures.modules(self._models.nodes, step, [])
+            rows = figures.modules(self._models.nodes, step, [], self._mesh.layout)
             if step.is_uncountable:
                 rows = [{"module": node.index} for node in self._models.nodes]
             self._send(step, {"step": step.number, "modules": rows})
@@ -157,7 +159,7 @@ class Reporter:
             "time_ns": sum(segment.time_ns for segment in segments),
             "phases": step.timeline.phases(),
             "spans": timeline.spans(segments),
-            "modules": figures.modules(nodes, step, segments),
+            "modules": figures.modules(nodes, step, segments, self._mesh.layout),
             "hooks": [key and costs.get(key) for key in self._listed],
             "bytes": step.held,
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import enum
 import inspect
 import itertools
@@ -35,14 +36,27 @@ def find() -> dict[str, Any] | None:
 
 
 def _variables(frame: Any) -> list[Any]:
-    """Before Python 3.13, `f_locals` leaves a copy in the frame that would keep tensors alive."""
+    """Before Python 3.13, `f_locals` refills the dict that the frame's `locals()` returns."""
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return list(frame.f_locals.values())
+    if _takes_its_locals(frame.f_code):
+        return []
     variables = frame.f_locals
     values = list(variables.values())
-    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.gettrace() is None:
+    # The dict would keep tensors alive. A debugger needs it as it is.
+    if sys.gettrace() is None:
         for name in frame.f_code.co_varnames:
             variables.pop(name, None)
     return values
+
+
+def _takes_its_locals(code: Any) -> bool:
+    """Whether a function may hold that dict, as after `config = locals()` or `vars()`."""
+    if {"locals", "f_locals", "exec"}.intersection(code.co_names):
+        return True
+    instructions = list(dis.get_instructions(code)) if "vars" in code.co_names else []
+    pairs = zip(instructions, instructions[1:])
+    return any(it.argval == "vars" and "CALL" in then.opname for it, then in pairs)
 
 
 def _settings_in(value: Any, is_users: bool) -> tuple[str, Any] | None:

@@ -139,6 +139,11 @@ def profiled(is_recorded: bool = True) -> Iterator[None]:
         _record_operations(was)
 
 
+def hide_from_profiler() -> None:
+    _profiling.is_recorded = False
+    _record_operations(False)
+
+
 def guarded(function: Callable[..., T]) -> Callable[..., T | None]:
     """Wraps an entry point of the agent so that it returns `None` after an error, or when off."""
 

@@ -94,7 +94,8 @@ class Backward:
         if not isinstance(loss, torch.Tensor):
             return None
         weight = weight or (1.0 if self.sums_losses else None)
-        return step.note_loss(loss, weight or scale_of(loss, step.keep, self._tracker.divided_loss))
+        compiled = self._tracker.compiled_loss
+        return step.note_loss(loss, weight or scale_of(loss, step.keep, compiled))
 
     def end(self, running: Running) -> None:
         tracker = self._tracker

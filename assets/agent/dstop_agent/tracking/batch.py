@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..model.tree import Node
 from ..probes.dispatch import unseen
 from ..runtime import tensors
+from ..runtime.guard import is_capturing
 
 _OFFSETS = ("cu_seq_lens_q", "cu_seqlens_q", "cu_seqlens")
 
@@ -45,6 +46,8 @@ class Batches:
                 self._add_mask(mask)
 
     def _add_mask(self, mask: Tensor) -> None:
+        if is_capturing():
+            return
         with unseen():
             # A floating mask may be an additive one, which is 0 at real tokens and else negative.
             real = mask.eq(mask.max()) if mask.is_floating_point() else mask

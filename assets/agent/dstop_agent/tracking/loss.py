@@ -28,14 +28,17 @@ class Scale(NamedTuple):
     factors: tuple[tuple[Any, int], ...] = ()
     #: If the terms were summed and not averaged, their shape.
     summed: tuple[Any, ...] | None = None
+    is_known: bool = True
 
     def kept(self, keep: Callable[[Any], Any]) -> Scale:
         factors = tuple((keep(number), exponent) for number, exponent in self.factors)
-        return Scale(factors, self.summed and tuple(map(keep, self.summed)))
+        return Scale(factors, self.summed and tuple(map(keep, self.summed)), self.is_known)
 
 
-def scale_of(loss: Tensor, keep: Callable[[Any], Any], compiled: tuple[int, Any]) -> Scale:
-    """`keep` makes a tensor readable later. `compiled` is a graph's node's number and divisor."""
+def scale_of(
+    loss: Tensor, keep: Callable[[Any], Any], compiled: tuple[int, Scale] | None = None
+) -> Scale:
+    """`keep` makes a tensor readable later. `compiled` is a graph's node's number and its scale."""
     node: Any = loss.grad_fn
     factors, summed, is_reduced = [], None, False
     for _ in range(_DEEPEST):
@@ -58,8 +61,10 @@ def scale_of(loss: Tensor, keep: Callable[[Any], Any], compiled: tuple[int, Any]
                 summed = (
                     (count,) if count is not None else getattr(_saved(node, "self"), "shape", ())
                 )
-            elif is_compiled_backward(node) and node._sequence_nr() == compiled[0]:
-                factors.append((compiled[1], -1))
+            elif compiled and is_compiled_backward(node) and node._sequence_nr() == compiled[0]:
+                inner = compiled[1]
+                summed = summed if is_reduced else inner.summed
+                return Scale((*factors, *inner.factors), summed, inner.is_known)
             break
         node = node.next_functions[operand][0]
     return Scale(tuple(factors), summed)
@@ -74,33 +79,59 @@ def _saved(node: Any, name: str) -> Any:
     return None
 
 
-def combine(losses: list[tuple[Any, float | Scale]], usual: int) -> float | None:
-    """Each loss comes with its weight, or its scale. `usual` is a full step's number of losses."""
-    scales = [scale for _, scale in losses if isinstance(scale, Scale)]
-    weight = _weight(scales, max(usual, len(scales))) if scales else 1
-    terms = [float(loss) * (weight if isinstance(own, Scale) else own) for loss, own in losses]
-    return sum(terms) if terms else None
+class Accumulation:
+    """Joins each step's losses. What one step leaves open, the steps before it may tell."""
 
+    def __init__(self) -> None:
+        #: The number of losses in a full step.
+        self.usual = 1
+        #: Whether a sum's divisor is the whole step's count, and its value in the last step.
+        self._counts_whole_step: bool | None = None
+        self._last_factor: float | None = None
 
-def _weight(scales: list[Scale], usual: int) -> float:
-    count, first = len(scales), scales[0]
-    if usual == 1 or (count == 1 and not first.factors):
-        return 1
-    factors = [[_power(*factor) for factor in scale.factors] for scale in scales]
-    products = [math.prod(own) for own in factors]
-    # The last step of an epoch may have fewer micro-batches than its losses were divided by.
-    is_divided = any(_is_near(it * usual, 1) for it in (*factors[0], products[0]))
-    if first.summed is None or any(scale.summed is None for scale in scales):
-        return usual / count if is_divided else 1 if _is_near(sum(products), 1) else 1 / count
-    if not first.factors:
-        return 1
-    # A sum may have been divided by its samples or by all its terms: its own, or the whole step's.
-    sizes = [itertools.accumulate(map(float, it.summed or ()), operator.mul) for it in scales]
-    shares = [sum(map(operator.mul, products, level)) for level in zip(*sizes)]
-    for share in shares:
-        if _is_near(share, count) or _is_near(share, 1):
-            return 1 / round(share)
-    return usual / count if is_divided else 1 if max(shares, default=0) < count else 1 / count
+    def combine(self, losses: list[tuple[Any, float | Scale]]) -> float | None:
+        """Each loss comes with its weight, or its scale."""
+        scales = [scale for _, scale in losses if isinstance(scale, Scale)]
+        weight = self._weight(scales, max(self.usual, len(scales))) if scales else 1
+        if weight is None or not losses:
+            return None
+        return sum(float(it) * (weight if isinstance(own, Scale) else own) for it, own in losses)
+
+    def _weight(self, scales: list[Scale], usual: int) -> float | None:
+        count, first = len(scales), scales[0]
+        if usual == 1 or (count == 1 and not first.factors):
+            return 1
+        if not first.is_known:
+            return None
+        factors = [[_power(*factor) for factor in scale.factors] for scale in scales]
+        products = [math.prod(own) for own in factors]
+        # The last step of an epoch may have fewer micro-batches than its losses were divided by.
+        is_divided = any(_is_near(it * usual, 1) for it in (*factors[0], products[0]))
+        if first.summed is None or any(scale.summed is None for scale in scales):
+            return usual / count if is_divided else 1 if _is_near(sum(products), 1) else 1 / count
+        if not first.factors:
+            return 1
+        # A sum may have been divided by its samples or by all its terms: its own, or the step's.
+        sizes = [itertools.accumulate(map(float, it.summed or ()), operator.mul) for it in scales]
+        shares = [sum(map(operator.mul, products, level)) for level in zip(*sizes)]
+        for share in shares:
+            if _is_near(share, count) or _is_near(share, 1):
+                return 1 / round(share)
+        if is_divided:
+            return usual / count
+        return self._weight_of_masked(products, max(shares, default=0) < count)
+
+    def _weight_of_masked(self, products: list[float], exceeds_terms: bool) -> float | None:
+        """For sums that a mask has thinned. The step's count is equal in all its micro-batches."""
+        before, self._last_factor = self._last_factor, products[0]
+        if len(set(products)) > 1:
+            self._counts_whole_step = False
+        elif self._counts_whole_step is None and len(products) > 1:
+            if exceeds_terms or before not in (None, products[0]):
+                self._counts_whole_step = True
+            elif before is None:
+                return None
+        return 1 if self._counts_whole_step else 1 / len(products)
 
 
 def _power(number: Any, exponent: int) -> float:

@@ -7,6 +7,7 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ..model import graph
 from ..model.tree import Node
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 
 #: For autograd's nodes of plain products: the operation, and the name of its left factor.
 _PRODUCTS = {"MmBackward0": ("mm", "self"), "AddmmBackward0": ("addmm", "mat1")}
-_OTHER_HEAVY_NODES = ("Bmm", "Baddbmm", "Mv", "Addmv", "Convolution", "ScaledDotProduct", "Flex")
+_OTHER_HEAVY_NODES = (
+    *("Bmm", "Baddbmm", "Addbmm", "GroupedMm", "Mv", "Addmv", "Addr", "Dot", "Trilinear"),
+    *("Convolution", "CudnnRnn", "MkldnnRnn", "ScaledDotProduct", "Flex", "FlashAttention"),
+)
 
 
 class Operations:
@@ -117,7 +121,8 @@ class Operations:
         tracker, step = self._tracker, self._tracker.step
         for made in graph.nodes_behind(outputs):
             kind, number = type(made).__name__, made._sequence_nr()
-            if kind not in _PRODUCTS and not kind.startswith(_OTHER_HEAVY_NODES):
+            is_heavy = kind in _PRODUCTS or kind.startswith(_OTHER_HEAVY_NODES)
+            if not (is_heavy or _is_heavy_function(made)):
                 continue
             node = tracker.owners.of_node(made) or tracker.models.nodes[0]
             name, count = kind.rpartition("Backward")[0].lower(), None
@@ -132,3 +137,9 @@ class Operations:
             if not sees_backward:
                 gradients = sum(it is not None for it, _ in made.next_functions[-2:])
                 self.book((node, "mm" if count else name, "backward"), count and count * gradients)
+
+
+def _is_heavy_function(made: Any) -> bool:
+    """An `autograd.Function` or a custom operator is opaque, so only its name can tell."""
+    name = type(made).__name__.rpartition("Backward")[0].lower()
+    return isinstance(made, BackwardCFunction) and custom_ops.names_heavy_work(name)

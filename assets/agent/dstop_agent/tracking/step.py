@@ -18,9 +18,8 @@ from ..probes.numerics import Numerics
 from ..probes.timeline import Timeline
 from ..runtime import tensors
 from ..runtime.connection import real
-from . import loss as losses
 from .batch import Batches
-from .loss import Scale
+from .loss import Accumulation, Scale
 
 #: The most losses, norms or overflow flags that a step keeps; later ones are ignored.
 _MOST_VALUES = 4096
@@ -234,14 +233,14 @@ class Step:
         on_gpu = self.numerics is not None and self.timeline.last.gpu is not None
         return max(self.timeline.overhead_ns - self.overhead_ns, 0) if on_gpu else 0
 
-    def row(self, usual_micro_batches: int) -> dict[str, Any]:
+    def row(self, accumulation: Accumulation) -> dict[str, Any]:
         """The protocol's `Step` for this rank alone, once the timeline has been read."""
         phases = self.timeline.phases()
         norms = {real(float(norm)) for norm in self._norms}
         rates = [real(float(it)) for own in self._rates.values() for it in own if it is not None]
         return {
             "step": self.number,
-            "loss": real(losses.combine(self._losses, usual_micro_batches)),
+            "loss": real(accumulation.combine(self._losses)),
             "skipped": self.skipped or any(map(float, self._overflows)),
             "time_ns": sum(phases.values()),
             "phases": phases,

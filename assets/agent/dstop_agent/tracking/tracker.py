@@ -27,6 +27,7 @@ from ..probes.timeline import OVERHEAD, Timeline
 from ..runtime import tensors
 from ..runtime.guard import guarded, is_capturing, is_traced
 from .flop_cache import FlopCache
+from .loss import Scale
 from .step import Step
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ _PYTHON_BACKWARD = torch.autograd.function.BackwardCFunction.apply.__code__
 _SHAPES_SHOWN = 8
 #: The phases that are `evaluation` while one lasts, and what each is otherwise.
 _OUTSIDE = {"other": "other", "data": "data", "evaluation": "other"}
+_LONG_PHASES = frozenset(("evaluation", "checkpoint", "compile"))
 _running_graph: Callable[[], int] = torch._C._current_graph_task_id
 
 
@@ -86,8 +88,10 @@ class Tracker:
         self.mesh = Mesh()
         #: From a pipeline: the micro-batch of the next call, and whether its input is the batch.
         self.next_chunk: tuple[int, bool] | None = None
-        #: The autograd number and the divisor of the last compiled graph that divides a scalar.
-        self.divided_loss: tuple[int, float | None] = (-1, None)
+        #: The autograd number of the last compiled graph that made a loss, and how it made it.
+        self.compiled_loss = (-1, Scale())
+        #: Is told when the training thread begins to evaluate, to save or to compile.
+        self.on_long_phase: Callable[[str], None] = lambda phase: None
         self.optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         #: The kind of hook that is charged with the overhead of tracking calls in this step.
         self.overhead_kind = "flops"
@@ -125,6 +129,8 @@ class Tracker:
             overhead_ns = step.overhead_ns + (busy_since and perf_counter_ns() - busy_since)
             batch = step.micro_batches if step.chunk is None else step.chunk
             step.timeline.mark(phase, owner, batch, overhead_ns, label)
+            if phase in _LONG_PHASES and not self.passes and get_ident() == self.thread:
+                self.on_long_phase(phase)
         self.phase, self.owner = phase, owner
 
     def end_evaluation(self) -> None:
@@ -376,7 +382,9 @@ def _is_evaluation(model: Module, nodes: list[Node]) -> bool:
     """A teacher or a frozen encoder runs in the same way, but in every step and never trained."""
     if model.training or torch.is_grad_enabled():
         return False
-    return not nodes or any(above.is_trained for above in nodes[0].chain)
+    # One that is a part of the trained model is in another mode than that.
+    trained = (above.module() for above in nodes[0].chain if above.is_trained) if nodes else ()
+    return not nodes or any(it is not None and not it.training for it in trained)
 
 
 def _labels(value: Any) -> list[str]:

@@ -36,6 +36,8 @@ struct Member {
 
 pub struct Leader {
     pub invitation: Invitation,
+    /// The job goes on after this run.
+    pub has_left: bool,
     members: Members,
 }
 
@@ -45,7 +47,7 @@ impl Leader {
         let shared = members.clone();
         let serve = move |connection| _ = shared.serve(connection, &link);
         let invitation = relay::listen(address_of_job(store_host, store_port)?, PATIENCE, serve)?;
-        Ok(Self { invitation, members })
+        Ok(Self { invitation, has_left: false, members })
     }
 
     pub fn has_rank(&self, rank: u32) -> bool {
@@ -97,7 +99,7 @@ impl Drop for Leader {
     fn drop(&mut self) {
         let all: Vec<_> =
             self.members.lock().values_mut().filter_map(|it| it.outgoing.take()).collect();
-        all.iter().for_each(|outgoing| outgoing.send(Down::Ended));
+        all.iter().for_each(|outgoing| outgoing.send(Down::Ended { has_left: self.has_left }));
         let deadline = Instant::now() + CLOSING_WAIT;
         all.into_iter().for_each(|outgoing| outgoing.close(deadline));
     }

@@ -12,8 +12,8 @@ use super::messages::{Down, PATIENCE, Up};
 use crate::host::network::host_name;
 use crate::protocol::{Event, Fact, RankCommand};
 use crate::redact;
-use crate::supervisor::Inbound;
 use crate::supervisor::launcher::{Stop, SupervisorLink};
+use crate::supervisor::{GRACE, Inbound};
 use crate::transport::relay::{self, Connection, Invitation, Outgoing};
 
 /// Marks the ids of the leader's commands, which this host's own must not be confused with.
@@ -21,13 +21,15 @@ const RELAYED: u64 = 1 << 40;
 /// With this many messages unsent, the connection is given up and begun anew.
 const MOST_UNSENT: usize = 50_000;
 const RETRY: Duration = Duration::from_secs(2);
+/// Ranks usually end soon after the first host's, whose dstop has said why. Later they are stuck.
+const LED_AFTER_END: Duration = Duration::from_secs(30);
 const CLOSING_WAIT: Duration = Duration::from_secs(2);
 
 enum Change {
     Connected(Outgoing<Up>),
     Lost(String),
     Stop(Stop),
-    LeaderEnded,
+    LeaderEnded { has_left: bool },
 }
 
 /// The events that describe this host's ranks as they are now, for a leader that has missed them.
@@ -85,7 +87,11 @@ pub struct Member {
     changes: Receiver<Change>,
     id: u64,
     outgoing: Option<Outgoing<Up>>,
-    has_leader_ended: bool,
+    leader_ended: Option<Instant>,
+    /// The first host has stopped watching a job that goes on.
+    pub has_leader_left: bool,
+    /// When the job is killed, since the first host may not be there to order it.
+    kill_at: Option<Instant>,
     has_complained: bool,
 }
 
@@ -101,14 +107,16 @@ impl Member {
             changes,
             id,
             outgoing: None,
-            has_leader_ended: false,
+            leader_ended: None,
+            has_leader_left: false,
+            kill_at: None,
             has_complained: false,
         }
     }
 
-    /// Whether the first host shows this host's ranks, or did so until it ended.
+    /// Whether the first host shows this host's ranks, or did so until a moment ago.
     pub fn is_led(&self) -> bool {
-        self.outgoing.is_some() || self.has_leader_ended
+        self.outgoing.is_some() || self.leader_ended.is_some_and(|at| at.elapsed() < LED_AFTER_END)
     }
 
     /// Follows the connection's changes, and returns the leader's order to stop if there is one.
@@ -116,8 +124,14 @@ impl Member {
         let address = self.invitation.address.ip();
         while let Ok(change) = self.changes.try_recv() {
             match change {
-                Change::Stop(why) => return Some(why),
-                Change::LeaderEnded => (self.outgoing, self.has_leader_ended) = (None, true),
+                Change::Stop(why) => {
+                    self.kill_at = (why == Stop::Finding).then(|| Instant::now() + GRACE);
+                    return Some(why);
+                }
+                Change::LeaderEnded { has_left } => {
+                    (self.outgoing, self.leader_ended) = (None, Some(Instant::now()));
+                    self.has_leader_left = has_left;
+                }
                 Change::Connected(outgoing) => {
                     outgoing.send(Up::Member { id: self.id, host: host_name() });
                     (self.outgoing, self.has_complained) = (Some(outgoing), false);
@@ -143,7 +157,19 @@ impl Member {
             }
         }
         self.outgoing.take_if(|outgoing| outgoing.queue.len() > MOST_UNSENT);
-        None
+        self.kill_at.take_if(|at| Instant::now() >= *at).map(|_| Stop::Abort)
+    }
+
+    /// Whether the first host's run has this host's ranks, or had them when either of the two ended.
+    pub fn was_led(&self) -> bool {
+        self.outgoing.is_some() || self.leader_ended.is_some()
+    }
+
+    /// Closes without `Ended`, so that the first host takes these ranks for unseen and not for over.
+    pub fn leave(&mut self) {
+        if self.outgoing.take().is_some() {
+            self.leader_ended = Some(Instant::now());
+        }
     }
 
     pub fn send_from_rank(&self, rank: u32, event: &Event) {
@@ -203,7 +229,9 @@ fn stay_connected(
                             link.send(Inbound::Relayed { rank, order });
                         }
                         Ok(Down::Stop(why)) => tell(Change::Stop(why))?,
-                        Ok(Down::Ended) => return tell(Change::LeaderEnded),
+                        Ok(Down::Ended { has_left }) => {
+                            return tell(Change::LeaderEnded { has_left });
+                        }
                         Err(relay::Lost::Silent) => break "it has fallen silent".into(),
                         Err(relay::Lost::Closed) => break "it has gone".into(),
                     }

@@ -30,5 +30,8 @@ pub enum Up {
 pub enum Down {
     Command(u32, RankCommand),
     Stop(Stop),
-    Ended,
+    /// The last message. `has_left` means that a joined job goes on unwatched.
+    Ended {
+        has_left: bool,
+    },
 }
