@@ -37,7 +37,9 @@ fn every_command_in_the_manual_is_accepted() {
             page.split("```").skip(1).step_by(2).filter(|block| block.starts_with("sh\n"));
         for line in scripts.flat_map(str::lines).filter(|line| line.starts_with("dstop ")) {
             seen += 1;
-            if let Err(error) = Cli::try_parse_from(words(line)) {
+            // The program of `--on-finding` has to exist.
+            let line = line.replace("./notify.sh", "/bin/sh");
+            if let Err(error) = Cli::try_parse_from(words(&line)) {
                 panic!("{}: {line}\n{error}", path.display());
             }
         }
@@ -52,7 +54,7 @@ fn every_link_in_the_manual_leads_somewhere() {
             .trim_start_matches('#')
             .trim()
             .to_lowercase()
-            .replace(['`', '?', ',', '\''], "")
+            .replace(['`', '?', ',', ':', '\''], "")
             .replace(' ', "-")
     };
     for (path, page) in pages() {
