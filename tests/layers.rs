@@ -46,7 +46,7 @@ const ENGINE_PARTS: &[(&str, &str)] = &[
     ("probes", "ffi nn partition"),
     ("parallel", "data ffi job nn partition probes"),
     ("checkpoint", "data ffi job nn parallel"),
-    ("estimate", "data ffi job models parallel partition"),
+    ("estimate", "data ffi job models nn parallel partition"),
     ("train", "checkpoint data estimate ffi job models nn parallel partition probes"),
     ("launch", "data ffi job parallel train"),
 ];

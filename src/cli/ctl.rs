@@ -94,6 +94,9 @@ enum Verb {
         /// Leave ZeRO-3's hooks on: slow, but needs no room for the whole model
         #[arg(long)]
         sharded: bool,
+        /// Take the prompt as a user's message, and put it through the chat template
+        #[arg(long)]
+        chat: bool,
     },
     /// Stop training the parameters that match
     Freeze { pattern: String },
@@ -127,8 +130,8 @@ pub fn run(Args { name, verb, json }: Args) -> Result<(), Failure> {
         Verb::Resume => Command::Resume,
         Verb::Unshard => Command::Unshard,
         Verb::Reshard => Command::Reshard,
-        Verb::Generate { prompt, tokens, temperature, sharded } => {
-            Command::Generate(Generate { prompt, tokens, temperature, sharded })
+        Verb::Generate { prompt, tokens, temperature, sharded, chat } => {
+            Command::Generate(Generate { prompt, tokens, temperature, sharded, chat })
         }
         Verb::Freeze { pattern } => Command::Freeze { pattern },
         Verb::Unfreeze { pattern } => Command::Unfreeze { pattern },

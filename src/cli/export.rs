@@ -22,16 +22,20 @@ pub struct Args {
     /// Replace a model that is in DIR
     #[arg(long)]
     overwrite: bool,
+    /// The type of the weights; by default that of the config's export.dtype
+    #[arg(long, value_parser = ["fp32", "bf16", "fp16"])]
+    dtype: Option<String>,
 }
 
 pub fn run(args: &Args) -> Result<(), Failure> {
     let dir = crate::config::current_dir()?.join(&args.dir);
     let said = match live_run(&args.run)? {
         Some(name) => {
-            let command = Command::Export { dir, overwrite: args.overwrite };
+            let command =
+                Command::Export { dir, overwrite: args.overwrite, dtype: args.dtype.clone() };
             Client::connect(&name)?.request(&ClientRequest::Command { ticket: 0, command })?.text
         }
-        None => from_checkpoint(&args.run, &dir, args.overwrite)?,
+        None => from_checkpoint(args, &dir)?,
     };
     print(&format!("{}\n", printable(&said)))
 }
@@ -50,12 +54,15 @@ fn live_run(run: &Path) -> Result<Option<String>, Failure> {
 }
 
 #[cfg(not(feature = "engine"))]
-fn from_checkpoint(_run: &Path, _dir: &Path, _overwrite: bool) -> Result<String, Failure> {
+fn from_checkpoint(_args: &Args, _dir: &Path) -> Result<String, Failure> {
     Err(super::output::no_engine())
 }
 
 #[cfg(feature = "engine")]
-fn from_checkpoint(run: &Path, dir: &Path, overwrite: bool) -> Result<String, Failure> {
+fn from_checkpoint(
+    Args { run, overwrite, dtype, .. }: &Args,
+    dir: &Path,
+) -> Result<String, Failure> {
     use crate::engine::checkpoint::{export, folders};
 
     let checkpoint = folders::latest_in(run).ok_or_else(|| {
@@ -66,13 +73,13 @@ fn from_checkpoint(run: &Path, dir: &Path, overwrite: bool) -> Result<String, Fa
         let remedy = "name a run's folder, such as dstop-runs/train, or a checkpoint";
         Failure::usage(format!("{} {problem}; {remedy}", run.display()))
     })?;
-    let target = export::Target { dir, overwrite, own_run: None };
-    let (step, with_config) = export::from_checkpoint(&checkpoint, &target)?;
-    let lacks = if with_config { "" } else { "; the checkpoint holds no config.json or tokenizer" };
-    let (from, to) = (checkpoint.display(), dir.display());
-    let later = folders::continuation(&checkpoint).filter(|_| checkpoint != run);
+    let target = export::Target::new(dir, *overwrite, None);
+    let dtype = dtype.as_ref().and_then(|name| name.parse().ok());
+    let ((step, to), from) =
+        (export::from_checkpoint(&checkpoint, &target, dtype)?, checkpoint.display());
+    let later = folders::continuation(&checkpoint).filter(|_| checkpoint != *run);
     let later =
         later.map(|it| format!("; the run was resumed since, and has reached {}", it.display()));
     let later = later.unwrap_or_default();
-    Ok(format!("exported the weights of step {step} from {from} to {to}{lacks}{later}"))
+    Ok(format!("exported the weights of step {step} from {from} to {to}{later}"))
 }

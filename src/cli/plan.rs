@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::flags::PlanArgs;
 use super::output::{print, table};
 use crate::config::{self, Config, Workload};
-use crate::engine::data;
+use crate::engine::data::{self, ChatSizes, Corpus, Outline};
 use crate::engine::estimate::{Bytes, Estimate, Flops, MemoryBudget, StageEstimate};
 use crate::error::Failure;
 use crate::text::printable;
@@ -16,18 +16,22 @@ struct Report {
     config: Config,
     name: String,
     gpu: bool,
+    /// One chat, as stretches of text that are labels or are not, and the sizes of all.
+    chats: Option<(Vec<(String, bool)>, ChatSizes)>,
     budget: Option<MemoryBudget>,
     own: Estimate,
     layouts: Vec<Estimate>,
 }
 
 pub fn run(args: &PlanArgs) -> Result<(), Failure> {
-    let config = config::load(Some(&args.config), &args.set, Workload::Configured)?;
-    let (model, (gpu, here)) = (data::describe(&config)?, MemoryBudget::here(&config));
-    let own = Estimate::of(&model.spec, &config, gpu)?;
-    let layouts = Estimate::of_all_layouts(&model.spec, &config, gpu)?;
+    let mut config = config::load(Some(&args.config), &args.set, Workload::Configured)?;
+    let ((model, corpus), (gpu, here)) = (data::preview(&mut config)?, MemoryBudget::here(&config));
+    let outline = Outline { spec: &model.spec, chats: corpus.as_ref().and_then(Corpus::chats) };
+    let own = Estimate::of(outline, &config, gpu)?;
+    let layouts = Estimate::of_all_layouts(outline, &config, gpu)?;
+    let chats = corpus.as_ref().map(Corpus::example).transpose()?.zip(outline.chats.copied());
     let budget = args.memory.map(MemoryBudget::Given).or(here);
-    let report = Report { config, name: model.name, gpu, budget, own, layouts };
+    let report = Report { config, name: model.name, gpu, chats, budget, own, layouts };
     print(&if args.json { report.json()? } else { report.text() })
 }
 
@@ -44,7 +48,8 @@ impl Report {
     fn text(&self) -> String {
         let settings = table(["SETTING", "VALUE", "FROM"], self.settings());
         let notes = self.config.notes.iter().map(|note| format!("note: {}\n", printable(note)));
-        let mut parts = vec![settings + &notes.collect::<String>(), self.summary(), self.stages()];
+        let mut parts = vec![settings + &notes.collect::<String>()];
+        parts.extend(self.example().into_iter().chain([self.summary(), self.stages()]));
         if self.layouts.len() > 1 {
             parts.push(self.comparison());
         }
@@ -63,6 +68,19 @@ impl Report {
         rows
     }
 
+    fn example(&self) -> Option<String> {
+        let (stretches, sizes) = self.chats.as_ref()?;
+        let marked = |(text, is_label): &(String, bool)| {
+            if *is_label { format!("⟦{text}⟧") } else { text.clone() }
+        };
+        let text: String = stretches.iter().map(marked).collect();
+        let lines: String = text.lines().map(|line| format!("  {}\n", printable(line))).collect();
+        let sizes = sizes.describe(self.config.seq_len());
+        Some(format!(
+            "{sizes}\nThe first chat as the model sees it, with its labels in ⟦ ⟧:\n{lines}"
+        ))
+    }
+
     fn summary(&self) -> String {
         let (own, train) = (&self.own, &self.config.train);
         let (precision, seq_len) = (train.precision, self.config.seq_len());
@@ -75,10 +93,16 @@ impl Report {
         let passes = passes.iter().filter(|pass| pass.0 > 0);
         let passes: Vec<_> =
             passes.map(|(flops, pass)| format!("{} {pass}", flop(*flops as f64))).collect();
+        let samples = match &self.chats {
+            Some((_, it)) => format!("chats of {} tokens on average", it.tokens / it.chats),
+            None => format!("samples of {seq_len} tokens"),
+        };
+        let in_run =
+            |steps| format!("; {} in the run", flop(own.flops.total() as f64 * steps as f64));
         let mut text = format!(
             "{} · {} parameters{trained} · {} {precision} · {}\n\
-             A step   {} samples of {seq_len} tokens, {} × {} on each replica\n\
-             Work     {}; {} in the run\n",
+             A step   {} {samples}, {} × {} on each replica\n\
+             Work     {}{}\n",
             printable(&self.name),
             count(own.params),
             self.device(),
@@ -87,7 +111,7 @@ impl Report {
             own.micro_batches,
             own.micro_batch,
             passes.join(", "),
-            flop(own.flops.total() as f64 * train.steps as f64),
+            self.config.known_steps().map(in_run).unwrap_or_default(),
         );
         if own.stages.len() > 1 {
             let (bubble, ideal) = (percent(own.bubble), percent(own.ideal_bubble));
@@ -203,6 +227,9 @@ impl Report {
             "fits": self.fits(own),
             "ranks": (0..self.config.ranks()).map(rank).collect::<Value>(),
             "layouts": self.layouts.iter().map(layout).collect::<Value>(),
+            "sample": self.chats.as_ref().map(|(stretches, _)| {
+                Value::from_iter(stretches.iter().map(|(text, label)| json!({"text": text, "label": label})))
+            }),
             "config": self.config.resolved(),
             "origins": self.config.origins,
             "notes": self.config.notes,

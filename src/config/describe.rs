@@ -28,6 +28,7 @@ impl Config {
     /// The config as JSON, with the tables and keys of train.toml.
     pub fn resolved(&self) -> serde_json::Value {
         let mut resolved = serde_json::to_value(self).unwrap_or_default();
+        resolved["train"]["steps"] = json!(self.known_steps());
         if let Some(tables) = resolved.as_object_mut() {
             tables.retain(|key, _| key != "origins" && key != "notes");
         }

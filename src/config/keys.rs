@@ -57,14 +57,26 @@ pub const KEYS: &[Key] = &[
     key("model.recompute", Flag, Is("false"), "Activation checkpointing, per block."),
     key("model.config", Table, Depends("none"), "Overrides config.json. Without a source it is the whole config, and needs model_type."),
 
+    key("lora.rank", Count(1, 4096), Depends("16"), "The inner width of each adapter. A [lora] table trains adapters, and nothing else."),
+    key("lora.alpha", Number, Depends("twice the rank"), "An adapter's output is multiplied by alpha ÷ rank."),
+    key("lora.targets", List, Depends("every linear layer of the blocks"), "Patterns of the linear layers that get an adapter."),
+    key("lora.dropout", Fraction, Depends("0, or that of lora.source"), "Dropout on an adapter's input."),
+    key("lora.source", Source, Depends("none"), "A PEFT adapter to start from, as a folder or a hub id. It gives the rank, alpha and targets."),
+
     key("data.path", Path, Depends("required"), "A file, a folder or a glob."),
     key("data.tokenizer", Tokenizer, Depends("model if there is a source, else bytes"), "\"model\", \"bytes\", or the path of a tokenizer.json."),
-    key("data.seq_len", Count(1, 1 << 24), Depends("128, or a local model's positions if fewer"), "Tokens per sample."),
+    key("data.seq_len", Count(1, 1 << 24), Depends("128, or 2048 for chats; a local model's positions if fewer"), "Tokens per sample. A longer chat is cut."),
     key("data.shuffle", Flag, Is("true"), "Whether each epoch takes the samples in a new order, set by train.seed."),
-    key("data.field", Text, Is("\"text\""), "The field or column that holds the text of a record."),
+    key("data.field", Text, Is("\"text\""), "The field or column that holds the text of a record, or its messages."),
+    key("data.format", Choice(&["auto", "text", "chat"]), Is("\"auto\""), "With auto, records are chats if they have the fields of one and no text."),
+    key("data.chat_template", Path, Depends("the tokenizer's"), "A file with the Jinja template that renders chats."),
     key("data.dtype", Choice(&["auto", "uint8", "uint16", "uint32", "int32", "int64"]), Is("\"auto\""), "The token type of .bin files; auto is uint16 if the vocabulary fits it, else uint32."),
 
+    key("validation.path", Path, Depends("the validation split of the folder data.path"), "Held-out data. A [validation] table turns validation on."),
+    key("validation.every", Count(1, MAX_STEPS), Is("100"), "Steps between validations. The last step has one too."),
+
     key("train.steps", Count(1, MAX_STEPS), Is("1000"), "Steps to train."),
+    key("train.epochs", Number, Depends("none"), "Passes over the data, instead of steps."),
     key("train.global_batch", Count(1, MAX_BATCH), Depends("16, rounded up to divide evenly"), "Samples per update, over all replicas."),
     key("train.micro_batch", Count(1, MAX_BATCH), Depends("2 if that divides evenly, else 1"), "Samples per forward pass."),
     key("train.clip", Number, Is("1.0"), "The largest global L2 norm of the gradients; 0 is off."),
@@ -96,7 +108,9 @@ pub const KEYS: &[Key] = &[
 
     key("checkpoint.dir", Path, Is("\"checkpoints\""), "Where checkpoints go. Without a [checkpoint] table they go in the run's folder."),
     key("checkpoint.every", Count(0, MAX_STEPS), Is("100"), "Steps between checkpoints; 0 saves by no count of steps."),
-    key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept, besides those that were asked for by hand."),
+    key("checkpoint.keep", Count(1, 1_000_000), Is("3"), "How many of the latest are kept, besides those that were asked for by hand, and the best."),
+
+    key("export.dtype", Choice(&["source", "fp32", "bf16", "fp16"]), Is("\"source\""), "The type of exported weights; source is that of the pretrained ones, or else fp32."),
 ];
 
 /// The names that other trainers use for dstop's keys.
@@ -107,7 +121,12 @@ const FOREIGN_NAMES: &[(&str, &str)] = &[
     ("gradient_accumulation_steps", "train.global_batch"),
     ("per_device_train_batch_size", "train.micro_batch"),
     ("max_steps", "train.steps"),
-    ("epochs", "train.steps"),
+    ("num_train_epochs", "train.epochs"),
+    ("r", "lora.rank"),
+    ("lora_alpha", "lora.alpha"),
+    ("lora_dropout", "lora.dropout"),
+    ("target_modules", "lora.targets"),
+    ("eval_steps", "validation.every"),
     ("max_grad_norm", "train.clip"),
     ("gradient_clipping", "train.clip"),
     ("bf16", "train.precision"),

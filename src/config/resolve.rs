@@ -4,20 +4,21 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::keys::{Fallback, KEYS};
-use super::settings::{DEFAULT, Settings, parse_value};
-use super::{Config, OptimizerKind, Workload, deepspeed, text, value};
+use super::keys::{Fallback, KEYS, MAX_STEPS};
+use super::settings::{COMMAND_LINE, Settings, parse_value};
+use super::{Config, DEFAULT, OptimizerKind, Workload, deepspeed, text, value};
 use crate::error::Failure;
 
 const MAX_RANKS: u32 = 1 << 16;
 
 pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Failure> {
-    let with_checkpoints = settings.tables.contains("checkpoint");
+    let named = settings.tables.clone();
     let wanted = |table| match table {
-        "checkpoint" => with_checkpoints,
+        "checkpoint" | "validation" => named.contains(table),
         "data" => workload == Workload::Configured,
         _ => true,
     };
+    choose_length(&mut settings)?;
     let extras = deepspeed::merge(&mut settings)?;
     match workload {
         Workload::Configured => settle_workload(&mut settings)?,
@@ -27,6 +28,13 @@ pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Fai
         if let Fallback::Is(text) = key.fallback {
             settings.fall_back(key.name, parse_value(text))?;
         }
+    }
+    if settings.values.contains_key("train.epochs") {
+        settings.values.insert("train.steps", MAX_STEPS.into());
+        settings.origins.remove("train.steps");
+    }
+    if named.contains("lora") {
+        settle_lora(&mut settings)?;
     }
     settle_batch(&mut settings)?;
     let piped = settings.get::<u32>("parallel.pipeline") > Some(1);
@@ -43,6 +51,38 @@ pub fn resolve(mut settings: Settings, workload: Workload) -> Result<Config, Fai
     extras.apply(&mut config);
     check(&mut config)?;
     Ok(config)
+}
+
+/// Keeps one of `train.steps` and `train.epochs`. One on the command line replaces the file's.
+fn choose_length(settings: &mut Settings) -> Result<(), Failure> {
+    if settings.get("train.epochs") == Some(0.0) {
+        return Err(settings.error("train.epochs", "0 would train nothing; write more"));
+    }
+    let keys = ["train.steps", "train.epochs"];
+    let dropped = match keys.map(|key| Some(settings.origins.get(key)? == COMMAND_LINE)) {
+        [None, _] | [_, None] => return Ok(()),
+        [Some(false), Some(true)] => keys[0],
+        [Some(true), Some(false)] => keys[1],
+        _ => return Err(settings.error(keys[1], "train.steps is set too; keep one of the two")),
+    };
+    settings.values.remove(dropped);
+    settings.origins.remove(dropped);
+    Ok(())
+}
+
+fn settle_lora(settings: &mut Settings) -> Result<(), Failure> {
+    if settings.values.contains_key("lora.source") {
+        let mut keys = ["lora.rank", "lora.alpha", "lora.targets"].into_iter();
+        return keys.find(|key| settings.values.contains_key(key)).map_or(Ok(()), |key| {
+            Err(settings
+                .error(key, "follows from the adapter in lora.source; remove one of the two"))
+        });
+    }
+    if settings.get("lora.alpha") == Some(0.0) {
+        return Err(settings.error("lora.alpha", "0 would switch the adapter off; write more"));
+    }
+    settings.fall_back("lora.rank", 16)?;
+    settings.fall_back("lora.alpha", 2 * settings.get::<u32>("lora.rank").unwrap_or_default())
 }
 
 fn settle_workload(settings: &mut Settings) -> Result<(), Failure> {
@@ -84,9 +124,11 @@ fn local_positions(settings: &Settings) -> Option<u64> {
 
 fn refuse_workload(settings: &mut Settings) -> Result<(), Failure> {
     let names_workload = |name: &str| {
-        name.starts_with("data.") || ["model.source", "model.init", "model.config"].contains(&name)
+        ["data", "lora", "validation"].contains(&name.split('.').next().unwrap_or(name))
+            || ["model.source", "model.init", "model.config", "train.epochs"].contains(&name)
     };
-    match settings.values.keys().find(|name| names_workload(name)) {
+    let tables = settings.tables.iter().map(String::as_str);
+    match settings.values.keys().copied().chain(tables).find(|name| names_workload(name)) {
         Some(name) => {
             Err(settings.error(name, "this program brings its own model and data; remove the key"))
         }

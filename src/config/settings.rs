@@ -10,11 +10,10 @@ use toml::de::{DeTable, DeValue};
 
 use super::keys::{self, Kind};
 use super::text::CONFIG_DEPTH;
-use super::value;
+use super::{DEFAULT, value};
 use crate::error::Failure;
 
 pub const COMMAND_LINE: &str = "--set";
-pub const DEFAULT: &str = "default";
 
 #[derive(Debug, Default)]
 pub struct Settings {

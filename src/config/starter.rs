@@ -13,6 +13,8 @@ const CHOICES: &str = "\
 # recompute = true                # activation checkpointing, per block
 ";
 
+const FINE_TUNING_RATE: &str = "lr = 5e-5                         # with [lora], about 3e-4";
+
 const SMALL_MODEL: &str = "
 # A small model from random weights. To fine-tune one instead, run `dstop init MODEL`.
 [model.config]
@@ -51,7 +53,9 @@ pub fn starter(model: Option<&str>, here: &Path) -> Result<String, Failure> {
     }
     let choices = "\"model\", \"bytes\", or the path of a tokenizer.json";
     Ok(include_str!("../../assets/starter.toml")
-        .replace("{lr}", if model.is_some() { "lr = 5e-5" } else { "lr = 2e-3" })
+        .replace("{length}", if model.is_some() { "epochs = 3" } else { "steps = 200" })
+        .replace("{warmup}", if model.is_some() { "# warmup_steps" } else { "warmup_steps" })
+        .replace("{lr}", if model.is_some() { FINE_TUNING_RATE } else { "lr = 2e-3" })
         .replace("{tokenizer}", &line("tokenizer", tokenizer, choices))
         .replace("{model}", &table))
 }

@@ -7,19 +7,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Failure;
 
+/// The origin of a value that nobody has set.
+pub const DEFAULT: &str = "default";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     /// The DeepSpeed config that has been merged in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deepspeed: Option<PathBuf>,
     pub model: Model,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lora: Option<Lora>,
     /// `None` only where a Rust program brings its own model and data.
     pub data: Option<Data>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub validation: Option<Validation>,
     pub train: Train,
     pub optimizer: Optimizer,
     pub parallel: Parallel,
     pub profile: Profile,
     pub checkpoint: Option<Checkpoint>,
+    pub export: Export,
     /// Where each value came from, by `table.key`: `train.toml:12`, `--set` or `default`.
     pub origins: BTreeMap<String, String>,
     /// Things to tell the user once, such as DeepSpeed keys that were passed over.
@@ -31,6 +39,30 @@ impl Config {
     pub fn error(&self, key: &str, problem: impl std::fmt::Display) -> Failure {
         let origin = self.origins.get(key).map_or(String::new(), |origin| format!("{origin}: "));
         Failure::usage(format!("{origin}{key}: {problem}"))
+    }
+
+    /// Whether the user has left a key as it is.
+    pub fn is_default(&self, key: &str) -> bool {
+        self.origins.get(key).is_none_or(|origin| origin == DEFAULT)
+    }
+
+    /// The steps of the run, unless they have yet to be worked out from `train.epochs`.
+    pub fn known_steps(&self) -> Option<u64> {
+        Some(self.train.steps).filter(|_| self.origins.contains_key("train.steps"))
+    }
+
+    /// Turns `train.epochs` into steps, once the samples of an epoch are known.
+    pub fn settle_steps(&mut self, samples: u64) {
+        let Some(epochs) = self.train.epochs else { return };
+        let steps = (epochs * samples as f64).round() / f64::from(self.train.global_batch);
+        let unsettled = self.train.steps;
+        self.train.steps = (steps.ceil() as u64).clamp(1, unsettled);
+        self.origins.insert("train.steps".into(), "train.epochs".into());
+        if let Some(curve) =
+            self.optimizer.deepspeed_curve.as_mut().filter(|it| it.steps == unsettled)
+        {
+            curve.steps = self.train.steps;
+        }
     }
 
     /// The `[checkpoint]` table, if the run saves by it. A profiling run leaves that folder alone.
@@ -70,6 +102,48 @@ pub enum Init {
     Random,
 }
 
+/// With a `source`, the rank, alpha and targets are that adapter's, and not set here.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lora {
+    pub rank: Option<u32>,
+    pub alpha: Option<f64>,
+    pub targets: Vec<String>,
+    pub dropout: Option<f64>,
+    /// A hub id, or an absolute path.
+    pub source: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Validation {
+    pub path: Option<PathBuf>,
+    pub every: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Export {
+    pub dtype: ExportDtype,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum ExportDtype {
+    Source,
+    #[default]
+    Fp32,
+    Bf16,
+    Fp16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DataFormat {
+    Auto,
+    Text,
+    Chat,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Data {
     pub path: PathBuf,
@@ -79,13 +153,19 @@ pub struct Data {
     pub shuffle: bool,
     /// The field of a record that holds its text.
     pub field: String,
+    pub format: DataFormat,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<PathBuf>,
     /// The token type of .bin files, or `auto`.
     pub dtype: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Train {
+    /// With `epochs`, the limit on steps until `Config::settle_steps` is called.
     pub steps: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epochs: Option<f64>,
     pub global_batch: u32,
     pub micro_batch: u32,
     pub clip: f64,

@@ -117,6 +117,7 @@ fn location(process: &Process) -> String {
         State::Loading => return "while loading".into(),
         State::Paused => return format!("while paused after step {completed}"),
         State::Saving => return format!("while saving after step {completed}"),
+        State::Validating => format!("while validating after step {completed}"),
         State::Generating => format!("while generating after step {completed}"),
         _ => format!("in step {}", completed + 1),
     };

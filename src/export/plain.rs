@@ -16,6 +16,7 @@ pub fn step_line(snapshot: &Snapshot) -> String {
     let left = total.map(|total| total.saturating_sub(snapshot.step)).filter(|left| *left > 0);
     let parts = [
         Some(format!("step {}", step_of(snapshot.step, total))),
+        last.and_then(|step| step.epoch).map(|epoch| format!("epoch {:.2}", epoch.0)),
         last.and_then(|step| step.loss).map(|loss| format!("loss {:.4}", loss.0)),
         last.filter(|step| step.skipped).map(|_| "skipped".into()),
         step_ns.map(|time| format!("{}/step", units::duration(time))),

@@ -16,10 +16,6 @@ pub fn opening(at_ns: u64) -> Vec<u8> {
 }
 
 pub fn scalars(at_ns: u64, step: &Step) -> Vec<u8> {
-    const SUMMARY: u8 = 5;
-    const VALUE: u8 = 1;
-    const TAG: u8 = 1;
-    const SIMPLE_VALUE: u8 = 2 << 3 | 5;
     let rate = |count: Option<u64>| stats::ratio(count? as f64 * 1e9, step.time_ns as f64);
     let figures = [
         ("train/loss", step.loss.map(|loss| loss.0)),
@@ -29,12 +25,20 @@ pub fn scalars(at_ns: u64, step: &Step) -> Vec<u8> {
         ("speed/tokens_per_s", rate(step.tokens)),
         ("speed/samples_per_s", rate(step.samples)),
     ];
-    let value = |(tag, figure): (&str, Option<f64>)| {
+    summary(at_ns, step.step, &figures)
+}
+
+pub fn summary(at_ns: u64, step: u64, figures: &[(&str, Option<f64>)]) -> Vec<u8> {
+    const SUMMARY: u8 = 5;
+    const VALUE: u8 = 1;
+    const TAG: u8 = 1;
+    const SIMPLE_VALUE: u8 = 2 << 3 | 5;
+    let value = |&(tag, figure): &(&str, Option<f64>)| {
         let number = (figure? as f32).to_le_bytes();
         Some(field(VALUE, &[&field(TAG, tag.as_bytes())[..], &[SIMPLE_VALUE], &number].concat()))
     };
-    let summary: Vec<u8> = figures.into_iter().filter_map(value).flatten().collect();
-    framed(&[event(at_ns, step.step), field(SUMMARY, &summary)].concat())
+    let summary: Vec<u8> = figures.iter().filter_map(value).flatten().collect();
+    framed(&[event(at_ns, step), field(SUMMARY, &summary)].concat())
 }
 
 fn event(at_ns: u64, step: u64) -> Vec<u8> {

@@ -113,7 +113,15 @@ impl DryRun {
 
     /// An addition. Backward passes the sum's gradient to both terms without a copy.
     pub fn add(&self, first: &Tensor, second: &Tensor) -> Tensor {
-        let sum = self.apply(first.bytes, &[first, second], 0.0);
+        self.sum(first.bytes, first, second)
+    }
+
+    pub fn add_in_place(&self, sum: &Tensor, term: &Tensor) -> Tensor {
+        Tensor { bytes: sum.bytes, block: sum.block.clone(), ..self.sum(0.0, sum, term) }
+    }
+
+    fn sum(&self, bytes: f64, first: &Tensor, second: &Tensor) -> Tensor {
+        let sum = self.apply(bytes, &[first, second], 0.0);
         if let Some(step) = sum.step {
             self.steps.borrow_mut()[step].hands_gradient_on = true;
         }

@@ -67,6 +67,7 @@ pub fn merge(ranks: &[(RankCoords, Step)], partial: bool) -> Step {
         grad_norm: reports.iter().find_map(|report| report.grad_norm),
         lr: reports.iter().find_map(|report| report.lr),
         lrs: lrs.iter().take(MOST_PARAMETER_GROUPS).copied().collect(),
+        epoch: reports[0].epoch,
         skipped: reports.iter().any(|report| report.skipped),
         time_ns: reports[0].time_ns,
         samples: whole_sum(ranks, samples, |it| it.samples),

@@ -51,6 +51,9 @@ pub enum Command {
     Export {
         dir: PathBuf,
         overwrite: bool,
+        /// `fp32`, `bf16` or `fp16`, if not the config's.
+        #[serde(default)]
+        dtype: Option<String>,
     },
     /// Answered after that many steps, each of which is sent as an `Event::Trace`.
     Trace {
@@ -74,6 +77,9 @@ pub struct Generate {
     pub temperature: f64,
     /// Leaves ZeRO-3's hooks on: slow, but works where the whole model would not fit.
     pub sharded: bool,
+    /// The prompt is a user's message, for the chat template.
+    #[serde(default)]
+    pub chat: bool,
 }
 
 /// A request from a client: the screen, `ctl` or `ls`.

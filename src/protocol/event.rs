@@ -217,6 +217,7 @@ pub enum State {
     Training,
     Paused,
     Generating,
+    Validating,
     Saving,
     Finished,
     Failed,
@@ -229,6 +230,9 @@ pub struct Progress {
     pub done: u64,
     pub total: Option<u64>,
 }
+
+/// The name of the engine's scalar for the loss on held-out data.
+pub const VALIDATION_LOSS: &str = "validation/loss";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Scalar {

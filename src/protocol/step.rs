@@ -26,6 +26,9 @@ pub struct Step {
     pub samples: Option<u64>,
     /// The tokens that all ranks together took in the step.
     pub tokens: Option<u64>,
+    /// The passes over the data by the step's end, if the size of the data is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<Real>,
     /// How many of `tokens` the attention mask marks as padding, where there is a mask.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub padding: Option<u64>,

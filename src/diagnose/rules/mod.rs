@@ -45,6 +45,7 @@ rules! {
     hook_growth,
     zero_hooks_lost,
     loss_spike,
+    validation_rising,
     straggler,
     recompile,
     slow_steps,

@@ -12,15 +12,19 @@ const TOLERANCE: f64 = 1e-6;
 pub fn check(evidence: &Evidence) -> Option<Streak> {
     evidence.replica_pairs().find_map(|pair| {
         // Ranks without DDP that differ from the start may be training different models.
+        let began_equal = |a: &Checksum, b: &Checksum| {
+            a.weights.and(b.weights).is_some() && differ(a, b) != Some(true)
+        };
         let is_meant_equal =
-            pair.checks.first().is_some_and(|(a, b)| a.has_ddp || differ(a, b) == Some(false));
+            pair.checks.first().is_some_and(|(a, b)| a.has_ddp || began_equal(a, b));
         pair.streak(FEWEST_CHECKS, differ).filter(|_| is_meant_equal)
     })
 }
 
+/// A difference within the tolerance may be the start of a drift, and so tells nothing.
 fn differ(a: &Checksum, b: &Checksum) -> Option<bool> {
     let ([Real(one), Real(scale)], [Real(other), _]) = (a.weights?, b.weights?);
-    Some((one - other).abs() > TOLERANCE * scale)
+    (one == other || (one - other).abs() > TOLERANCE * scale).then_some(one != other)
 }
 
 pub fn describe(streak: Streak, evidence: &Evidence) -> Finding {

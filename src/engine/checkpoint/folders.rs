@@ -18,6 +18,8 @@ const IN_RUN: &str = "checkpoints";
 const KEEP_IN_RUN: u32 = 2;
 /// A checkpoint that holds a file of this name is never pruned.
 const PINNED: &str = "pinned";
+/// A link to the checkpoint with the lowest validation loss, which is not pruned either.
+const BEST: &str = "best";
 
 /// What a new checkpoint means for pruning.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,6 +27,8 @@ pub enum Retention {
     Ordinary,
     /// The user asked for this checkpoint, so it is never pruned.
     Pinned,
+    /// It has the lowest validation loss so far, and is kept until another has a lower one.
+    Best,
     /// The run is failing or diverging, so earlier checkpoints may be better and are all kept.
     Suspect,
 }
@@ -48,6 +52,10 @@ impl Destination {
 
     pub fn folder(&self, step: u64) -> PathBuf {
         self.dir.join(format!("step-{step}"))
+    }
+
+    pub fn best(&self) -> PathBuf {
+        self.dir.join(BEST)
     }
 
     /// Moves a whole checkpoint into place, and then prunes the old ones.
@@ -77,8 +85,16 @@ impl Destination {
         }
         fs::File::open(&self.dir)?.sync_all()?;
         let unpinned = list(&self.dir).into_iter().rev().filter(|folder| !is_pinned(folder));
+        if retention == Retention::Best {
+            let draft = self.dir.join(".dstop-best");
+            let _ = fs::remove_file(&draft);
+            std::os::unix::fs::symlink(finished.file_name().unwrap_or_default(), &draft)?;
+            fs::rename(draft, self.best())?;
+        }
+        let best = fs::read_link(self.best()).ok().map(|name| self.dir.join(name));
         if retention != Retention::Suspect {
-            unpinned.skip(self.keep as usize).try_for_each(|old| set_aside(&old))?;
+            let mut old = unpinned.skip(self.keep as usize).filter(|it| Some(it) != best.as_ref());
+            old.try_for_each(|folder| set_aside(&folder))?;
         }
         let _ = fs::remove_dir_all(&discarded);
         // Link the run's folder to the checkpoints. An error means that the path exists already.

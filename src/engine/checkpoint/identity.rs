@@ -37,10 +37,15 @@ impl ModelIdentity {
             ],
             Family::Llama(llama) => vec![
                 ("family", json!(llama.class_prefix)),
-                ("rotary factor", json!(llama.rotary_factor)),
-                ("rotary frequency", json!(llama.rotary_frequencies)),
+                ("rotary factor", json!(llama.rotaries[0].factor)),
+                ("rotary frequency", json!(llama.rotaries[0].frequencies)),
+                ("second rotary table", json!(llama.rotaries.get(1))),
+                ("block", json!(llama.blocks)),
+                ("attention scale", json!(llama.attention_scale)),
+                ("final_logit_softcapping", json!(llama.logit_cap)),
             ],
         });
+        entries.extend(spec.lora.as_ref().map(|lora| ("lora.alpha", json!(lora.alpha))));
         let architecture = entries.into_iter().map(|(key, value)| (key.into(), value)).collect();
         Self { architecture, source_weights }
     }

@@ -1,46 +1,125 @@
 //! A run's first weights: read from the model's files, or drawn from the seed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::tensor_file::{self, Stored};
+use crate::config::ExportDtype;
+use crate::engine::data::ADAPTER_PREFIX;
 use crate::engine::ffi::tensors::with_floats;
-use crate::engine::nn::{Init, Parameter, Tree};
+use crate::engine::nn::{Init, Parameter, Role, Tree};
 use crate::engine::parallel::Weight;
 use crate::error::{Failure, bad_input};
 
+/// Where the weights under an adapter are, for a later export.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BaseWeights {
+    files: Vec<PathBuf>,
+    /// Each parameter's name, and its name in the files.
+    names: Vec<(String, String)>,
+    fingerprint: String,
+}
+
 pub struct Pretrained {
     tensors: BTreeMap<String, Stored>,
-    /// For each parameter, its name in the files.
-    names: Vec<String>,
+    /// Each parameter's name, and its name in the files, in the model's order.
+    names: Vec<(String, String)>,
+    by_parameter: HashMap<String, String>,
 }
 
 impl Pretrained {
-    /// Finds every parameter, or says which is missing or of the wrong shape.
+    /// Finds every parameter but an adapter's, or says which is missing or of the wrong shape.
     pub fn open(files: &[PathBuf], tree: &Tree) -> Result<Self, Failure> {
-        let tensors = tensor_file::index(files)?;
-        let name = |parameter: &Parameter| {
-            // Files saved from the base model lack the name's first part, such as `transformer.`.
-            let spellings = |name: &'_ String| {
-                [name.clone(), name.split_once('.').map_or("", |rest| rest.1).into()]
-            };
-            let found =
-                |name| spellings(name).into_iter().find(|spelling| tensors.contains_key(spelling));
-            let names: Vec<_> = parameter.names.iter().filter_map(found).collect();
-            let Some(first) = names.first() else { return Err(missing(files, parameter)) };
-            for name in &names {
-                check_shape(&tensors[name], name, parameter)?;
-                check_tie(&tensors, first, name)?;
-            }
-            Ok(first.clone())
-        };
-        Ok(Self { names: tree.parameters.iter().map(name).collect::<Result<_, _>>()?, tensors })
+        // Files saved from the base model lack the name's first part, such as `transformer.`.
+        let spellings =
+            |name: &str| vec![name.into(), name.split_once('.').map_or("", |it| it.1).into()];
+        let remedy = "make [model.config] agree with the weights, or set model.init = \"random\"";
+        Self::find(
+            files,
+            tree.parameters.iter().filter(|it| it.role != Role::Adapter),
+            spellings,
+            remedy,
+        )
     }
 
-    pub fn fill(&self, parameter: usize, weight: &Weight) -> Result<(), Failure> {
-        self.tensors[&self.names[parameter]].read(weight.owned.clone(), &weight.master)
+    pub fn open_adapter(file: &PathBuf, tree: &Tree) -> Result<Self, Failure> {
+        let factors = tree.parameters.iter().filter(|it| it.role == Role::Adapter);
+        let remedy = "set model.source to the model that the adapter was made for";
+        Self::find(
+            std::slice::from_ref(file),
+            factors,
+            |name| vec![format!("{ADAPTER_PREFIX}{name}")],
+            remedy,
+        )
+    }
+
+    fn find<'a>(
+        files: &[PathBuf],
+        parameters: impl Iterator<Item = &'a Parameter>,
+        spellings: fn(&str) -> Vec<String>,
+        remedy: &str,
+    ) -> Result<Self, Failure> {
+        let tensors = tensor_file::index(files)?;
+        let name = |parameter: &Parameter| {
+            let found =
+                |name: &String| spellings(name).into_iter().find(|it| tensors.contains_key(it));
+            let names: Vec<_> = parameter.names.iter().filter_map(found).collect();
+            let Some(first) = names.first() else { return Err(missing(files, parameter, remedy)) };
+            for name in &names {
+                check_shape(&tensors[name], name, parameter, remedy)?;
+                check_tie(&tensors, first, name)?;
+            }
+            Ok((parameter.name().into(), first.clone()))
+        };
+        Ok(Self::new(parameters.map(name).collect::<Result<_, _>>()?, tensors))
+    }
+
+    fn new(names: Vec<(String, String)>, tensors: BTreeMap<String, Stored>) -> Self {
+        Self { by_parameter: names.iter().cloned().collect(), names, tensors }
+    }
+
+    pub fn as_base(&self, files: &[PathBuf]) -> Result<BaseWeights, Failure> {
+        Ok(BaseWeights {
+            files: files.into(),
+            names: self.names.clone(),
+            fingerprint: self.fingerprint()?,
+        })
+    }
+
+    /// Opens an adapter's base again, if it is still what it was.
+    pub(super) fn reopen(base: &BaseWeights) -> Result<Self, Failure> {
+        let found = Self::new(base.names.clone(), tensor_file::index(&base.files)?);
+        let is_whole = found.names.iter().all(|(_, stored)| found.tensors.contains_key(stored));
+        if !is_whole || found.fingerprint()? != base.fingerprint {
+            let file = base.files.first().cloned().unwrap_or_default();
+            return Err(bad_input(
+                &file,
+                "no longer holds the weights that the run began with; put them back",
+            ));
+        }
+        Ok(found)
+    }
+
+    /// Each parameter's name and its stored tensor.
+    pub(super) fn parameters(&self) -> impl Iterator<Item = (&str, &Stored)> + Clone {
+        self.names.iter().map(|(name, stored)| (name.as_str(), &self.tensors[stored]))
+    }
+
+    pub fn fill(&self, parameter: &Parameter, weight: &Weight) -> Result<(), Failure> {
+        self.tensors[&self.by_parameter[parameter.name()]]
+            .read(weight.owned.clone(), &weight.master)
+    }
+
+    /// The type of the largest tensor, or the nearest that an export can have.
+    pub fn dtype(&self) -> ExportDtype {
+        match self.parameters().max_by_key(|it| it.1.elements()).and_then(|it| it.1.kind().ok()) {
+            Some(Kind::Half) => ExportDtype::Fp16,
+            Some(Kind::Float | Kind::Double) | None => ExportDtype::Fp32,
+            Some(_) => ExportDtype::Bf16,
+        }
     }
 
     /// A hash of both ends of every parameter. It is quick, does not depend on how the files are
@@ -48,7 +127,7 @@ impl Pretrained {
     pub fn fingerprint(&self) -> Result<String, Failure> {
         const EACH_END: u64 = 256;
         let mut hash = xxhash_rust::xxh3::Xxh3::new();
-        for stored in self.names.iter().map(|name| &self.tensors[name]) {
+        for (_, stored) in self.parameters() {
             let (all, count) = (stored.elements(), stored.elements().min(EACH_END));
             for range in [0..count, all - count..all] {
                 let values = stored.values(range)?;
@@ -65,27 +144,28 @@ impl Pretrained {
         let is_buffer = |name: &str| {
             ["attn.bias", "masked_bias", "inv_freq"].iter().any(|end| name.ends_with(end))
         };
-        let aliases = || tree.parameters.iter().flat_map(|parameter| &parameter.names[1..]);
-        let used = |name: &String| self.names.iter().chain(aliases()).any(|used| used == name);
-        let unused = self.tensors.keys().filter(|name| !used(name) && !is_buffer(name));
+        let aliases = tree.parameters.iter().flat_map(|parameter| &parameter.names[1..]);
+        let used: HashSet<_> = self.by_parameter.values().chain(aliases).collect();
+        let unused = self.tensors.keys().filter(|name| !used.contains(name) && !is_buffer(name));
         unused.map(String::as_str).collect()
     }
 }
 
-fn missing(files: &[PathBuf], parameter: &Parameter) -> Failure {
+fn missing(files: &[PathBuf], parameter: &Parameter, remedy: &str) -> Failure {
     let folder = files.first().and_then(|file| file.parent()).unwrap_or("".as_ref());
-    bad_input(folder, format!("the weights lack `{}`; {}", parameter.name(), remedy("them")))
+    bad_input(folder, format!("the weights lack `{}`; {remedy}", parameter.name()))
 }
 
-fn remedy(weights: &str) -> String {
-    format!("make [model.config] agree with {weights}, or set model.init = \"random\"")
-}
-
-fn check_shape(stored: &Stored, name: &str, parameter: &Parameter) -> Result<(), Failure> {
+fn check_shape(
+    stored: &Stored,
+    name: &str,
+    parameter: &Parameter,
+    remedy: &str,
+) -> Result<(), Failure> {
     let (found, wanted) = (&stored.shape, &parameter.shape);
     if found != wanted {
         let problem = format!("`{name}` is {found:?} where the config asks for {wanted:?}");
-        return Err(bad_input(&stored.path, format!("{problem}; {}", remedy("the weights"))));
+        return Err(bad_input(&stored.path, format!("{problem}; {remedy}")));
     }
     stored.kind().map(drop)
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::identity::ModelIdentity;
+use super::load::BaseWeights;
+use crate::config::ExportDtype;
 use crate::error::{Failure, bad_input};
 use crate::fs::read_within_limit;
 
@@ -43,6 +45,23 @@ pub struct Manifest {
     #[serde(default)]
     pub checksums: BTreeMap<String, u32>,
     pub parameters: BTreeMap<String, SavedParameter>,
+    /// The type that an export has unless told otherwise.
+    #[serde(default)]
+    pub export_dtype: ExportDtype,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Best>,
+    /// Under an adapter: the weights that are not among `parameters`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<BaseWeights>,
+}
+
+/// The lowest validation loss so far.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Best {
+    pub step: u64,
+    pub loss: f64,
+    /// The fingerprint of the held-out files, since a loss on others cannot be compared.
+    pub files: u32,
 }
 
 /// The run that saved a checkpoint.

@@ -14,11 +14,13 @@ mod transfer;
 use std::fs;
 use std::path::Path;
 
+use serde_json::Value;
+
 pub use self::identity::ModelIdentity;
-pub use self::load::{Pretrained, fill_at_random};
+pub use self::load::{BaseWeights, Pretrained, fill_at_random};
 pub use self::save::save;
 use super::data::ModelFiles;
-use super::nn::Tree;
+use super::nn::{Role, Tree};
 use super::parallel::{Group, RankGrid, Zero};
 use crate::error::Failure;
 
@@ -29,9 +31,15 @@ pub struct RankState<'a> {
     pub zero: &'a Zero,
     pub grid: RankGrid,
     pub world: &'a Group,
+    pub base: Option<&'a BaseWeights>,
 }
 
 impl RankState<'_> {
+    /// An adapter's base is not saved if it can be read again from the model's files.
+    pub fn saves(&self, parameter: usize) -> bool {
+        self.base.is_none() || self.tree.parameters[parameter].role != Role::Base
+    }
+
     /// Makes all ranks fail if any did. A rank keeps its own error, or names the first that failed.
     fn agree<T>(
         &self,
@@ -46,21 +54,26 @@ impl RankState<'_> {
     }
 }
 
-/// The name and content of each file that goes beside the weights: config.json and the tokenizer's.
+/// The name and content of each file that goes beside the weights: config.json, the tokenizer's
+/// and an adapter's settings.
 /// They are held in memory so that a save does not depend on the source still being there.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Companions(Vec<(String, Vec<u8>)>);
 
 impl Companions {
     pub fn of(model: &ModelFiles) -> Result<Self, Failure> {
-        let mut config = model.config_json.clone();
-        for key in ["dtype", "torch_dtype"] {
-            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
-        }
         let mut files = Self::read(&model.companions)?;
-        let json = format!("{:#}\n", serde_json::Value::Object(config));
-        files.0.push(("config.json".into(), json.into_bytes()));
+        files.set("config.json", &model.config_json.clone().into());
         Ok(files)
+    }
+
+    pub fn set(&mut self, name: &str, json: &Value) {
+        self.0.retain(|file| file.0 != name);
+        self.0.push((name.into(), format!("{json:#}\n").into_bytes()));
+    }
+
+    fn json(&self, name: &str) -> Option<Value> {
+        serde_json::from_slice(&self.0.iter().find(|file| file.0 == name)?.1).ok()
     }
 
     fn read(paths: &[impl AsRef<Path>]) -> Result<Self, Failure> {

@@ -9,7 +9,7 @@ use super::identity::ModelIdentity;
 use super::manifest::{FORMAT_1, Manifest};
 use crate::config::{Config, LrSchedule};
 use crate::engine::data::{Family, Inputs};
-use crate::engine::nn::Tree;
+use crate::engine::nn::{Role, Tree};
 use crate::engine::parallel::moment_count;
 use crate::error::Failure;
 use crate::plan::shards::ShardPlan;
@@ -35,6 +35,11 @@ pub fn settings(config: &Config, inputs: Option<&Inputs>) -> BTreeMap<String, Va
         ("data.seq_len", json!(data.map(|data| data.seq_len))),
         ("data.shuffle", json!(data.map(|data| data.shuffle))),
         ("data.tokenizer", json!(inputs.map(|inputs| inputs.corpus.tokenizer_fingerprint()))),
+        (
+            "data.chat_template",
+            json!(inputs.and_then(|inputs| inputs.corpus.template_fingerprint())),
+        ),
+        ("lora.dropout", json!(inputs.and_then(|it| Some(it.model.spec.lora.as_ref()?.dropout)))),
         ("model.freeze", json!(config.model.freeze)),
         ("model.dropout", json!(dropout)),
     ];
@@ -73,8 +78,14 @@ impl Manifest {
     }
 
     fn difference_in_shapes(&self, tree: &Tree) -> Option<String> {
-        let (stored, wanted) = (self.parameters.len(), tree.parameters.len());
-        let in_one = tree.parameters.iter().find_map(|parameter| {
+        let has_adapter = tree.parameters.iter().any(|it| it.role == Role::Adapter);
+        if self.base.is_some() && !has_adapter {
+            return Some("it holds an adapter, and the config has no [lora]".into());
+        }
+        let saved =
+            tree.parameters.iter().filter(|it| self.base.is_none() || it.role != Role::Base);
+        let (stored, wanted) = (self.parameters.len(), saved.clone().count());
+        let in_one = saved.clone().find_map(|parameter| {
             let (name, shape) = (parameter.name(), &parameter.shape);
             match self.parameters.get(name).map(|stored| &stored.shape) {
                 None => Some(format!("it has no `{name}`")),
@@ -94,6 +105,9 @@ impl Manifest {
             Some(match key.as_str() {
                 "data.files" => "the corpus has other files, or files of other sizes".into(),
                 "data.tokenizer" => "the tokenizer is not the one that the checkpoint had".into(),
+                "data.chat_template" => {
+                    "the chat template is not the one that the checkpoint had".into()
+                }
                 _ => format!("{key} was {before} at the checkpoint and is {now} now"),
             })
         };
@@ -114,7 +128,8 @@ impl Manifest {
     pub fn restore_trainable(&self, config: &Config, tree: &Tree, plan: &mut ShardPlan) {
         if self.settings.get("model.freeze") == Some(&json!(config.model.freeze)) {
             for (parameter, entry) in tree.parameters.iter().zip(&mut plan.entries) {
-                entry.trainable = self.parameters[parameter.name()].trainable;
+                entry.trainable =
+                    self.parameters.get(parameter.name()).is_some_and(|it| it.trainable);
             }
         }
     }

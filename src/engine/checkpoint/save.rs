@@ -13,6 +13,7 @@ use super::pieces::rank_file;
 use super::tensor_file::{write_header, write_values};
 use super::transfer::{Sender, receive_blocks};
 use super::{Companions, RankState};
+use crate::config::ExportDtype;
 use crate::error::Failure;
 use crate::fs::write_atomically;
 use crate::host::unix_ns;
@@ -95,7 +96,8 @@ fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
     let RankState { tree, zero, grid, .. } = state;
     let mut pieces = Vec::new();
     // A weight that is tied across stages is saved by the first of them.
-    let is_saved_here = |id: usize| zero.plan.entries[id].stages[0] == grid.stage;
+    let is_saved_here =
+        |id: usize| zero.plan.entries[id].stages[0] == grid.stage && state.saves(id);
     for (&id, weight) in
         zero.weights.iter().filter(|(id, it)| is_saved_here(**id) && !it.share.is_empty())
     {
@@ -113,8 +115,8 @@ fn write_shares(out: &mut dyn Write, state: RankState) -> io::Result<u32> {
     }
     let mut out = Crc32cWriter::new(out);
     let shapes = pieces.iter().map(|(name, tensor)| (name.as_str(), tensor.size()));
-    write_header(&mut out, shapes)?;
-    pieces.iter().try_for_each(|(_, tensor)| write_values(&mut out, tensor))?;
+    write_header(&mut out, ExportDtype::Fp32, shapes)?;
+    pieces.iter().try_for_each(|(_, tensor)| write_values(&mut out, ExportDtype::Fp32, tensor))?;
     Ok(out.crc32c())
 }
 

@@ -12,11 +12,20 @@ use safetensors::Dtype;
 use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
 
+use crate::config::ExportDtype;
 use crate::engine::data::read_safetensors_header;
 use crate::error::{Failure, bad_input};
 
 /// How many elements are read or written at a time.
-pub const CHUNK: u64 = 1 << 20;
+const CHUNK: u64 = 1 << 20;
+
+pub fn chunks(elements: u64) -> impl Iterator<Item = Range<u64>> {
+    (0..elements).step_by(CHUNK as usize).map(move |start| start..elements.min(start + CHUNK))
+}
+
+pub fn elements(shape: &[i64]) -> u64 {
+    shape.iter().fold(1, |all, &size| all.saturating_mul(size as u64))
+}
 
 pub struct Stored {
     pub path: PathBuf,
@@ -45,7 +54,7 @@ pub fn damaged(path: &Path, error: io::Error) -> Failure {
 
 impl Stored {
     pub fn elements(&self) -> u64 {
-        self.shape.iter().product::<i64>() as u64
+        elements(&self.shape)
     }
 
     pub fn kind(&self) -> Result<Kind, Failure> {
@@ -94,17 +103,27 @@ pub fn checksum(path: &Path) -> io::Result<u32> {
     Ok(sum.crc32c())
 }
 
-/// Writes the header for fp32 tensors, whose values must follow in the same order.
+/// The type in which a file holds its values: in libtorch, in safetensors and in config.json.
+pub fn spellings(dtype: ExportDtype) -> (Kind, &'static str, &'static str) {
+    match dtype {
+        ExportDtype::Bf16 => (Kind::BFloat16, "BF16", "bfloat16"),
+        ExportDtype::Fp16 => (Kind::Half, "F16", "float16"),
+        ExportDtype::Fp32 | ExportDtype::Source => (Kind::Float, "F32", "float32"),
+    }
+}
+
+/// Writes the header for some tensors, whose values must follow in the same order.
 pub fn write_header<'a>(
     out: &mut dyn Write,
+    dtype: ExportDtype,
     tensors: impl Iterator<Item = (&'a str, Vec<i64>)>,
 ) -> io::Result<()> {
     let mut header = Map::from_iter([("__metadata__".into(), json!({"format": "pt"}))]);
-    let mut end = 0;
+    let (mut end, (kind, dtype, _)) = (0, spellings(dtype));
     for (name, shape) in tensors {
         let start = end;
-        end += 4 * shape.iter().product::<i64>();
-        let entry = json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]});
+        end += kind.elt_size_in_bytes() as i64 * shape.iter().product::<i64>();
+        let entry = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]});
         header.insert(name.into(), entry);
     }
     let mut text = serde_json::to_vec(&header)?;
@@ -113,10 +132,11 @@ pub fn write_header<'a>(
     out.write_all(&text)
 }
 
-pub fn write_values(out: &mut dyn Write, flat: &Tensor) -> io::Result<()> {
+pub fn write_values(out: &mut dyn Write, dtype: ExportDtype, flat: &Tensor) -> io::Result<()> {
+    let kind = spellings(dtype).0;
     for chunk in flat.split(CHUNK as i64, 0) {
-        let mut bytes = vec![0; 4 * chunk.numel()];
-        chunk.to_device(Device::Cpu).copy_data_u8(&mut bytes, chunk.numel());
+        let mut bytes = vec![0; kind.elt_size_in_bytes() * chunk.numel()];
+        chunk.to_device(Device::Cpu).to_kind(kind).copy_data_u8(&mut bytes, chunk.numel());
         out.write_all(&bytes)?;
     }
     Ok(())

@@ -9,19 +9,27 @@ use crate::engine::ffi::panics::caught;
 use crate::engine::nn::{Batch, Data};
 use crate::error::Failure;
 
+/// What a stage needs of a batch: the first the inputs, the last the labels, and every stage the
+/// lengths of packed sequences.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub inputs: bool,
+    pub labels: bool,
+    pub lengths: bool,
+}
+
 pub struct Loader {
     data: Data,
     device: Device,
     /// The type that float inputs get.
     kind: Kind,
-    /// Whether this rank needs the inputs, which only the first stage does.
-    takes_inputs: bool,
+    needs: Needs,
     prefetched: Option<(Range<u64>, Result<Batch>)>,
 }
 
 impl Loader {
-    pub fn new(data: Data, (kind, device): (Kind, Device), takes_inputs: bool) -> Self {
-        Self { data, device, kind, takes_inputs, prefetched: None }
+    pub fn new(data: Data, (kind, device): (Kind, Device), needs: Needs) -> Self {
+        Self { data, device, kind, needs, prefetched: None }
     }
 
     /// Reads a batch into host memory ahead of its use. A failure is kept until then.
@@ -38,19 +46,24 @@ impl Loader {
             let tensor = upload(&tensor.detach(), self.device);
             if tensor.is_floating_point() { tensor.to_kind(self.kind) } else { tensor }
         };
-        Ok(Batch::new(
-            batch.inputs.iter().map(input).collect(),
-            batch.labels.iter().map(|label| upload(label, self.device)).collect(),
-        ))
+        Ok(Batch {
+            inputs: batch.inputs.iter().map(input).collect(),
+            labels: batch.labels.iter().map(|label| upload(label, self.device)).collect(),
+            lengths: batch.lengths,
+        })
     }
 
     fn read(&mut self, samples: Range<u64>) -> Result<Batch> {
+        if !(self.needs.inputs || self.needs.labels || self.needs.lengths) {
+            return Ok(Batch::default());
+        }
         let mut batch =
             (self.data)(samples.clone()).map_err(|error| match error.downcast::<Failure>() {
                 Ok(failure) => anyhow!(*failure),
                 Err(error) => anyhow!("the data source failed on samples {samples:?}: {error}"),
             })?;
-        batch.inputs.retain(|_| self.takes_inputs);
+        batch.inputs.retain(|_| self.needs.inputs);
+        batch.labels.retain(|_| self.needs.labels);
         for tensor in batch.inputs.iter_mut().chain(&mut batch.labels) {
             *tensor = pinned_for(self.device, tensor);
         }

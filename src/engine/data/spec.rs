@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::engine::nn::Activation;
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ModelFiles {
     /// The model's short name, for the screen's header.
@@ -34,6 +36,24 @@ pub struct ModelSpec {
     pub attention_dropout: f64,
     pub end_tokens: Vec<i64>,
     pub family: Family,
+    pub lora: Option<LoraSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LoraSpec {
+    pub rank: i64,
+    pub alpha: f64,
+    pub dropout: f64,
+    /// Patterns of linear layers; empty means all those of the blocks.
+    pub targets: Vec<String>,
+    /// The safetensors file of the adapter that training starts from.
+    pub weights: Option<PathBuf>,
+}
+
+impl LoraSpec {
+    pub fn scale(&self) -> f64 {
+        self.alpha / self.rank as f64
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,24 +72,37 @@ pub struct Gpt2 {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Llama {
-    /// What `transformers` starts its class names with: `Llama`, `Mistral` or `Qwen2`.
+    /// What `transformers` starts its class names with, such as `Llama` or `Qwen3`.
     pub class_prefix: String,
+    /// Gemma scales its embeddings, adds 1 to its norms' weights, and has four norms in a block.
+    pub is_gemma: bool,
+    /// Whether each head's queries and keys are normalised.
+    pub norms_heads: bool,
+    pub attention_scale: f64,
+    pub logit_cap: Option<f64>,
     pub kv_heads: i64,
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub mlp_bias: bool,
     /// The embedding row that gets no gradient.
     pub padding_token: Option<i64>,
-    /// One frequency for each pair of a head's channels, with the rotary scaling applied.
-    pub rotary_frequencies: Vec<f32>,
-    /// The factor that multiplies the rotary cosines and sines.
-    pub rotary_factor: f64,
+    /// One table, or for Gemma a second for the blocks that have a window.
+    pub rotaries: Vec<Rotary>,
+    pub blocks: Vec<LlamaBlock>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Activation {
-    Gelu,
-    GeluTanh,
-    Relu,
-    Silu,
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rotary {
+    /// One frequency for each pair of a head's channels, with the rotary scaling applied.
+    pub frequencies: Vec<f32>,
+    /// The factor that multiplies the rotary cosines and sines.
+    pub factor: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LlamaBlock {
+    /// How many tokens a query sees, itself included, if not all before it.
+    pub window: Option<i64>,
+    /// The index of its rotary table, if it has positions at all.
+    pub rotary: Option<usize>,
 }

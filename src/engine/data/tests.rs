@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::*;
-use crate::config::{self, Workload};
+use crate::config::{self, Config, Workload};
+use crate::error::Failure;
 
 pub struct Scratch(tempfile::TempDir);
 
@@ -31,7 +33,7 @@ impl Scratch {
     }
 
     pub fn prepare(&self, toml: &str) -> Result<Inputs, Failure> {
-        prepare(&self.config(toml), Arc::new(drop))
+        prepare(&mut self.config(toml), Arc::new(drop), |_, _| Ok(()))
     }
 }
 
@@ -47,7 +49,7 @@ const FOLDER: &str =
 fn described(config_json: Value, overrides: &str) -> Result<ModelFiles, Failure> {
     let scratch = Scratch::new();
     scratch.write("m/config.json", format!("{config_json:#}"));
-    describe(&scratch.config(&format!("{FOLDER}[model.config]\n{overrides}")))
+    Ok(preview(&mut scratch.config(&format!("{FOLDER}[model.config]\n{overrides}")))?.0)
 }
 
 fn llama(settings: Value) -> Value {
@@ -82,8 +84,8 @@ fn rotary_scalings_match_transformers_in_both_spellings() {
         scaling["rope_theta"] = json!(500);
         let new = described(llama(json!({"rope_parameters": scaling})), "").unwrap();
         assert_eq!(old.spec, new.spec);
-        assert!((family(&new).rotary_factor - factor).abs() < 1e-8, "{scaling}");
-        for (ours, theirs) in family(&new).rotary_frequencies.iter().zip(frequencies) {
+        assert!((family(&new).rotaries[0].factor - factor).abs() < 1e-8, "{scaling}");
+        for (ours, theirs) in family(&new).rotaries[0].frequencies.iter().zip(frequencies) {
             assert!((ours / theirs - 1.0f32).abs() < 1e-6, "{scaling}: {ours} {theirs}");
         }
     }
@@ -93,7 +95,7 @@ fn rotary_scalings_match_transformers_in_both_spellings() {
 fn an_override_in_the_old_spelling_wins_and_is_exported() {
     let model = described(llama(json!({"rope_parameters": {"rope_theta": 5}})), "rope_theta = 16");
     let model = model.unwrap();
-    assert_eq!(family(&model).rotary_frequencies, [1.0, 0.5, 0.25, 0.125]);
+    assert_eq!(family(&model).rotaries[0].frequencies, [1.0, 0.5, 0.25, 0.125]);
     assert_eq!(described(model.config_json.clone().into(), "").unwrap().spec, model.spec);
 }
 
@@ -106,7 +108,14 @@ fn each_family_has_its_defaults() {
     let qwen = described(json!({"model_type": "qwen2", "sliding_window": 4}), "").unwrap();
     assert!(family(&qwen).qkv_bias && !family(&qwen).output_bias && !qwen.spec.tied);
     let mistral = described(json!({"model_type": "mistral"}), "").unwrap();
-    assert_eq!((family(&mistral).kv_heads, mistral.spec.positions), (8, 4096));
+    assert_eq!((family(&mistral).kv_heads, family(&mistral).blocks[0].window), (8, Some(4096)));
+    let windows = |model_type: &str| {
+        let model = described(json!({"model_type": model_type}), "").unwrap();
+        Vec::from_iter(family(&model).blocks[2..6].iter().map(|it| (it.window, it.rotary)))
+    };
+    let (local, full) = ((Some(4096), Some(1)), (None, Some(0)));
+    assert_eq!(windows("gemma3_text"), [local, local, local, full]);
+    assert_eq!(windows("smollm3"), [full, (None, None), full, full]);
 }
 
 #[test]
@@ -121,8 +130,8 @@ fn what_would_change_the_maths_is_refused_by_name() {
         (json!({"max_position_embeddings": 4}), "data.seq_len: 8 is beyond"),
         (json!({"auto_map": {"AutoModelForCausalLM": "x.Y"}}), "its own code"),
         (
-            json!({"model_type": "mistral", "num_key_value_heads": 1, "sliding_window": 4}),
-            "sliding_window",
+            json!({"model_type": "gemma3_text", "num_key_value_heads": 1, "attn_logit_softcapping": 50}),
+            "attn_logit_softcapping",
         ),
     ] {
         assert_refused(described(llama(settings), ""), words);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Estimate;
 use crate::config::{Config, DeviceChoice};
-use crate::engine::data::ModelSpec;
+use crate::engine::data::Outline;
 use crate::engine::ffi::cuda::visible_gpus;
 use crate::engine::job::Job;
 use crate::engine::parallel::device::gpus_for;
@@ -82,14 +82,14 @@ impl MemoryBudget {
     }
 }
 
-/// Refuses a run whose estimate exceeds the memory here. `spec` is `None` for a custom model.
+/// Refuses a run whose estimate exceeds the memory here. A custom model has no `outline`.
 pub(in crate::engine) fn refuse_if_too_large(
     job: &Job,
     partition: &Partition,
-    spec: Option<&ModelSpec>,
+    outline: Option<Outline>,
 ) -> Result<(), Failure> {
     let (config, gpu) = (&job.config, !gpus_for(&job.config)?.is_empty());
-    let estimate = Estimate::new(spec, partition, config, gpu)?;
+    let estimate = Estimate::new(outline, partition, config, gpu)?;
     let budget = match (gpu, &job.neighbours) {
         (false, _) => available_memory().map(MemoryBudget::Host),
         (true, None) => MemoryBudget::gpus(config),

@@ -1,16 +1,18 @@
 //! Estimates a run's costs without weights, for `dstop plan` and to refuse a run that cannot fit.
 
+mod dry_ops;
 mod layers;
 mod memory_budget;
 mod stage;
 
 use serde::Serialize;
 
+use self::dry_ops::MicroBatch;
 pub use self::memory_budget::MemoryBudget;
 pub(super) use self::memory_budget::refuse_if_too_large;
 use self::stage::Stage;
 pub use self::stage::{Bytes, StageEstimate};
-use super::data::ModelSpec;
+use super::data::Outline;
 use super::models::language_model;
 use super::partition::Partition;
 use crate::config::{Config, Parallel, Reshard};
@@ -39,21 +41,28 @@ pub struct Flops {
 }
 
 impl Estimate {
-    /// Without a `spec`, only weights, gradients and optimizer state are counted.
+    /// Without an `outline`, only weights, gradients and optimizer state are counted.
     fn new(
-        spec: Option<&ModelSpec>,
+        outline: Option<Outline>,
         partition: &Partition,
         config: &Config,
         gpu: bool,
     ) -> Result<Self, Failure> {
         let plan = partition.shard_plan(config)?;
-        let costs = layers::costs(spec, partition, &plan, config, gpu);
+        // Chats differ in length: the work is that of a mean step, and the memory that of a large one.
+        let [usual, largest] = [false, true].map(|has_longest| {
+            let batch = outline.map(|outline| match outline.chats {
+                Some(sizes) => MicroBatch::of_chats(config.train.micro_batch, sizes, has_longest),
+                None => MicroBatch::of_text(config.train.micro_batch, config.seq_len()),
+            });
+            layers::costs(batch, partition, &plan, config, gpu)
+        });
         let passes = u128::from(config.train.global_batch / config.train.micro_batch);
         let (mut flops, mut stages, mut work) = (Flops::default(), Vec::new(), Vec::new());
         for (index, range) in (0..).zip(&partition.stages) {
-            let stage = Stage::new(config, partition, &plan, &costs, gpu, index);
+            let stage = Stage::new(config, partition, &plan, &largest, gpu, index);
             let before = flops.total();
-            for (layer, cost) in range.clone().zip(&costs.layers[range.clone()]) {
+            for (layer, cost) in range.clone().zip(&usual.layers[range.clone()]) {
                 flops.forward += passes * cost.forward_flops;
                 flops.backward += passes * cost.backward_flops;
                 flops.recompute +=
@@ -76,18 +85,18 @@ impl Estimate {
         })
     }
 
-    pub fn of(spec: &ModelSpec, config: &Config, gpu: bool) -> Result<Self, Failure> {
-        Self::new(Some(spec), &lay_out(spec, config)?, config, gpu)
+    pub fn of(outline: Outline, config: &Config, gpu: bool) -> Result<Self, Failure> {
+        Self::new(Some(outline), &lay_out(outline, config)?, config, gpu)
     }
 
     /// Every layout of as many ranks that the model and the global batch allow, this one included.
     pub fn of_all_layouts(
-        spec: &ModelSpec,
+        outline: Outline,
         config: &Config,
         gpu: bool,
     ) -> Result<Vec<Self>, Failure> {
         let (ranks, global_batch) = (config.ranks(), config.train.global_batch);
-        let most_stages = lay_out(spec, config)?.layers.len() as u32;
+        let most_stages = lay_out(outline, config)?.layers.len() as u32;
         let mut all = Vec::new();
         for stages in (1..=ranks.min(most_stages)).filter(|stages| ranks.is_multiple_of(*stages)) {
             let (mut other, replicas) = (config.clone(), ranks / stages);
@@ -100,13 +109,13 @@ impl Estimate {
             if stages != config.parallel.pipeline {
                 other.parallel.split.clear();
             }
-            let partition = lay_out(spec, &other)?;
+            let partition = lay_out(outline, &other)?;
             let usual = if stages > 1 { Reshard::Step } else { Reshard::Layer };
             let both = |zero| [Reshard::Layer, Reshard::Step].map(|reshard| (zero, reshard));
             let choices = [[(0, usual), (1, usual)], both(2), both(3)];
             for &(zero, reshard) in &choices.as_flattened()[..if replicas > 1 { 6 } else { 1 }] {
                 (other.parallel.zero, other.parallel.reshard) = (zero, reshard);
-                all.push(Self::new(Some(spec), &partition, &other, gpu)?);
+                all.push(Self::new(Some(outline), &partition, &other, gpu)?);
             }
         }
         Ok(all)
@@ -145,8 +154,8 @@ impl Flops {
     }
 }
 
-pub(super) fn lay_out(spec: &ModelSpec, config: &Config) -> Result<Partition, Failure> {
+pub(super) fn lay_out(outline: Outline, config: &Config) -> Result<Partition, Failure> {
     let no_data = Box::new(|_| Err("an estimate reads no data".into()));
-    let model = language_model(spec, config.seq_len(), no_data);
+    let model = language_model(outline.spec, config, no_data)?;
     Ok(Partition::new(model, config)?.0)
 }

@@ -117,7 +117,7 @@ impl Launcher for Ranks {
             name: Some(self.default_name.clone()),
             model: source.and_then(|source| source.rsplit('/').next()).map(Into::into),
             precision: Some(config.train.precision.to_string()),
-            total_steps: Some(config.train.steps),
+            total_steps: config.known_steps(),
             stages: Some(pipeline),
             replicas: Some(data),
             micro_batches: Some(config.micro_batches()),

@@ -1,30 +1,30 @@
-//! The Llama family: Llama, Mistral and Qwen2.
+//! The Llama family: Llama, Mistral, Qwen2, Qwen3, SmolLM3 and Gemma 3.
 
-use std::cell::OnceCell;
-
-use tch::{Kind, Tensor};
+use std::rc::Rc;
 
 use super::parts::{
-    activation, attend, block_layers, embedding, head_layer, lm_head, module_list, projection,
+    activation, block_layers, embedding, head_layer, lm_head, module_list, projection,
 };
-use crate::engine::data::{Llama, ModelSpec};
-use crate::engine::nn::{Glue, Init, LayerSpec, Module, Param};
+use crate::engine::data::{Llama, LlamaBlock, ModelSpec, Rotary};
+use crate::engine::nn::{
+    Attention, Definition, Init, LayerSpec, Module, Ops, Param, RotaryTable, Value,
+};
 
 pub fn build(spec: &ModelSpec, llama: &Llama, seq_len: i64) -> (Module, Vec<LayerSpec>) {
     let parts = Parts { spec, llama };
     let tokens = Param::new(&[spec.vocab, spec.width], Init::Normal(spec.init_std));
-    let model = (parts.module("Model"))
-        .child("embed_tokens", embedding(tokens.clone(), llama.padding_token))
-        .child("layers", module_list((0..spec.layers).map(|_| parts.block())))
-        .child("norm", parts.rms_norm())
+    let model = (parts.module(if llama.is_gemma { "TextModel" } else { "Model" }))
+        .child("embed_tokens", parts.embedding(tokens.clone()))
+        .child("layers", module_list(llama.blocks.iter().map(|&block| parts.block(block))))
+        .child("norm", parts.rms_norm(spec.width))
         .child("rotary_emb", parts.rotary());
     let root =
         parts.module("ForCausalLM").child("model", model).child("lm_head", lm_head(spec, &tokens));
 
     // The cosines and sines travel beside the hidden state, through every block.
-    let embed: Glue = Box::new(|call, inputs| {
-        let mut outputs = vec![call.child("embed_tokens", &inputs[0])];
-        outputs.extend(call.child_many("rotary_emb", &outputs));
+    let embed: Definition = Rc::new(|ops, inputs| {
+        let mut outputs = vec![ops.call("embed_tokens", &inputs[0])];
+        outputs.extend(ops.call_many("rotary_emb", &outputs));
         outputs
     });
     let uses = vec!["model.embed_tokens".into(), "model.rotary_emb".into()];
@@ -32,7 +32,7 @@ pub fn build(spec: &ModelSpec, llama: &Llama, seq_len: i64) -> (Module, Vec<Laye
     let attention = 2 * (spec.heads + llama.kv_heads) * spec.head_width;
     let weights = spec.width * (attention + 3 * spec.mlp_width);
     layers.extend(block_layers(spec, "model.layers", weights, seq_len));
-    layers.push(head_layer(spec, "model.norm"));
+    layers.push(head_layer(spec, "model.norm", llama.logit_cap));
     (root, layers)
 }
 
@@ -46,42 +46,79 @@ impl Parts<'_> {
         Module::new(format!("{}{class}", self.llama.class_prefix))
     }
 
-    fn linear(&self, inputs: i64, outputs: i64, bias: bool) -> Module {
-        let weight = Param::new(&[outputs, inputs], Init::Normal(self.spec.init_std));
-        projection(weight, bias.then(|| Param::new(&[outputs], Init::Constant(0.0))))
+    fn embedding(&self, tokens: Param) -> Module {
+        let (padding, factor) = (self.llama.padding_token, (self.spec.width as f64).sqrt());
+        if !self.llama.is_gemma {
+            return embedding(tokens, padding);
+        }
+        let module = self.module("TextScaledWordEmbedding").param("weight", tokens);
+        module.define(move |ops, ids| ops.scale(&ops.embedding(ids, padding), factor))
     }
 
-    fn block(&self) -> Module {
-        (self.module("DecoderLayer"))
-            .child("self_attn", self.attention())
+    fn linear(&self, inputs: i64, outputs: i64, bias: bool) -> Module {
+        let module = projection(Param::new(&[outputs, inputs], Init::Normal(self.spec.init_std)));
+        if bias {
+            module.param("bias", Param::new(&[outputs], Init::Constant(0.0)))
+        } else {
+            module
+        }
+    }
+
+    fn block(&self, block: LlamaBlock) -> Module {
+        let norm = || self.rms_norm(self.spec.width);
+        let module = (self.module("DecoderLayer"))
+            .child("self_attn", self.attention(block))
             .child("mlp", self.mlp())
-            .child("input_layernorm", self.rms_norm())
-            .child("post_attention_layernorm", self.rms_norm())
-            .forward_many(|call, inputs| {
-                let with_angles = |x| vec![x, inputs[1].shallow_clone(), inputs[2].shallow_clone()];
-                let normed = with_angles(call.child("input_layernorm", &inputs[0]));
-                let x = &inputs[0] + &call.child_many("self_attn", &normed)[0];
-                with_angles(&x + call.child("mlp", &call.child("post_attention_layernorm", &x)))
+            .child("input_layernorm", norm())
+            .child("post_attention_layernorm", norm());
+        let attend = move |ops: &dyn Ops, inputs: &[Value]| {
+            let angles = block.rotary.map_or(&[][..], |table| &inputs[1 + 2 * table..][..2]);
+            let normed = before(ops.call("input_layernorm", &inputs[0]), angles);
+            ops.call_many("self_attn", &normed).remove(0)
+        };
+        if !self.llama.is_gemma {
+            return module.define_many(move |ops, inputs| {
+                let x = ops.add(&inputs[0], &attend(ops, inputs));
+                let branch = ops.call("mlp", &ops.call("post_attention_layernorm", &x));
+                before(ops.add(&x, &branch), &inputs[1..])
+            });
+        }
+        // Gemma also normalises what each branch gives.
+        (module.child("pre_feedforward_layernorm", norm()))
+            .child("post_feedforward_layernorm", norm())
+            .define_many(move |ops, inputs| {
+                let x = ops
+                    .add(&inputs[0], &ops.call("post_attention_layernorm", &attend(ops, inputs)));
+                let branch = ops.call("mlp", &ops.call("pre_feedforward_layernorm", &x));
+                before(ops.add(&x, &ops.call("post_feedforward_layernorm", &branch)), &inputs[1..])
             })
     }
 
-    fn attention(&self) -> Module {
+    fn attention(&self, LlamaBlock { window, .. }: LlamaBlock) -> Module {
         let (spec, llama) = (self.spec, self.llama);
-        let (head_width, rate) = (spec.head_width, spec.attention_dropout);
+        let (head_width, norms_heads) = (spec.head_width, llama.norms_heads);
+        let (scale, dropout) = (llama.attention_scale, spec.attention_dropout);
         let into_heads = |heads| self.linear(spec.width, heads * head_width, llama.qkv_bias);
-        (self.module("Attention"))
+        let mut module = (self.module("Attention"))
             .child("q_proj", into_heads(spec.heads))
             .child("k_proj", into_heads(llama.kv_heads))
             .child("v_proj", into_heads(llama.kv_heads))
-            .child("o_proj", self.linear(spec.heads * head_width, spec.width, llama.output_bias))
-            .forward_many(move |call, inputs| {
-                let split = |x: Tensor| x.unflatten(-1, [-1, head_width]).transpose(1, 2);
-                let heads = |name| split(call.child(name, &inputs[0]));
-                let rotated = |name| rotate(&heads(name), &inputs[1], &inputs[2]);
-                let heads = [rotated("q_proj"), rotated("k_proj"), heads("v_proj")];
-                let mixed = attend(call, heads, (head_width as f64).sqrt().recip(), rate);
-                vec![call.child("o_proj", &mixed)]
-            })
+            .child("o_proj", self.linear(spec.heads * head_width, spec.width, llama.output_bias));
+        for name in ["q_norm", "k_norm"].into_iter().filter(|_| norms_heads) {
+            module = module.child(name, self.rms_norm(head_width));
+        }
+        module.define_many(move |ops, inputs| {
+            let heads = |name| ops.heads(&ops.call(name, &inputs[0]), head_width, 1).remove(0);
+            let rotated = |name, norm| {
+                let x = if norms_heads { ops.call(norm, &heads(name)) } else { heads(name) };
+                if let [_, cos, sin] = inputs { ops.rotate(&x, cos, sin) } else { x }
+            };
+            let heads = [rotated("q_proj", "q_norm"), rotated("k_proj", "k_norm"), heads("v_proj")];
+            let mixed =
+                ops.attend(heads.each_ref(), Attention { head_width, scale, dropout, window });
+            drop(heads);
+            vec![ops.call("o_proj", &mixed)]
+        })
     }
 
     fn mlp(&self) -> Module {
@@ -91,37 +128,35 @@ impl Parts<'_> {
             .child("up_proj", self.linear(width, hidden, bias))
             .child("down_proj", self.linear(hidden, width, bias))
             .child("act_fn", activation(self.spec.activation))
-            .forward(|call, x| {
-                let gate = call.child("act_fn", &call.child("gate_proj", x));
-                call.child("down_proj", &(gate * call.child("up_proj", x)))
+            .define(|ops, x| {
+                let gate = ops.call("act_fn", &ops.call("gate_proj", x));
+                let hidden = ops.multiply(&gate, &ops.call("up_proj", x));
+                drop(gate);
+                ops.call("down_proj", &hidden)
             })
     }
 
-    fn rms_norm(&self) -> Module {
-        let (width, eps) = (self.spec.width, self.spec.norm_eps);
+    fn rms_norm(&self, width: i64) -> Module {
+        let (eps, from_one) = (self.spec.norm_eps, self.llama.is_gemma);
         (self.module("RMSNorm"))
-            .param("weight", Param::new(&[width], Init::Constant(1.0)))
-            .forward(move |call, x| x.rms_norm([width], Some(call.param("weight")), eps))
+            .param("weight", Param::new(&[width], Init::Constant(if from_one { 0.0 } else { 1.0 })))
+            .define(move |ops, x| ops.rms_norm(x, eps, from_one))
     }
 
-    /// The rotary embedding: cosines and sines of `[tokens, head width]`, computed in fp32.
+    /// Gives the cosines and the sines of each rotary table.
     fn rotary(&self) -> Module {
-        let (frequencies, factor) =
-            (self.llama.rotary_frequencies.clone(), self.llama.rotary_factor);
-        let on_device = OnceCell::new();
-        self.module("RotaryEmbedding").forward_many(move |call, inputs| {
-            let x = &inputs[0];
-            let frequencies = on_device
-                .get_or_init(|| Tensor::from_slice(&frequencies.repeat(2)).to_device(x.device()));
-            let end = call.offset() + x.size()[1];
-            let positions = Tensor::arange_start(call.offset(), end, (Kind::Float, x.device()));
-            let angles = positions.unsqueeze(1) * frequencies;
-            [angles.cos(), angles.sin()].map(|part| (part * factor).to_kind(x.kind())).into()
+        let table = |Rotary { frequencies, factor }| RotaryTable {
+            frequencies,
+            factor,
+            on_device: Default::default(),
+        };
+        let tables: Vec<_> = self.llama.rotaries.iter().cloned().map(table).collect();
+        self.module("RotaryEmbedding").define_many(move |ops, inputs| {
+            tables.iter().flat_map(|table| ops.angles(&inputs[0], table)).collect()
         })
     }
 }
 
-fn rotate(x: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
-    let halves = x.chunk(2, -1);
-    (x * cos).addcmul(&Tensor::cat(&[&halves[1].neg(), &halves[0]], -1), sin)
+fn before(hidden: Value, angles: &[Value]) -> Vec<Value> {
+    [hidden].into_iter().chain(angles.iter().cloned()).collect()
 }

@@ -7,8 +7,16 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::Tree;
+use super::ops::{Definition, Value};
 
-pub type Forward = Rc<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
+/// A module's forward function: a program's own, or a built-in one that can also be dry-run.
+#[derive(Clone)]
+pub enum Forward {
+    Tensors(TensorFunction),
+    Ops(Definition),
+}
+
+type TensorFunction = Rc<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
 
 /// An observer that is told of every module call.
 pub trait Watcher {
@@ -28,16 +36,40 @@ pub struct Cache {
     by_node: RefCell<HashMap<usize, (Tensor, Tensor)>>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Mode<'a> {
+    Training,
+    /// The second forward pass of a layer, under `model.recompute`.
+    Recomputing,
+    Validating,
+    Generating(&'a Cache),
+}
+
+/// What a pass is for, and what its modules need to know of the micro-batch.
+#[derive(Clone, Copy)]
+pub struct Pass<'a> {
+    pub mode: Mode<'a>,
+    pub labels: &'a [Tensor],
+    /// The lengths of the sequences, if they are packed into one row.
+    pub lengths: &'a [i64],
+}
+
 pub struct Run<'a> {
     pub tree: &'a Tree,
     pub forwards: &'a [Option<Forward>],
     pub weights: &'a dyn Weights,
     pub watcher: Option<&'a dyn Watcher>,
-    pub cache: Option<&'a Cache>,
+    pub pass: Pass<'a>,
 }
 
 impl Run<'_> {
-    pub fn at(&self, node: usize) -> Call<'_> {
+    /// Runs a definition as the module `node`, whose watcher is not told.
+    pub fn apply(&self, node: usize, definition: &Definition, inputs: &[Tensor]) -> Vec<Tensor> {
+        let inputs: Vec<_> = inputs.iter().map(|it| Value::Real(it.shallow_clone())).collect();
+        definition(&self.at(node), &inputs).into_iter().map(Value::into_real).collect()
+    }
+
+    fn at(&self, node: usize) -> Call<'_> {
         Call { run: self, node }
     }
 
@@ -46,7 +78,8 @@ impl Run<'_> {
             watcher.enter(id, inputs);
         }
         let outputs = match &self.forwards[id] {
-            Some(forward) => forward(&self.at(id), inputs),
+            Some(Forward::Tensors(forward)) => forward(&self.at(id), inputs),
+            Some(Forward::Ops(definition)) => self.apply(id, definition, inputs),
             None => {
                 let inputs = inputs.iter().map(Tensor::shallow_clone).collect::<Vec<_>>();
                 let children = self.tree.nodes[id].children.iter();
@@ -71,12 +104,26 @@ impl Call<'_> {
     ///
     /// Under ZeRO-3 its memory is freed after the call, so keep neither it nor a view of it.
     pub fn param(&self, name: &str) -> &Tensor {
-        let node = &self.run.tree.nodes[self.node];
-        let Some(place) = node.parameter_names.iter().position(|own| own == name) else {
-            panic!("it has no parameter `{name}`; add one with `Module::param`");
-        };
-        let weight = self.run.weights.resident(node.parameters[place]);
-        weight.unwrap_or_else(|| panic!("its parameter `{name}` is not on this rank"))
+        self.own(name)
+            .unwrap_or_else(|| panic!("it has no parameter `{name}`; add one with `Module::param`"))
+    }
+
+    /// One of the module's own buffers, in fp32. Change it in place.
+    ///
+    /// A change lasts only if the step's update does, and is averaged over the replicas.
+    pub fn buffer(&self, name: &str) -> Tensor {
+        let buffer = self
+            .own(name)
+            .unwrap_or_else(|| panic!("it has no buffer `{name}`; add one with `Module::buffer`"));
+        match self.run.pass.mode {
+            Mode::Training => buffer.shallow_clone(),
+            _ => buffer.copy(),
+        }
+    }
+
+    pub(crate) fn own(&self, name: &str) -> Option<&Tensor> {
+        let weight = self.run.weights.resident(self.run.tree.own(self.node, name)?);
+        Some(weight.unwrap_or_else(|| panic!("its parameter `{name}` is not on this rank")))
     }
 
     /// Calls a child that takes one tensor and gives one.
@@ -94,18 +141,18 @@ impl Call<'_> {
         }
     }
 
-    pub(crate) fn training(&self) -> bool {
-        self.run.cache.is_none()
+    pub(crate) fn pass(&self) -> Pass<'_> {
+        self.run.pass
     }
 
     /// The position of the input's first token.
     pub(crate) fn offset(&self) -> i64 {
-        self.run.cache.map_or(0, |cache| cache.tokens)
+        if let Mode::Generating(cache) = self.run.pass.mode { cache.tokens } else { 0 }
     }
 
     /// Appends keys and values of `[batch, heads, tokens, width]` to any that are cached.
     pub(crate) fn with_past(&self, mut key: Tensor, mut value: Tensor) -> (Tensor, Tensor) {
-        if let Some(cache) = self.run.cache {
+        if let Mode::Generating(cache) = self.run.pass.mode {
             let mut by_node = cache.by_node.borrow_mut();
             if let Some((past_key, past_value)) = by_node.remove(&self.node) {
                 key = Tensor::cat(&[past_key, key], 2);

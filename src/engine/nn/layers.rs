@@ -1,6 +1,6 @@
 //! Common modules, with PyTorch's parameter names, shapes and first values.
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::{Init, Module, Param};
 
@@ -28,6 +28,30 @@ pub fn group_norm(groups: i64, channels: i64) -> Module {
         .param("bias", Param::new(&[channels], Init::Constant(0.0)))
         .forward(move |call, x| {
             x.group_norm(groups, Some(call.param("weight")), Some(call.param("bias")), 1e-5, true)
+        })
+}
+
+/// Normalises each channel over the micro-batch, and keeps running statistics for the export.
+pub fn batch_norm(channels: i64) -> Module {
+    let filled = |value| Param::new(&[channels], Init::Constant(value));
+    Module::new("BatchNorm")
+        .param("weight", filled(1.0))
+        .param("bias", filled(0.0))
+        .buffer("running_mean", filled(0.0))
+        .buffer("running_var", filled(1.0))
+        .forward(|call, x| {
+            let [weight, bias] = ["weight", "bias"].map(|it| call.param(it).to_kind(Kind::Float));
+            let [mean, variance] = ["running_mean", "running_var"].map(|it| call.buffer(it));
+            x.batch_norm(
+                Some(weight),
+                Some(bias),
+                Some(mean),
+                Some(variance),
+                true,
+                0.1,
+                1e-5,
+                true,
+            )
         })
 }
 

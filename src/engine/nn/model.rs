@@ -4,17 +4,21 @@ use std::ops::Range;
 
 use tch::{Kind, Reduction, Tensor};
 
-use super::{Call, Module};
+use super::Module;
+use super::ops::Definition;
 
 /// One micro-batch, on the CPU. dstop moves it to the device, and float inputs to the precision.
+#[derive(Default)]
 pub struct Batch {
     pub(crate) inputs: Vec<Tensor>,
     pub(crate) labels: Vec<Tensor>,
+    /// The lengths of the sequences, if they are packed into one row.
+    pub(crate) lengths: Vec<i64>,
 }
 
 impl Batch {
     pub fn new(inputs: Vec<Tensor>, labels: Vec<Tensor>) -> Self {
-        Self { inputs, labels }
+        Self { inputs, labels, lengths: Vec::new() }
     }
 }
 
@@ -23,14 +27,13 @@ pub type DataError = Box<dyn std::error::Error + Send + Sync>;
 
 pub type Data = Box<dyn FnMut(Range<u64>) -> Result<Batch, DataError>>;
 pub type Loss = Box<dyn Fn(&[Tensor], &[Tensor]) -> (Tensor, Tensor)>;
-pub type Glue = Box<dyn Fn(&Call, &[Tensor]) -> Vec<Tensor>>;
 
 /// A layer of a built-in model, whose tree follows `transformers` and not the order of calls.
 pub struct LayerSpec {
     /// The outermost modules that the layer calls. The first gives the layer its name.
     pub uses: Vec<String>,
     /// A module's path, and the part of its forward that this layer runs; `None` calls `uses[0]`.
-    pub glue: Option<(&'static str, Glue)>,
+    pub glue: Option<(&'static str, Definition)>,
     /// Multiply-adds per token.
     pub cost: u64,
 }

@@ -6,7 +6,8 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::call::{Call, Forward};
-use super::tree::{Init, Node, Parameter, Tree};
+use super::ops::{Ops, Value};
+use super::tree::{Init, Node, Parameter, Role, Tree};
 use crate::error::Failure;
 
 /// A weight. A clone is the same weight: give it to two modules to tie them.
@@ -29,7 +30,7 @@ pub struct Module(Rc<Parts>);
 #[derive(Clone, Default)]
 struct Parts {
     type_name: String,
-    params: Vec<(String, Param)>,
+    params: Vec<(String, Param, Role)>,
     children: Vec<(String, Module)>,
     forward: Option<Forward>,
 }
@@ -40,8 +41,18 @@ impl Module {
     }
 
     #[must_use]
-    pub fn param(mut self, name: impl ToString, param: Param) -> Self {
-        Rc::make_mut(&mut self.0).params.push((name.to_string(), param));
+    pub fn param(self, name: impl ToString, param: Param) -> Self {
+        self.with(name, param, Role::Weight)
+    }
+
+    /// Adds state that is saved and exported, but not trained, such as a running mean.
+    #[must_use]
+    pub fn buffer(self, name: impl ToString, buffer: Param) -> Self {
+        self.with(name, buffer, Role::Buffer)
+    }
+
+    pub(crate) fn with(mut self, name: impl ToString, param: Param, role: Role) -> Self {
+        Rc::make_mut(&mut self.0).params.push((name.to_string(), param, role));
         self
     }
 
@@ -60,20 +71,49 @@ impl Module {
         })
     }
 
-    /// Sets the forward function. It may run twice for a micro-batch, so it should keep no state.
+    /// Sets the forward function. It may run twice for a micro-batch, so it should keep no state
+    /// outside its buffers.
     #[must_use]
     pub fn forward_many(
         mut self,
         forward: impl Fn(&Call, &[Tensor]) -> Vec<Tensor> + 'static,
     ) -> Self {
-        Rc::make_mut(&mut self.0).forward = Some(Rc::new(forward));
+        Rc::make_mut(&mut self.0).forward = Some(Forward::Tensors(Rc::new(forward)));
         self
+    }
+
+    /// Sets the forward function of a built-in module that takes one tensor and gives one.
+    pub(crate) fn define(self, forward: impl Fn(&dyn Ops, &Value) -> Value + 'static) -> Self {
+        self.define_many(move |ops, inputs| vec![forward(ops, &inputs[0])])
+    }
+
+    pub(crate) fn define_many(
+        mut self,
+        forward: impl Fn(&dyn Ops, &[Value]) -> Vec<Value> + 'static,
+    ) -> Self {
+        Rc::make_mut(&mut self.0).forward = Some(Forward::Ops(Rc::new(forward)));
+        self
+    }
+
+    /// Replaces the module at a dotted path, which must exist.
+    pub(crate) fn replace(&mut self, path: &str, change: impl FnOnce(Self) -> Self) {
+        let (name, rest) = path.split_once('.').unwrap_or((path, ""));
+        let mut children = Rc::make_mut(&mut self.0).children.iter_mut();
+        let (_, child) = children.find(|child| child.0 == name).expect("the path exists");
+        match rest {
+            "" => *child = change(child.clone()),
+            _ => child.replace(rest, change),
+        }
     }
 
     /// The tree of this module and all below it, and each node's forward function.
     pub(crate) fn flatten(&self) -> Result<(Tree, Vec<Option<Forward>>), Failure> {
         let (mut tree, mut instances) = (Tree::default(), Vec::new());
         self.add_to(&mut tree, String::new(), &mut instances, &mut HashMap::new())?;
+        if tree.parameters.iter().any(|it| it.role == Role::Adapter) {
+            let others = tree.parameters.iter_mut().filter(|it| it.role == Role::Weight);
+            others.for_each(|parameter| parameter.role = Role::Base);
+        }
         let mut paths_of = HashMap::<_, usize>::new();
         instances.iter().for_each(|parts| *paths_of.entry(Rc::as_ptr(parts)).or_default() += 1);
         for (node, parts) in tree.nodes.iter_mut().zip(&instances) {
@@ -106,20 +146,20 @@ impl Module {
         let (id, type_name, has_forward) = (tree.nodes.len(), type_name.clone(), forward.is_some());
         tree.nodes.push(Node { path: path.clone(), type_name, has_forward, ..Node::default() });
         instances.push(self.0.clone());
-        for (name, param) in params {
+        for &(ref name, ref param, role) in params {
             let (shape, init) = (*param.0).clone();
             if shape.iter().any(|&size| size < 0) {
                 let problem = format!("has the shape {shape:?}; no size may be negative");
                 return Err(Failure::usage(format!("`{}` {problem}", below(name))));
             }
             let index = *parameter_ids.entry(Rc::as_ptr(&param.0)).or_insert_with(|| {
-                tree.parameters.push(Parameter { names: vec![], nodes: vec![], shape, init });
+                tree.parameters.push(Parameter { names: vec![], nodes: vec![], shape, init, role });
                 tree.parameters.len() - 1
             });
             tree.parameters[index].names.push(below(name));
             tree.parameters[index].nodes.push(id);
-            tree.nodes[id].parameters.push(index);
-            tree.nodes[id].parameter_names.push(name.clone());
+            tree.nodes[id].parameters.extend((role != Role::Buffer).then_some(index));
+            tree.nodes[id].names.push((name.clone(), index));
         }
         for (name, child) in children {
             let child = child.add_to(tree, below(name), instances, parameter_ids)?;

@@ -23,7 +23,8 @@ pub struct Node {
     pub children: Vec<(String, usize)>,
     /// The ids of the module's own parameters, in the order of their declaration.
     pub parameters: Vec<usize>,
-    pub parameter_names: Vec<String>,
+    /// The name and the id of each of its parameters and buffers.
+    pub names: Vec<(String, usize)>,
     /// Whether the same instance also sits under another path.
     pub shared: bool,
     /// Whether one of the module's own parameters also belongs to another instance.
@@ -42,6 +43,18 @@ pub enum Init {
     Uniform(f64),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Weight,
+    /// A factor of a LoRA adapter.
+    Adapter,
+    /// A weight of a model that has an adapter. It never changes.
+    Base,
+    /// State that the module changes itself. It gets no gradient, and is never sharded.
+    Buffer,
+}
+
+/// A tensor of the model's state: a weight or a buffer.
 pub struct Parameter {
     /// The parameter's names: several if it is tied or its module is shared. Files use the first.
     pub names: Vec<String>,
@@ -49,6 +62,7 @@ pub struct Parameter {
     pub nodes: Vec<usize>,
     pub shape: Vec<i64>,
     pub init: Init,
+    pub role: Role,
 }
 
 impl Parameter {
@@ -61,7 +75,18 @@ impl Parameter {
     }
 }
 
+impl Role {
+    pub fn may_train(self) -> bool {
+        matches!(self, Self::Weight | Self::Adapter)
+    }
+}
+
 impl Tree {
+    /// The id of a module's own parameter or buffer.
+    pub fn own(&self, node: usize, name: &str) -> Option<usize> {
+        self.nodes[node].names.iter().find(|own| own.0 == name).map(|own| own.1)
+    }
+
     pub fn subtree(&self, node: usize) -> Range<usize> {
         node..self.nodes[node].end
     }
@@ -89,6 +114,7 @@ impl Tree {
     /// A tied weight is selected by any of its names.
     pub fn select_parameters(&self, pattern: &str) -> Result<Vec<usize>, Failure> {
         let names: Vec<_> = (self.parameters.iter().enumerate())
+            .filter(|(_, parameter)| parameter.role != Role::Buffer)
             .flat_map(|(id, parameter)| parameter.names.iter().map(move |name| (id, name.as_str())))
             .collect();
         let found = pattern::select(pattern, "parameter", names.iter().map(|name| name.1))?;

@@ -19,7 +19,7 @@ use crate::config::{Config, HookKind};
 use crate::engine::data::{Loader, to_device};
 use crate::engine::ffi::panics::caught;
 use crate::engine::ffi::{autograd, memory};
-use crate::engine::nn::Batch;
+use crate::engine::nn::{Batch, Mode, Pass};
 use crate::engine::partition::{LayerOp, LayerSchedule, Partition};
 use crate::engine::probes::{Probes, Wait};
 use crate::plan::schedule::Instruction;
@@ -28,6 +28,7 @@ use crate::protocol::Phase;
 /// What backward needs of a layer's forward.
 pub struct Saved {
     inputs: Vec<Tensor>,
+    lengths: Vec<i64>,
     /// The layer's outputs; `None` if they are to be recomputed.
     outputs: Option<Vec<Tensor>>,
 }
@@ -75,11 +76,14 @@ pub struct Totals {
     pub losses: Vec<Tensor>,
     /// The most bytes that micro-batches in flight held at once.
     pub activations: u64,
+    /// On the last stage: the tokens of the packed sequences.
+    pub packed_tokens: u64,
 }
 
 impl Executor<'_> {
     pub fn run(mut self, layer_schedule: &LayerSchedule) -> Result<Totals> {
         self.zero.drop_gradients();
+        self.zero.reset_buffers();
         let mut totals = Totals::default();
         for (instruction, layer_ops) in layer_schedule {
             match *instruction {
@@ -130,13 +134,9 @@ impl Executor<'_> {
         let (previous, next) = (&self.groups.previous, &self.groups.next);
         self.probes.phase(Phase::Data, Some(micro));
         let mut bytes = -memory::net_on_thread();
-        let (mut tensors, labels) = match (previous, next) {
-            (Some(_), Some(_)) => Default::default(),
-            _ => self.attempt(|this| {
-                let Batch { inputs, labels } = this.loader.load(this.samples(micro))?;
-                Ok((inputs, labels))
-            })?,
-        };
+        let Batch { inputs: mut tensors, labels, lengths } =
+            self.attempt(|this| this.loader.load(this.samples(micro)))?;
+        let pass = Pass { mode: Mode::Training, labels: &labels, lengths: &lengths };
         match previous {
             Some(link) => {
                 let slots =
@@ -157,8 +157,7 @@ impl Executor<'_> {
             bytes -= memory::net_on_thread();
             let inputs = tensors;
             tensors = self.attempt(|this| {
-                let (kept, outputs) =
-                    this.forward_layer(layer_op, inputs, &labels, micro, totals)?;
+                let (kept, outputs) = this.forward_layer(layer_op, inputs, pass, micro, totals)?;
                 saved.extend(Some(kept).filter(|_| layer_op.layer >= this.first_backward_layer));
                 Ok(outputs)
             })?;
@@ -181,13 +180,14 @@ impl Executor<'_> {
         &self,
         layer_op: &LayerOp,
         inputs: Vec<Tensor>,
-        labels: &[Tensor],
+        pass: Pass,
         micro: u32,
         totals: &mut Totals,
     ) -> Result<(Saved, Vec<Tensor>)> {
-        let mut outputs = self.run_layer(layer_op.layer, &inputs, Phase::Forward, micro);
+        let mut outputs = self.run_layer(layer_op.layer, &inputs, pass, micro);
         if layer_op.layer + 1 == self.partition.layers.len() {
-            outputs = vec![self.loss(&outputs, labels, totals)?];
+            outputs = vec![self.loss(&outputs, pass.labels, totals)?];
+            totals.packed_tokens += pass.lengths.iter().sum::<i64>() as u64;
         }
         ensure!(!outputs.is_empty(), "a layer gave no output; every layer must pass a tensor on");
         let as_input = |output: &Tensor| {
@@ -199,7 +199,8 @@ impl Executor<'_> {
         let next_inputs = outputs.iter().map(as_input).collect();
         let recomputed =
             self.config.model.recompute && self.partition.layers[layer_op.layer].is_block;
-        Ok((Saved { inputs, outputs: Some(outputs).filter(|_| !recomputed) }, next_inputs))
+        let (lengths, outputs) = (pass.lengths.into(), Some(outputs).filter(|_| !recomputed));
+        Ok((Saved { inputs, lengths, outputs }, next_inputs))
     }
 
     fn backward(&mut self, micro: u32, layer_ops: &[LayerOp], mut saved: Vec<Saved>) -> Result<()> {
@@ -238,12 +239,13 @@ impl Executor<'_> {
     fn backward_layer(
         &mut self,
         layer_op: &LayerOp,
-        Saved { inputs, outputs }: Saved,
+        Saved { inputs, lengths, outputs }: Saved,
         gradients: Vec<Option<Tensor>>,
         micro: u32,
     ) -> Result<Vec<Option<Tensor>>> {
-        let outputs = outputs
-            .unwrap_or_else(|| self.run_layer(layer_op.layer, &inputs, Phase::Recompute, micro));
+        let again = Pass { mode: Mode::Recomputing, labels: &[], lengths: &lengths };
+        let outputs =
+            outputs.unwrap_or_else(|| self.run_layer(layer_op.layer, &inputs, again, micro));
         let layer = &self.partition.layers[layer_op.layer];
         self.probes.recorder().enter_layer(layer, Phase::Backward, micro);
         self.probes.recorder().watch_backward(&outputs)?;
@@ -260,14 +262,16 @@ impl Executor<'_> {
         Ok(input_gradients)
     }
 
-    fn run_layer(&self, index: usize, inputs: &[Tensor], phase: Phase, micro: u32) -> Vec<Tensor> {
+    fn run_layer(&self, index: usize, inputs: &[Tensor], pass: Pass, micro: u32) -> Vec<Tensor> {
         // Seed by the samples and the layer, so that dropout is the same under any layout, after a
         // resume and on recomputation.
         let key = [self.config.train.seed, self.samples(micro).start, index as u64];
         tch::manual_seed(xxh3_64(key.map(u64::to_le_bytes).as_flattened()) as i64);
         let layer = &self.partition.layers[index];
+        let phase =
+            if matches!(pass.mode, Mode::Training) { Phase::Forward } else { Phase::Recompute };
         self.probes.recorder().enter_layer(layer, phase, micro);
-        let outputs = self.partition.run_layer(index, inputs, self.zero, Some(self.probes), None);
+        let outputs = self.partition.run_layer(index, inputs, self.zero, Some(self.probes), pass);
         self.probes.recorder().inspect(Some(layer.scope), &outputs);
         self.probes.recorder().leave_layer();
         outputs

@@ -8,7 +8,9 @@ use std::ops::Range;
 use tch::Tensor;
 
 pub use self::layer_schedule::{LayerOp, LayerSchedule, Unit, UnitUse, layer_schedule};
-use super::nn::{Cache, Data, Forward, Glue, LayerSpec, Loss, Model, Run, Tree, Watcher, Weights};
+use super::nn::{
+    Data, Definition, Forward, LayerSpec, Loss, Model, Pass, Role, Run, Tree, Watcher, Weights,
+};
 use crate::config::Config;
 use crate::error::Failure;
 use crate::plan::shards::{Entry, ShardPlan};
@@ -34,7 +36,7 @@ pub struct Layer {
     pub scope: usize,
     /// Whether `model.recompute` applies to this layer.
     pub is_block: bool,
-    glue: Option<Glue>,
+    glue: Option<Definition>,
     cost: u64,
 }
 
@@ -66,13 +68,27 @@ impl Partition {
         inputs: &[Tensor],
         weights: &dyn Weights,
         watcher: Option<&dyn Watcher>,
-        cache: Option<&Cache>,
+        pass: Pass,
     ) -> Vec<Tensor> {
-        let run = Run { tree: &self.tree, forwards: &self.forwards, weights, watcher, cache };
+        let run = Run { tree: &self.tree, forwards: &self.forwards, weights, watcher, pass };
         match &self.layers[layer] {
-            Layer { glue: Some(glue), scope, .. } => glue(&run.at(*scope), inputs),
+            Layer { glue: Some(glue), scope, .. } => run.apply(*scope, glue, inputs),
             Layer { scope, .. } => run.call(*scope, inputs),
         }
+    }
+
+    /// The forward function of a built-in module.
+    pub fn definition_of(&self, node: usize) -> &Definition {
+        let Some(Forward::Ops(definition)) = &self.forwards[node] else {
+            unreachable!("a built-in model calls only built-in modules")
+        };
+        definition
+    }
+
+    /// What a built-in model's layer runs, and as which module.
+    pub fn definition_of_layer(&self, layer: usize) -> (usize, &Definition) {
+        let Layer { glue, scope, .. } = &self.layers[layer];
+        (*scope, glue.as_ref().unwrap_or_else(|| self.definition_of(*scope)))
     }
 
     pub fn path(&self, node: usize) -> &str {
@@ -93,7 +109,7 @@ impl Partition {
             Entry {
                 elements: parameter.elements(),
                 stages: stages.copied().collect::<BTreeSet<_>>().into_iter().collect(),
-                trainable: !frozen.contains(&id),
+                trainable: parameter.role.may_train() && !frozen.contains(&id),
                 decays: !undecayed.contains(&id),
             }
         });
@@ -110,7 +126,9 @@ impl Partition {
 
     /// The units of one stage, in the order of their first use.
     pub fn units(&self, plan: &ShardPlan, stage: u32) -> Vec<Unit> {
-        let held = |id: &usize| plan.entries[*id].stages.contains(&stage);
+        let role = |id: usize| self.tree.parameters[id].role;
+        let held =
+            |&id: &usize| plan.entries[id].stages.contains(&stage) && role(id) != Role::Buffer;
         let mut users: BTreeMap<_, _> =
             (0..plan.entries.len()).filter(held).map(|id| (id, Vec::new())).collect();
         for layer in self.stages[stage as usize].clone() {
@@ -122,9 +140,10 @@ impl Partition {
         }
         let mut units = BTreeMap::<_, Vec<_>>::new();
         for (id, users) in users {
-            units.entry(users).or_default().push(id);
+            // An adapter is kept apart, or its update would send the base's weights round too.
+            units.entry((users, role(id))).or_default().push(id);
         }
-        units.into_iter().map(|(users, parameters)| Unit { parameters, users }).collect()
+        units.into_iter().map(|((users, _), parameters)| Unit { parameters, users }).collect()
     }
 
     /// Backward runs from the last layer down to this one. It follows from the plan and never

@@ -6,7 +6,7 @@ use super::{Depth, ParameterNorms, Probes};
 use crate::config::{self, HookKind, Workload};
 use crate::engine::ffi::autograd;
 use crate::engine::ffi::panics::caught;
-use crate::engine::nn::{Model, Module, Weights};
+use crate::engine::nn::{Mode, Model, Module, Pass, Weights};
 use crate::engine::partition::Partition;
 use crate::protocol::{Bytes, Phase, Sample};
 
@@ -35,10 +35,11 @@ fn step(partition: &Partition, probes: &Probes, columns: i64) -> anyhow::Result<
     probes.recorder().begin_step(Depth { sampled: true, ..Depth::default() })?;
     let mut tensors =
         vec![Tensor::zeros([4, columns], (Type::Float, Device::Cpu)).set_requires_grad(true)];
+    let pass = Pass { mode: Mode::Training, labels: &[], lengths: &[] };
     let passes = caught(|| {
         for (index, layer) in partition.layers.iter().enumerate() {
             probes.recorder().enter_layer(layer, Phase::Forward, 0);
-            tensors = partition.run_layer(index, &tensors, &NoWeights, Some(probes), None);
+            tensors = partition.run_layer(index, &tensors, &NoWeights, Some(probes), pass);
         }
         probes.phase(Phase::Backward, Some(0));
         probes.recorder().watch_backward(&tensors).unwrap();

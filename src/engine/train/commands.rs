@@ -106,8 +106,9 @@ impl Trainer<'_> {
             Command::Freeze { pattern } => self.set_trainable(&pattern, false)?,
             Command::Unfreeze { pattern } => self.set_trainable(&pattern, true)?,
             Command::Checkpoint => format!("saved {}", self.save(Retention::Pinned)??.display()),
-            Command::Export { dir, overwrite } => {
-                self.export(&Target { dir: &dir, overwrite, own_run: None })??
+            Command::Export { dir, overwrite, dtype } => {
+                let dtype = dtype.and_then(|name| name.parse().ok());
+                self.export(&Target::new(&dir, overwrite, None), dtype)??
             }
             Command::Trace { .. } if self.commands.paused => {
                 bail!(Failure::run("a paused run has no steps to trace; `resume` it first"))
@@ -150,7 +151,13 @@ impl Trainer<'_> {
     }
 
     fn set_trainable(&mut self, pattern: &str, trainable: bool) -> Result<String> {
-        let ids = self.partition.tree.select_parameters(pattern)?;
+        let mut ids = self.partition.tree.select_parameters(pattern)?;
+        ids.retain(|&id| self.partition.tree.parameters[id].role.may_train());
+        if ids.is_empty() {
+            bail!(Failure::usage(format!(
+                "`{pattern}` matches no adapter; under [lora] nothing else is trained"
+            )));
+        }
         let plan = self.zero.plan.with_trainable(&ids, trainable);
         let (before, after) = (self.zero.plan.trainable_elements(), plan.trainable_elements());
         if after == 0 {

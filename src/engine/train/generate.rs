@@ -8,12 +8,9 @@ use tch::{Kind, Tensor};
 
 use super::Trainer;
 use crate::engine::ffi::panics::caught;
-use crate::engine::nn::Cache;
-use crate::engine::parallel::{Direction, Label};
-use crate::engine::partition::{LayerOp, layer_schedule};
+use crate::engine::nn::{Cache, Mode, Pass};
 use crate::error::{Failure, recoverable};
 use crate::host::unix_ns;
-use crate::plan::schedule::Instruction;
 use crate::protocol::{Answer, Generate, State};
 
 impl Trainer<'_> {
@@ -49,7 +46,12 @@ impl Trainer<'_> {
             Some(codec) => codec,
             None => self.codec.insert(inputs.corpus.codec()?),
         };
-        let (mut prompt, spec) = (codec.encode_prompt(&request.prompt)?, &inputs.model.spec);
+        let (text, spec) = (&request.prompt, &inputs.model.spec);
+        let mut prompt = if request.chat {
+            inputs.corpus.chat_prompt(text)?
+        } else {
+            codec.encode_prompt(text)?
+        };
         if prompt.is_empty() {
             let start = spec.end_tokens.first().filter(|_| !codec.is_bytes());
             let problem = "the prompt is empty; give it at least one character";
@@ -69,11 +71,7 @@ impl Trainer<'_> {
     fn continue_text(&mut self, mut unseen: Vec<i64>, request: &Generate) -> Result<Vec<i64>> {
         let _no_grad = tch::no_grad_guard();
         tch::manual_seed(unix_ns() as i64);
-        let layers = self.partition.stages[self.grid.stage as usize].clone();
-        let (units, plan, parallel) = (&self.zero.units, &self.zero.plan, &self.config.parallel);
-        let forward = [Instruction::Forward(0)];
-        let (_, layer_ops) =
-            layer_schedule(&forward, layers, 0..0, units, plan, parallel).remove(0);
+        let layer_ops = self.forward_schedule();
         // With the byte tokenizer, no token ends the text.
         let has_end = self.codec.as_ref().is_some_and(|codec| !codec.is_bytes());
         let inputs = self.launch.prepared.inputs.as_ref().filter(|_| has_end);
@@ -82,7 +80,10 @@ impl Trainer<'_> {
         let picks = groups.next.is_none() && self.grid.replica == 0;
         let (mut cache, mut tokens) = (Cache::default(), Vec::new());
         while tokens.len() < request.tokens as usize {
-            let outputs = self.pass(&layer_ops, &unseen, &cache)?;
+            let ids = Tensor::from_slice(&unseen).unsqueeze(0).to_device(self.hardware.device);
+            let pass = Pass { mode: Mode::Generating(&cache), labels: &[], lengths: &[] };
+            let outputs =
+                self.forward_only(&layer_ops, cache.tokens as u32, Ok(vec![ids]), pass)?;
             let token = outputs.and_then(|outputs| match outputs.first().filter(|_| picks) {
                 Some(logits) => caught(|| pick(logits, request.temperature)),
                 None => Ok(0),
@@ -104,41 +105,6 @@ impl Trainer<'_> {
             }
         }
         Ok(tokens)
-    }
-
-    /// Runs this stage's layers on the new tokens. The inner error is the model's, and an empty
-    /// output means that an earlier stage has failed.
-    fn pass(
-        &mut self,
-        layer_ops: &[LayerOp],
-        unseen: &[i64],
-        cache: &Cache,
-    ) -> Result<Result<Vec<Tensor>>> {
-        let (step, micro_batch) = (self.counters.step, cache.tokens as u32);
-        let label = Label { step, micro_batch, direction: Direction::Forward };
-        let mut tensors = Ok(match &self.groups.previous {
-            Some(link) => link.receive(label)?.0.into_iter().flatten().collect(),
-            None => vec![Tensor::from_slice(unseen).unsqueeze(0).to_device(self.hardware.device)],
-        });
-        for layer_op in layer_ops {
-            self.zero.before(layer_op)?;
-            let run = |inputs| {
-                self.partition.run_layer(layer_op.layer, inputs, &self.zero, None, Some(cache))
-            };
-            if let Ok(inputs) = &tensors
-                && !inputs.is_empty()
-            {
-                tensors = caught(|| Ok(run(inputs)));
-            }
-            self.zero.after(layer_op)?;
-        }
-        if let Some(link) = &self.groups.next {
-            let slots = tensors.iter().flatten().map(|tensor| Some(tensor.shallow_clone()));
-            link.send(label, &slots.collect::<Vec<_>>())?;
-            link.flush()?;
-        }
-        self.probes.recorder().restart_clock();
-        Ok(tensors)
     }
 }
 

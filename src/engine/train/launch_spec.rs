@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::engine::checkpoint::ModelIdentity;
+use crate::config::{Config, ExportDtype};
+use crate::engine::checkpoint::{BaseWeights, ModelIdentity};
 use crate::engine::data::Inputs;
 use crate::engine::job::{Job, LocalRank, Rendezvous};
 
@@ -25,7 +26,11 @@ pub struct Launch {
 /// What `prepare` found; the supervisor passes it on unread.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prepared {
+    /// The job's config, with what has followed from the data.
+    pub(super) config: Config,
     pub(super) inputs: Option<Inputs>,
     pub(super) checkpoint: Option<PathBuf>,
     pub(super) identity: ModelIdentity,
+    pub(super) base: Option<BaseWeights>,
+    pub(super) export_dtype: ExportDtype,
 }

@@ -2,6 +2,7 @@
 
 mod cause;
 mod commands;
+mod forward_only;
 mod generate;
 mod gradient_checks;
 mod launch_spec;
@@ -13,6 +14,7 @@ mod sampling;
 mod saving;
 mod start;
 mod step;
+mod validation;
 
 use std::rc::Rc;
 use std::time::Instant;
@@ -25,7 +27,7 @@ pub use rank::run_rank;
 use self::reporter::Reporter;
 use super::checkpoint::Companions;
 use super::checkpoint::folders::Destination;
-use super::checkpoint::manifest::Counters;
+use super::checkpoint::manifest::{Best, Counters};
 use super::data::{Codec, Loader};
 use super::parallel::{Groups, Hardware, PassFailure, RankGrid, Zero};
 use super::partition::{LayerSchedule, Partition};
@@ -45,6 +47,9 @@ struct Trainer<'a> {
     probes: Probes,
     zero: Zero,
     loader: Loader,
+    /// The loader of the held-out data, if there is any.
+    held_out: Option<Loader>,
+    best: Option<Best>,
     /// The tokenizer, loaded at the first `generate`.
     codec: Option<Codec>,
     /// `follow_plan` derives this and `first_backward_layer` from the shard plan.

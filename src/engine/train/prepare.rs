@@ -3,11 +3,11 @@
 use std::sync::OnceLock;
 
 use super::Prepared;
-use crate::config::{Config, HookKind};
+use crate::config::{Config, ExportDtype, HookKind};
 use crate::engine::checkpoint::manifest::Manifest;
 use crate::engine::checkpoint::pieces::Pieces;
 use crate::engine::checkpoint::{ModelIdentity, Pretrained, export, folders};
-use crate::engine::data::{self, Inputs, OnEvent};
+use crate::engine::data::{self, Inputs, OnEvent, Outline};
 use crate::engine::estimate;
 use crate::engine::job::Job;
 use crate::engine::models::{corpus_data, language_model};
@@ -16,7 +16,7 @@ use crate::engine::parallel::device;
 use crate::engine::partition::Partition;
 use crate::engine::probes::parse_user_kind;
 use crate::error::Failure;
-use crate::protocol::Event;
+use crate::protocol::{Event, RunInfo};
 
 type Factory = Box<dyn Fn() -> Model + Send + Sync>;
 
@@ -35,18 +35,26 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
     let manifest = checkpoint.as_deref().map(Manifest::read).transpose()?;
     if let Some(dir) = &job.export {
         let own_run = manifest.as_ref().and_then(Manifest::run_id);
-        let target = export::Target { dir, overwrite: job.overwrite, own_run };
+        let target = export::Target::new(dir, job.overwrite, own_run);
         target.check_not_source(config)?;
-        target.check()?;
+        target.check(config.lora.is_some())?;
     }
-    let inputs = if CUSTOM.get().is_none() {
-        // Check that the run fits in memory before the weights are downloaded.
-        let spec = data::describe(config)?.spec;
-        estimate::refuse_if_too_large(job, &estimate::lay_out(&spec, config)?, Some(&spec))?;
-        Some(data::prepare(config, on_event)?)
-    } else {
-        None
+    let fits = |config: &Config, outline: Outline| {
+        let job = Job { config: config.clone(), ..job.clone() };
+        estimate::refuse_if_too_large(&job, &estimate::lay_out(outline, config)?, Some(outline))
     };
+    let mut settled = config.clone();
+    let inputs =
+        CUSTOM.get().is_none().then(|| data::prepare(&mut settled, on_event.clone(), fits));
+    let (inputs, config) = (inputs.transpose()?, &settled);
+    if settled != job.config {
+        on_event(Event::Run(RunInfo {
+            total_steps: Some(config.train.steps),
+            config: Some(config.resolved()),
+            origins: Some(config.origins.clone()),
+            ..RunInfo::default()
+        }));
+    }
     let model = inputs.as_ref().map(|inputs| &inputs.model);
     let (partition, _) =
         crate::engine::ffi::panics::caught(|| Ok(lay_out(config, inputs.as_ref())?))?;
@@ -57,25 +65,38 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
     first_hooks(config, &partition)?;
     let tree = &partition.tree;
     let weights = model.map(|model| &model.weights).filter(|files| !files.is_empty());
-    let fingerprint = weights.map(|files| Pretrained::open(files, tree)?.fingerprint());
-    let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint.transpose()?);
+    let pretrained = weights.map(|files| Pretrained::open(files, tree)).transpose()?;
+    let lora = model.and_then(|model| model.spec.lora.as_ref());
+    lora.and_then(|it| it.weights.as_ref())
+        .map(|file| Pretrained::open_adapter(file, tree))
+        .transpose()?;
+    let base = lora
+        .and(pretrained.as_ref().zip(weights))
+        .map(|(it, files)| it.as_base(files))
+        .transpose()?;
+    let export_dtype = match config.export.dtype {
+        ExportDtype::Source => pretrained.as_ref().map(Pretrained::dtype).unwrap_or_default(),
+        chosen => chosen,
+    };
+    let fingerprint = pretrained.map(|it| it.fingerprint()).transpose()?;
+    let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint);
     if let Some((dir, manifest)) = checkpoint.as_ref().zip(manifest) {
         manifest.check(dir, config, tree, &identity)?;
         Pieces::open(dir, &manifest)?;
     }
-    Ok(Prepared { inputs, checkpoint, identity })
+    Ok(Prepared { config: settled, inputs, checkpoint, identity, base, export_dtype })
 }
 
 pub(super) fn lay_out(
     config: &Config,
     inputs: Option<&Inputs>,
 ) -> Result<(Partition, Data), Failure> {
-    let model = match (CUSTOM.get(), inputs, config.seq_len()) {
+    let model = match (CUSTOM.get(), inputs) {
         (Some(factory), ..) => factory(),
-        (None, Some(Inputs { model, corpus }), seq_len) => {
-            language_model(&model.spec, seq_len, corpus_data(corpus.clone(), seq_len))
+        (None, Some(Inputs { model, corpus, .. })) => {
+            language_model(&model.spec, config, corpus_data(corpus.clone()))?
         }
-        (None, None, _) => return Err(config.error("model.source", "is missing")),
+        (None, None) => return Err(config.error("model.source", "is missing")),
     };
     Partition::new(model, config)
 }

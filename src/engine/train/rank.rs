@@ -18,7 +18,8 @@ use crate::host::unix_ns;
 use crate::protocol::{self, Cause, Command, Event, Hello, RankCoords, Source, State};
 
 /// Runs a rank to its end, and exits. The process exits early if the supervisor's socket closes.
-pub fn run_rank(launch: Launch) -> Result<(), Failure> {
+pub fn run_rank(mut launch: Launch) -> Result<(), Failure> {
+    launch.job.config = launch.prepared.config.clone();
     let reporter = Reporter::connect(&launch.socket)?;
     reporter.send(Event::Hello(hello(&launch)));
     let code = match caught(|| train(&launch, &reporter)) {
@@ -70,6 +71,7 @@ impl Trainer<'_> {
         self.probes.recorder().restart_clock();
         while self.counters.step < self.config.train.steps && !self.commands.stopping {
             self.step()?;
+            self.validate_if_due()?;
             if self.aborted || self.counters.step == self.config.train.steps {
                 break;
             }
@@ -85,10 +87,11 @@ impl Trainer<'_> {
         self.answer_pending_commands();
         let job = &self.launch.job;
         let mut outcomes = vec![self.save_at_end()?];
+        self.log_best();
         if let Some(dir) = job.export.as_ref().filter(|_| !self.aborted) {
             let id = self.saving.run_id.clone();
-            let target = Target { dir, overwrite: job.overwrite, own_run: Some(&id) };
-            outcomes.push(self.export(&target)?.map(|line| self.send_once(Event::Log(line))));
+            let target = Target::new(dir, job.overwrite, Some(&id));
+            outcomes.push(self.export(&target, None)?.map(|line| self.send_once(Event::Log(line))));
         }
         // Two barriers: a rank that exits can fail only its peers' second one, so that error is
         // ignored.

@@ -7,10 +7,13 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::{Launch, Saving, Trainer};
+use crate::config::ExportDtype;
 use crate::engine::checkpoint::export::{self, Target};
 use crate::engine::checkpoint::folders::{self, Destination, Retention};
 use crate::engine::checkpoint::manifest::{self, Manifest, SavedBy, SavedParameter};
 use crate::engine::checkpoint::{Companions, RankState, resume, save};
+use crate::engine::data::ADAPTER_SETTINGS;
+use crate::engine::nn::Tree;
 use crate::engine::parallel::moment_count;
 use crate::error::Failure;
 use crate::host::unix_ns;
@@ -21,15 +24,22 @@ impl Saving {
     pub(super) fn new(
         launch: &Launch,
         resumed: Option<&Manifest>,
+        tree: &Tree,
         plan: u64,
     ) -> Result<Self, Failure> {
-        let inputs = launch.prepared.inputs.as_ref().filter(|_| launch.rank == 0);
+        let model =
+            launch.prepared.inputs.as_ref().filter(|_| launch.rank == 0).map(|it| &it.model);
+        let mut companions = model.map(Companions::of).transpose()?.unwrap_or_default();
+        if let Some(lora) = model.and_then(|model| model.spec.lora.as_ref()) {
+            let base = launch.job.config.model.source.as_deref();
+            companions.set(ADAPTER_SETTINGS, &export::adapter_settings(lora, tree, base));
+        }
         let new_id = || format!("{:016x}", RandomState::new().hash_one(unix_ns()));
         Ok(Self {
             run_id: resumed.and_then(Manifest::run_id).map_or_else(new_id, Into::into),
             overdue: false,
             destination: Destination::of(&launch.job),
-            companions: inputs.map(|it| Companions::of(&it.model)).transpose()?.unwrap_or_default(),
+            companions,
             last: resumed.map(|manifest| (manifest.counters, plan)),
             last_attempt: Instant::now(),
         })
@@ -56,7 +66,12 @@ impl Trainer<'_> {
         if !(counted || self.saving.overdue) || !self.has_unsaved_updates() {
             return Ok(());
         }
-        if let Err(failure) = self.save(self.retention())? {
+        self.save_between_steps(self.retention())
+    }
+
+    pub(super) fn save_between_steps(&mut self, retention: Retention) -> Result<()> {
+        if let Err(failure) = self.save(retention)? {
+            let step = self.counters.step;
             self.send_once(Event::Fact(Fact::Checkpoint { step, error: Some(failure.message) }));
         }
         self.send_status(State::Training);
@@ -92,23 +107,35 @@ impl Trainer<'_> {
     }
 
     /// Exports the weights, and returns a line that tells the user so.
-    pub(super) fn export(&self, target: &Target) -> Result<Result<String, Failure>> {
+    pub(super) fn export(
+        &self,
+        target: &Target,
+        dtype: Option<ExportDtype>,
+    ) -> Result<Result<String, Failure>> {
         self.send_status(State::Saving);
-        let Saving { companions, run_id, .. } = &self.saving;
-        let (step, dir) = (self.counters.step, target.dir.display());
-        let outcome = export::from_ranks(target, companions, run_id, self.rank_state())?;
-        Ok(outcome.map(|()| format!("exported the weights of step {step} to {dir}")))
+        let (mut manifest, step) = (self.manifest(), self.counters.step);
+        manifest.export_dtype = dtype.unwrap_or(manifest.export_dtype);
+        let outcome =
+            export::from_ranks(target, &manifest, &self.saving.companions, self.rank_state())?;
+        Ok(outcome.map(|folders| format!("exported the weights of step {step} to {folders}")))
     }
 
     fn rank_state(&self) -> RankState<'_> {
         let (tree, world) = (&self.partition.tree, &self.groups.world);
-        RankState { tree, zero: &self.zero, grid: self.grid, world }
+        RankState {
+            tree,
+            zero: &self.zero,
+            grid: self.grid,
+            world,
+            base: self.launch.prepared.base.as_ref(),
+        }
     }
 
     fn manifest(&self) -> Manifest {
         let prepared = &self.launch.prepared;
         let parameters = self.partition.tree.parameters.iter().zip(&self.zero.plan.entries);
-        let parameters = parameters.map(|(parameter, entry)| {
+        let saved = parameters.enumerate().filter(|&(id, _)| self.rank_state().saves(id));
+        let parameters = saved.map(|(_, (parameter, entry))| {
             let (shape, trainable) = (parameter.shape.clone(), entry.trainable);
             (parameter.name().into(), SavedParameter { shape, trainable })
         });
@@ -127,6 +154,9 @@ impl Trainer<'_> {
             settings: resume::settings(self.config, prepared.inputs.as_ref()),
             checksums: Default::default(),
             parameters: parameters.collect(),
+            export_dtype: prepared.export_dtype,
+            best: self.best,
+            base: prepared.base.clone(),
         }
     }
 }

@@ -10,11 +10,13 @@ use super::prepare::{first_hooks, lay_out};
 use super::reporter::Reporter;
 use super::{Launch, Saving, Trainer};
 use crate::config::HookKind;
-use crate::engine::checkpoint::manifest::Manifest;
+use crate::engine::checkpoint::manifest::{Best, Manifest};
 use crate::engine::checkpoint::pieces::{self, Pieces};
 use crate::engine::checkpoint::{Pretrained, fill_at_random, resume};
-use crate::engine::data::Loader;
+use crate::engine::data::{Corpus, Loader, Needs};
 use crate::engine::ffi::memory;
+use crate::engine::models::corpus_data;
+use crate::engine::nn::Role;
 use crate::engine::parallel::{Groups, Hardware, RankGrid, Zero};
 use crate::engine::partition::layer_schedule;
 use crate::engine::probes::Probes;
@@ -45,12 +47,22 @@ impl<'a> Trainer<'a> {
         let zero =
             Zero::new(&partition, plan, level, grid, &hardware, groups.clone(), probes.clone())?;
         let counters = manifest.as_ref().map(|manifest| manifest.counters);
+        let loader = |data, corpus: Option<&Corpus>| {
+            let (inputs, labels) = (grid.stage == 0, grid.stage + 1 == grid.stages);
+            let lengths = corpus.and_then(Corpus::chats).is_some();
+            Loader::new(data, (hardware.kind, hardware.device), Needs { inputs, labels, lengths })
+        };
+        let held_out = prepared.inputs.as_ref().and_then(|inputs| inputs.validation.as_ref());
+        let is_comparable =
+            |best: &Best| Some(best.files) == held_out.map(|it| it.files_fingerprint);
         let mut trainer = Self {
             launch,
             config,
             reporter,
             grid,
-            loader: Loader::new(data, (hardware.kind, hardware.device), grid.stage == 0),
+            loader: loader(data, prepared.inputs.as_ref().map(|inputs| &inputs.corpus)),
+            held_out: held_out.map(|corpus| loader(corpus_data(corpus.clone()), Some(corpus))),
+            best: manifest.as_ref().and_then(|manifest| manifest.best).filter(is_comparable),
             hardware,
             groups,
             probes,
@@ -59,7 +71,7 @@ impl<'a> Trainer<'a> {
             first_backward_layer: 0,
             counters: counters.unwrap_or_default(),
             resumed_from: counters.map(|counters| counters.step),
-            saving: Saving::new(launch, manifest.as_ref(), zero.plan.digest())?,
+            saving: Saving::new(launch, manifest.as_ref(), tree, zero.plan.digest())?,
             updating: false,
             aborted: false,
             failure: None,
@@ -121,9 +133,16 @@ impl<'a> Trainer<'a> {
 
     fn load(&mut self, pieces: Option<Pieces>) -> Result<(), Failure> {
         let (config, tree) = (self.config, &self.partition.tree);
-        let files = self.launch.prepared.inputs.as_ref().map(|inputs| &inputs.model.weights);
-        let files = files.filter(|files| !files.is_empty() && pieces.is_none());
+        let (model, has_base) = (
+            self.launch.prepared.inputs.as_ref().map(|it| &it.model),
+            self.launch.prepared.base.is_some(),
+        );
+        let files = model
+            .map(|it| &it.weights)
+            .filter(|it| !it.is_empty() && (pieces.is_none() || has_base));
         let pretrained = files.map(|files| Pretrained::open(files, tree)).transpose()?;
+        let adapter = model.and_then(|it| it.spec.lora.as_ref()?.weights.as_ref());
+        let adapter = adapter.map(|file| Pretrained::open_adapter(file, tree)).transpose()?;
         let unused = pretrained.as_ref().map(|files| files.unused(tree)).unwrap_or_default();
         if let Some(first) = unused.first() {
             self.send_once(Event::Log(format!(
@@ -135,12 +154,12 @@ impl<'a> Trainer<'a> {
         let (mut done, mut shown) = (0, None::<Instant>);
         let began = Instant::now();
         for (&id, weight) in &mut self.zero.weights {
-            match (&pieces, &pretrained) {
-                (Some(pieces), _) => {
-                    pieces.fill(&tree.parameters[id], &config.optimizer, weight)?
-                }
-                (None, Some(pretrained)) => pretrained.fill(id, weight)?,
-                (None, None) => fill_at_random(&tree.parameters[id], config.train.seed, weight),
+            let parameter = &tree.parameters[id];
+            let pieces = pieces.as_ref().filter(|_| !has_base || parameter.role != Role::Base);
+            match (pieces, if parameter.role == Role::Adapter { &adapter } else { &pretrained }) {
+                (Some(pieces), _) => pieces.fill(parameter, &config.optimizer, weight)?,
+                (None, Some(files)) => files.fill(parameter, weight)?,
+                (None, None) => fill_at_random(parameter, config.train.seed, weight),
             }
             done += 4 * weight.master.numel() as u64;
             let due = shown.unwrap_or(began).elapsed() > Duration::from_millis(100);

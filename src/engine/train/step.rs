@@ -14,6 +14,7 @@ use crate::protocol::{Phase, Real, Step};
 struct StepSums {
     loss: f64,
     labels: f64,
+    packed_tokens: u64,
     squares: f64,
     /// How many commands rank 0 has received.
     commands: u64,
@@ -59,6 +60,9 @@ impl Trainer<'_> {
         let watched = if depth.sampled { self.watched_parameters() } else { Vec::new() };
         self.updating = true;
         self.zero.update(&config.optimizer, lr, 1.0 / (scale * clip), &updated, &watched)?;
+        if !skipped {
+            self.zero.keep_buffers()?;
+        }
 
         // A command may pause the run, so report this step first. If `memory` or `numerics` hooks
         // did not run in this step, the report and the command both wait for the next step.
@@ -70,6 +74,8 @@ impl Trainer<'_> {
             self.begin_sample(depth, totals.activations, gradient_scale)
         });
         let recorded = self.probes.recorder().end_step();
+        let samples = self.counters.samples + u64::from(config.train.global_batch);
+        let corpus = self.launch.prepared.inputs.as_ref().map(|inputs| &inputs.corpus);
         let figures = Step {
             step,
             loss: Some(Real(loss)),
@@ -77,7 +83,8 @@ impl Trainer<'_> {
             lr: Some(Real(lr)),
             skipped,
             samples: Some(config.train.global_batch.into()),
-            tokens: config.data.is_some().then_some(sums.labels as u64),
+            tokens: corpus.map(|it| it.chats().map_or(sums.labels as u64, |_| sums.packed_tokens)),
+            epoch: corpus.and_then(|corpus| Some(Real(samples as f64 / corpus.samples? as f64))),
             ..Step::default()
         };
         self.report(Unsettled { step: figures, recorded, sample })?;
@@ -88,7 +95,7 @@ impl Trainer<'_> {
 
         self.counters.step = step;
         self.counters.updates += u64::from(!skipped);
-        self.counters.samples += u64::from(config.train.global_batch);
+        self.counters.samples = samples;
         self.updating = false;
         Ok(())
     }
@@ -162,6 +169,7 @@ impl Trainer<'_> {
         values.extend([sample_next, op_details_next].map(|wanted| f64::from(leads && wanted)));
         let (failed, save_due) = (self.failure.is_some(), leads && self.last_save_is_old());
         values.extend([flops_changed, has_sampled_hooks, failed, save_due].map(f64::from));
+        values.push(totals.packed_tokens as f64);
         let touched = |id| self.zero.weights.get(&id).is_some_and(|weight| weight.touched);
         values.extend((0..self.zero.plan.entries.len()).map(|id| f64::from(touched(id))));
 
@@ -182,7 +190,8 @@ impl Trainer<'_> {
             has_sampled_hooks: sums[7] > 0.0,
             failed: sums[8] > 0.0,
             save_due: sums[9] > 0.0,
-            touched: sums[10..].iter().map(|&ranks| ranks > 0.0).collect(),
+            packed_tokens: sums[10] as u64,
+            touched: sums[11..].iter().map(|&ranks| ranks > 0.0).collect(),
         })
     }
 

@@ -47,7 +47,9 @@ impl App {
                 ])));
             }
             RunAction::Generate => {
-                self.sampler.prepare(self.takes("unshard"));
+                let config = self.latest.config.as_ref();
+                let trains_on_chats = config.is_some_and(|it| it["data"]["format"] == "chat");
+                self.sampler.prepare(self.takes("unshard"), trains_on_chats);
                 self.dialog = Some(Dialog::Generate);
             }
             RunAction::Submit => self.submit(),

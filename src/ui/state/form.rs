@@ -86,13 +86,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn prepare(&mut self, sharded: bool) {
+    pub fn prepare(&mut self, sharded: bool, trains_on_chats: bool) {
         if self.form.fields.is_empty() {
             self.form = Form::new(vec![
                 ("prompt", Field::text("")),
                 ("tokens", Field::choice(&[8, 16, 32, 64, 128, 256], 2)),
                 ("temperature", Field::choice(&["greedy", "0.5", "0.8", "1.0"], 0)),
             ]);
+            let form = ("as", Field::choice(&["chat", "text"], 0));
+            self.form.fields.extend(trains_on_chats.then_some(form));
             let weights = ("weights", Field::choice(&["gathered", "sharded"], 0));
             self.form.fields.extend(sharded.then_some(weights));
         }
@@ -104,6 +106,7 @@ impl Sampler {
             tokens: self.form.value("tokens").parse().unwrap_or_default(),
             temperature: self.form.value("temperature").parse().unwrap_or_default(),
             sharded: self.form.value("weights") == "sharded",
+            chat: self.form.value("as") == "chat",
         }
     }
 

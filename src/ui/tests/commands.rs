@@ -90,7 +90,13 @@ fn nothing_is_sent_that_the_source_does_not_take() {
 #[test]
 fn generate_takes_its_settings_from_the_panel() {
     let mut screen = Screen::new(fixture::engine());
-    let request = Generate { prompt: "q? é".into(), tokens: 64, temperature: 1.0, sharded: true };
+    let request = Generate {
+        prompt: "q? é".into(),
+        tokens: 64,
+        temperature: 1.0,
+        sharded: true,
+        chat: false,
+    };
     assert_eq!(screen.press("iq? é\tl\th\tl\r").commands(), [Command::Generate(request)]);
 }
 

@@ -125,6 +125,7 @@ fn state(app: &App) -> Line {
         State::Training => ("● training", GOOD),
         State::Paused => ("‖ paused", WARNING),
         State::Generating => ("● generating", ACCENT),
+        State::Validating => ("● validating", ACCENT),
         State::Saving => ("● saving", ACCENT),
     };
     let replay = &app.replay;
@@ -171,6 +172,8 @@ fn steps(snapshot: &Snapshot, width: usize) -> Vec<(u8, Line)> {
         eta = snapshot.rates.step_ns.filter(|_| going).map(|step| step.mean.saturating_mul(left));
     }
     let mut parts = vec![(9, step)];
+    let epoch = snapshot.steps.last().and_then(|step| step.epoch);
+    parts.extend(epoch.map(|epoch| (7, labelled("epoch", plain(format!("{:.2}", epoch.0))))));
     let elapsed = snapshot.time_spent.as_ref().map(|spent| roughly(spent.total_ns));
     parts.extend(elapsed.map(|time| (5, labelled("elapsed", plain(time)))));
     parts.extend(eta.map(|eta| (7, labelled("eta", plain(roughly(eta))))));

@@ -9,7 +9,7 @@ use super::host;
 use crate::export::milestones::marks;
 use crate::export::plain::padding;
 use crate::profile::{Bucket, MetricPoint, Range, Snapshot};
-use crate::protocol::{Gpu, Real, Step};
+use crate::protocol::{Gpu, Real, Step, VALIDATION_LOSS};
 use crate::ui::figures::{figure, per_second, ratio, real};
 use crate::ui::state::{App, Controls, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, bold, dim, plain, tint};
@@ -92,7 +92,8 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let across = if width >= 60 { 2 } else { 1 };
     let rows = rest.len().div_ceil(across);
     // The job's own scalars begin on the first page, so that they are found.
-    let peek = if snapshot.metrics.is_empty() { 0 } else { 2 };
+    let logged: Vec<_> = snapshot.metrics.iter().filter(|it| it.0 != VALIDATION_LOSS).collect();
+    let peek = if logged.is_empty() { 0 } else { 2 };
     let room = area.height().saturating_sub(below.len() + peek);
     let height = (room / (rows + 1)).max(LOWEST_CHART);
     let gap = usize::from(height > 8);
@@ -101,8 +102,20 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         lines.resize(height, Line::default());
         lines
     };
-    let mut lines = chart(first, width, room.saturating_sub(rows * height).max(height));
-    let half = width.saturating_sub(GUTTER) / 2;
+    let (top, half) =
+        (room.saturating_sub(rows * height).max(height), width.saturating_sub(GUTTER) / 2);
+    let mut lines = match snapshot.metrics.get(VALIDATION_LOSS) {
+        None => chart(first, width, top),
+        Some(series) if across == 1 => {
+            [chart(first, width, top), validation_chart(series, width, height)].concat()
+        }
+        Some(series) => beside(
+            chart(first, half, top),
+            validation_chart(series, half, top - gap),
+            half,
+            width - 2 * half,
+        ),
+    };
     for metrics in rest.chunks(across) {
         lines.extend(match metrics {
             [one, other] => {
@@ -112,7 +125,6 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         });
     }
     lines.extend(below);
-    let logged: Vec<_> = snapshot.metrics.iter().collect();
     for series in logged.chunks(across) {
         let chart = |at: usize, width| {
             logged_chart(series[at].0, series[at].1, app.whole_run, width, height)
@@ -134,11 +146,28 @@ fn logged_chart(
     height: usize,
 ) -> Vec<Line> {
     let shown = &series[if whole_run { 0 } else { series.len().saturating_sub(RECENT_STEPS) }..];
+    scalar_chart(name, "logged".into(), shown, width, height)
+}
+
+fn validation_chart(series: &[MetricPoint], width: usize, height: usize) -> Vec<Line> {
+    let finite = series.iter().filter(|it| it.value.0.is_finite());
+    let lowest = finite.min_by(|a, b| a.value.0.total_cmp(&b.value.0));
+    let note = lowest.map(|it| format!("best at {}", it.step)).unwrap_or_default();
+    scalar_chart("Validation loss", note, series, width, height)
+}
+
+fn scalar_chart(
+    name: &str,
+    note: String,
+    shown: &[MetricPoint],
+    width: usize,
+    height: usize,
+) -> Vec<Line> {
     let Some((first, last)) = shown.first().zip(shown.last()) else { return Vec::new() };
     let points = shown.iter().map(|it| Point::single(it.step, it.value.0)).collect();
     let axis = [format!("step {}", first.step), last.step.to_string()];
     let chart = Chart { points, colour: ACCENT, label: real, from_zero: false, axis };
-    let title = heading(name, row![bold(real(last.value.0)), dim("  logged")], width);
+    let title = heading(name, row![bold(real(last.value.0)), dim(format!("  {note}"))], width);
     [vec![title], chart.lines(width, height.saturating_sub(1))].concat()
 }
 

@@ -33,13 +33,17 @@ class TrainConfig:
 
 
 def test_arguments_are_found_without_their_secrets_and_keep_no_tensor_alive(run):
+    # pytest makes a function that asserts call `locals()`, and the agent leaves such frames alone.
+    def job():
+        arguments = argparse.Namespace(lr=1e-3, hub_token="t" * 12, data=BATCH)
+        config, large = TrainConfig(), torch.ones(3)
+        trainer(linear(), BATCH)()
+        reference = weakref.ref(large)
+        del large
+        return reference() is None and arguments and config
+
     run.start_agent()
-    arguments = argparse.Namespace(lr=1e-3, hub_token="t" * 12, data=BATCH)
-    config, large = TrainConfig(), torch.ones(3)
-    trainer(linear(), BATCH)()
-    reference = weakref.ref(large)
-    del large
-    assert reference() is None and arguments and config
+    assert job()
     assert run.finish()["config"] == {
         "arguments": {"lr": 1e-3, "hub_token": "[redacted]", "data": "(Tensor)"},
         "TrainConfig": {"betas": [0.9, 0.99], "dtype": "torch.bfloat16"},

@@ -199,7 +199,7 @@ CASES = {
         ranks=2,
     ),
     "wrapper_is_bypassed": Case(
-        "wrapped = distributed(model); train(model, 20); dist.barrier()",
+        "torch.manual_seed(0); ddp = distributed(model := Net()); train(model, 20); dist.barrier()",
         *("replicas_differ", 1, None, "since step 1"),
         ranks=2,
     ),

@@ -106,7 +106,10 @@ class Accumulation:
         factors = [[_power(*factor) for factor in scale.factors] for scale in scales]
         products = [math.prod(own) for own in factors]
         # The last step of an epoch may have fewer micro-batches than its losses were divided by.
-        is_divided = any(_is_near(it * usual, 1) for it in (*factors[0], products[0]))
+        is_divided = all(
+            any(_is_near(it * usual, 1) for it in (*own, product))
+            for own, product in zip(factors, products)
+        )
         if first.summed is None or any(scale.summed is None for scale in scales):
             return usual / count if is_divided else 1 if _is_near(sum(products), 1) else 1 / count
         if not first.factors:

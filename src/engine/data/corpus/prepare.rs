@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::blocks::Blocks;
 use super::cache::Cache;
-use super::files::{DataFile, Kind, Selection};
+use super::chats::{ChatStore, Fields};
+use super::files::{DataFile, Kind, Purpose, Selection};
 use super::order::Order;
 use super::recipe::{Extent, Recipe};
 use super::summary::{self, Records, counted};
@@ -16,7 +17,6 @@ use crate::config::{Config, Data};
 use crate::engine::data::OnEvent;
 use crate::engine::data::tokenizer::Tokenizer;
 use crate::error::Failure;
-use crate::protocol::Event;
 use crate::units;
 
 /// How much is done before training starts: a few seconds' work. A change to these or to the
@@ -49,9 +49,13 @@ const LEAST_WINDOW: u64 = 1024;
 /// How many tokens of a pre-tokenised corpus are checked against the vocabulary before training.
 const CHECKED_TOKENS: u64 = 1 << 20;
 
+/// Where the samples are, and their number if that is known.
+type Stored = (Store, Option<u64>);
+
 pub struct Preparation<'a> {
     pub config: &'a Config,
     pub data: &'a Data,
+    pub purpose: Purpose,
     pub vocab: u64,
     pub head_start: HeadStart,
     pub on_event: &'a OnEvent,
@@ -61,6 +65,7 @@ impl Preparation<'_> {
     pub fn corpus(
         &self,
         selection: Selection,
+        chats: Option<Fields>,
         tokenizer: Result<Tokenizer, Failure>,
     ) -> Result<Corpus, Failure> {
         let names = summary::files(&selection.root, &selection.files);
@@ -71,21 +76,47 @@ impl Preparation<'_> {
         let files_fingerprint = crc32c::crc32c(listing.as_bytes());
         let seed = self.data.shuffle.then_some(self.config.train.seed);
         let mut order = Order { seq_len: self.data.seq_len.into(), seed, first_window: u64::MAX };
-        let store = match selection.holds_tokens() {
-            true => self.tokens(&selection.files, &names)?,
-            false => self.text(selection.files, &names, tokenizer.clone()?, &mut order)?,
+        let (store, samples) = match chats {
+            Some(fields) => self.chats(&selection.files, &fields, &names, &tokenizer.clone()?)?,
+            None if selection.holds_tokens() => self.tokens(&selection.files, &names)?,
+            None => self.text(selection.files, &names, tokenizer.clone()?, &mut order)?,
         };
-        Ok(Corpus { files_fingerprint, store, tokenizer, vocab: self.vocab, order })
+        Ok(Corpus { files_fingerprint, samples, store, tokenizer, vocab: self.vocab, order })
     }
 
-    fn tokens(&self, files: &[DataFile], names: &str) -> Result<Store, Failure> {
+    fn chats(
+        &self,
+        files: &[DataFile],
+        fields: &Fields,
+        names: &str,
+        tokenizer: &Tokenizer,
+    ) -> Result<Stored, Failure> {
+        let seq_len = self.data.seq_len;
+        let store = ChatStore::write(files, fields, tokenizer, self.vocab, seq_len, self.on_event)?;
+        let (sizes, path) = (store.sizes, self.data.path.display());
+        if sizes.labels == 0 {
+            let problem = match sizes.cut {
+                0 => format!(
+                    "no chat of {path} has a message whose role is \"assistant\", so there is nothing to learn"
+                ),
+                _ => format!(
+                    "no chat of {path} has an answer within its first {seq_len} tokens; raise data.seq_len"
+                ),
+            };
+            return Err(self.purpose.error(self.config, problem));
+        }
+        self.log(format!("{names}, {}", sizes.describe(seq_len)));
+        Ok((Store::Chats(store), Some(sizes.chats)))
+    }
+
+    fn tokens(&self, files: &[DataFile], names: &str) -> Result<Stored, Failure> {
         let describe = |file| TokenFile::describe(file, &self.data.dtype, self.vocab);
         let files: Vec<_> = files.iter().map(describe).collect::<Result<_, _>>()?;
         let mut reader = TokenReader::new(files.clone(), self.vocab);
         reader.read(0, reader.len().min(CHECKED_TOKENS), &mut Vec::new())?;
         self.require_sample(reader.len())?;
-        log(self.on_event, format!("{names}, {}", counted(reader.len(), "token")));
-        Ok(Store::Tokens(files))
+        self.log(format!("{names}, {}", counted(reader.len(), "token")));
+        Ok((Store::Tokens(files), Some(self.samples(reader.len()))))
     }
 
     fn text(
@@ -94,7 +125,7 @@ impl Preparation<'_> {
         names: &str,
         tokenizer: Tokenizer,
         order: &mut Order,
-    ) -> Result<Store, Failure> {
+    ) -> Result<Stored, Failure> {
         let (field, train) = (&self.data.field, &self.config.train);
         let window = self.head_start.tokens.div_ceil(order.seq_len);
         let mut blocks = None;
@@ -108,6 +139,9 @@ impl Preparation<'_> {
             }
         }
         let first = order.first_window.saturating_mul(order.seq_len).saturating_add(1);
+        // Epochs and validation both need the number of samples.
+        let is_whole = train.epochs.is_some() || self.purpose == Purpose::Validation;
+        let first = if is_whole { u64::MAX } else { first };
         let samples = train.steps.saturating_mul(train.global_batch.into());
         let goal = order.tokens_needed(samples - 1).max(first);
         let end =
@@ -116,17 +150,25 @@ impl Preparation<'_> {
         let mut cache = Cache::open(recipe.clone())?;
         let extent = cache.wait_for(first, Some(self.on_event))?;
         self.require_sample(extent.tokens)?;
-        log(self.on_event, format!("{names}, {}", contents(&recipe, &extent)));
+        self.log(format!("{names}, {}", contents(&recipe, &extent)));
         if recipe.files[0].kind() == Kind::Records {
-            log(self.on_event, format!("each record ends with {end}"));
+            self.log(format!("each record ends with {end}"));
         }
         let (on_event, store) = (self.on_event.clone(), Store::Text(recipe.clone()));
         cache.after_writing(move |later| {
             if later.complete != extent.complete || later.records.skipped > extent.records.skipped {
-                log(&on_event, contents(&recipe, &later));
+                Purpose::Training.log(&on_event, contents(&recipe, &later));
             }
         });
-        Ok(store)
+        Ok((store, extent.complete.then(|| self.samples(extent.tokens))))
+    }
+
+    fn samples(&self, tokens: u64) -> u64 {
+        (tokens - 1) / u64::from(self.data.seq_len)
+    }
+
+    fn log(&self, line: String) {
+        self.purpose.log(self.on_event, line);
     }
 
     fn require_sample(&self, tokens: u64) -> Result<(), Failure> {
@@ -139,12 +181,8 @@ impl Preparation<'_> {
              add text or lower data.seq_len",
             self.data.path.display()
         );
-        Err(self.config.error("data.path", problem))
+        Err(self.purpose.error(self.config, problem))
     }
-}
-
-fn log(on_event: &OnEvent, line: String) {
-    on_event(Event::Log(format!("data: {line}")));
 }
 
 /// Whether the files hold at most `limit` bytes of text. Their sizes do not tell, since they may

@@ -1,9 +1,12 @@
 //! A model's files, from a folder, from the hub or from `[model.config]` alone.
 
+mod adapter;
 mod architecture;
+mod common;
 mod fields;
 mod hub;
 mod integrity;
+mod llama;
 mod rotary;
 pub mod weights;
 
@@ -12,11 +15,12 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::Value;
 
+pub use self::adapter::{ADAPTER_PREFIX, ADAPTER_SETTINGS, ADAPTER_WEIGHTS};
 use self::fields::Fields;
 pub use self::fields::read_object;
 use self::hub::Hub;
-use super::{ModelFiles, OnEvent};
-use crate::config::{Config, text};
+use super::{LoraSpec, ModelFiles, OnEvent};
+use crate::config::{Config, Lora, text};
 use crate::error::{Failure, bad_input};
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -25,6 +29,10 @@ const INDEX_BYTES: u64 = 64 << 20;
 /// Where a model's files are.
 pub struct ModelSource<'a> {
     config: &'a Config,
+    /// The setting that names the files, and its value.
+    key: &'static str,
+    source: Option<&'a str>,
+    on_event: OnEvent,
     location: Location,
 }
 
@@ -36,11 +44,20 @@ enum Location {
 
 impl<'a> ModelSource<'a> {
     pub fn new(config: &'a Config, on_event: OnEvent) -> Result<Self, Failure> {
-        let refusal = |problem| config.error("model.source", problem);
-        let location = match config.model.source.as_deref() {
+        Self::named_by("model.source", config.model.source.as_deref(), config, on_event)
+    }
+
+    fn named_by(
+        key: &'static str,
+        source: Option<&'a str>,
+        config: &'a Config,
+        on_event: OnEvent,
+    ) -> Result<Self, Failure> {
+        let refusal = |problem| config.error(key, problem);
+        let location = match source {
             None => Location::Nowhere,
             Some(id) if !id.starts_with('/') => {
-                Location::Hub(Box::new(Hub::new(id, on_event).map_err(refusal)?))
+                Location::Hub(Box::new(Hub::new(id, on_event.clone()).map_err(refusal)?))
             }
             Some(path) if Path::new(path).is_dir() => Location::Folder(path.into()),
             Some(path) => {
@@ -53,7 +70,7 @@ impl<'a> ModelSource<'a> {
                 return Err(refusal(format!("{path} {problem}")));
             }
         };
-        Ok(Self { config, location })
+        Ok(Self { config, key, source, on_event, location })
     }
 
     /// The file, downloaded if need be; `None` if the model has none of that name.
@@ -63,7 +80,7 @@ impl<'a> ModelSource<'a> {
             Location::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
             Location::Hub(hub) => hub.file(name).map_err(|failure| Failure {
                 code: failure.code,
-                ..self.config.error("model.source", failure)
+                ..self.config.error(self.key, failure)
             }),
         }
     }
@@ -72,13 +89,13 @@ impl<'a> ModelSource<'a> {
     pub fn lacks(&self, key: &str, name: &str, remedy: &str) -> Failure {
         let problem =
             if let Location::Hub(hub) = &self.location { hub.absence(name) } else { None };
-        let source = self.config.model.source.as_deref().unwrap_or_default();
+        let source = self.source.unwrap_or_default();
         self.config.error(key, problem.unwrap_or(format!("{source} has no {name}; {remedy}")))
     }
 
-    /// The architecture, for which no file but config.json is needed.
+    /// The architecture, for which no file is needed but config.json and an adapter's.
     pub fn describe(&self) -> Result<ModelFiles, Failure> {
-        let source = self.config.model.source.as_deref();
+        let source = self.source;
         let mut fields = match (self.file("config.json")?, source) {
             (Some(path), _) => Fields::read(&path, self.config)?,
             (None, None) => Fields::empty(self.config),
@@ -87,11 +104,23 @@ impl<'a> ModelSource<'a> {
                 return Err(self.lacks("model.source", "config.json", remedy));
             }
         };
-        let spec = architecture::spec(&mut fields)?;
+        let mut spec = architecture::spec(&mut fields)?;
+        spec.lora = self.config.lora.as_ref().map(|lora| self.adapter(lora)).transpose()?;
         let config_json = fields.json;
         let name = source.and_then(|source| source.rsplit('/').next());
         let name = name.or(config_json["model_type"].as_str()).unwrap_or_default().to_owned();
         Ok(ModelFiles { name, config_json, spec, weights: Vec::new(), companions: Vec::new() })
+    }
+
+    fn adapter(&self, lora: &Lora) -> Result<LoraSpec, Failure> {
+        let Some(source) = lora.source.as_deref() else { return Ok(adapter::new(lora)) };
+        let files =
+            ModelSource::named_by("lora.source", Some(source), self.config, self.on_event.clone())?;
+        let file = |name| {
+            let remedy = "name a folder that PEFT's `save_pretrained` or `--export` wrote";
+            files.file(name)?.ok_or_else(|| files.lacks(files.key, name, remedy))
+        };
+        adapter::read(lora, &file(ADAPTER_SETTINGS)?, file(ADAPTER_WEIGHTS)?)
     }
 
     pub fn weights(&self) -> Result<Vec<PathBuf>, Failure> {

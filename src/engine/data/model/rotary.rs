@@ -1,4 +1,4 @@
-//! Rotary frequencies under each scaling, in the float widths that `transformers` uses.
+//! Scaled frequencies under each scaling, in the float widths that `transformers` uses.
 
 use std::f64::consts::TAU;
 
@@ -17,7 +17,8 @@ const PARAMETERS: [&str; 16] = [
     "low_freq_factor", "high_freq_factor", "mscale", "mscale_all_dim", "truncate",
 ];
 
-pub struct Rotary {
+/// A rotary table under its scaling.
+pub struct Scaled {
     pub frequencies: Vec<f32>,
     pub factor: f64,
     /// The number of positions for which these frequencies are valid.
@@ -45,9 +46,51 @@ impl Parameters {
     }
 }
 
-pub fn read(fields: &mut Fields, head_width: i64, positions: i64) -> Result<Rotary, Failure> {
-    let (table, parameters) = gather(fields, positions)?;
-    let rotary = scale(&parameters, head_width as usize, positions, fields.config.seq_len().into());
+pub fn read(
+    fields: &mut Fields,
+    head_width: i64,
+    positions: i64,
+    theta: f64,
+) -> Result<Scaled, Failure> {
+    let (table, parameters) = gather(fields, positions, theta)?;
+    compute(fields, table, &parameters, head_width, positions)
+}
+
+/// Gemma has one table for its blocks with full attention, and then one for those with a window.
+pub fn read_pair(
+    fields: &mut Fields,
+    head_width: i64,
+    positions: i64,
+) -> Result<[Scaled; 2], Failure> {
+    let mut read = |kind: &str, scaling: Option<&str>, theta: &str, usual: f64| {
+        let mut table_at =
+            |key: &str| fields.raw(key).and_then(Value::as_object).cloned().unwrap_or_default();
+        let own = table_at("rope_parameters").get(kind).and_then(Value::as_object).cloned();
+        let mut table = own.unwrap_or_default();
+        table.extend(scaling.map(table_at).unwrap_or_default());
+        table.entry("rope_theta").or_insert(fields.number(theta, usual)?.into());
+        let name = format!("rope_parameters.{kind}");
+        compute(fields, &name, &completed(table, positions), head_width, positions)
+    };
+    let full = read("full_attention", Some("rope_scaling"), "rope_theta", 1e6)?;
+    Ok([full, read("sliding_attention", None, "rope_local_base_freq", 1e4)?])
+}
+
+fn completed(mut table: Map<String, Value>, positions: i64) -> Parameters {
+    let kind = table.remove("type").unwrap_or(json!("default"));
+    table.entry("rope_type").or_insert(kind);
+    table.entry(ORIGINAL).or_insert(json!(positions));
+    Parameters(table)
+}
+
+fn compute(
+    fields: &mut Fields,
+    table: &str,
+    parameters: &Parameters,
+    head_width: i64,
+    positions: i64,
+) -> Result<Scaled, Failure> {
+    let rotary = scale(parameters, head_width as usize, positions, fields.config.seq_len().into());
     let rotary = rotary.map_err(|(key, problem)| match fields.raw(key) {
         Some(_) => fields.error(key, problem),
         None => fields.error(&format!("{table}.{key}"), problem),
@@ -60,7 +103,11 @@ pub fn read(fields: &mut Fields, head_width: i64, positions: i64) -> Result<Rota
 
 /// Joins the old spelling (`rope_scaling`, `rope_theta`) and the new (`rope_parameters`). An
 /// override in either wins, and is written back so that an export means the same.
-fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Parameters), Failure> {
+fn gather(
+    fields: &mut Fields,
+    positions: i64,
+    usual_theta: f64,
+) -> Result<(&'static str, Parameters), Failure> {
     let mut table_at = |key| match fields.raw(key).cloned() {
         None | Some(Value::Null) => Ok(Map::new()),
         Some(given) => value::table(&given).map_err(|problem| fields.error(key, problem)),
@@ -97,7 +144,7 @@ fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Paramete
             table.insert(key.into(), given);
         }
     }
-    table.entry("rope_theta").or_insert(json!(10_000.0));
+    table.entry("rope_theta").or_insert(json!(usual_theta));
     let kind = table.remove("type").unwrap_or(json!("default"));
     table.entry("rope_type").or_insert(kind);
     if fields.config.model.config.keys().any(|key| key.starts_with("rope_")) {
@@ -105,11 +152,10 @@ fn gather(fields: &mut Fields, positions: i64) -> Result<(&'static str, Paramete
         fields.json.insert("rope_theta".into(), table["rope_theta"].clone());
         fields.json.insert("rope_parameters".into(), json!(table));
     }
-    table.entry(ORIGINAL).or_insert(json!(positions));
-    Ok((name, Parameters(table)))
+    Ok((name, completed(table, positions)))
 }
 
-fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Result<Rotary, Fault> {
+fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Result<Scaled, Fault> {
     if given.optional("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
         let problem = "partial rotary embeddings are not implemented; use a model without them";
         return Err(("partial_rotary_factor", problem.into()));
@@ -118,7 +164,7 @@ fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Resu
     let periods = (0..width / 2).map(|pair| (theta as f32).powf((2 * pair) as f32 / width as f32));
     let periods: Vec<_> = periods.collect();
     let frequencies = periods.iter().map(|period| 1.0 / period).collect();
-    let mut rotary = Rotary { frequencies, factor: 1.0, positions };
+    let mut rotary = Scaled { frequencies, factor: 1.0, positions };
     match value::choice(&given.0["rope_type"], &SCALINGS).map_err(|why| ("rope_type", why))? {
         "linear" => {
             let factor = given.required("factor")?;
@@ -134,7 +180,7 @@ fn scale(given: &Parameters, width: usize, positions: i64, seq_len: i64) -> Resu
     Ok(rotary)
 }
 
-fn llama3(given: &Parameters, rotary: &mut Rotary) -> Result<(), Fault> {
+fn llama3(given: &Parameters, rotary: &mut Scaled) -> Result<(), Fault> {
     let (factor, original) = (given.required("factor")? as f32, given.required(ORIGINAL)? as f32);
     let low = given.required("low_freq_factor")? as f32;
     let high = given.required("high_freq_factor")? as f32;
@@ -150,7 +196,7 @@ fn llama3(given: &Parameters, rotary: &mut Rotary) -> Result<(), Fault> {
     Ok(())
 }
 
-fn yarn(given: &Parameters, theta: f64, periods: &[f32], rotary: &mut Rotary) -> Result<(), Fault> {
+fn yarn(given: &Parameters, theta: f64, periods: &[f32], rotary: &mut Scaled) -> Result<(), Fault> {
     let original = given.required(ORIGINAL)?;
     let factor = given.positive("factor")?.unwrap_or(rotary.positions as f64 / original);
     let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
@@ -181,7 +227,7 @@ fn longrope(
     given: &Parameters,
     periods: &[f32],
     seq_len: i64,
-    rotary: &mut Rotary,
+    rotary: &mut Scaled,
 ) -> Result<(), Fault> {
     let original = given.required(ORIGINAL)?;
     let factor = given.positive("factor")?.unwrap_or(rotary.positions as f64 / original);

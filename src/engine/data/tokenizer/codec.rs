@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::{Encoding, Token};
 
 use crate::config::text;
@@ -40,9 +41,19 @@ impl Codec {
         Ok(Self { tokenizer: Some(tokenizer), vocab, prefix, suffix })
     }
 
+    pub(super) fn split_like_gpt2(&mut self) {
+        if let Some(tokenizer) = &mut self.tokenizer {
+            tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        }
+    }
+
     /// The tokens of a text that is to be continued: it gets the prefix, and not the suffix.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<i64>, Failure> {
-        let tokens = [self.prefix.clone(), self.tokens(text)?].concat();
+        self.checked([self.prefix.clone(), self.tokens(text)?].concat())
+    }
+
+    /// Refuses tokens that are beyond the model's vocabulary.
+    pub fn checked(&self, tokens: Vec<u32>) -> Result<Vec<i64>, Failure> {
         match tokens.iter().find(|token| u64::from(**token) >= self.vocab) {
             Some(token) => Err(Failure::usage(self.beyond_vocabulary(*token))),
             None => Ok(tokens.into_iter().map(i64::from).collect()),

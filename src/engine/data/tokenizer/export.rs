@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::codec::TOKENIZER_BYTES;
-use super::{Choice, FILE, SETTINGS, read_companion};
+use super::{Choice, FILE, SETTINGS, TEMPLATE, read_companion};
 use crate::config::{cache_dir, store_in_cache, text};
 use crate::engine::data::model::ModelSource;
 use crate::engine::data::{Family, ModelFiles};
@@ -50,6 +50,10 @@ impl Choice {
             Some(file) => generated(FILE, &text::read(file, TOKENIZER_BYTES)?)?,
             None => generated(FILE, &byte_tokenizer().to_string())?,
         });
+        if let Some(template) = self.tokenizer.template.as_ref().filter(|_| self.has_own_template) {
+            files.retain(|file| !file.ends_with(TEMPLATE));
+            files.push(generated(TEMPLATE, &template.source)?);
+        }
         if self.is_models && files.iter().any(|file| file.ends_with(SETTINGS)) {
             return Ok(files);
         }

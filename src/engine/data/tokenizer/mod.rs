@@ -2,6 +2,7 @@
 
 mod codec;
 mod export;
+mod template;
 
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_128;
 
 pub use self::codec::Codec;
 use self::codec::TOKENIZER_BYTES;
+pub use self::template::{ChatTemplate, Renderer};
 use super::ModelFiles;
 use super::model::{ModelSource, read_object};
 use crate::config::{Config, Data, text};
@@ -19,15 +21,10 @@ use crate::error::Failure;
 const FILE: &str = "tokenizer.json";
 const SETTINGS: &str = "tokenizer_config.json";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
+const TEMPLATE: &str = "chat_template.jinja";
 /// What `save_pretrained` writes beside a tokenizer.json.
-pub const COMPANIONS: [&str; 6] = [
-    SETTINGS,
-    SPECIAL_TOKENS,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-];
+pub const COMPANIONS: [&str; 6] =
+    [SETTINGS, SPECIAL_TOKENS, "added_tokens.json", TEMPLATE, "vocab.json", "merges.txt"];
 /// Usual names of the end token, since a tokenizer.json alone does not say which token ends a text.
 const END_TOKENS: [&str; 11] = [
     "<|endoftext|>",
@@ -52,11 +49,14 @@ pub struct Tokenizer {
     pub end: Option<(u32, String)>,
     /// A hash of the tokenizer's content and its end token, which does not depend on the path.
     pub fingerprint: String,
+    pub template: Option<ChatTemplate>,
+    /// Whether `transformers` splits words by GPT-2's rule, whatever tokenizer.json says.
+    has_gpt2_class: bool,
 }
 
 impl Tokenizer {
     pub fn bytes() -> Self {
-        Self { file: None, end: None, fingerprint: "bytes".into() }
+        Self { fingerprint: "bytes".into(), ..Self::default() }
     }
 
     pub fn is_bytes(&self) -> bool {
@@ -66,6 +66,21 @@ impl Tokenizer {
     pub fn load(&self, vocab: u64) -> Result<Codec, Failure> {
         Codec::load(self.file.as_deref(), vocab)
     }
+
+    /// The template, and the tokenizer as `apply_chat_template` would use it.
+    pub fn load_for_chats(&self, vocab: u64) -> Result<(Renderer, Codec), Failure> {
+        let template = self.template.as_ref().ok_or_else(|| {
+            Failure::usage(
+                "the tokenizer has no chat template; start from an instruction-tuned model, or name \
+                 a template's file as data.chat_template",
+            )
+        })?;
+        let mut codec = self.load(vocab)?;
+        if self.has_gpt2_class {
+            codec.split_like_gpt2();
+        }
+        Ok((template.compile()?, codec))
+    }
 }
 
 /// The tokenizer that `data.tokenizer` names, with all that an export needs of it.
@@ -74,6 +89,8 @@ pub struct Choice {
     pub tokenizer: Tokenizer,
     /// Whether this tokenizer equals the model's own, so that the model's token ids stay valid.
     is_models: bool,
+    /// Whether the chat template is the user's, and not that of the tokenizer.
+    has_own_template: bool,
     companions: Vec<PathBuf>,
     start: Option<(u32, String)>,
     padding: Option<(u32, String)>,
@@ -87,7 +104,13 @@ impl Choice {
         model: &ModelFiles,
     ) -> Result<Self, Failure> {
         if data.tokenizer == "bytes" {
-            return Ok(Self { tokenizer: Tokenizer::bytes(), ..Self::default() });
+            let template = ChatTemplate::find(data.chat_template.as_ref(), &[], &Map::new())?;
+            let tokenizer = Tokenizer { template, ..Tokenizer::bytes() };
+            return Ok(Self {
+                tokenizer,
+                has_own_template: data.chat_template.is_some(),
+                ..Self::default()
+            });
         }
         let file = find(config, data, source)?;
         let codec = Codec::load(Some(&file), model.spec.vocab as u64)?;
@@ -102,10 +125,10 @@ impl Choice {
             companions = fetched.collect::<Result<_, _>>()?;
         }
 
-        let stated =
+        let settings =
             [read_companion(&companions, SETTINGS)?, read_companion(&companions, SPECIAL_TOKENS)?];
         let stated = |key: &str| {
-            let mut tokens = stated.iter().filter_map(|settings| settings.get(key));
+            let mut tokens = settings.iter().filter_map(|settings| settings.get(key));
             tokens.find_map(|token| codec.id(token.as_str().or(token["content"].as_str())?))
         };
         // The model's end token id means nothing to another tokenizer, unless the user has set it.
@@ -122,9 +145,27 @@ impl Choice {
         let (start, end) =
             (named(stated("bos_token").or(codec.prefix.first().copied())), named(end));
         let fingerprint = xxh3_128(format!("{content} {end:?}").as_bytes()) as u64;
-        let tokenizer =
-            Tokenizer { file: Some(file), end, fingerprint: format!("{fingerprint:016x}") };
-        Ok(Self { tokenizer, is_models, companions, start, padding: named(stated("pad_token")) })
+        let of_template =
+            data.chat_template.as_ref().or(companions.iter().find(|it| it.ends_with(TEMPLATE)));
+        let special =
+            ["bos", "eos", "unk", "sep", "pad", "cls", "mask"].map(|it| format!("{it}_token"));
+        let special = special.map(|key| (named(stated(&key)), key));
+        let usual = [(start.clone(), "bos_token".into()), (end.clone(), "eos_token".into())];
+        let is_stated = |key: &String| settings[0].contains_key(key);
+        let special = usual.into_iter().filter(|it| !is_stated(&it.1)).chain(special);
+        let special: Vec<_> = special.filter_map(|(token, key)| Some((key, token?.1))).collect();
+        let class = settings[0].get("tokenizer_class").and_then(Value::as_str).unwrap_or_default();
+        let tokenizer = Tokenizer {
+            file: Some(file),
+            end,
+            fingerprint: format!("{fingerprint:016x}"),
+            template: ChatTemplate::find(of_template, &special, &settings[0])?,
+            has_gpt2_class: class.starts_with("GPT2Tokenizer")
+                && settings[0].get("add_prefix_space") != Some(&true.into()),
+        };
+        let (padding, has_own_template) =
+            (named(stated("pad_token")), data.chat_template.is_some());
+        Ok(Self { tokenizer, is_models, has_own_template, companions, start, padding })
     }
 }
 

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::layers::{Costs, element_bytes};
 use crate::config::Config;
+use crate::engine::nn::Role;
 use crate::engine::parallel::moment_count;
 use crate::engine::partition::{Partition, Unit};
 use crate::plan::shards::{ShardPlan, padded_piece};
@@ -115,7 +116,10 @@ impl<'a> Stage<'a> {
             let entry = &self.plan.entries[id];
             let piece = padded_piece(entry.elements, self.plan.parts) as f64;
             let whole = piece * f64::from(self.plan.parts) * element;
+            let is_base = self.partition.tree.parameters[id].role == Role::Base;
             match (self.level, element < 4.0, entry.trainable) {
+                (3, ..) if is_base => params += element * piece,
+                _ if is_base => params += whole,
                 (3, ..) => params += 4.0 * piece,
                 (_, false, _) => params += whole,
                 (_, true, false) => params += whole + 4.0 * piece,

@@ -85,7 +85,10 @@ fn core_sharers<'a>(own: &[u32], all: impl Iterator<Item = &'a [u32]>) -> u32 {
 
 /// The settings that must be the same on every host. Paths and the number of threads may differ.
 fn shared_settings(job: &Job) -> BTreeMap<String, Value> {
-    const OWN: [&str; 6] = [
+    const OWN: [&str; 9] = [
+        "lora.source",
+        "data.chat_template",
+        "validation.path",
         "model.source",
         "data.path",
         "data.tokenizer",

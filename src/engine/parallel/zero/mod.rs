@@ -3,6 +3,7 @@
 //! Stage 0 keeps everything everywhere. Stage 1 shards the optimizer state, stage 2 the gradients
 //! too, and stage 3 the weights too.
 
+mod buffers;
 mod gather;
 mod reduce;
 mod update;
@@ -20,7 +21,7 @@ use super::comm::{Groups, Pending, RankGrid};
 use super::device::Hardware;
 use crate::config::HookKind;
 use crate::engine::ffi::tensors::{element_bytes, storage_bytes};
-use crate::engine::nn::Weights;
+use crate::engine::nn::{Role, Weights};
 use crate::engine::partition::{LayerOp, Partition, Unit};
 use crate::engine::probes::{Probes, Squares};
 use crate::plan::shards::ShardPlan;
@@ -31,6 +32,8 @@ pub struct Zero {
     pub units: Vec<Unit>,
     /// The weights that this stage holds, by parameter id.
     pub weights: BTreeMap<usize, Weight>,
+    /// The ids of the buffers among `weights`, which belong to no unit.
+    buffers: Vec<usize>,
     /// The ZeRO stage in effect, which is 0 if there is only one replica.
     pub level: u8,
     /// ZeRO-3's hooks are on, and weights are whole only while they are needed.
@@ -74,12 +77,18 @@ impl Zero {
     ) -> Result<Self> {
         let units = partition.units(&plan, grid.stage);
         let weight = |&id: &usize| {
-            let shape = &partition.tree.parameters[id].shape;
-            Ok((id, Weight::new(shape, id, &plan, (grid.replica, grid.replicas), hardware)?))
+            let parameter = &partition.tree.parameters[id];
+            Ok((id, Weight::new(parameter, id, &plan, (grid.replica, grid.replicas), hardware)?))
         };
-        let ids = units.iter().flat_map(|unit| &unit.parameters);
+        let is_own_buffer = |&id: &usize| {
+            partition.tree.parameters[id].role == Role::Buffer
+                && plan.entries[id].stages.contains(&grid.stage)
+        };
+        let buffers: Vec<_> = (0..plan.entries.len()).filter(is_own_buffer).collect();
+        let ids = units.iter().flat_map(|unit| &unit.parameters).chain(&buffers);
         Ok(Self {
             weights: ids.map(weight).collect::<Result<_>>()?,
+            buffers,
             plan,
             units,
             level: if grid.replicas > 1 { level } else { 0 },
@@ -115,9 +124,9 @@ impl Zero {
     }
 
     pub fn reshard(&mut self) -> Result<()> {
-        for weight in self.weights.values_mut() {
-            weight.split_master_off();
-            weight.set_resident(false)?;
+        for unit in 0..self.units.len() {
+            self.for_each_weight(unit, Weight::split_master_off);
+            self.release(unit)?;
         }
         self.sharded = true;
         self.set_hooks();

@@ -7,6 +7,7 @@ use tch::{Kind, Tensor};
 
 use crate::config::{Optimizer, OptimizerKind};
 use crate::engine::ffi::tensors::{set_resident, storage_bytes};
+use crate::engine::nn::{Parameter, Role};
 use crate::engine::parallel::Hardware;
 use crate::plan::shards::{ShardPlan, padded_piece, piece};
 
@@ -20,7 +21,8 @@ pub struct Weight {
     pub owned: Range<u64>,
     /// The part of `owned` that this rank counts and saves, so that replicas do not repeat it.
     pub share: Range<u64>,
-    /// The fp32 copy of `owned`. It is a view of `padded` if that is fp32 and stays resident.
+    /// The values of `owned`: in fp32, or in the run's precision for an adapter's base. It is a view
+    /// of `padded` if that has the same type and stays resident. A buffer's is its value between steps.
     pub master: Tensor,
     pub master_is_view: bool,
     /// The whole fp32 gradient of this rank's micro-batches since the last reduce.
@@ -41,26 +43,34 @@ pub struct OptimizerState {
 }
 
 impl Weight {
-    /// Creates a weight that has no values yet and is not resident.
+    /// Creates a weight that has no values yet. Only a buffer is resident.
     pub fn new(
-        shape: &[i64],
+        Parameter { shape, role, .. }: &Parameter,
         id: usize,
         plan: &ShardPlan,
         (replica, replicas): (u32, u32),
         hardware: &Hardware,
     ) -> Result<Self> {
         let elements = plan.entries[id].elements;
-        let length = padded_piece(elements, plan.parts) * u64::from(plan.parts);
-        let padded = Tensor::f_empty([length as i64], (hardware.kind, hardware.device))?;
-        let leaf = padded.narrow(0, 0, elements as i64).view(shape).data();
-        set_resident(&padded, false)?;
-        let owned = plan.owned(id, replica);
+        let (kind, master_kind, parts) = match role {
+            Role::Buffer => (Kind::Float, Kind::Float, 1),
+            Role::Base => (hardware.kind, hardware.kind, plan.parts),
+            Role::Weight | Role::Adapter => (hardware.kind, Kind::Float, plan.parts),
+        };
+        let length = padded_piece(elements, parts) * u64::from(parts);
+        let padded = Tensor::f_empty([length as i64], (kind, hardware.device))?;
+        let leaf = padded.narrow(0, 0, elements as i64).view(shape.as_slice()).data();
+        let resident = *role == Role::Buffer;
+        if !resident {
+            set_resident(&padded, false)?;
+        }
+        let owned = if resident { 0..elements } else { plan.owned(id, replica) };
         let owned_length = (owned.end - owned.start) as i64;
         Ok(Self {
             leaf: leaf.set_requires_grad(plan.entries[id].trainable),
             padded,
-            resident: false,
-            master: Tensor::f_empty([owned_length], (Kind::Float, hardware.device))?,
+            resident,
+            master: Tensor::f_empty([owned_length], (master_kind, hardware.device))?,
             master_is_view: false,
             owned,
             share: piece(elements, replicas, replica),
@@ -79,9 +89,9 @@ impl Weight {
         Ok(())
     }
 
-    /// Makes an fp32 master a view of the whole weight, to save memory while that stays resident.
+    /// Makes the master a view of the whole weight, to save memory while that stays resident.
     pub fn fold_master_in(&mut self) {
-        if self.padded.kind() == Kind::Float {
+        if self.padded.kind() == self.master.kind() {
             (self.master, self.master_is_view) = (part(&self.padded, &self.owned, 0), true);
         }
     }

@@ -31,11 +31,48 @@ impl Selection {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Training,
+    Validation,
+}
+
+impl Purpose {
+    /// The table of train.toml that names such a corpus.
+    pub fn table(self) -> &'static str {
+        if self == Self::Training { "data" } else { "validation" }
+    }
+
+    pub fn error(self, config: &Config, problem: String) -> Failure {
+        config.error(&format!("{}.path", self.table()), problem)
+    }
+
+    pub fn log(self, on_event: &OnEvent, line: String) {
+        on_event(Event::Log(format!("{}: {line}", self.table())));
+    }
+}
+
 /// Selects the corpus's files and logs those left out. A file named directly is always taken.
-pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Selection, Failure> {
+pub fn select(
+    config: &Config,
+    data: &Data,
+    purpose: Purpose,
+    on_event: &OnEvent,
+) -> Result<Selection, Failure> {
     let name = data.path.display();
-    let refusal = |problem: String| config.error("data.path", problem);
+    let refusal = |problem: String| purpose.error(config, problem);
     let is_folder = data.path.is_dir();
+    let is_training_data = config.data.as_ref().is_some_and(|it| it.path == data.path);
+    let needs_split =
+        purpose == Purpose::Validation && config.is_default("validation.path") && is_training_data;
+    let no_split = || {
+        refusal(format!(
+            "is missing, and {name} is no folder with a validation split; name the held-out data"
+        ))
+    };
+    if needs_split && !is_folder {
+        return Err(no_split());
+    }
     let (root, glob) = if is_folder {
         (data.path.as_path(), Glob::default())
     } else if data.path.exists() {
@@ -55,8 +92,12 @@ pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Select
         leave_out(left_out, Reason::NotData, found, is_documentation);
     }
     leave_out(left_out, Reason::NotData, found, |file| is_bookkeeping(&root.join(&file.path)));
-    if is_folder {
-        keep_training_split(root, found, left_out);
+    let validates = |file: &Found| names::is_validation(&file.path);
+    match purpose {
+        Purpose::Training if is_folder => keep_training_split(root, found, left_out),
+        Purpose::Validation if is_folder && found.iter().any(validates) => found.retain(validates),
+        _ if needs_split => return Err(no_split()),
+        _ => {}
     }
     leave_out(left_out, Reason::Empty, found, |file| file.is_empty);
     let mut seen = HashSet::new();
@@ -82,11 +123,11 @@ pub fn select(config: &Config, data: &Data, on_event: &OnEvent) -> Result<Select
         )));
     }
     let held_out: Vec<_> = found.iter().filter(|file| is_certainly(file, Split::HeldOut)).collect();
-    let note = (!held_out.is_empty()).then(|| {
+    let note = (!held_out.is_empty() && purpose == Purpose::Training).then(|| {
         let names = some_of(held_out.iter().map(|file| &file.path));
         format!("training on {names}, which data.path asks for, though named as held out")
     });
-    lines.into_iter().chain(note).for_each(|line| on_event(Event::Log(format!("data: {line}"))));
+    lines.into_iter().chain(note).for_each(|line| purpose.log(on_event, line));
     Ok(Selection { root: root.into(), files })
 }
 

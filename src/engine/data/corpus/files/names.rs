@@ -152,3 +152,10 @@ pub fn split(path: &Path) -> Option<SplitName> {
     }
     innermost.filter(|_| !name.is_accessory())
 }
+
+/// Whether a path names a held-out split other than the test split, which is kept for the end.
+pub fn is_validation(path: &Path) -> bool {
+    let name = path.to_string_lossy().to_lowercase();
+    let is_test = name.split(|c: char| !c.is_alphabetic()).any(|word| word.starts_with("test"));
+    split(path).is_some_and(|name| name.split == Split::HeldOut) && !is_test
+}

@@ -1,4 +1,4 @@
-//! One column of an Arrow stream, as `save_to_disk` writes it, or of an Arrow (Feather) file.
+//! The columns of an Arrow stream, as `save_to_disk` writes it, or of an Arrow (Feather) file.
 
 use std::fs::File;
 use std::io::{BufReader, Seek};
@@ -7,11 +7,13 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use arrow_array::cast::AsArray;
+use arrow_array::types::{Float64Type, Int64Type};
 use arrow_array::{Array, ArrayRef, RecordBatchReader, downcast_dictionary_array};
 use arrow_ipc::reader::{FileReader, StreamReader};
+use serde_json::Value;
 
-use super::reader::{Passage, Reader, no_field, not_text, utf8_cell};
-use crate::error::{Failure, unreadable};
+use super::reader::{Passage, Reader, Records, no_field, not_text, utf8_cell};
+use crate::error::{Failure, bad_input, unreadable};
 
 pub const FILE_MARK: &[u8] = b"ARROW1\0\0";
 
@@ -71,6 +73,45 @@ impl Reader for Arrow {
         let share = self.unread.start as f64 / self.unread.end.max(1) as f64;
         self.span.start + (self.span.end.saturating_sub(self.span.start) as f64 * share) as u64
     }
+}
+
+pub fn records(path: &Path, names: Vec<String>) -> Result<Records, Failure> {
+    let opened = File::open(path).map_err(Into::into).and_then(|file| batches(&file));
+    let (batches, path) = (opened.map_err(|error| unreadable(path, error))?, path.to_owned());
+    let rows = batches.flat_map(|batch| {
+        let batch = batch.map_err(|error| error.to_string());
+        (0..batch.as_ref().map_or(1, |it| it.num_rows())).map(move |row| (batch.clone(), row))
+    });
+    Ok(Box::new((1..).zip(rows).map(move |(number, (batch, row))| {
+        let batch = batch.map_err(|error| unreadable(&path, error))?;
+        let field = |name: &String| {
+            let problem =
+                || format!("column {name:?} is of a type that no chat has; write it as JSON Lines");
+            let value =
+                json(batch.column_by_name(name)?, row).ok_or_else(|| bad_input(&path, problem()));
+            Some(value.map(|value| (name.clone(), value)))
+        };
+        Ok((number, names.iter().filter_map(field).collect::<Result<_, _>>()?))
+    })))
+}
+
+/// A cell that is made of lists, structs, text, numbers and booleans.
+fn json(cells: &dyn Array, row: usize) -> Option<Value> {
+    if cells.is_null(row) || cells.data_type().is_null() {
+        return Some(Value::Null);
+    }
+    if let Some(object) = cells.as_struct_opt() {
+        let fields = object.column_names().into_iter().zip(object.columns());
+        return fields.map(|(name, column)| Some((name, json(column, row)?))).collect();
+    }
+    let list = cells.as_list_opt::<i32>().map(|it| it.value(row));
+    if let Some(items) = list.or_else(|| Some(cells.as_list_opt::<i64>()?.value(row))) {
+        return (0..items.len()).map(|item| json(&items, item)).collect();
+    }
+    (cells.as_primitive_opt::<Int64Type>().map(|it| it.value(row).into()))
+        .or_else(|| Some(cells.as_primitive_opt::<Float64Type>()?.value(row).into()))
+        .or_else(|| Some(cells.as_boolean_opt()?.value(row).into()))
+        .or_else(|| Some(str::from_utf8(cell(cells, row)?).ok()?.into()))
 }
 
 fn batches(file: &File) -> anyhow::Result<Box<dyn RecordBatchReader>> {

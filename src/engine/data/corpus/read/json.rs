@@ -11,7 +11,7 @@ use regex::{Captures, Regex};
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::Value;
 
-use super::reader::{NOT_UTF8, Passage, RECORD_BYTES, Reader, TOO_LONG};
+use super::reader::{NOT_UTF8, Passage, RECORD_BYTES, Reader, Record, TOO_LONG};
 use super::stream::Stream;
 use crate::config::text::line_at;
 use crate::config::value::quoted;
@@ -121,22 +121,34 @@ impl Json {
 
     /// Parses the field from the latest record; `None` if the record lacks it.
     fn value(&self, line: u64) -> Result<Option<Value>, Failure> {
+        self.field(&self.field, line)
+    }
+
+    /// The next record's line, and those of these fields that it has.
+    pub fn read_fields(&mut self, names: &[String]) -> Result<Option<Record>, Failure> {
+        let Some(line) = self.next_record()? else { return Ok(None) };
+        let field =
+            |name: &String| self.field(name, line).map(|it| Some((name.clone(), it?))).transpose();
+        Ok(Some((line, names.iter().filter_map(field).collect::<Result<_, _>>()?)))
+    }
+
+    fn field(&self, name: &str, line: u64) -> Result<Option<Value>, Failure> {
         let json = std::str::from_utf8(&self.record).map_err(|error| {
             let within = line_at(&self.record, error.valid_up_to());
             bad_line(&self.path, line + within - 1, NOT_UTF8)
         })?;
         let parse = |json: &str| {
             let mut parser = serde_json::Deserializer::from_str(json.trim_end());
-            let value = Field(&self.field).deserialize(&mut parser)?;
+            let value = Field(name).deserialize(&mut parser)?;
             parser.end().map(|()| value)
         };
         parse(json).or_else(|_| parse(&non_finite_to_null(json))).map_err(|error| {
             let cause = error.to_string();
             let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
             let problem = if error.is_data() {
-                format!("is no record ({cause}); write each as {{{:?}: …}}", self.field)
+                format!("is no record ({cause}); write each as {{{name:?}: …}}")
             } else if serde_json::from_str::<IgnoredAny>(&non_finite_to_null(json)).is_ok() {
-                format!("{:?} is no valid text ({cause}); mend or drop the record", self.field)
+                format!("{name:?} is no valid text ({cause}); mend or drop the record")
             } else {
                 format!("is not JSON ({cause}, column {}); mend or drop the record", error.column())
             };

@@ -11,7 +11,7 @@ mod text;
 pub use self::arrow::FILE_MARK as ARROW_FILE_MARK;
 pub use self::json::starts_with_record;
 use self::reader::no_field;
-pub use self::reader::{Passage, Reader};
+pub use self::reader::{Passage, Reader, Record, Records};
 pub use self::stream::Stream;
 use super::files::{DataFile, Format};
 use crate::error::{Failure, bad_input};
@@ -26,6 +26,33 @@ pub fn open(file: &DataFile, field: &str) -> Result<Box<dyn Reader>, Failure> {
         Format::Arrow => Box::new(arrow::Arrow::open(&file.path, field)?),
         Format::Text | Format::Bin | Format::Npy => Box::new(text::Text::open(&file.path)?),
     })
+}
+
+/// The records of a file, with those of the named fields that they have.
+pub fn records(file: &DataFile, names: Vec<String>) -> Result<Records, Failure> {
+    match file.format {
+        Format::Parquet => parquet::records(&file.path, &names),
+        Format::Arrow => arrow::records(&file.path, names),
+        Format::Csv | Format::Tsv => {
+            // Each column has a reader of its own. One that cannot be opened is not there.
+            let open = |name: String| Some((csv::Csv::open(file, &name).ok()?, name));
+            let mut columns: Vec<_> = names.into_iter().filter_map(open).collect();
+            let mut row = move || {
+                let mut record = Record::default();
+                for (column, name) in &mut columns {
+                    let Some(cell) = column.read()? else { return Ok(None) };
+                    record.0 = cell.line.unwrap_or_default();
+                    record.1.insert(name.clone(), cell.text.into());
+                }
+                Ok(Some(record).filter(|_| !columns.is_empty()))
+            };
+            Ok(Box::new(std::iter::from_fn(move || row().transpose())))
+        }
+        _ => {
+            let mut json = json::Json::open(&file.path, "")?;
+            Ok(Box::new(std::iter::from_fn(move || json.read_fields(&names).transpose())))
+        }
+    }
 }
 
 /// The error for a corpus, starting with this file, in which none of `records` has a text.

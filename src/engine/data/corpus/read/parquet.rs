@@ -1,13 +1,14 @@
-//! One column of a Parquet file.
+//! The columns of a Parquet file.
 
 use std::fs::File;
+use std::path::Path;
 
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use parquet::schema::types::Type;
 
-use super::reader::{Passage, Reader, no_field, not_text, utf8_cell};
+use super::reader::{Passage, Reader, Records, no_field, not_text, utf8_cell};
 use crate::engine::data::corpus::files::DataFile;
 use crate::error::{Failure, unreadable};
 
@@ -59,4 +60,22 @@ impl Reader for Parquet {
     fn position(&self) -> u64 {
         (self.file.bytes as f64 * self.rows_read as f64 / self.rows_in_all as f64) as u64
     }
+}
+
+pub fn records(path: &Path, names: &[String]) -> Result<Records, Failure> {
+    let open = || -> anyhow::Result<_> {
+        let reader = SerializedFileReader::new(File::open(path)?)?;
+        let schema = reader.metadata().file_metadata().schema();
+        let columns =
+            schema.get_fields().iter().filter(|it| names.iter().any(|name| name == it.name()));
+        let only = Type::group_type_builder(schema.name())
+            .with_fields(columns.cloned().collect())
+            .build()?;
+        Ok(RowIter::from_file_into(Box::new(reader)).project(Some(only))?)
+    };
+    let (rows, path) = (open().map_err(|error| unreadable(path, error))?, path.to_owned());
+    Ok(Box::new((1..).zip(rows).map(move |(number, row)| {
+        let columns = row.map_err(|error| unreadable(&path, error))?.into_columns().into_iter();
+        Ok((number, columns.map(|(name, field)| (name, field.to_json_value())).collect()))
+    })))
 }

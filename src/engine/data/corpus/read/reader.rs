@@ -10,6 +10,10 @@ pub const TOO_LONG: &str = "is over the limit of 256 MiB for a record; split it"
 pub const NOT_UTF8: &str =
     "is not UTF-8; convert the file, for example with `iconv -f WINDOWS-1252 -t UTF-8`";
 
+/// A record's line or row, counted from 1, and some of its fields.
+pub type Record = (u64, serde_json::Map<String, serde_json::Value>);
+pub type Records = Box<dyn Iterator<Item = Result<Record, Failure>>>;
+
 /// A record or a part of one, or a chunk of plain text.
 pub struct Passage {
     /// The text, which is empty for a record whose field is empty, null or missing.

@@ -38,17 +38,27 @@ fn logged(
         }
     }) as _);
     let data = config.data.as_ref().unwrap();
-    let preparation = Preparation { config, data, vocab: 256, head_start, on_event };
-    let corpus = preparation.corpus(select(config, data, on_event)?, Ok(Tokenizer::bytes()))?;
+    let preparation =
+        Preparation { config, data, purpose: Purpose::Training, vocab: 256, head_start, on_event };
+    let corpus = preparation.corpus(
+        select(config, data, Purpose::Training, on_event)?,
+        None,
+        Ok(Tokenizer::bytes()),
+    )?;
     Ok((corpus, lines.lock().unwrap().clone()))
 }
 
 /// A head start so short that a few kilobytes take the path of a corpus of gigabytes.
 const SHORT_START: HeadStart = HeadStart { whole_bytes: 1000, tokens: 10_000 };
 
+fn windows(corpus: &Corpus) -> Windows {
+    let Samples::Windows(windows) = corpus.open().unwrap() else { panic!("it holds chats") };
+    windows
+}
+
 /// Every token of a corpus.
 fn stream(corpus: &Corpus) -> Vec<i64> {
-    let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
+    let (mut samples, mut tokens) = (windows(corpus), Vec::new());
     samples.read(1 << 40, &mut Vec::new()).unwrap();
     assert!(samples.extent.complete);
     samples.reader.read(0, samples.extent.tokens, &mut tokens).unwrap();
@@ -70,7 +80,7 @@ fn samples_overlap_by_one_token_and_wrap_round() {
     scratch.write("a.txt", "abcdefghijkl");
     let toml = "model.config.model_type = 'gpt2'\n[data]\npath = 'a.txt'\nshuffle = false\n";
     let corpus = scratch.prepare(&format!("{toml}seq_len = 3")).unwrap().corpus;
-    let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
+    let (mut samples, mut tokens) = (windows(&corpus), Vec::new());
     (0..4).for_each(|position| samples.read(position, &mut tokens).unwrap());
     assert_eq!(corpus.codec().unwrap().decode(&tokens), "abcddefgghijabcd");
     assert_refused(
@@ -99,6 +109,7 @@ fn lazy_corpus(scratch: &Scratch, text: &[u8], seed: Option<u64>) -> Corpus {
     let order = Order { seq_len: 1000, seed, first_window: 10 };
     Corpus {
         files_fingerprint: 0,
+        samples: None,
         store: Store::Text(recipe.into()),
         tokenizer: Ok(Tokenizer::bytes()),
         vocab: 256,
@@ -113,7 +124,7 @@ fn readers_that_tokenise_as_they_go_agree_with_one_that_comes_later() {
     for seed in [None, Some(1)] {
         let corpus = lazy_corpus(&scratch, text.as_bytes(), seed);
         let read = || {
-            let (mut samples, mut tokens) = (corpus.open().unwrap(), Vec::new());
+            let (mut samples, mut tokens) = (windows(&corpus), Vec::new());
             (0..6000).step_by(7).for_each(|position| samples.read(position, &mut tokens).unwrap());
             tokens
         };
@@ -130,7 +141,7 @@ fn a_late_fault_is_met_when_that_part_is_needed() {
     let scratch = Scratch::new();
     let text = [b"123456789\n".repeat(500_000), b"caf\xe9\n".to_vec()].concat();
     for seed in [None, Some(1)] {
-        let mut samples = lazy_corpus(&scratch, &text, seed).open().unwrap();
+        let mut samples = windows(&lazy_corpus(&scratch, &text, seed));
         samples.read(0, &mut Vec::new()).unwrap();
         assert_refused(samples.read(4999, &mut Vec::new()), "a.txt:500001: is not UTF-8");
     }

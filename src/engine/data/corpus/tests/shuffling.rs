@@ -1,7 +1,7 @@
 use super::*;
 
 fn samples(corpus: &Corpus, positions: std::ops::Range<u64>) -> Vec<String> {
-    let (mut samples, codec) = (corpus.open().unwrap(), corpus.codec().unwrap());
+    let (mut samples, codec) = (windows(corpus), corpus.codec().unwrap());
     let read = |position| {
         let mut tokens = Vec::new();
         samples.read(position, &mut tokens).unwrap();

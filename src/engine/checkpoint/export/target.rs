@@ -1,4 +1,4 @@
-//! Exports weights as a folder that `transformers` loads, from a run's ranks or a checkpoint.
+//! The folder that an export goes to, and which files in it may be replaced.
 
 use std::fs;
 use std::io;
@@ -7,18 +7,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use crc32c::Crc32cWriter;
 use serde::{Deserialize, Serialize};
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
-use super::manifest::Manifest;
-use super::pieces::{self, Pieces};
-use super::save::MODEL_FOLDER;
-use super::tensor_file::{self, CHUNK, write_header, write_values};
-use super::{Companions, RankState, check_writable};
-use crate::config::{Config, Init};
-use crate::engine::data::COMPANIONS;
+use crate::config::{Config, ExportDtype, Init};
+use crate::engine::checkpoint::tensor_file::{self, write_header, write_values};
+use crate::engine::checkpoint::{Companions, check_writable};
+use crate::engine::data::{ADAPTER_WEIGHTS, COMPANIONS};
 use crate::error::Failure;
 use crate::fs::write_atomically;
-use crate::plan::shards::piece;
 
 const WEIGHTS: &str = "model.safetensors";
 /// The file that holds a `Provenance`. It is separate so that equal weights give equal files.
@@ -58,16 +54,30 @@ struct Provenance {
 
 /// Where to export to, and which model there may be replaced.
 pub struct Target<'a> {
-    pub dir: &'a Path,
-    pub overwrite: bool,
+    pub dir: PathBuf,
+    overwrite: bool,
     /// The id of a run whose own earlier export may be replaced without `overwrite`.
-    pub own_run: Option<&'a str>,
+    own_run: Option<&'a str>,
+    /// The name of the weights' file.
+    weights: &'static str,
 }
 
-impl Target<'_> {
+impl<'a> Target<'a> {
+    pub fn new(dir: &Path, overwrite: bool, own_run: Option<&'a str>) -> Self {
+        Self { dir: dir.components().collect(), overwrite, own_run, weights: WEIGHTS }
+    }
+
+    /// The folder beside this one, which gets the adapter alone.
+    pub fn of_adapter(&self) -> Self {
+        let mut dir = self.dir.clone().into_os_string();
+        dir.push("-adapter");
+        Self { dir: dir.into(), weights: ADAPTER_WEIGHTS, ..*self }
+    }
+
     /// Refuses a folder that cannot be written, or in which a model would be lost.
-    pub fn check(&self) -> Result<(), Failure> {
-        self.check_with(|| self.own_export().is_some())
+    pub fn check(&self, with_adapter: bool) -> Result<(), Failure> {
+        self.check_with(|| self.own_export().is_some())?;
+        if with_adapter { self.of_adapter().check(false) } else { Ok(()) }
     }
 
     /// `holds_own_export` is asked only if it matters, since it may read all the weights.
@@ -79,15 +89,20 @@ impl Target<'_> {
                 "it holds a model already ({name}); add --overwrite to replace that, or"
             )));
         }
-        check_writable(self.dir).map_err(|error| self.refusal(format!("{error};")))
+        check_writable(&self.dir).map_err(|error| self.refusal(format!("{error};")))
     }
 
     /// Refuses to overwrite the source model, without which the run cannot be resumed or repeated.
     pub fn check_not_source(&self, config: &Config) -> Result<(), Failure> {
         let source = config.model.source.as_ref().filter(|_| config.model.init == Init::Pretrained);
-        let source = source.and_then(|source| fs::canonicalize(source).ok());
-        if source.is_some() && source == self.dir.canonicalize().ok() {
-            return Err(self.refusal("that would overwrite the weights that the run starts from;"));
+        let sources = source.into_iter().chain(config.lora.iter().flat_map(|lora| &lora.source));
+        let sources: Vec<_> = sources.flat_map(fs::canonicalize).collect();
+        for target in [self].into_iter().chain(&config.lora.as_ref().map(|_| self.of_adapter())) {
+            if target.dir.canonicalize().is_ok_and(|dir| sources.contains(&dir)) {
+                return Err(
+                    target.refusal("that would overwrite the weights that the run starts from;")
+                );
+            }
         }
         Ok(())
     }
@@ -101,7 +116,7 @@ impl Target<'_> {
         let found: Provenance =
             serde_json::from_slice(&fs::read(self.dir.join(PROVENANCE)).ok()?).ok()?;
         let own = found.run.as_deref() == Some(self.own_run?)
-            && tensor_file::checksum(&self.dir.join(WEIGHTS)).ok()? == found.checksum;
+            && tensor_file::checksum(&self.dir.join(self.weights)).ok()? == found.checksum;
         own.then_some(found)
     }
 
@@ -111,13 +126,14 @@ impl Target<'_> {
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             patterns.iter().any(|pattern| pattern.matches(&name)) && !path.is_dir()
         };
-        files_in(self.dir).into_iter().filter(is_model_file).collect()
+        files_in(&self.dir).into_iter().filter(is_model_file).collect()
     }
 
     /// Writes the export. Every file is complete on disk before any old file is replaced.
-    fn write<'a>(
+    pub(super) fn write(
         &self,
-        shapes: impl Iterator<Item = (&'a str, Vec<i64>)>,
+        dtype: ExportDtype,
+        shapes: &[(String, Vec<i64>)],
         mut values: impl Iterator<Item = Result<Tensor>>,
         companions: &Companions,
         run_id: Option<&str>,
@@ -126,15 +142,21 @@ impl Target<'_> {
         let own = self.own_export();
         self.check_with(|| own.is_some())?;
         let failed = |error| Failure::run(format!("cannot write {}: {error}", self.dir.display()));
-        fs::create_dir_all(self.dir).map_err(failed)?;
-        let draft = tempfile::TempDir::with_prefix_in(".dstop-", self.dir).map_err(failed)?;
+        fs::create_dir_all(&self.dir).map_err(failed)?;
+        let draft = tempfile::TempDir::with_prefix_in(".dstop-", &self.dir).map_err(failed)?;
         let names = companions.0.iter().map(|(name, _)| name.clone()).collect();
         let mut provenance =
             Provenance { run: run_id.map(Into::into), checksum: 0, companions: names };
-        write_atomically(&draft.path().join(WEIGHTS), |out| {
+        write_atomically(&draft.path().join(self.weights), |out| {
             let mut out = Crc32cWriter::new(out);
-            write_header(&mut out, shapes)?;
-            values.try_for_each(|flat| write_values(&mut out, &flat.map_err(io::Error::other)?))?;
+            write_header(
+                &mut out,
+                dtype,
+                shapes.iter().map(|(name, shape)| (name.as_str(), shape.clone())),
+            )?;
+            values.try_for_each(|flat| {
+                write_values(&mut out, dtype, &flat.map_err(io::Error::other)?)
+            })?;
             provenance.checksum = out.crc32c();
             Ok(())
         })?;
@@ -161,71 +183,9 @@ impl Target<'_> {
     }
 }
 
-fn files_in(dir: &Path) -> Vec<PathBuf> {
+pub(super) fn files_in(dir: &Path) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut files: Vec<_> = entries.map(|entry| entry.path()).collect();
     files.sort();
     files
-}
-
-/// Exports a live run: every rank sends its shares to rank 0, which writes them as they arrive. The
-/// outer error is for lost ranks only.
-pub fn from_ranks(
-    target: &Target,
-    companions: &Companions,
-    run_id: &str,
-    state: RankState,
-) -> Result<Result<(), Failure>> {
-    let RankState { tree, zero, grid, world } = state;
-    let share =
-        |id: usize| zero.weights[&id].share_of(&zero.weights[&id].master).to_device(Device::Cpu);
-    // Sort by name, as a checkpoint's manifest does, so that both exports give the same file.
-    let mut ids: Vec<_> = (0..tree.parameters.len()).collect();
-    ids.sort_by_key(|&id| tree.parameters[id].name());
-    let entries = ids.iter().map(|&id| (id, &zero.plan.entries[id]));
-    let mut written = Ok(());
-    if grid.rank() == 0 {
-        let shares = entries.flat_map(|entry| (0..grid.replicas).map(move |it| (entry, it)));
-        let mut values = shares.map(|((id, entry), replica)| {
-            let holder = grid.rank_at(entry.stages[0], replica) as usize;
-            if holder == 0 {
-                return Ok(share(id));
-            }
-            let range = piece(entry.elements, grid.replicas, replica);
-            let empty =
-                Tensor::empty([(range.end - range.start) as i64], (Kind::Float, Device::Cpu));
-            world.receive(&empty, holder)?.finish()
-        });
-        let shapes =
-            ids.iter().map(|&id| (tree.parameters[id].name(), tree.parameters[id].shape.clone()));
-        written = target.write(shapes, &mut values, companions, Some(run_id));
-        // Receive the remaining shares even if writing failed, since their senders are blocked.
-        values.try_for_each(|unwritten| unwritten.map(drop))?;
-    } else {
-        for (id, _) in entries.filter(|(_, entry)| entry.stages[0] == grid.stage) {
-            drop(world.send(&share(id), 0)?.finish()?);
-        }
-    }
-    state.agree(written, |rank| format!("rank {rank} could not write the export"))
-}
-
-/// Returns the checkpoint's step, and whether it had a config.json to go with the weights.
-pub fn from_checkpoint(checkpoint: &Path, target: &Target) -> Result<(u64, bool), Failure> {
-    target.check()?;
-    let manifest = Manifest::read(checkpoint)?;
-    let pieces = &Pieces::open(checkpoint, &manifest)?;
-    pieces::verify(checkpoint, &manifest, 0, 1)?;
-    let companions = Companions::read(&files_in(&checkpoint.join(MODEL_FOLDER)))?;
-    let shapes = || manifest.parameters.iter().map(|(name, it)| (name.as_str(), it.shape.clone()));
-    let values = shapes().flat_map(|(name, shape)| {
-        let elements = shape.iter().fold(1_u64, |all, &size| all.saturating_mul(size as u64));
-        (0..elements).step_by(CHUNK as usize).map(move |start| {
-            let range = start..elements.min(start + CHUNK);
-            let chunk = Tensor::empty([(range.end - start) as i64], (Kind::Float, Device::Cpu));
-            pieces.read(&format!("weight/{name}"), &range, &chunk)?;
-            Ok(chunk)
-        })
-    });
-    target.write(shapes(), values, &companions, manifest.run_id())?;
-    Ok((manifest.counters.step, !companions.0.is_empty()))
 }

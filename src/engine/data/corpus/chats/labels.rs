@@ -1,0 +1,119 @@
+//! A chat's tokens, and which of them are labels: what each answer adds after its generation prompt.
+
+use std::ops::Range;
+
+use super::record::Chat;
+use crate::engine::data::tokenizer::{Codec, Renderer};
+
+/// No tokenizer's tokens are this long on average, so text beyond is never within a sample.
+const MOST_BYTES_OF_A_TOKEN: usize = 128;
+const LABEL: u32 = 1 << 31;
+
+/// A token's id, and in the top bit whether it is a label.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ChatToken(pub(super) u32);
+
+impl ChatToken {
+    pub fn id(self) -> u32 {
+        self.0 & !LABEL
+    }
+
+    pub fn is_label(self) -> bool {
+        self.0 & LABEL != 0
+    }
+}
+
+pub struct Labeller {
+    pub renderer: Renderer,
+    pub codec: Codec,
+    pub most_tokens: usize,
+}
+
+impl Labeller {
+    /// The tokens up to the last label, since no loss depends on later ones, and whether the chat
+    /// had to be cut.
+    pub fn tokens(&self, chat: &Chat) -> Result<(Vec<ChatToken>, bool), String> {
+        let render = |count, with_prompt| {
+            self.renderer.render(&chat.messages[..count], &chat.variables, with_prompt)
+        };
+        let whole = render(chat.messages.len(), false)?;
+        let limit = whole.floor_char_boundary(self.most_tokens * MOST_BYTES_OF_A_TOKEN + 4096);
+        let encode =
+            |end: usize| self.codec.tokens(&whole[..end.min(limit)]).map_err(|it| it.message);
+        let mut ids = encode(limit)?;
+        let is_cut = ids.len() > self.most_tokens;
+        ids.truncate(self.most_tokens);
+        let mut tokens: Vec<_> = ids.iter().copied().map(ChatToken).collect();
+        let (mut searched, mut last_label) = (0, 0);
+        for (turn, message) in chat.messages.iter().enumerate().skip(chat.first_answer.max(1)) {
+            // A weight of 0 is OpenAI's mark for an answer that is not to be learnt.
+            if message["role"] != "assistant" || message["weight"] == 0 {
+                continue;
+            }
+            let is_last = turn + 1 == chat.messages.len();
+            let so_far = if is_last { whole.clone() } else { render(turn + 1, false)? };
+            let span =
+                locate(&whole, &render(turn, true)?, &so_far, searched).ok_or_else(|| {
+                    format!("the chat template hides or alters answer {turn} once others follow it")
+                })?;
+            searched = span.end;
+            let start = encode(span.start)?.len().max(1);
+            if start >= ids.len() {
+                break;
+            }
+            let end = match span.end {
+                end if end >= limit => ids.len(),
+                end if whole.starts_with(&so_far) => encode(end)?.len().min(ids.len()),
+                // Such a span may end within a special token.
+                end => encode(end)?.iter().zip(&ids).take_while(|(a, b)| a == b).count(),
+            };
+            for token in tokens.iter_mut().take(end).skip(start) {
+                (token.0, last_label) = (token.0 | LABEL, end);
+            }
+        }
+        ids.truncate(last_label);
+        self.codec.checked(ids).map_err(|it| it.message)?;
+        tokens.truncate(last_label);
+        Ok((tokens, is_cut))
+    }
+}
+
+/// Where an answer lies in the whole chat, after `searched`. `prompt` renders the chat before the
+/// answer, and `so_far` the chat up to its end.
+///
+/// These are not always beginnings of the whole. A template may give only the last answer its
+/// reasoning or an end token, or move the system message to the last question.
+fn locate(whole: &str, prompt: &str, so_far: &str, searched: usize) -> Option<Range<usize>> {
+    let start = common_prefix(prompt, so_far);
+    let answer = &so_far[start..];
+    let Some(rest) = whole.strip_prefix(&so_far[..start]) else {
+        let start = searched + whole[searched..].find(answer)?;
+        return Some(start..start + answer.len());
+    };
+    let mut endings = answer.char_indices().map(|(at, _)| &answer[at..]);
+    let ending = endings.find(|ending| rest.starts_with(ending)).map_or(0, str::len);
+    Some(start..start + ending.max(common_prefix(answer, rest)))
+}
+
+fn common_prefix(one: &str, other: &str) -> usize {
+    one.floor_char_boundary(one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::locate;
+
+    #[test]
+    fn an_answer_is_found_where_the_template_treats_the_last_one_differently() {
+        for (whole, prompt, so_far) in [
+            ("Q:a A:b. Q:c A:d. ", "Q:a A:", "Q:a A:b. "),
+            ("Q:a A:b. Q:c A:(think)d. ", "Q:a A:", "Q:a A:(think)b. "),
+            ("Q:a A:b. Q:c A:d. END", "Q:a A:", "Q:a A:b. END"),
+            ("Q:a A:b. Q:c A:d. ", "Q:a A:(think)", "Q:a A:b. "),
+            ("Q:a A:b. Q:system c A:d. ", "Q:system a A:", "Q:system a A:b. "),
+        ] {
+            assert_eq!(locate(whole, prompt, so_far, 0), Some(6..9), "{whole}");
+        }
+        assert_eq!(locate("Q:c A:d. ", "Q:a A:", "Q:a A:b. ", 0), None);
+    }
+}
