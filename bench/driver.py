@@ -83,6 +83,18 @@ class Run:
         return statistics.mean(times) / 1e9
 
 
+def whole_run(workload: Workload, steps: int, *settings: str) -> tuple[float, list[float]]:
+    """Returns the seconds that the command took, and those that it reports for each step."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), workload)
+        flags = [f"--steps={steps}", "--snapshot=end.json", *(f"--set={it}" for it in settings)]
+        began = time.perf_counter()
+        subprocess.run([DSTOP, "train.toml", *flags], cwd=folder, check=True, capture_output=True)
+        wall = time.perf_counter() - began
+        snapshot = json.loads(Path(folder, "end.json").read_text())
+    return wall, [step["time_ns"] / 1e9 for step in snapshot["steps"]]
+
+
 @contextmanager
 def paused_run(workload: Workload, *settings: str, device: str = "cpu") -> Iterator[Run]:
     with tempfile.TemporaryDirectory() as folder:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import functools
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -13,19 +14,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import fine_tune
+
 import hooks
 import hosts
 import peers
 import scale
-from driver import DSTOP, paused_run
-from turns import Turn, alternate, heading, row
+from driver import DSTOP, paused_run, whole_run
+from turns import Series, Turn, alternate, heading, row
 from workloads import WORKLOADS, Workload
 
 GPT2_124M = Workload(12, 12, 768, tokens=1024, vocabulary=50257, global_batch=8, tied=True)
 ZERO3 = ["parallel.data=2", "parallel.zero=3", "train.micro_batch=2"]
 #: Each layout's settings and peers.
 LAYOUTS = {
-    "One rank": ([], ["PyTorch eager"]),
+    "One rank": ([], ["PyTorch eager", "torch.compile"]),
     "ZeRO-3, 2 replicas": (ZERO3, ["FSDP2", "DeepSpeed"]),
     "1F1B, 2 stages": (
         ["parallel.pipeline=2", "train.micro_batch=1"],
@@ -80,6 +83,20 @@ def steps(options: Options) -> None:
                 )
 
 
+def whole_runs(options: Options) -> None:
+    """Times runs from outside, to show whether the steps' own times leave anything out."""
+    heading("Whole runs", "Workload", "Outside 10 steps, s", "Outside 70, s", "Steps 2–10 ÷ later")
+    for layout, (settings, _) in LAYOUTS.items():
+        for name, workload in options.workloads.items():
+            short, long, early = Series([]), Series([]), Series([])
+            for _ in range(3):
+                for outside, count in ((short, 10), (long, 70)):
+                    wall, times = whole_run(workload, count, *settings)
+                    outside.values.append(wall - sum(times))
+                early.values.append(statistics.mean(times[1:10]) / statistics.mean(times[10:]))
+            row(layout, name, short.show(2), long.show(2), early.show(2))
+
+
 def hook_costs(options: Options) -> None:
     heading("Hooks on every module", "Workload", "÷ no hooks", "As the Hooks view claims")
     for name, workload in options.workloads.items():
@@ -120,6 +137,8 @@ def python_memory(_: Options) -> None:
 
 PARTS: dict[str, Callable[[Options], None]] = {
     "steps": steps,
+    "whole-runs": whole_runs,
+    "fine-tune": lambda it: fine_tune.measure(it.device, max(it.rounds // 8, 2)),
     "hooks": hook_costs,
     "generate": generate,
     "python-agent": python_agent,
@@ -144,7 +163,10 @@ def main() -> None:
     workloads = {name: it for name, it in WORKLOADS.items() if arguments.workload in (None, name)}
     parts = arguments.parts or list(PARTS)
     if arguments.device == "cuda":
-        workloads, parts = {"GPT-2 124M": GPT2_124M}, arguments.parts or ["steps", "hooks"]
+        workloads, parts = (
+            {"GPT-2 124M": GPT2_124M},
+            arguments.parts or ["steps", "fine-tune", "hooks"],
+        )
     with paused_run(scale.SPECK, device=arguments.device) as run:
         print(f"{run.snapshot()['hardware']['devices'][0]}, {len(os.sched_getaffinity(0))} cores")
     for part in parts:

@@ -43,7 +43,6 @@ class Trainer:
         self.lengths = itertools.cycle(LENGTHS if name == "varying" else [self.workload.tokens])
 
     def step(self) -> None:
-        # A model that learnt one batch by heart would be slowed by subnormal gradients.
         inputs, labels = workloads.batch(self.workload, self.workload.global_batch)
         length = next(self.lengths)
         self.optimizer.zero_grad()

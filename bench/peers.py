@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 import workloads
 from workloads import Workload
@@ -29,13 +30,20 @@ ENVIRONMENT = {
 }
 
 
-def plain(model: torch.nn.Module, inputs: torch.Tensor, labels: torch.Tensor) -> Step:
+def plain(
+    model: torch.nn.Module, batch: Callable[[], tuple[Tensor, Tensor]], compiled: bool = False
+) -> Step:
     optimizer = workloads.adamw(model.parameters())
+
+    def forward(inputs: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=inputs.is_cuda):
+            return workloads.loss(model(inputs), labels)
+
+    called = torch.compile(forward) if compiled else forward
 
     def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16, enabled=inputs.is_cuda):
-            loss = workloads.loss(model(inputs), labels)
+        loss = called(*batch())
         torch.autograd.backward(loss)
         optimizer.step()
         loss.item()
@@ -43,9 +51,9 @@ def plain(model: torch.nn.Module, inputs: torch.Tensor, labels: torch.Tensor) ->
     return step
 
 
-def eager(workload: Workload, device: str) -> Step:
-    inputs, labels = workloads.batch(workload, workload.global_batch)
-    return plain(workloads.gpt2(workload).to(device), inputs.to(device), labels.to(device))
+def one_rank(workload: Workload, device: str, compiled: bool = False) -> Step:
+    batch = functools.partial(workloads.batch, workload, workload.global_batch, device)
+    return plain(workloads.gpt2(workload).to(device), batch, compiled)
 
 
 def fsdp2(workload: Workload, device: str) -> Step:
@@ -55,7 +63,7 @@ def fsdp2(workload: Workload, device: str) -> Step:
     model = workloads.gpt2(workload)
     for module in [*(layer for layer in model if isinstance(layer, workloads.Block)), model]:
         fully_shard(module, mesh=mesh)
-    return plain(model, *workloads.batch(workload, workload.global_batch // 2))
+    return plain(model, lambda: workloads.batch(workload, workload.global_batch // 2))
 
 
 def deepspeed_zero3(workload: Workload, _device: str) -> Step:
@@ -71,9 +79,9 @@ def deepspeed_zero3(workload: Workload, _device: str) -> Step:
     }
     optimizer = workloads.adamw(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-    inputs, labels = workloads.batch(workload, workload.global_batch // 2)
 
     def step() -> None:
+        inputs, labels = workloads.batch(workload, workload.global_batch // 2)
         engine.backward(workloads.loss(engine(inputs), labels))
         engine.step()
 
@@ -88,9 +96,9 @@ def pipelining(workload: Workload, device: str) -> Step:
     stage = PipelineStage(part, rank, 2, torch.device(device))
     schedule = Schedule1F1B(stage, 4, loss_fn=workloads.loss)
     optimizer = workloads.adamw(part.parameters())
-    inputs, labels = workloads.batch(workload, workload.global_batch)
 
     def step() -> None:
+        inputs, labels = workloads.batch(workload, workload.global_batch)
         optimizer.zero_grad()
         if rank:
             schedule.step(target=labels, return_outputs=False)
@@ -102,7 +110,8 @@ def pipelining(workload: Workload, device: str) -> Step:
 
 
 PEERS: dict[str, tuple[Callable[[Workload, str], Step], int]] = {
-    "PyTorch eager": (eager, 1),
+    "PyTorch eager": (one_rank, 1),
+    "torch.compile": (functools.partial(one_rank, compiled=True), 1),
     "FSDP2": (fsdp2, 2),
     "DeepSpeed": (deepspeed_zero3, 2),
     "torch.distributed.pipelining": (pipelining, 2),

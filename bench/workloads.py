@@ -104,9 +104,10 @@ def adamw(parameters: Iterable[Tensor]) -> torch.optim.AdamW:
     return torch.optim.AdamW(parameters, lr=3e-4, weight_decay=0.0, fused=True)
 
 
-def batch(workload: Workload, samples: int) -> tuple[Tensor, Tensor]:
-    """Random inputs and their labels."""
-    tokens = torch.randint(workload.vocabulary, (samples, workload.tokens + 1))
+def batch(workload: Workload, samples: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    """Random inputs and their labels. Take new ones in each step: a model that learnt one batch by
+    heart would be slowed by subnormal gradients."""
+    tokens = torch.randint(workload.vocabulary, (samples, workload.tokens + 1), device=device)
     return tokens[:, :-1], tokens[:, 1:]
 
 

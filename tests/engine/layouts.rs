@@ -1,7 +1,7 @@
 //! The layout changes neither the weights nor the counts.
 
 use crate::support::{Sandbox, module};
-use crate::trained::{DROPOUT, GRID, PLAIN_SGD, bytes, counts, llama, train};
+use crate::trained::{DROPOUT, GRID, PLAIN_SGD, bytes, case, counts, llama, train};
 
 const LAYOUTS: [&str; 10] = [
     "parallel.data=2 parallel.zero=0",
@@ -120,4 +120,23 @@ fn each_zero_stage_holds_less() {
         peaks.push(bytes(&snapshot, "peak")[0]);
     }
     assert!(peaks.is_sorted_by(|a, b| a > b) && peaks[3] * 10 < peaks[0] * 6, "{peaks:?}");
+}
+
+#[test]
+fn buffers_follow_the_data_on_every_layout_and_are_saved() {
+    let inputs = |sample: usize, channel: usize| ((8 * sample + channel) as f32).sin();
+    let settings = "train.global_batch=8 train.steps=2 optimizer.lr=0.01";
+    // With one micro-batch on each replica, the mean of their means is that of the whole batch.
+    for layout in
+        ["train.micro_batch=8 model.recompute=true".into(), format!("train.micro_batch=4 {GRID}")]
+    {
+        let trained = case("batch-norm", &format!("{settings} {layout}"));
+        for (channel, found) in trained.weights["norm.running_mean"].iter().enumerate() {
+            let mean =
+                |step: usize| (0..8).map(|it| inputs(8 * step + it, channel)).sum::<f32>() / 8.0;
+            let expected = 0.9 * 0.1 * mean(0) + 0.1 * mean(1);
+            assert!((found - expected).abs() < 1e-6, "{layout}: {found}, not {expected}");
+        }
+        assert_eq!(module(&trained.snapshot, "norm")["params"], 16);
+    }
 }

@@ -110,6 +110,23 @@ class Engine(GpuTest):
                     self.assert_like(run, reference, tolerance)
                     self.assertRegex(run["output"].splitlines()[0], r"training on cuda \(.+\)")
 
+    def test_adapters_on_chats_train_and_count_as_the_cpu_does(self):
+        self.use(LLAMA.replace("llama", "gemma3_text") + "head_dim = 16\nsliding_window = 12\n")
+        chats = ({"prompt": f"{n} squared?", "completion": str(n * n)} for n in range(0, 400, 20))
+        (self.folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+        template = (
+            "{% for m in messages %}>{{ m.content }}{% endfor %}{{ '>' * add_generation_prompt }}"
+        )
+        (self.folder / "chat.jinja").write_text(template)
+        job = ["data.path=chats.jsonl", "data.chat_template=chat.jinja", "lora.rank=4"]
+        job += ["validation.path=chats.jsonl"]
+        reference = self.train("train.device=cpu", *job)
+        for precision, tolerance in [("fp32", 1e-4), ("bf16", 1e-2)]:
+            with self.subTest(precision=precision):
+                run = self.train(f"train.precision={precision}", ALL_HOOKS, *job)
+                self.assert_like(run, reference, tolerance)
+                self.assertEqual(len(run["metrics"]["validation/loss"]), 1)
+
     def test_every_layout_trains_and_counts_as_the_cpu_does(self):
         self.use(LLAMA)
         reference = self.train("train.device=cpu")

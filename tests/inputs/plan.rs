@@ -61,6 +61,16 @@ fn a_plan_comes_true_on_one_rank() {
 }
 
 #[test]
+fn a_plan_comes_true_with_adapters_and_for_gemma() {
+    assert_plan_comes_true(LLAMA, "lora.rank=4 lora.dropout=0.1 train.precision=bf16");
+    assert_plan_comes_true(GPT2, "lora.rank=4 parallel.pipeline=2 parallel.data=2 parallel.zero=3");
+    assert_plan_comes_true(
+        LLAMA,
+        "model.config.model_type=gemma3_text model.config.head_dim=16 model.config.sliding_window=8",
+    );
+}
+
+#[test]
 fn a_plan_comes_true_on_replicas() {
     assert_plan_comes_true(GPT2, "parallel.data=2");
     assert_plan_comes_true(LLAMA, "parallel.data=2 parallel.zero=1 train.precision=bf16");

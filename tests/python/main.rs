@@ -18,7 +18,7 @@ fn pytest(files: &[&str]) {
     pytest.env("PYTHONDONTWRITEBYTECODE", "1");
     pytest.current_dir(folder).env("DSTOP", support::DSTOP).stdin(Stdio::null());
     if cfg!(not(feature = "engine")) {
-        pytest.arg("--ignore=libraries/test_engine.py").env("DSTOP_WITHOUT_ENGINE", "1");
+        pytest.arg("--ignore-glob=libraries/test_engine*").env("DSTOP_WITHOUT_ENGINE", "1");
     }
     let done = pytest.output().unwrap();
     let said = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();

@@ -42,3 +42,23 @@ fn the_examples_work() {
     assert!(crate::support::finish(shell).ok().contains(r#""tokens":["#));
     assert_eq!(demo.wait(), Some(0));
 }
+
+#[cfg(feature = "engine")]
+#[test]
+fn the_page_on_fine_tuning_gives_an_adapter_that_answers_as_it_says() {
+    if crate::support::opted_out_of("hub") {
+        return;
+    }
+    let (sandbox, page) = (Sandbox::new(), include_str!("../../docs/fine-tuning.md"));
+    let blocks = |language: &str| -> String {
+        let fenced = page.split("```").skip(1).step_by(2);
+        fenced.filter_map(|block| block.strip_prefix(language)).collect()
+    };
+    sandbox.write("tune.toml", blocks("toml"));
+    sandbox.write("answer.py", blocks("python"));
+    let script = format!("dstop() {{ \"$0\" \"$@\"; }}\n{}\n\"$1\" answer.py", blocks("sh"));
+    let mut shell = sandbox.program("bash");
+    shell.args(["-ec", &script, crate::support::DSTOP]).arg(crate::support::python());
+    let said = crate::support::finish(shell).ok();
+    assert_eq!(said.lines().last(), blocks("python").rsplit("# ").next().map(str::trim), "{said}");
+}

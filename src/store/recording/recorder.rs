@@ -15,7 +15,7 @@ use super::segments::SegmentedFile;
 use crate::diagnose::late_ranks;
 use crate::export::tensorboard;
 use crate::profile::Profile;
-use crate::protocol::{Event, Record, Report, State};
+use crate::protocol::{Event, Record, Report, Scalar, State, VALIDATION_LOSS};
 use crate::store::v2::{KEYFRAME, Keyframe};
 
 /// The recording's name in the run's folder.
@@ -104,7 +104,7 @@ impl Recorder {
             self.lost = self.queue.try_send(Chunk::Keyframe(line)).is_err();
             self.thinned = false;
         }
-        self.chart(record.at_ns, profile);
+        self.chart(record, profile);
         None
     }
 
@@ -167,7 +167,15 @@ impl Recorder {
         Some(json_line("", &Record { event: Event::Report(steps.into()), ..*record }, ""))
     }
 
-    fn chart(&mut self, at_ns: u64, profile: &Profile) {
+    fn chart(&mut self, &Record { at_ns, ref event, .. }: &Record, profile: &Profile) {
+        if let Event::Scalars(scalars) = event {
+            for Scalar { name, step, value } in
+                scalars.iter().filter(|it| it.name == VALIDATION_LOSS)
+            {
+                let bytes = tensorboard::summary(at_ns, *step, &[(name, Some(value.0))]);
+                _ = self.queue.try_send(Chunk::Scalars { at_ns, bytes });
+            }
+        }
         let steps = &profile.series.steps;
         let new = steps.iter().rev().take_while(|step| step.step > self.charted_step).count();
         let new_steps = steps.range(steps.len() - new..);

@@ -1,6 +1,6 @@
 //! Models that are easy to get wrong under sharding or a pipeline.
 
-use dstop::nn::{Batch, Init, Model, Module, Param};
+use dstop::nn::{Batch, Init, Model, Module, Param, batch_norm};
 use dstop::tch::{Kind, Tensor};
 
 use super::{FLOAT, chain, inputs_only, random, regression, rows, square};
@@ -25,6 +25,9 @@ pub fn model(case: &str) -> Option<Model> {
                 let length = [5, 9, 3][positions.start as usize % 3];
                 inputs_only(vec![rows(&positions, 8 * length).view([-1, 8])])
             })
+        }
+        "batch-norm" => {
+            regression(chain([("norm", batch_norm(8)), ("last", square(8))]), eight_wide)
         }
         "label-counts" => label_counts(),
         "scalars" => regression(chain([("a", scalar()), ("b", scalar()), ("c", scalar())]), ones),

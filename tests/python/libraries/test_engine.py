@@ -1,21 +1,24 @@
 """The engine against plain PyTorch and `transformers`, on the folders that the latter writes."""
 
 import json
-import subprocess
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 from models import (
-    GLOBAL_BATCH,
-    SEQ_LEN,
-    TEXT,
+    GRID,
+    assert_same_weights,
     load_model,
+    paused_on_the_engine,
     save_model,
+    text_samples,
+    train_in_pytorch,
     train_on_the_engine,
     write_config,
 )
-from support import DSTOP, NAME, dstop, wait_for
+from support import NAME, dstop
 
 
 def rope(kind, **settings):
@@ -23,7 +26,10 @@ def rope(kind, **settings):
 
 
 SHORT = {"original_max_position_embeddings": 16}
-WINDOW = {"sliding_window": 32, "use_sliding_window": True, "max_window_layers": 1}
+WINDOW = {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5, "pad_token_id": 32}
+GEMMA |= {"layer_types": ["sliding_attention", "full_attention"]}
+SMOL = {"pad_token_id": None, "no_rope_layer_interval": 2}
 MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2-untied-fp16": ("gpt2", {"tie_word_embeddings": False, "dtype": torch.float16}),
@@ -38,46 +44,49 @@ MODELS = {
     "llama-dynamic": ("llama", rope("dynamic")),
     "llama-yarn": ("llama", rope("yarn", **SHORT)),
     "llama-llama3": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SHORT)),
-    "mistral": ("mistral", {"sliding_window": 32}),
+    "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-window": ("qwen2", WINDOW),
+    "qwen3": ("qwen3", {"head_dim": 16, "attention_bias": True, **WINDOW}),
+    "smollm3": ("smollm3", SMOL),
+    "smollm3-window": ("smollm3", SMOL | {"use_sliding_window": True, "sliding_window": 5}),
+    "gemma3": ("gemma3_text", GEMMA),
+    "gemma3-capped": ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}),
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_losses_and_weights_are_those_of_transformers(name):
+@pytest.mark.parametrize(("name", "layout"), [*((name, {}) for name in MODELS), ("gemma3", GRID)])
+def test_losses_and_weights_are_those_of_transformers(name, layout):
     family, settings = MODELS[name]
     folder = save_model(family, **settings)
-    snapshot = train_on_the_engine(folder, steps=3)
-    model, losses = load_model(folder), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    samples = torch.tensor(list(TEXT)).unfold(0, SEQ_LEN + 1, SEQ_LEN)
-    for batch in samples.split(GLOBAL_BATCH)[:3]:
-        logits = model(batch[:, :-1], use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    assert snapshot.losses == pytest.approx(losses, rel=1e-5)
-    weights = load_model("exported").state_dict()
-    torch.testing.assert_close(weights, model.state_dict(), rtol=1e-4, atol=1e-5)
+    snapshot = train_on_the_engine(folder, steps=3, export={"dtype": "fp32"}, **layout)
+    model = load_model(folder)
+    assert snapshot.losses == pytest.approx(train_in_pytorch(model, text_samples(), 3), rel=1e-5)
+    assert_same_weights(load_model("exported"), model)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-yarn", "mistral", "qwen2-window"])
+@pytest.mark.parametrize("name", ["gpt2", "llama-yarn", "mistral", "qwen3", "smollm3", "gemma3"])
 def test_greedy_tokens_are_those_of_transformers(name):
     family, settings = MODELS[name]
-    config = write_config(save_model(family, **settings), steps=10**6, lr=1e-4)
     prompt = "The rank"
-    with subprocess.Popen([DSTOP, config, "--name", NAME, "--export", "exported"]) as run:
-        try:
-            pause = [DSTOP, "ctl", NAME, "pause"]
-            wait_for(lambda: run.poll() or not subprocess.run(pause).returncode)
-            answer = dstop("ctl", NAME, "generate", prompt, "--tokens", 20, "--json")
-            dstop("ctl", NAME, "stop")
-            assert run.wait() == 0
-        finally:
-            run.kill()
+    with paused_on_the_engine(write_config(save_model(family, **settings), steps=10**6, lr=1e-4)):
+        answer = dstop("ctl", NAME, "generate", prompt, "--tokens", 20, "--json")
     tokens = torch.tensor([list(prompt.encode())])
-    expected = load_model("exported").generate(tokens, max_new_tokens=20, do_sample=False)
+    expected = load_model("exported").generate(
+        tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=20, do_sample=False
+    )
     assert json.loads(answer.stdout)["tokens"] == expected[0, len(prompt) :].tolist()
+
+
+def test_an_export_has_the_dtype_of_its_source_unless_told_otherwise():
+    def dtypes(folder):
+        weights = safetensors.torch.load_file(f"{folder}/model.safetensors")
+        stated = json.loads(Path(folder, "config.json").read_text())["dtype"]
+        return {weight.dtype for weight in weights.values()} | {getattr(torch, stated)}
+
+    train_on_the_engine(save_model("llama", dtype=torch.bfloat16), steps=1)
+    dstop("export", "dstop-runs/train", "later")
+    dstop("export", "dstop-runs/train", "exact", "--dtype", "fp32")
+    assert dtypes("exported") == dtypes("later") == {torch.bfloat16}
+    assert dtypes("exact") == {torch.float32}
+    assert_same_weights(load_model("exported"), load_model("exact").bfloat16().float())
