@@ -101,7 +101,7 @@ impl Profile {
     /// The cost of user hooks per step, as a mean over ranks.
     fn mean_hook_ns(&self) -> Option<f64> {
         let cost = |tick: &Tick| tick.hook_ns.iter().map(|&(_, ns)| ns as f64).sum();
-        let costs = self.ranks.values().filter_map(|rank| rank.window.mean(cost));
+        let costs = self.ranks.values().filter_map(|rank| rank.window.mean_over_steps(cost));
         // An empty sum of floats is -0, which would print with its sign.
         stats::ratio(costs.clone().sum(), costs.count() as f64).map(f64::abs)
     }

@@ -120,8 +120,14 @@ impl Window {
         self.ticks.range(self.outdated_for_any.min(self.ticks.len().saturating_sub(1))..)
     }
 
-    pub fn mean(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
-        stats::ratio(self.current().map(figure).sum(), self.current().len() as f64)
+    /// Weighs each tick by the steps since the one before, as samples are dense only after a change.
+    pub fn mean_over_steps(&self, figure: impl Fn(&Tick) -> f64) -> Option<f64> {
+        let gaps = self.current().zip(self.current().skip(1));
+        let weighted =
+            gaps.map(|(before, tick)| (tick.step.saturating_sub(before.step) as f64, tick));
+        let total = weighted.clone().map(|(steps, tick)| steps * figure(tick)).sum();
+        stats::ratio(total, weighted.map(|it| it.0).sum())
+            .or_else(|| self.current().next().map(figure))
     }
 
     /// For each of `timed`, its mean time, and its total time in each sample, oldest first. Where

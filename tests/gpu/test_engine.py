@@ -119,7 +119,8 @@ class Engine(GpuTest):
         )
         (self.folder / "chat.jinja").write_text(template)
         job = ["data.path=chats.jsonl", "data.chat_template=chat.jinja", "lora.rank=4"]
-        job += ["validation.path=chats.jsonl"]
+        (self.folder / "held-out.jsonl").write_text('{"prompt": "a", "completion": "b"}')
+        job += ["validation.path=held-out.jsonl"]
         reference = self.train("train.device=cpu", *job)
         for precision, tolerance in [("fp32", 1e-4), ("bf16", 1e-2)]:
             with self.subTest(precision=precision):

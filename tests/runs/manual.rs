@@ -54,11 +54,13 @@ fn the_page_on_fine_tuning_gives_an_adapter_that_answers_as_it_says() {
         let fenced = page.split("```").skip(1).step_by(2);
         fenced.filter_map(|block| block.strip_prefix(language)).collect()
     };
-    sandbox.write("tune.toml", blocks("toml"));
+    // Threads that wait for each other crawl while other tests take the cores.
+    sandbox.write("tune.toml", blocks("toml").replace("[train]", "[train]\nthreads = 1"));
     sandbox.write("answer.py", blocks("python"));
     let script = format!("dstop() {{ \"$0\" \"$@\"; }}\n{}\n\"$1\" answer.py", blocks("sh"));
     let mut shell = sandbox.program("bash");
     shell.args(["-ec", &script, crate::support::DSTOP]).arg(crate::support::python());
+    shell.env("OMP_NUM_THREADS", "1");
     let said = crate::support::finish(shell).ok();
     assert_eq!(said.lines().last(), blocks("python").rsplit("# ").next().map(str::trim), "{said}");
 }

@@ -58,6 +58,12 @@ impl Destination {
         self.dir.join(BEST)
     }
 
+    /// Makes the best checkpoint of an earlier run's folder this one's too.
+    pub fn inherit_best(&self, resumed: &Path) -> io::Result<()> {
+        let best = resumed.with_file_name(BEST).canonicalize()?;
+        fs::create_dir_all(&self.dir).and_then(|()| std::os::unix::fs::symlink(best, self.best()))
+    }
+
     /// Moves a whole checkpoint into place, and then prunes the old ones.
     pub(super) fn publish(
         &self,

@@ -17,7 +17,7 @@ use crate::error::{Failure, bad_input};
 /// Where the weights under an adapter are, for a later export.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BaseWeights {
-    files: Vec<PathBuf>,
+    pub(super) files: Vec<PathBuf>,
     /// Each parameter's name, and its name in the files.
     names: Vec<(String, String)>,
     fingerprint: String,

@@ -60,8 +60,8 @@ pub struct Manifest {
 pub struct Best {
     pub step: u64,
     pub loss: f64,
-    /// The fingerprint of the held-out files, since a loss on others cannot be compared.
-    pub files: u32,
+    /// The fingerprint of the held-out samples, since a loss on others cannot be compared.
+    pub data: u32,
 }
 
 /// The run that saved a checkpoint.

@@ -1,5 +1,6 @@
 //! Gets a run's model and data ready, and settles the settings that depend on them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,7 @@ pub fn prepare(
     let held_out =
         given.validation.as_ref().map(|_| Files::select(&given, Purpose::Validation, &on_event));
     let held_out = held_out.transpose()?;
+    held_out.iter().try_for_each(|held_out| held_out.check_apart_from(&training, &given))?;
     training.settle(config, &model.spec);
     let is_text = training.chats.is_none();
     if is_text {
@@ -111,6 +113,18 @@ impl Files {
         let chats =
             ChatFields::detect(&selection.files[0], &data, |line| purpose.log(on_event, line))?;
         Ok(Self { purpose, data, selection, chats })
+    }
+
+    fn check_apart_from(&self, training: &Self, config: &Config) -> Result<(), Failure> {
+        let paths = |of: &Self| -> BTreeSet<_> {
+            of.selection.files.iter().flat_map(|file| file.path.canonicalize()).collect()
+        };
+        let Some(shared) = paths(self).intersection(&paths(training)).next().cloned() else {
+            return Ok(());
+        };
+        let remedy = "name other files, or make data.path leave it out";
+        Err(config
+            .error("validation.path", format!("{} is trained on too; {remedy}", shared.display())))
     }
 
     fn settle(&self, config: &mut Config, spec: &ModelSpec) {

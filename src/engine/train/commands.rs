@@ -26,6 +26,12 @@ impl CommandQueue {
 }
 
 impl Trainer<'_> {
+    /// How many commands have come, on rank 0. The others give 0, so that a sum spreads it.
+    pub(super) fn commands_seen(&self) -> u64 {
+        let seen = self.commands.handled + self.reporter.commands.len() as u64;
+        if self.grid.rank() == 0 { seen } else { 0 }
+    }
+
     /// Applies the commands that are due, and returns when the next step may begin.
     pub(super) fn apply_commands(&mut self) -> Result<()> {
         self.commands.traces.iter_mut().for_each(|trace| trace.1 -= 1);

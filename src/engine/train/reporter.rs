@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use crate::engine::ffi::cuda::allocator_bytes;
 use crate::engine::ffi::exit_now;
 use crate::engine::probes::Activity;
 use crate::host::resources::resident_memory;
-use crate::protocol::{Event, MemoryReading, RankCommand};
+use crate::protocol::{Command, Event, MemoryReading, RankCommand};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 const MEMORY_EVERY: Duration = Duration::from_secs(1);
@@ -27,6 +28,8 @@ pub struct Reporter {
     events: Sender<Event>,
     writer: JoinHandle<()>,
     pub commands: Receiver<RankCommand>,
+    /// Whether `stop` is among the commands that have come.
+    pub has_stop: Arc<AtomicBool>,
     pub activity: Arc<Activity>,
 }
 
@@ -43,14 +46,25 @@ impl Reporter {
                 exit_now(1);
             }
         })?;
+        let has_stop = Arc::<AtomicBool>::default();
+        let stop_seen = has_stop.clone();
         Builder::new().name("commands".into()).spawn(move || {
             let lines = BufReader::new(reading).lines().map_while(Result::ok);
-            for command in lines.map_while(|line| serde_json::from_str(&line).ok()) {
+            for command in lines.map_while(|line| serde_json::from_str::<RankCommand>(&line).ok()) {
+                let is_stop = command.command == Command::Stop;
                 let _ = received.send(command);
+                stop_seen.fetch_or(is_stop, Ordering::Release);
             }
             exit_now(1)
         })?;
-        Ok(Self { events, writer, commands, activity, next_reading: Instant::now().into() })
+        Ok(Self {
+            events,
+            writer,
+            commands,
+            has_stop,
+            activity,
+            next_reading: Instant::now().into(),
+        })
     }
 
     pub fn send(&self, event: Event) {

@@ -8,6 +8,8 @@ use crate::engine::probes::{Depth, FinishedStep};
 use crate::protocol::{Bytes, ModuleDetail, Step};
 
 const SAMPLE_PERIOD: Duration = Duration::from_millis(100);
+/// `numerics` reads every tensor, so it leaves out every other step unless steps take this long.
+const LONG_STEP: Duration = Duration::from_secs(2);
 /// Recording shapes and operations slows a step, so it must be rare both in time and in steps.
 const OP_DETAILS_PERIOD: Duration = Duration::from_secs(5);
 const OP_DETAILS_STEPS: u64 = 50;
@@ -63,14 +65,15 @@ impl Sampling {
     }
 
     /// Whether to sample the next step, and to record its operations. Only rank 0's answer counts.
-    pub fn next_sampling(&self, sampled: bool) -> (bool, bool) {
+    pub fn next_sampling(&self, sampled: bool, has_numerics: bool) -> (bool, bool) {
         let since = |time: Option<Instant>| time.map_or(Duration::ZERO, |time| time.elapsed());
         let waited = if sampled { Duration::ZERO } else { since(self.last_sample) };
         let op_details = since(self.last_op_details) > OP_DETAILS_PERIOD
             && self.steps_since_op_details >= OP_DETAILS_STEPS;
         // Record operations again in the second step, since the first step's times include warm-up.
         let warm_repeat = self.op_details_taken == 1 && self.steps_since_op_details > 0;
-        (waited + since(self.step_began) >= SAMPLE_PERIOD, op_details || warm_repeat)
+        let period = if sampled && has_numerics { LONG_STEP } else { SAMPLE_PERIOD };
+        (waited + since(self.step_began) >= period, op_details || warm_repeat)
     }
 
     pub fn flops_changed(&mut self, flops: u64) -> bool {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::{Launch, Saving, Trainer};
-use crate::config::ExportDtype;
+use crate::config::{ExportDtype, Init};
 use crate::engine::checkpoint::export::{self, Target};
 use crate::engine::checkpoint::folders::{self, Destination, Retention};
 use crate::engine::checkpoint::manifest::{self, Manifest, SavedBy, SavedParameter};
@@ -31,7 +31,8 @@ impl Saving {
             launch.prepared.inputs.as_ref().filter(|_| launch.rank == 0).map(|it| &it.model);
         let mut companions = model.map(Companions::of).transpose()?.unwrap_or_default();
         if let Some(lora) = model.and_then(|model| model.spec.lora.as_ref()) {
-            let base = launch.job.config.model.source.as_deref();
+            let given = &launch.job.config.model;
+            let base = given.source.as_deref().filter(|_| given.init == Init::Pretrained);
             companions.set(ADAPTER_SETTINGS, &export::adapter_settings(lora, tree, base));
         }
         let new_id = || format!("{:016x}", RandomState::new().hash_one(unix_ns()));

@@ -53,8 +53,7 @@ impl<'a> Trainer<'a> {
             Loader::new(data, (hardware.kind, hardware.device), Needs { inputs, labels, lengths })
         };
         let held_out = prepared.inputs.as_ref().and_then(|inputs| inputs.validation.as_ref());
-        let is_comparable =
-            |best: &Best| Some(best.files) == held_out.map(|it| it.files_fingerprint);
+        let is_comparable = |best: &Best| Some(best.data) == held_out.map(Corpus::fingerprint);
         let mut trainer = Self {
             launch,
             config,
@@ -85,6 +84,7 @@ impl<'a> Trainer<'a> {
         let model = model.unwrap_or_else(|| trainer.partition.tree.nodes[0].type_name.clone());
         trainer.send_once(Event::Run(RunInfo { model: Some(model), ..RunInfo::default() }));
         trainer.log_layout();
+        trainer.link_earlier_best();
         let checkpoint = prepared.checkpoint.as_ref().zip(manifest.as_ref());
         trainer.load(checkpoint.map(|(dir, manifest)| trainer.open(dir, manifest)).transpose()?)?;
         trainer.zero.start()?;

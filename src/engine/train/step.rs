@@ -160,9 +160,9 @@ impl Trainer<'_> {
         let (squares, losses) = (self.zero.global_squares(squares), losses.finish());
         let column = |first| losses.iter().skip(first).step_by(2).sum::<f64>();
         let leads = self.grid.rank() == 0;
-        let commands =
-            if leads { self.commands.handled + self.reporter.commands.len() as u64 } else { 0 };
-        let (sample_next, op_details_next) = self.sampling.next_sampling(sampled);
+        let commands = self.commands_seen();
+        let has_numerics = self.probes.recorder().hooks.any(HookKind::Numerics);
+        let (sample_next, op_details_next) = self.sampling.next_sampling(sampled, has_numerics);
         let flops_changed = self.sampling.flops_changed(self.probes.recorder().step_flops());
         let mut values = vec![column(0), column(1), squares, commands as f64];
         let has_sampled_hooks = self.probes.recorder().has_sampled_hooks;

@@ -1,5 +1,7 @@
 //! The loss on held-out data, and the checkpoint at which it is lowest.
 
+use std::sync::atomic::Ordering;
+
 use anyhow::Result;
 use tch::{Kind, Tensor};
 
@@ -9,6 +11,9 @@ use crate::engine::checkpoint::manifest::Best;
 use crate::engine::ffi::panics::caught;
 use crate::engine::nn::{Batch, Mode, Pass};
 use crate::protocol::{Event, Real, Scalar, State, VALIDATION_LOSS};
+
+/// How many micro-batches a replica takes between two looks for a `stop`.
+const ROUNDS_PER_LOOK: u64 = 4;
 
 impl Trainer<'_> {
     pub(super) fn validate_if_due(&mut self) -> Result<()> {
@@ -31,7 +36,7 @@ impl Trainer<'_> {
         }]));
         self.send_once(Event::Log(format!("validation loss {loss:.4} after step {step}{note}")));
         if is_best {
-            self.best = Some(Best { step, loss, files: corpus.files_fingerprint });
+            self.best = Some(Best { step, loss, data: corpus.fingerprint() });
         }
         if is_best && config.train.save {
             return self.save_between_steps(Retention::Best);
@@ -41,7 +46,7 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    /// The mean over all labels, or `None` if some rank has failed and the run is to end.
+    /// The mean over all labels, or `None` if the run is to end: it has failed or been stopped.
     fn held_out_loss(&mut self, samples: u64) -> Result<Option<f64>> {
         let _no_grad = tch::no_grad_guard();
         let (layer_ops, size) = (self.forward_schedule(), u64::from(self.config.train.micro_batch));
@@ -49,6 +54,10 @@ impl Trainer<'_> {
         let (mut sum, mut labels, mut failure) = (None::<Tensor>, 0, None);
         // Every replica takes part in every round, with no samples if they have run out.
         for round in 0..samples.div_ceil(size * replicas) {
+            if round % ROUNDS_PER_LOOK == 0 && self.is_asked_to_stop()? {
+                self.commands.due = self.agree_on_commands()?;
+                return Ok(None);
+            }
             let start = (round * replicas + replica) * size;
             let loader = self.held_out.as_mut().filter(|_| start < samples && failure.is_none());
             let load = || {
@@ -79,14 +88,33 @@ impl Trainer<'_> {
         ];
         let all = self.groups.world.sum(&own)?;
         self.aborted = all[2] > 0.0;
+        self.commands.due = self.agree_on_commands()?;
         failure.into_iter().for_each(|error| self.abort(error.context("validation failed")));
         Ok((!self.aborted).then(|| all[0] / all[1]))
+    }
+
+    fn is_asked_to_stop(&self) -> Result<bool> {
+        let asked = self.grid.rank() == 0 && self.reporter.has_stop.load(Ordering::Acquire);
+        Ok(self.groups.world.sum(&[f64::from(asked)])?[0] > 0.0)
+    }
+
+    fn agree_on_commands(&self) -> Result<u64> {
+        Ok(self.groups.world.sum(&[self.commands_seen() as f64])?[0] as u64)
+    }
+
+    /// A resumed run may have a new folder, and never find a lower loss.
+    pub(super) fn link_earlier_best(&self) {
+        let keeps_best = self.best.is_some() && self.config.train.save && self.grid.rank() == 0;
+        if let Some(resumed) = self.launch.prepared.checkpoint.as_ref().filter(|_| keeps_best) {
+            // This fails if the folder is the same, or if the earlier checkpoint is gone.
+            _ = self.saving.destination.inherit_best(resumed);
+        }
     }
 
     pub(super) fn log_best(&self) {
         let Some(Best { step, loss, .. }) = self.best else { return };
         let link = self.saving.destination.best();
-        let place = match self.saving.destination.folder(step).exists() && link.exists() {
+        let place = match link.canonicalize().is_ok_and(|it| it.ends_with(format!("step-{step}"))) {
             true => format!(": {}", link.display()),
             false => String::new(),
         };

@@ -171,3 +171,15 @@ fn a_new_kind_of_hook_has_its_calls_and_its_cost() {
     assert_eq!((root.calls, root.flops), (Some(8), None));
     assert!(job.profile.findings()[0].message.starts_with("The energy hooks take 49%"));
 }
+
+#[test]
+fn dense_samples_after_a_change_do_not_inflate_the_cost_of_hooks() {
+    use crate::profile::window::{Tick, Window};
+    let ticks = [(1, 900), (2, 900), (100, 0)].map(|(step, time_ns)| Tick {
+        step,
+        time_ns,
+        ..Tick::default()
+    });
+    let window = Window { ticks: ticks.into(), ..Window::default() };
+    assert_eq!(window.mean_over_steps(|tick| tick.time_ns as f64), Some(900.0 / 99.0));
+}

@@ -89,6 +89,19 @@ fn loading_and_failure_are_in_the_header() {
 }
 
 #[test]
+fn a_long_failure_does_not_hide_the_finding() {
+    let failure =
+        Some(Failure::run(format!("the job exited\n{}", "torchrun's report\n".repeat(30))));
+    let mut failed =
+        Snapshot { failure, source: Some(crate::protocol::Source::Python), ..fixture::engine() };
+    failed.findings[0].message = "The first cause.".into();
+    let mut screen = Screen::new(failed.clone());
+    screen.press("6").line_with("The first cause.");
+    failed.findings[0].kind = "crash".into();
+    screen.show(failed).press("1").lacks("torchrun's report");
+}
+
+#[test]
 fn unknown_is_a_dash_and_zero_is_a_zero() {
     let mut snapshot = fixture::healthy();
     let head = fixture::module(&mut snapshot, "lm_head");

@@ -5,7 +5,7 @@ use ratatui::style::Color;
 
 use super::source;
 use crate::profile::Snapshot;
-use crate::protocol::{Finding, Severity};
+use crate::protocol::{Finding, Severity, Source};
 use crate::ui::figures::module_name;
 use crate::ui::state::{App, ListRow, View};
 use crate::ui::theme::{ACCENT, BAD, GOOD, WARNING, dim, inverse, plain, strong, tint};
@@ -30,8 +30,8 @@ fn rows(snapshot: &Snapshot) -> Vec<ListRow> {
 
 fn draw(app: &App, screen: &mut Buffer, area: Area) {
     let width = area.width().min(LONGEST_LINE);
-    let failure = app.snapshot.failure.iter().map(|failure| {
-        let message = hanging(row![blank(3)], &failure.message, plain("").style, width);
+    let failure = failure_text(&app.snapshot).into_iter().map(|text| {
+        let message = hanging(row![blank(3)], text, plain("").style, width);
         [vec![row![strong(" ✗ the run failed", BAD)]], message].concat()
     });
     let findings = app.snapshot.findings.iter().enumerate();
@@ -52,10 +52,21 @@ fn draw(app: &App, screen: &mut Buffer, area: Area) {
         let selected = app.cursor().at() + usize::from(app.snapshot.failure.is_some());
         let start: usize = entries[..selected].iter().map(|entry| entry.len() + 1).sum();
         let end = start + entries[selected].len();
-        // Selecting the first finding also shows the failure above it.
-        app.scroll.reveal(if app.cursor().at() == 0 { 0 } else { start }..end, area.height());
+        // Selecting the first finding also shows the failure above it, if both fit.
+        let shows_failure = app.cursor().at() == 0 && end <= area.height();
+        app.scroll.reveal(if shows_failure { 0 } else { start }..end, area.height());
     }
     area.page(screen, spaced(entries), &app.scroll);
+}
+
+/// Why the run failed. A job's last output is left to the log once a finding names the cause, since
+/// it is mostly the launcher's report of ranks that only followed.
+pub fn failure_text(snapshot: &Snapshot) -> Option<&str> {
+    let message = &snapshot.failure.as_ref()?.message;
+    let is_cause = |it: &Finding| matches!(&*it.kind, "crash" | "out_of_memory");
+    let is_explained =
+        snapshot.source != Some(Source::Engine) && snapshot.findings.iter().any(is_cause);
+    if is_explained { message.lines().next() } else { Some(message) }
 }
 
 /// The finding from which this module's detail was opened, if it was.

@@ -45,9 +45,11 @@ pub fn lines(app: &App, width: usize, screen_height: usize) -> Vec<Line> {
     lines.extend(gap.clone());
     lines.extend([tabs::line(app, width, lines.len())].into_iter().chain(gap));
     let View { key, name, .. } = findings::VIEW;
-    if let Some(failure) = snapshot.failure.as_ref().filter(|_| app.detail || app.view.key != key) {
+    if let Some(failure) =
+        findings::failure_text(snapshot).filter(|_| app.detail || app.view.key != key)
+    {
         let style = tint("", BAD).style;
-        let mut message = hanging(row![strong("✗ ", BAD)], &failure.message, style, width);
+        let mut message = hanging(row![strong("✗ ", BAD)], failure, style, width);
         if message.len() > screen_height / 4 {
             message.truncate((screen_height / 4).saturating_sub(1));
             message.push(row![dim(format!("  … the whole message is in {key} {name}"))]);

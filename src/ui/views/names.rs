@@ -40,10 +40,12 @@ pub fn in_full(info: &ModuleInfo) -> Line {
 
 pub fn name_column(app: &App, widest: usize) -> Column<'_> {
     let (outline, modules) = (&app.outline, &app.snapshot.modules);
+    let deepest = outline.rows.iter().map(|&it| outline.tree.nodes[it].depth).max().unwrap_or(0);
     Column::text("MODULE", 20..widest, move |row, width| {
         let module = outline.rows[row];
         let (info, node) = (&modules[module].info, &outline.tree.nodes[module]);
-        let mut line = if outline.is_flat() { Line::default() } else { guides(app, row, width) };
+        let mut line =
+            if outline.is_flat() { Line::default() } else { guides(app, row, width, deepest) };
         let name = match node.parent {
             _ if info.path.is_empty() && !info.type_name.is_empty() => &info.type_name,
             Some(parent) if !outline.is_flat() => short(&info.path, &modules[parent].info.path),
@@ -70,11 +72,14 @@ fn short<'a>(path: &'a str, parent: &str) -> &'a str {
     if numbered { &path[parent.rfind('.').map_or(0, |dot| dot + 1)..] } else { own }
 }
 
-/// The lines that lead to a row, and its fold. The deepest rows lose their outermost lines.
-fn guides(app: &App, row: usize, width: usize) -> Line {
+/// The lines that lead to a row, and its fold. A deep tree gets one cell for each level, and past
+/// that its deepest rows lose their outermost lines.
+fn guides(app: &App, row: usize, width: usize, deepest: usize) -> Line {
     let (outline, module) = (&app.outline, app.outline.rows[row]);
     let nodes = &outline.tree.nodes;
-    let levels = nodes[module].depth.min(width.saturating_sub(10) / 2);
+    let room = width.saturating_sub(10);
+    let cells = if 2 * deepest > room { 1 } else { 2 };
+    let levels = nodes[module].depth.min(room / cells);
     let mut parts: Vec<_> = (outline.tree.lineage(module).take(levels))
         .map(|above| match (above == module, outline.last[above]) {
             (true, true) => "└─",
@@ -82,6 +87,7 @@ fn guides(app: &App, row: usize, width: usize) -> Line {
             (false, true) => "  ",
             (false, false) => "│ ",
         })
+        .map(|part| part.chars().take(cells).collect::<String>())
         .collect();
     parts.reverse();
     let open = outline.rows.get(row + 1).is_some_and(|&next| nodes[next].parent == Some(module));

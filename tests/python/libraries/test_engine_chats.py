@@ -128,6 +128,28 @@ def test_plan_shows_a_chat_with_its_tools_and_its_labels_marked():
     assert "⟦" + answer.strip() in dstop("plan", config).stdout
 
 
+#: As Mistral's, it shows the system message only in a question that has no answer yet.
+MOVING_SYSTEM = """{% for it in messages[1:] %}{% if it.role == "user" %}\
+[{{ messages[0].content if loop.last }}{{ it.content }}] \
+{% else %}{{ it.content }}{{ (it.tool_calls or []) | map(attribute="function.name") | join }}</s>\
+{% endif %}{% endfor %}"""
+
+
+def test_labels_are_the_answers_alone_whatever_the_template_does_before_them():
+    turns = [("system", "Be brief."), ("human", "One?"), ("gpt", "import"), ("human", "Two?")]
+    turns += [("gpt", "import"), ("human", "Three?"), ("function_call", '{"name": "look"}')]
+    chat = [{"from": who, "value": text} for who, text in turns]
+    chat[2]["weight"] = 0.0
+    write_chats([chat])
+    Path("chat.jinja").write_text(MOVING_SYSTEM)
+    config = write_config(save_chat_model(), 1, data=CHAT_DATA | {"chat_template": "chat.jinja"})
+    parts = json.loads(dstop("plan", config, "--json").stdout)["sample"]
+    unlearnt = ["[One?] import</s>[Two?]", "[Three?]"]
+    texts = [part["text"].strip() for part in parts]
+    assert texts == [unlearnt[0], "import</s>", unlearnt[1], "look</s>"]
+    assert [part["label"] for part in parts] == [False, True] * 2
+
+
 @pytest.mark.parametrize(
     ("second", "settings", "complaint"),
     [

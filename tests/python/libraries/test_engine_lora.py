@@ -88,6 +88,13 @@ def test_a_checkpoint_holds_only_the_adapter_and_resumes_on_another_layout():
     torch.testing.assert_close(safetensors.torch.load_file(ADAPTER), expected)
 
 
+def test_no_export_replaces_the_model_under_an_adapter():
+    train_on_the_engine(folder := save_model("llama"), steps=1, lora={"rank": 2})
+    before = Path(folder, "model.safetensors").read_bytes()
+    refusal = dstop("export", "dstop-runs/train", folder, "--overwrite", code=2).stderr
+    assert "starts from" in refusal and Path(folder, "model.safetensors").read_bytes() == before
+
+
 def test_in_bf16_frozen_weights_have_no_fp32_copy():
     folder = save_model("llama", dtype=torch.bfloat16)
     snapshot = train_on_the_engine(folder, steps=2, lora={"rank": 1}, train={"precision": "bf16"})

@@ -1,5 +1,6 @@
 """The engine's loss on held-out data, and the checkpoint at which it is lowest."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ from models import (
     save_model,
     text_samples,
     train_on_the_engine,
+    write_config,
 )
-from support import dstop
+from support import DSTOP, NAME, Snapshot, dstop, wait_for
 
 
 def held_out_losses(snapshot):
@@ -59,7 +61,30 @@ def test_a_loss_that_turns_upward_is_a_finding_and_the_best_checkpoint_stays():
     assert loss == pytest.approx(lowest, rel=1e-5)
 
 
-def test_a_loss_that_keeps_falling_is_no_finding():
-    validation = {"path": "text.txt", "every": 2}
-    snapshot = train_on_the_engine(save_model("gpt2"), steps=10, validation=validation)
+def test_a_falling_loss_is_no_finding_and_a_resumed_run_still_knows_its_best():
+    Path("held-out.txt").write_bytes(TEXT[:600])
+    folder, validation = save_model("gpt2"), {"path": "held-out.txt", "every": 2}
+    snapshot = train_on_the_engine(folder, steps=10, validation=validation)
     assert len(held_out_losses(snapshot)) == 5 and not snapshot["findings"]
+    resumed = train_on_the_engine(folder, 12, "--resume", lr=0, validation=validation)
+    assert Path(resumed["run"]["dir"], "checkpoints/best").resolve(strict=True).name == "step-10"
+
+
+def test_a_file_that_is_trained_on_is_not_held_out():
+    config = write_config(save_model("gpt2"), steps=1, validation={"path": "text.*"})
+    assert "text.txt is trained on too" in dstop(config, code=2).stderr
+
+
+def test_a_stop_cuts_a_validation_short_and_saves():
+    Path("held-out.txt").write_bytes(TEXT * 2000)
+    validation = {"path": "held-out.txt", "every": 1}
+    config = write_config(save_model("gpt2"), steps=9, validation=validation, **GRID)
+    with subprocess.Popen([DSTOP, config, "--name", NAME, "--snapshot", "end.json"]) as run:
+        try:
+            wait_for(lambda: run.poll() or "validating" in dstop("ls").stdout)
+            dstop("ctl", NAME, "stop")
+            assert run.wait() == 0
+        finally:
+            run.kill()
+    assert not Snapshot.read().get("metrics") and Snapshot.read()["step"] == 1
+    assert Path("dstop-runs", NAME, "checkpoints/step-1").is_dir()

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import types
 from pathlib import Path
 
 from models import save_model
@@ -32,3 +33,19 @@ def test_a_compiled_model_has_the_flops_of_eager_mode_and_times(monkeypatch):
         assert norm["time_ns"]["forward"] > 0 and norm["estimated"]
         assert not snapshot.rows[""].get("estimated") and not snapshot.rows[""].get("lower_bound")
         assert snapshot["steps"][-1]["tokens"] == 32 and snapshot["rates"]["utilisation"] > 0
+
+
+def test_a_product_that_took_in_an_addition_is_not_taken_for_its_recomputed_input():
+    from dstop_agent.compiled.costs import Operation
+    from dstop_agent.compiled.launches import Launches
+
+    code = "def call():\n    # Source Nodes: [linear, permute_6]\n    extern_kernels.addmm()\n"
+    Path("generated.py").write_text(code)
+    module = types.SimpleNamespace(__file__="generated.py", call=None)
+    operations = [
+        Operation("permute", "linear", "t", 1, is_heavy=False, is_recomputed=True, weight=0),
+        Operation("permute_6", "permute_6", "t", 1, is_heavy=False, is_recomputed=True, weight=0),
+        Operation("mm_2", "mm_2", "mm", 2, is_heavy=True, is_recomputed=False, weight=9),
+    ]
+    (launch,) = Launches(module).attribute(operations)
+    assert (launch.shares, launch.is_recomputed) == ([(2, 1.0)], False)

@@ -74,12 +74,16 @@ class Launches:
             named.setdefault(operation.source, []).append(index)
         listed = [[n for it in names for n in named.get(it, ())] for _, names in self._found]
         free = dict.fromkeys(n for n, it in enumerate(operations) if it.weight)
+        anywhere = {n for own in listed for n in own}
         runs: list[list[int]] = [[] for _ in listed]
         for launch, (name, sources) in enumerate(self._found):
             if not _FUSED.match(name) and listed[launch]:
                 # The comment also lists the producers of the inputs, before the operation itself.
                 own = [n for n in named.get(sources[-1], listed[launch]) if n in free]
                 heavy = [n for n in (*own, *reversed(listed[launch])) if operations[n].is_heavy]
+                # A product that Inductor has joined with an addition is not listed at all.
+                later = (n for n in free if n > max(listed[launch]) and n not in anywhere)
+                heavy += [n for n in later if operations[n].is_heavy][:1]
                 is_heavy = name.startswith(("extern", "triton"))
                 runs[launch] = ((heavy if is_heavy else []) or own or listed[launch][-1:])[:1]
                 free.pop(runs[launch][0], None)

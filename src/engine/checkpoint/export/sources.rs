@@ -110,6 +110,8 @@ fn write(
     let Some(settings) = companions.json(ADAPTER_SETTINGS) else {
         return target.write(dtype, &shapes, values, &of_model, run).and(Ok(dir.to_string()));
     };
+    let base_files = manifest.base.iter().flat_map(|base| &base.files);
+    target.check_not_among(base_files.filter_map(|file| file.parent()))?;
     target.check(true)?;
     let (factors, others) = shapes.split_at(shapes.partition_point(|it| is_factor(&it.0)));
     let (adapter, beside) = (Adapter::read(&settings, factors, values)?, target.of_adapter());

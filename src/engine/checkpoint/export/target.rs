@@ -96,13 +96,17 @@ impl<'a> Target<'a> {
     pub fn check_not_source(&self, config: &Config) -> Result<(), Failure> {
         let source = config.model.source.as_ref().filter(|_| config.model.init == Init::Pretrained);
         let sources = source.into_iter().chain(config.lora.iter().flat_map(|lora| &lora.source));
-        let sources: Vec<_> = sources.flat_map(fs::canonicalize).collect();
-        for target in [self].into_iter().chain(&config.lora.as_ref().map(|_| self.of_adapter())) {
-            if target.dir.canonicalize().is_ok_and(|dir| sources.contains(&dir)) {
-                return Err(
-                    target.refusal("that would overwrite the weights that the run starts from;")
-                );
-            }
+        let check = |target: &Self| target.check_not_among(sources.clone().map(Path::new));
+        check(self).and_then(|()| config.lora.iter().try_for_each(|_| check(&self.of_adapter())))
+    }
+
+    pub(super) fn check_not_among<'b>(
+        &self,
+        sources: impl Iterator<Item = &'b Path>,
+    ) -> Result<(), Failure> {
+        let own = self.dir.canonicalize().ok();
+        if sources.flat_map(fs::canonicalize).any(|source| Some(source) == own) {
+            return Err(self.refusal("that would overwrite the weights that the run starts from;"));
         }
         Ok(())
     }

@@ -20,6 +20,7 @@ mod unpack;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use self::cache::Cache;
 use self::chats::{ChatReader, ChatStore};
@@ -64,6 +65,13 @@ impl Corpus {
         Some(crc32c::crc32c(template.source.as_bytes()))
     }
 
+    /// A hash of all that the samples depend on.
+    pub fn fingerprint(&self) -> u32 {
+        let tokens =
+            (self.tokenizer_fingerprint(), self.template_fingerprint(), self.order.seq_len);
+        crc32c::crc32c(json!((self.files_fingerprint, tokens)).to_string().as_bytes())
+    }
+
     /// Loads the tokenizer, which ranks need only to generate.
     pub fn codec(&self) -> Result<Codec, Failure> {
         self.tokenizer.clone()?.load(self.vocab)
@@ -72,7 +80,7 @@ impl Corpus {
     /// The tokens that make the model answer a user's message.
     pub fn chat_prompt(&self, message: &str) -> Result<Vec<i64>, Failure> {
         let (renderer, codec) = self.tokenizer.clone()?.load_for_chats(self.vocab)?;
-        let chat = [serde_json::json!({"role": "user", "content": message})];
+        let chat = [json!({"role": "user", "content": message})];
         let text = renderer.render(&chat, &Default::default(), true).map_err(Failure::usage)?;
         codec.checked(codec.tokens(&text)?)
     }

@@ -82,7 +82,7 @@ impl Fields {
         let own = match self {
             Self::Messages(name) => vec![name.as_str()],
             Self::Prompt(answer) => vec!["prompt", answer],
-            Self::Alpaca => vec!["instruction", "input", "output"],
+            Self::Alpaca => vec!["instruction", "input", "output", "history"],
         };
         let names = own.into_iter().chain(["system", "tools", "chat_template_kwargs"]);
         read::records(file, names.map(String::from).collect())
@@ -97,7 +97,17 @@ impl Fields {
             Self::Alpaca => {
                 let parts = [text(field("instruction"))?, text(field("input"))?];
                 let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-                (parts.join("\n\n").into(), field("output").clone())
+                let last = json!([parts.join("\n\n"), field("output")]);
+                let mut exchanges =
+                    decoded(field("history")).as_array().cloned().unwrap_or_default();
+                exchanges.push(last);
+                let messages = |it: &Value| {
+                    [("user", 0), ("assistant", 1)]
+                        .map(|(role, at)| json!({"role": role, "content": it[at]}))
+                };
+                let answered = (!field("output").is_null())
+                    .then(|| exchanges.iter().flat_map(messages).collect());
+                (Value::Array(Vec::new()), answered.unwrap_or_default())
             }
         };
         if is_blank(record) || answer.is_null() {
@@ -157,21 +167,34 @@ fn turns(value: &Value, role: &str) -> Result<Vec<Value>, String> {
 /// A message in the form that templates take. ShareGPT's has `from` and `value`.
 fn message(given: &Value) -> Result<Value, String> {
     let mut message = given.as_object().cloned().unwrap_or_default();
-    // A table gives every message the fields that any has.
     message.retain(|_, value| !value.is_null());
     let role = message.get("role").or(message.get("from")).and_then(Value::as_str);
-    let content = message.get("content").or(message.get("value")).map(text).transpose()?;
+    let content = message.get("content").or(message.get("value"));
     let Some(role) = role.filter(|_| content.is_some() || message.contains_key("tool_calls"))
     else {
         return Err(format!("{} is no message with a `role` and a `content`", quoted(given)));
     };
-    let role = match role.to_lowercase().as_str() {
-        "human" | "user" => "user".into(),
-        "gpt" | "model" | "assistant" => "assistant".into(),
-        "system" => "system".into(),
-        _ => Value::from(role),
+    let (known, mut calls) = (role.to_lowercase(), None);
+    let role = match known.as_str() {
+        "human" | "user" => "user",
+        "gpt" | "model" | "assistant" | "function_call" => "assistant",
+        "observation" | "tool" => "tool",
+        "system" => "system",
+        _ => role,
     };
-    message.insert("role".into(), role);
-    message.extend(content.map(|content| ("content".into(), content.into())));
+    let content = match content {
+        Some(call) if known == "function_call" => {
+            let call = decoded(call);
+            let all = call.as_array().map_or(std::slice::from_ref(&call), Vec::as_slice);
+            calls =
+                Some(all.iter().map(|it| json!({"type": "function", "function": it})).collect());
+            Some("".into())
+        }
+        // A tool's result may be any JSON, which the template writes out.
+        Some(result) if role == "tool" && text(result).is_err() => Some(result.clone()),
+        other => other.map(text).transpose()?.map(Value::from),
+    };
+    let changed = [("role", Some(role.into())), ("content", content), ("tool_calls", calls)];
+    message.extend(changed.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
     Ok(message.into())
 }

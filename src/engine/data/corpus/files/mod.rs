@@ -93,10 +93,14 @@ pub fn select(
     }
     leave_out(left_out, Reason::NotData, found, |file| is_bookkeeping(&root.join(&file.path)));
     let validates = |file: &Found| names::is_validation(&file.path);
+    let is_held_out = |file: &Found| is_certainly(file, Split::HeldOut);
     match purpose {
         Purpose::Training if is_folder => keep_training_split(root, found, left_out),
         Purpose::Validation if is_folder && found.iter().any(validates) => found.retain(validates),
         _ if needs_split => return Err(no_split()),
+        Purpose::Validation if is_folder && found.iter().any(is_held_out) => {
+            found.retain(is_held_out)
+        }
         _ => {}
     }
     leave_out(left_out, Reason::Empty, found, |file| file.is_empty);
@@ -122,7 +126,7 @@ pub fn select(
             other.kind()
         )));
     }
-    let held_out: Vec<_> = found.iter().filter(|file| is_certainly(file, Split::HeldOut)).collect();
+    let held_out: Vec<_> = found.iter().filter(|file| is_held_out(file)).collect();
     let note = (!held_out.is_empty() && purpose == Purpose::Training).then(|| {
         let names = some_of(held_out.iter().map(|file| &file.path));
         format!("training on {names}, which data.path asks for, though named as held out")

@@ -7,8 +7,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use arrow_array::cast::AsArray;
-use arrow_array::types::{Float64Type, Int64Type};
-use arrow_array::{Array, ArrayRef, RecordBatchReader, downcast_dictionary_array};
+use arrow_array::types::{Float32Type, Float64Type};
+use arrow_array::{
+    Array, ArrayRef, RecordBatchReader, downcast_dictionary_array, downcast_integer_array,
+};
 use arrow_ipc::reader::{FileReader, StreamReader};
 use serde_json::Value;
 
@@ -108,7 +110,8 @@ fn json(cells: &dyn Array, row: usize) -> Option<Value> {
     if let Some(items) = list.or_else(|| Some(cells.as_list_opt::<i64>()?.value(row))) {
         return (0..items.len()).map(|item| json(&items, item)).collect();
     }
-    (cells.as_primitive_opt::<Int64Type>().map(|it| it.value(row).into()))
+    downcast_integer_array!(cells => Some(cells.value(row).into()), _ => None)
+        .or_else(|| Some(cells.as_primitive_opt::<Float32Type>()?.value(row).into()))
         .or_else(|| Some(cells.as_primitive_opt::<Float64Type>()?.value(row).into()))
         .or_else(|| Some(cells.as_boolean_opt()?.value(row).into()))
         .or_else(|| Some(str::from_utf8(cell(cells, row)?).ok()?.into()))

@@ -8,6 +8,8 @@ mod reader;
 mod stream;
 mod text;
 
+use serde_json::Value;
+
 pub use self::arrow::FILE_MARK as ARROW_FILE_MARK;
 pub use self::json::starts_with_record;
 use self::reader::no_field;
@@ -28,11 +30,29 @@ pub fn open(file: &DataFile, field: &str) -> Result<Box<dyn Reader>, Failure> {
     })
 }
 
+/// A table gives each nested object the fields that any has, such as every tool's arguments.
+fn without_null_fields(records: Records) -> Records {
+    fn strip(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(strip),
+            Value::Object(fields) => {
+                fields.retain(|_, field| !field.is_null());
+                fields.values_mut().for_each(strip);
+            }
+            _ => {}
+        }
+    }
+    Box::new(records.map(|mut record| {
+        record.iter_mut().flat_map(|it| it.1.values_mut()).for_each(strip);
+        record
+    }))
+}
+
 /// The records of a file, with those of the named fields that they have.
 pub fn records(file: &DataFile, names: Vec<String>) -> Result<Records, Failure> {
     match file.format {
-        Format::Parquet => parquet::records(&file.path, &names),
-        Format::Arrow => arrow::records(&file.path, names),
+        Format::Parquet => parquet::records(&file.path, &names).map(without_null_fields),
+        Format::Arrow => arrow::records(&file.path, names).map(without_null_fields),
         Format::Csv | Format::Tsv => {
             // Each column has a reader of its own. One that cannot be opened is not there.
             let open = |name: String| Some((csv::Csv::open(file, &name).ok()?, name));
