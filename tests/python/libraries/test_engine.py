@@ -65,6 +65,11 @@ def test_losses_and_weights_are_those_of_transformers(name, layout):
     assert_same_weights(load_model("exported"), model)
 
 
+def test_the_kernels_for_avx2_are_right_also_where_wider_ones_would_run(monkeypatch):
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "avx2")
+    test_losses_and_weights_are_those_of_transformers("gpt2-wide-heads", {})
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama-yarn", "mistral", "qwen3", "smollm3", "gemma3"])
 def test_greedy_tokens_are_those_of_transformers(name):
     family, settings = MODELS[name]

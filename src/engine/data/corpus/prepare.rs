@@ -97,7 +97,7 @@ impl Preparation<'_> {
         if sizes.labels == 0 {
             let problem = match sizes.cut {
                 0 => format!(
-                    "no chat of {path} has a message whose role is \"assistant\", so there is nothing to learn"
+                    "no chat of {path} has a message whose role is \"assistant\" and that the chat template shows, so there is nothing to learn"
                 ),
                 _ => format!(
                     "no chat of {path} has an answer within its first {seq_len} tokens; raise data.seq_len"

@@ -1,15 +1,16 @@
 // A faster CPU kernel for GELU's tanh form, where libtorch's takes a seventh of a small GPT-2's step.
 //
 // x/2 · (1 + tanh u) is x · sigmoid(2u), which needs one exponential and one division.
+#pragma once
+
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/gelu_backward_cpu_dispatch.h>
 #include <ATen/ops/gelu_cpu_dispatch.h>
 
-#include "kernels.h"
+#include "vectors.h"
 
-#if defined(__x86_64__)
 #pragma GCC push_options
-#pragma GCC target("avx2,fma")
+DSTOP_TARGET
 
 namespace {
 
@@ -37,7 +38,7 @@ inline Floats backward(Floats x, Floats gradient) {
 }
 
 template <Floats formula(Floats, Floats)>
-inline void lanes(float* out, const float* x, const float* gradient, int64_t count) {
+[[gnu::always_inline]] inline void lanes(float* out, const float* x, const float* gradient, int64_t count) {
   Floats a{}, b{};
   memcpy(&a, x, 4 * count);
   memcpy(&b, gradient, 4 * count);
@@ -87,10 +88,9 @@ at::Tensor gelu_backward(const at::Tensor& gradient, const at::Tensor& x, std::s
   return supported ? apply(kBackward, x, gradient) : at::cpu::gelu_backward(gradient, x, approximate);
 }
 
-}  // namespace
-
 void replace_gelu(torch::Library& aten) {
   aten.impl("gelu", gelu);
   aten.impl("gelu_backward", gelu_backward);
 }
-#endif
+
+}  // namespace

@@ -1,5 +1,5 @@
-// What dstop's own CPU kernels share. They take the place of libtorch's slowest, below autograd and
-// the FLOP counter, and hand back any call that they are not made for.
+// The vectors of dstop's own CPU kernels. The file that includes this one defines their width as
+// DSTOP_LANES, and their instruction set as the pragma DSTOP_TARGET.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,17 +7,12 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
-
-void replace_attention(torch::Library& aten);
-void replace_gelu(torch::Library& aten);
-
 #pragma GCC push_options
-#pragma GCC target("avx2,fma")
+DSTOP_TARGET
 
 namespace {
 
-constexpr int64_t kLanes = 8;
+constexpr int64_t kLanes = DSTOP_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -47,4 +42,3 @@ inline Floats exp_or_zero(Floats x) { return x < -40 ? Floats{} : exponential(x)
 }  // namespace
 
 #pragma GCC pop_options
-#endif

@@ -2,7 +2,9 @@
 // masked scores too, in matrix products that are too small to be efficient.
 //
 // Sixteen queries are taken at a time, one in each lane, so a softmax never looks across lanes.
-#include "kernels.h"
+#pragma once
+
+#include "vectors.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
@@ -14,10 +16,9 @@
 #include <cmath>
 #include <utility>
 
-#if defined(__x86_64__)
 namespace {
 
-constexpr int64_t kBlock = 2 * kLanes;
+constexpr int64_t kBlock = 16, kVectors = kBlock / kLanes;
 // The most tokens for this kernel. Beyond it libtorch's products are efficient, and skip most masked scores.
 constexpr int64_t kLongest = 512;
 
@@ -42,7 +43,7 @@ struct Head {
 }  // namespace
 
 #pragma GCC push_options
-#pragma GCC target("avx2,fma")
+DSTOP_TARGET
 
 namespace {
 
@@ -55,20 +56,20 @@ struct StridedMatrix {
 // Stores or adds `left` · `right` in `out`. `out` and `right` are dense, with whole blocks of columns.
 template <bool accumulate>
 inline void multiply(float* out, StridedMatrix left, const float* right, int64_t rows, int64_t depth, int64_t columns) {
-  for (int64_t row = 0; row < rows; row += 4) {
+  for (int64_t row = 0; row < rows; row += 8 / kVectors) {
     for (int64_t column = 0; column < columns; column += kBlock) {
       float* const corner = out + row * columns + column;
       Floats sums[8];
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) sums[i] = accumulate ? load(corner + i / 2 * columns + i % 2 * kLanes) : Floats{};
+      for (int i = 0; i < 8; ++i) sums[i] = accumulate ? load(corner + i / kVectors * columns + i % kVectors * kLanes) : Floats{};
       const float *factors = left.first + row * left.row_stride, *terms = right + column;
 #pragma GCC unroll 2
       for (int64_t k = 0; k < depth; ++k, factors += left.column_stride, terms += columns) {
 #pragma GCC unroll 8
-        for (int i = 0; i < 8; ++i) sums[i] += factors[i / 2 * left.row_stride] * load(terms + i % 2 * kLanes);
+        for (int i = 0; i < 8; ++i) sums[i] += factors[i / kVectors * left.row_stride] * load(terms + i % kVectors * kLanes);
       }
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) store(corner + i / 2 * columns + i % 2 * kLanes, sums[i]);
+      for (int i = 0; i < 8; ++i) store(corner + i / kVectors * columns + i % kVectors * kLanes, sums[i]);
     }
   }
 }
@@ -90,27 +91,29 @@ void unpack(const Head& head, Rows rows, const float* dense, int64_t start, int6
 
 // Transposes a block in squares of 8 by 8, each by three rounds of interleaving.
 void transpose_block(const Head& head, float* transposed, const float* block) {
-  for (int64_t row = 0; row < kBlock; row += kLanes) {
-    for (int64_t column = 0; column < head.width; column += kLanes) {
-      Floats a[8], b[8];
+  typedef float Eight __attribute__((vector_size(32), aligned(4), may_alias));
+  typedef int32_t Order __attribute__((vector_size(32)));
+  for (int64_t row = 0; row < kBlock; row += 8) {
+    for (int64_t column = 0; column < head.width; column += 8) {
+      Eight a[8], b[8];
 #pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) a[i] = load(block + (row + i) * head.width + column);
+      for (int i = 0; i < 8; ++i) a[i] = *reinterpret_cast<const Eight*>(block + (row + i) * head.width + column);
 #pragma GCC unroll 4
       for (int i = 0; i < 8; i += 2) {
-        b[i] = __builtin_shuffle(a[i], a[i + 1], Ints{0, 8, 1, 9, 4, 12, 5, 13});
-        b[i + 1] = __builtin_shuffle(a[i], a[i + 1], Ints{2, 10, 3, 11, 6, 14, 7, 15});
+        b[i] = __builtin_shuffle(a[i], a[i + 1], Order{0, 8, 1, 9, 4, 12, 5, 13});
+        b[i + 1] = __builtin_shuffle(a[i], a[i + 1], Order{2, 10, 3, 11, 6, 14, 7, 15});
       }
 #pragma GCC unroll 4
       for (int i = 0; i < 8; i += 2) {
         const int j = i / 4 * 4 + i % 4 / 2;
-        a[i] = __builtin_shuffle(b[j], b[j + 2], Ints{0, 1, 8, 9, 4, 5, 12, 13});
-        a[i + 1] = __builtin_shuffle(b[j], b[j + 2], Ints{2, 3, 10, 11, 6, 7, 14, 15});
+        a[i] = __builtin_shuffle(b[j], b[j + 2], Order{0, 1, 8, 9, 4, 5, 12, 13});
+        a[i + 1] = __builtin_shuffle(b[j], b[j + 2], Order{2, 3, 10, 11, 6, 7, 14, 15});
       }
       float* const corner = transposed + column * kBlock + row;
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        store(corner + i * kBlock, __builtin_shuffle(a[i], a[i + 4], Ints{0, 1, 2, 3, 8, 9, 10, 11}));
-        store(corner + (i + 4) * kBlock, __builtin_shuffle(a[i], a[i + 4], Ints{4, 5, 6, 7, 12, 13, 14, 15}));
+        *reinterpret_cast<Eight*>(corner + i * kBlock) = __builtin_shuffle(a[i], a[i + 4], Order{0, 1, 2, 3, 8, 9, 10, 11});
+        *reinterpret_cast<Eight*>(corner + (i + 4) * kBlock) = __builtin_shuffle(a[i], a[i + 4], Order{4, 5, 6, 7, 12, 13, 14, 15});
       }
     }
   }
@@ -123,7 +126,8 @@ void softmax(const Head& head, Rows queries, int64_t start, const Rows* log_sums
   transpose_block(head, head.transposed_queries, head.queries);
   multiply<false>(head.weights, {head.keys, head.width, 1}, head.transposed_queries, seen, head.width, kBlock);
   for (int64_t lane = 0; lane < kBlock; lane += kLanes) {
-    const Ints positions = Ints{0, 1, 2, 3, 4, 5, 6, 7} + int32_t(start + lane);
+    Ints positions;
+    for (int i = 0; i < kLanes; ++i) positions[i] = start + lane + i;
     const int64_t visible = start + lane + kLanes;
     float* const column = head.weights + lane;
     Floats most = Floats{} - INFINITY, sum{};
@@ -284,10 +288,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> attention_backward(
   return {of_query, of_key, of_value};
 }
 
-}  // namespace
-
 void replace_attention(torch::Library& aten) {
   aten.impl("_scaled_dot_product_flash_attention_for_cpu", attention);
   aten.impl("_scaled_dot_product_flash_attention_for_cpu_backward", attention_backward);
 }
-#endif
+
+}  // namespace
