@@ -100,7 +100,7 @@ def run_job(name: str, command: list[str]) -> None:
         pacer.kill()
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    print(*(it for it in done.stdout.splitlines() if it.startswith("| ")), sep="\n", flush=True)
+    print(*(it for it in done.stdout.splitlines() if " ± " in it), sep="\n", flush=True)
 
 
 def main() -> None:
