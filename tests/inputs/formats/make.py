@@ -25,3 +25,8 @@ saved = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in sp
 datasets.DatasetDict(saved).save_to_disk(HERE / "saved", num_shards={"train": 2})
 categorical = pyarrow.table({"text": pyarrow.array(["one", None, "té"]).dictionary_encode()})
 pyarrow.feather.write_feather(categorical, HERE / "categorical.feather", compression="uncompressed")
+# A column has one type, so the question gets a null `weight`.
+chat = [{"role": "user", "content": "té?"}, {"role": "assistant", "content": "one", "weight": 1}]
+chats = pyarrow.table({"messages": [chat]})
+pyarrow.parquet.write_table(chats, HERE / "chats.parquet")
+pyarrow.feather.write_feather(chats, HERE / "chats.arrow", compression="uncompressed")

@@ -114,9 +114,20 @@ def test_every_form_of_a_record_is_the_same_chat(form, write):
     assert snapshot.losses == pytest.approx([expected], rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["chats.parquet", "chats.arrow"])
+def test_a_column_of_messages_holds_chats(name):
+    path = Path(__file__).parents[2] / "inputs/formats" / name
+    folder = save_chat_model()
+    snapshot = train_on_the_engine(folder, steps=1, data=CHAT_DATA | {"path": str(path)})
+    chat = [{"role": "user", "content": "té?"}, {"role": "assistant", "content": "one"}]
+    expected = mean_loss(load_model(folder), chat_samples([chat])).item()
+    assert snapshot.losses == pytest.approx([expected], rel=1e-5)
+
+
 def test_plan_shows_a_chat_with_its_tools_and_its_labels_marked():
-    folder, chat = save_chat_model(max_position_embeddings=256), exchange(1)
-    tools = [{"name": "a<b", "sizes": [1, 2.5], "note": "é"}]
+    folder, chat = save_chat_model(max_position_embeddings=512), exchange(1)
+    sizes = [1, 2.5, 3.0, 1e-4, -1e-5, 1.5e-7, 1e15, 1e16, 2e-300, 10**17]
+    tools = [{"name": "a<b", "sizes": sizes, "note": 'é " 1e-5'}]
     write_records([{"messages": chat, "tools": tools}])
     config = write_config(folder, steps=1, data=CHAT_DATA | {"seq_len": None})
     parts = json.loads(dstop("plan", config, "--json").stdout)["sample"]

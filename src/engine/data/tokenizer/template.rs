@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
@@ -149,5 +150,20 @@ fn to_json(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
         )),
         None => value.serialize(&mut Serializer::with_formatter(&mut out, Spaced)),
     };
-    written.map_err(refusal).and_then(|()| String::from_utf8(out).map_err(refusal))
+    written.map_err(refusal)?;
+    str::from_utf8(&out).map(with_python_floats).map_err(refusal)
+}
+
+/// Python writes 0.00001 as `1e-05`. Rust's `{:?}` turns to an exponent at the same sizes.
+fn with_python_floats(json: &str) -> String {
+    static STRING_OR_FLOAT: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#""(?:[^"\\]|\\.)*"|[\d.]+e[-+]?\d+|\d+\.\d+"#).expect("it is valid")
+    });
+    let with_exponent = |token: &str| {
+        let float = format!("{:?}", token.parse::<f64>().ok()?);
+        let (digits, exponent) = float.split_once('e')?;
+        Some(format!("{digits}e{:+03}", exponent.parse::<i32>().ok()?))
+    };
+    let respell = |it: &regex::Captures| with_exponent(&it[0]).unwrap_or_else(|| it[0].into());
+    STRING_OR_FLOAT.replace_all(json, respell).into_owned()
 }
