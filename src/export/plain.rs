@@ -8,7 +8,7 @@ use crate::profile::{Rates, Snapshot};
 use crate::protocol::{Progress, RunInfo};
 use crate::units;
 
-/// `step 412/2000  loss 3.2140  612 ms/step  142 tok/s  70.1 GFLOP/s  eta 14m 05s`.
+/// `step 412/2000  loss 3.2140  612 ms/step  142 tok/s  70.1 GFLOP/s  eta 14m 05s  epoch 0.82`.
 pub fn step_line(snapshot: &Snapshot) -> String {
     let total = snapshot.run.total_steps;
     let (last, rates) = (snapshot.steps.last(), &snapshot.rates);
@@ -16,7 +16,6 @@ pub fn step_line(snapshot: &Snapshot) -> String {
     let left = total.map(|total| total.saturating_sub(snapshot.step)).filter(|left| *left > 0);
     let parts = [
         Some(format!("step {}", step_of(snapshot.step, total))),
-        last.and_then(|step| step.epoch).map(|epoch| format!("epoch {:.2}", epoch.0)),
         last.and_then(|step| step.loss).map(|loss| format!("loss {:.4}", loss.0)),
         last.filter(|step| step.skipped).map(|_| "skipped".into()),
         step_ns.map(|time| format!("{}/step", units::duration(time))),
@@ -25,6 +24,7 @@ pub fn step_line(snapshot: &Snapshot) -> String {
         flop_rate(rates),
         left.zip(step_ns)
             .map(|(left, time)| format!("eta {}", units::duration(left.saturating_mul(time)))),
+        last.and_then(|step| step.epoch).map(|epoch| format!("epoch {:.2}", epoch.0)),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
 }

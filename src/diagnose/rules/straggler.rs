@@ -59,7 +59,7 @@ pub fn describe((replica, slow, others): (Replica, f64, f64), evidence: &Evidenc
         .at(line.map(|it| &it.source))
 }
 
-/// The lowest module that has most of the gap, and is slowed far more than the model as a whole.
+/// The lowest module that has most of the gap, and is slowed far more than the rest of the model.
 fn slow_module<'a>(slow: Replica<'a>, evidence: &Evidence<'a>, gap_ns: f64) -> Option<&'a str> {
     let times = |rank: &'a Rank| -> HashMap<_, _> {
         let paths = rank.window.timed.iter().map(|&it| &rank.tree.modules[it as usize].path[..]);
@@ -72,9 +72,16 @@ fn slow_module<'a>(slow: Replica<'a>, evidence: &Evidence<'a>, gap_ns: f64) -> O
     let peers =
         evidence.profile.ranks.iter().filter(|(id, it)| **id != slow.id && load(it) == work);
     let (own, usual) = (times(slow.rank), times(peers.map(|it| it.1).next()?));
+    let roots = own.get("").zip(usual.get(""));
     let has_gap = |(path, &time): (&&'a str, &f64)| {
         let usual_ns = *usual.get(path)?;
-        let is_local = usual_ns < usual.get("").copied().unwrap_or(f64::MAX) / 2.0;
+        let is_local = roots.is_none_or(|(&root, &usual_root)| {
+            let (rest, usual_rest) = (root - time, usual_root - usual_ns);
+            // The slowing of a sliver of the model is mostly noise.
+            let outpaces_rest =
+                usual_rest > 0.05 * usual_root && time / usual_ns > 2.0 * rest / usual_rest;
+            usual_ns < usual_rest || outpaces_rest
+        });
         (time - usual_ns > 0.6 * gap_ns && is_local).then_some(*path)
     };
     own.iter().filter_map(has_gap).max_by_key(|path| (path.len(), *path))

@@ -1,5 +1,5 @@
 use crate::profile::synthetic::{Job, MS};
-use crate::protocol::{Event, Finding, Phase, RunInfo, Sample, Source};
+use crate::protocol::{Event, Finding, Passes, Phase, RunInfo, Sample, Source};
 
 fn after(mut job: Job, change: impl FnMut(u32, &mut Sample)) -> Vec<Finding> {
     job.train(40, change);
@@ -71,6 +71,23 @@ fn a_python_straggler_shows_though_the_others_wait_inside_backward() {
     });
     let finding = the_only(findings, "straggler");
     assert!(finding.rank == Some(1) && !finding.remedy.unwrap().contains("train."));
+}
+
+#[test]
+fn a_module_that_is_most_of_the_model_is_blamed_only_if_it_alone_is_slow() {
+    let blamed = |rest_factor: u64| {
+        let findings = after(Job::of(Source::Python, 1, 2), |rank, sample| {
+            let (large, rest) = if rank == 1 { (80, 4 * rest_factor) } else { (16, 4) };
+            let root = large + rest;
+            sample.phases.insert(Phase::Forward, root * MS);
+            for (row, milliseconds) in [(0, root), (1, root), (2, large)] {
+                let time = Passes { forward: milliseconds * MS, ..Passes::default() };
+                sample.modules[row].time_ns = Some(time);
+            }
+        });
+        the_only(findings, "straggler").module
+    };
+    assert_eq!([blamed(1), blamed(5)], [Some("h.0".into()), None]);
 }
 
 #[test]

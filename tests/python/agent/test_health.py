@@ -5,7 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import dstop_agent.health
+from dstop_agent.health import frames, spinning
 
 
 def test_the_health_layer_needs_only_the_standard_library():
@@ -35,3 +38,24 @@ print(sorted(set(sys.modules) - before))
     agent = Path(__file__).parents[3] / "assets/agent"
     done = subprocess.run([sys.executable, "-c", script], cwd=agent, capture_output=True, text=True)
     assert done.stdout == "[]\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "spins"),
+    [
+        ("while not look(): pass", True),
+        ("def ready():\n  seen = look()\n  return seen\nwhile not ready(): pass", True),
+        ("def work():\n  kept[0] = look()\n  return kept[0]\nwhile not work(): pass", False),
+        ("def ready(): return look()\nwhile not kept[0]: kept[0] = ready()", False),
+        ("def ready(): return look()\nfor _ in range(2): ready()", False),
+    ],
+)
+def test_a_loop_spins_if_neither_it_nor_what_it_calls_keeps_anything(script, spins):
+    answers = []
+
+    def look():
+        answers.append(spinning.is_busy_wait(frames.above(sys._getframe(1))))
+        return len(answers) > 1
+
+    exec(script, {"look": look, "kept": [False]})
+    assert answers[1] == spins

@@ -190,7 +190,7 @@ CASES = {
     "slow_module_on_one_rank": Case(
         """
         def act(x):
-            time.sleep(0.15 * RANK)  # cause
+            if RANK == 1: time.sleep(0.15)  # cause
             return x
         model.blocks[1].act = Function(act)
         train(distributed(model), 30)
