@@ -8,6 +8,8 @@ use crate::protocol::{Finding, Step};
 /// The least and the most earlier steps from which a step's usual loss is taken.
 const FEWEST_BEFORE: usize = 20;
 const MOST_BEFORE: usize = 50;
+/// The first loss that is seen of a joined or resumed run may be near zero already.
+const LEAST_RISE: f64 = 1e-3;
 
 /// The step, its loss, the usual loss, and whether the loss has come down since.
 type Spike<'a> = (&'a Step, f64, f64, bool);
@@ -23,7 +25,7 @@ pub fn check<'a>(evidence: &Evidence<'a>) -> Option<Spike<'a>> {
             return None;
         }
         let (usual, spread) = stats::robust(before)?;
-        let margin = (8.0 * spread).max(0.2 * usual.abs()).max(0.1 * start.abs());
+        let margin = (8.0 * spread).max(0.2 * usual.abs()).max(0.1 * start.abs()).max(LEAST_RISE);
         let recovered = losses.last()? - usual < 0.25 * (loss - usual);
         (loss > usual + margin).then_some((steps[place], loss, usual, recovered))
     })

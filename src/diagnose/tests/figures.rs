@@ -201,6 +201,16 @@ fn a_costly_hook_is_named_by_kind_until_it_is_detached() {
 }
 
 #[test]
+fn a_run_that_is_first_seen_at_a_loss_of_zero_has_no_spike_in_its_last_digits() {
+    let mut job = Job::new(1, 1);
+    for loss in [0.0, 1e-45, 0.0, 1e-9, 0.0, 1e-5] {
+        job.loss = loss;
+        job.train(25, |_, _| {});
+    }
+    assert_eq!(job.profile.findings(), []);
+}
+
+#[test]
 fn a_loss_spike_stands_out_from_the_noise_and_from_the_start() {
     let with = |level: f64, spread: f64, spike: f64| {
         let mut job = Job::new(1, 1);
