@@ -113,6 +113,14 @@ pub struct MetricPoint {
     pub value: Real,
 }
 
+impl MetricPoint {
+    /// The first point with the lowest finite value.
+    pub fn lowest(series: &[Self]) -> Option<&Self> {
+        let finite = series.iter().filter(|it| it.value.0.is_finite());
+        finite.min_by(|a, b| a.value.0.total_cmp(&b.value.0))
+    }
+}
+
 /// Something that happened after a step, and that charts mark.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Milestone {

@@ -12,8 +12,7 @@ const LEAST_RISE: f64 = 1.01;
 pub fn check<'a>(evidence: &Evidence<'a>) -> Option<[&'a MetricPoint; 2]> {
     let series = evidence.profile.metrics.series.get(VALIDATION_LOSS)?;
     let (earlier, latest) = series.split_last_chunk::<2>()?;
-    let finite = earlier.iter().filter(|it| it.value.0.is_finite());
-    let lowest = finite.min_by(|a, b| a.value.0.total_cmp(&b.value.0))?;
+    let lowest = MetricPoint::lowest(earlier)?;
     latest.iter().all(|it| it.value.0 > LEAST_RISE * lowest.value.0).then_some([lowest, &latest[1]])
 }
 

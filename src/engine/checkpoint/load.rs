@@ -81,12 +81,12 @@ impl Pretrained {
         Self { by_parameter: names.iter().cloned().collect(), names, tensors }
     }
 
-    pub fn as_base(&self, files: &[PathBuf]) -> Result<BaseWeights, Failure> {
-        Ok(BaseWeights {
+    pub fn as_base(&self, files: &[PathBuf], fingerprint: &str) -> BaseWeights {
+        BaseWeights {
             files: files.into(),
             names: self.names.clone(),
-            fingerprint: self.fingerprint()?,
-        })
+            fingerprint: fingerprint.into(),
+        }
     }
 
     /// Opens an adapter's base again, if it is still what it was.

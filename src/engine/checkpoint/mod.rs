@@ -20,7 +20,7 @@ pub use self::identity::ModelIdentity;
 pub use self::load::{BaseWeights, Pretrained, fill_at_random};
 pub use self::save::save;
 use super::data::ModelFiles;
-use super::nn::{Role, Tree};
+use super::nn::Tree;
 use super::parallel::{Group, RankGrid, Zero};
 use crate::error::Failure;
 
@@ -35,9 +35,8 @@ pub struct RankState<'a> {
 }
 
 impl RankState<'_> {
-    /// An adapter's base is not saved if it can be read again from the model's files.
     pub fn saves(&self, parameter: usize) -> bool {
-        self.base.is_none() || self.tree.parameters[parameter].role != Role::Base
+        self.tree.parameters[parameter].role.is_saved(self.base.is_some())
     }
 
     /// Makes all ranks fail if any did. A rank keeps its own error, or names the first that failed.

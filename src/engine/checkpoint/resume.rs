@@ -82,8 +82,7 @@ impl Manifest {
         if self.base.is_some() && !has_adapter {
             return Some("it holds an adapter, and the config has no [lora]".into());
         }
-        let saved =
-            tree.parameters.iter().filter(|it| self.base.is_none() || it.role != Role::Base);
+        let saved = tree.parameters.iter().filter(|it| it.role.is_saved(self.base.is_some()));
         let (stored, wanted) = (self.parameters.len(), saved.clone().count());
         let in_one = saved.clone().find_map(|parameter| {
             let (name, shape) = (parameter.name(), &parameter.shape);

@@ -49,18 +49,19 @@ impl Estimate {
         gpu: bool,
     ) -> Result<Self, Failure> {
         let plan = partition.shard_plan(config)?;
+        let costs = |batch| layers::costs(batch, partition, &plan, config, gpu);
+        let (samples, chats) = (config.train.micro_batch, outline.and_then(|it| it.chats));
+        let usual = costs(outline.map(|_| match chats {
+            Some(sizes) => MicroBatch::of_chats(samples, sizes, false),
+            None => MicroBatch::of_text(samples, config.seq_len()),
+        }));
         // Chats differ in length: the work is that of a mean step, and the memory that of a large one.
-        let [usual, largest] = [false, true].map(|has_longest| {
-            let batch = outline.map(|outline| match outline.chats {
-                Some(sizes) => MicroBatch::of_chats(config.train.micro_batch, sizes, has_longest),
-                None => MicroBatch::of_text(config.train.micro_batch, config.seq_len()),
-            });
-            layers::costs(batch, partition, &plan, config, gpu)
-        });
+        let largest = chats.map(|sizes| costs(Some(MicroBatch::of_chats(samples, sizes, true))));
+        let largest = largest.as_ref().unwrap_or(&usual);
         let passes = u128::from(config.train.global_batch / config.train.micro_batch);
         let (mut flops, mut stages, mut work) = (Flops::default(), Vec::new(), Vec::new());
         for (index, range) in (0..).zip(&partition.stages) {
-            let stage = Stage::new(config, partition, &plan, &largest, gpu, index);
+            let stage = Stage::new(config, partition, &plan, largest, gpu, index);
             let before = flops.total();
             for (layer, cost) in range.clone().zip(&usual.layers[range.clone()]) {
                 flops.forward += passes * cost.forward_flops;

@@ -79,6 +79,11 @@ impl Role {
     pub fn may_train(self) -> bool {
         matches!(self, Self::Weight | Self::Adapter)
     }
+
+    /// Checkpoints leave out an adapter's base if it can be read again from the model's files.
+    pub fn is_saved(self, has_base_files: bool) -> bool {
+        !has_base_files || self != Self::Base
+    }
 }
 
 impl Tree {

@@ -67,18 +67,20 @@ pub fn prepare(job: &Job, on_event: OnEvent) -> Result<Prepared, Failure> {
     let weights = model.map(|model| &model.weights).filter(|files| !files.is_empty());
     let pretrained = weights.map(|files| Pretrained::open(files, tree)).transpose()?;
     let lora = model.and_then(|model| model.spec.lora.as_ref());
-    lora.and_then(|it| it.weights.as_ref())
-        .map(|file| Pretrained::open_adapter(file, tree))
-        .transpose()?;
-    let base = lora
-        .and(pretrained.as_ref().zip(weights))
-        .map(|(it, files)| it.as_base(files))
-        .transpose()?;
+    if let Some(file) = lora.and_then(|lora| lora.weights.as_ref()) {
+        Pretrained::open_adapter(file, tree)?;
+    }
+    let fingerprint = pretrained.as_ref().map(Pretrained::fingerprint).transpose()?;
+    let base = match (lora, &pretrained, weights, &fingerprint) {
+        (Some(_), Some(base), Some(files), Some(fingerprint)) => {
+            Some(base.as_base(files, fingerprint))
+        }
+        _ => None,
+    };
     let export_dtype = match config.export.dtype {
         ExportDtype::Source => pretrained.as_ref().map(Pretrained::dtype).unwrap_or_default(),
         chosen => chosen,
     };
-    let fingerprint = pretrained.map(|it| it.fingerprint()).transpose()?;
     let identity = ModelIdentity::new(model.map(|it| &it.spec), tree, fingerprint);
     if let Some((dir, manifest)) = checkpoint.as_ref().zip(manifest) {
         manifest.check(dir, config, tree, &identity)?;

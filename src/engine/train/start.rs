@@ -155,7 +155,7 @@ impl<'a> Trainer<'a> {
         let began = Instant::now();
         for (&id, weight) in &mut self.zero.weights {
             let parameter = &tree.parameters[id];
-            let pieces = pieces.as_ref().filter(|_| !has_base || parameter.role != Role::Base);
+            let pieces = pieces.as_ref().filter(|_| parameter.role.is_saved(has_base));
             match (pieces, if parameter.role == Role::Adapter { &adapter } else { &pretrained }) {
                 (Some(pieces), _) => pieces.fill(parameter, &config.optimizer, weight)?,
                 (None, Some(files)) => files.fill(parameter, weight)?,

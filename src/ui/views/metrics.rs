@@ -150,8 +150,7 @@ fn logged_chart(
 }
 
 fn validation_chart(series: &[MetricPoint], width: usize, height: usize) -> Vec<Line> {
-    let finite = series.iter().filter(|it| it.value.0.is_finite());
-    let lowest = finite.min_by(|a, b| a.value.0.total_cmp(&b.value.0));
+    let lowest = MetricPoint::lowest(series);
     let note = lowest.map(|it| format!("best at {}", it.step)).unwrap_or_default();
     scalar_chart("Validation loss", note, series, width, height)
 }

@@ -1,4 +1,4 @@
-//! Scaled frequencies under each scaling, in the float widths that `transformers` uses.
+//! Rotary frequencies under each scaling, in the float widths that `transformers` uses.
 
 use std::f64::consts::TAU;
 

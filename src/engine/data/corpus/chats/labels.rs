@@ -66,7 +66,7 @@ impl Labeller {
                 end if end >= limit => ids.len(),
                 end if whole.starts_with(&so_far) => encode(end)?.len().min(ids.len()),
                 // Such a span may end within a special token.
-                end => encode(end)?.iter().zip(&ids).take_while(|(a, b)| a == b).count(),
+                end => shared_length(&encode(end)?, &ids),
             };
             for token in tokens.iter_mut().take(end).skip(start) {
                 (token.0, last_label) = (token.0 | LABEL, end);
@@ -97,7 +97,7 @@ impl Labeller {
 
     /// The first of `ids` with text beyond the prompt's. A prompt's last space may join that token.
     fn first_token_after(&self, prompt: &[u32], ids: &[u32]) -> usize {
-        let shared = prompt.iter().zip(ids).take_while(|(a, b)| a == b).count();
+        let shared = shared_length(prompt, ids);
         let bytes =
             |ids: &[u32]| self.codec.decode(&Vec::from_iter(ids.iter().map(|&id| id.into()))).len();
         let is_beyond = |&index: &usize| bytes(&ids[..=index]) > bytes(prompt);
@@ -121,7 +121,12 @@ fn locate(whole: &str, so_far: &str, start: usize, searched: usize) -> Option<Ra
 }
 
 fn common_prefix(one: &str, other: &str) -> usize {
-    one.floor_char_boundary(one.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count())
+    one.floor_char_boundary(shared_length(one.as_bytes(), other.as_bytes()))
+}
+
+/// How many items two slices have in common at their start.
+fn shared_length<T: PartialEq>(one: &[T], other: &[T]) -> usize {
+    one.iter().zip(other).take_while(|(a, b)| a == b).count()
 }
 
 #[cfg(test)]

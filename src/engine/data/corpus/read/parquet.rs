@@ -6,7 +6,7 @@ use std::path::Path;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
-use parquet::schema::types::Type;
+use parquet::schema::types::{Type, TypePtr};
 
 use super::reader::{Passage, Reader, Records, no_field, not_text, utf8_cell};
 use crate::engine::data::corpus::files::DataFile;
@@ -34,11 +34,8 @@ impl Parquet {
         if !column.is_primitive() {
             return Err(not_text(path, field));
         }
-        let rows = Type::group_type_builder(schema.name())
-            .with_fields(vec![column.clone()])
-            .build()
-            .and_then(|only| RowIter::from_file_into(Box::new(reader)).project(Some(only)))
-            .map_err(|error| unreadable(path, error))?;
+        let only = vec![column.clone()];
+        let rows = rows_of(reader, only).map_err(|error| unreadable(path, error))?;
         Ok(Self { file: file.clone(), field: field.into(), rows, rows_read: 0, rows_in_all })
     }
 }
@@ -65,17 +62,23 @@ impl Reader for Parquet {
 pub fn records(path: &Path, names: &[String]) -> Result<Records, Failure> {
     let open = || -> anyhow::Result<_> {
         let reader = SerializedFileReader::new(File::open(path)?)?;
-        let schema = reader.metadata().file_metadata().schema();
-        let columns =
-            schema.get_fields().iter().filter(|it| names.iter().any(|name| name == it.name()));
-        let only = Type::group_type_builder(schema.name())
-            .with_fields(columns.cloned().collect())
-            .build()?;
-        Ok(RowIter::from_file_into(Box::new(reader)).project(Some(only))?)
+        let mut columns = reader.metadata().file_metadata().schema().get_fields().to_vec();
+        columns.retain(|column| names.iter().any(|name| name == column.name()));
+        Ok(rows_of(reader, columns)?)
     };
     let (rows, path) = (open().map_err(|error| unreadable(path, error))?, path.to_owned());
     Ok(Box::new((1..).zip(rows).map(move |(number, row)| {
         let columns = row.map_err(|error| unreadable(&path, error))?.into_columns().into_iter();
         Ok((number, columns.map(|(name, field)| (name, field.to_json_value())).collect()))
     })))
+}
+
+/// The file's rows, of which only these columns are read.
+fn rows_of(
+    reader: SerializedFileReader<File>,
+    columns: Vec<TypePtr>,
+) -> parquet::errors::Result<RowIter<'static>> {
+    let name = reader.metadata().file_metadata().schema().name();
+    let only = Type::group_type_builder(name).with_fields(columns).build()?;
+    RowIter::from_file_into(Box::new(reader)).project(Some(only))
 }
